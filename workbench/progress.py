@@ -1,0 +1,21 @@
+"""Progress bars for terminals and notebooks."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+
+def progress(items: Iterable[Any] | None, label: str, *, total: int | None = None, unit: str = "it") -> Any:
+    """A tqdm bar that appears after a second of work, and never in a pipe or a log.
+
+    `WORKBENCH_PROGRESS=0` hides it everywhere and `WORKBENCH_PROGRESS=1` shows it everywhere.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # without ipywidgets, tqdm warns and draws a text bar
+        from tqdm.auto import tqdm
+
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    shown = {"0": False, "1": True}.get(os.environ.get("WORKBENCH_PROGRESS", ""), watched)
+    return tqdm(items, desc=label, total=total, unit=unit, delay=1, leave=False, disable=not shown)
