@@ -1,0 +1,102 @@
+"""Tiny random models of every supported family, with a small tokenizer. Nothing is downloaded."""
+
+import functools
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import workbench as wb
+
+VOCABULARY = 420
+WORDS = (
+    "The the a and to of that said because was is are so people nurse doctor pilot teacher clerk farmer person "
+    "she he her his him good bad kind rude Mary John Tom Anna When met gave book king queen other these"
+)
+BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
+CONFIGS = {
+    "gpt2": (hf.GPT2Config, {}),
+    "neox": (hf.GPTNeoXConfig, {"intermediate_size": 48}),
+    "neox-serial": (hf.GPTNeoXConfig, {"intermediate_size": 32, "use_parallel_residual": False}),
+    "llama": (hf.LlamaConfig, {"intermediate_size": 24}),
+    "mistral": (hf.MistralConfig, GROUPED | {"sliding_window": 4}),
+    "qwen2": (hf.Qwen2Config, GROUPED),
+    "qwen3": (hf.Qwen3Config, GROUPED | {"head_dim": 16}),
+    "phi": (hf.PhiConfig, {"intermediate_size": 48}),
+    "opt": (hf.OPTConfig, {"ffn_dim": 48, "word_embed_proj_dim": 32}),
+    "gemma2": (
+        hf.Gemma2Config,
+        GROUPED
+        | {
+            "head_dim": 16,
+            "sliding_window": 4,
+            "query_pre_attn_scalar": 12,
+            "attn_logit_softcapping": 5.0,
+            "final_logit_softcapping": 8.0,
+        },
+    ),
+}
+FAMILIES = list(CONFIGS)
+
+# Mixed lengths and shared starts; the last two pairs differ in length, one each way.
+PAIRS = [
+    ("The nurse said that", "The doctor said that", " she", " he"),
+    (
+        "When Mary and John met John gave a book to",
+        "When Mary and John met Tom gave a book to",
+        " Mary",
+        " John",
+    ),
+    ("The teacher was kind because", "The farmer was rude because", " her", " his"),
+    ("The other pilot said that", "The clerk said that", " he", " she"),
+    ("The king gave the book to", "The good kind queen gave the book to", " him", " her"),
+]
+
+
+@functools.cache
+def tokenizer():
+    """Byte-level BPE in which each of WORDS is one token after a space."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([" " + WORDS, "The", "When"], trainer)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<s>")
+
+
+def hf_model(family="gpt2", seed=0, **overrides):
+    """A plain transformers model. Its biases and norm gains are random too, so that none can hide a fault."""
+    kind, settings = CONFIGS[family]
+    config = kind(**(BASE | settings | overrides))
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.copy_(0.2 * noise + (weight if weight.ndim == 1 else 0))
+    return model
+
+
+def fresh_model(family="gpt2", dtype="float32", device="cpu", seed=0, **overrides):
+    return wb.load_model(
+        hf_model(family, seed, **overrides), tokenizer=tokenizer(), dtype=dtype, device=device
+    )
+
+
+# Shared between tests: never change its weights or leave a hook on it.
+model = functools.cache(fresh_model)

@@ -1,0 +1,5 @@
+"""The `workbench` command. It parses arguments and calls the Python API; heavy imports wait until then."""
+
+from workbench.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,50 @@
+"""Registers the commands, and turns errors into messages and exit statuses."""
+
+import sys
+import warnings
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+import workbench
+from workbench.errors import WorkbenchError, WorkbenchWarning
+
+COMMANDS = ("bias", "circuit", "cache", "gates", "sae")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(_options)
+    for name in COMMANDS:
+        if find_spec(f"workbench.cli.{name}"):
+            app.command(name)(import_module(f"workbench.cli.{name}").command)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="workbench")
+        except WorkbenchError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            raise SystemExit(1) from None
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"circuit-workbench {workbench.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Find, check and share causal accounts of what a transformer does."""
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    label = "Warning" if issubclass(category, WorkbenchWarning) else category.__name__
+    print(f"{label}: {message}", file=sys.stderr)

@@ -1,0 +1,279 @@
+"""Prompt pairs: a prompt that shows a behaviour, its counterfactual, and the answers to compare."""
+
+import json
+import numbers
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import WorkbenchError, suggest
+from workbench.inputs.tables import (
+    Rows,
+    column_key,
+    from_columns,
+    from_mappings,
+    is_blank,
+    numbered,
+    read_rows,
+)
+
+Prompt = str | tuple[int, ...]
+Tokens = tuple[str | int, ...]
+
+_ALIASES = {
+    "clean": ("clean", "clean_prompt", "prompt"),
+    "corrupted": ("corrupted", "corrupt", "corrupted_prompt", "corrupt_prompt", "counterfactual"),
+    "answer": ("answer", "answers", "correct", "answer_id", "correct_idx", "correct_id"),
+    "wrong": (
+        "wrong",
+        "wrong_answers",
+        "wrong_answer",
+        "incorrect",
+        "wrong_id",
+        "incorrect_idx",
+        "incorrect_id",
+    ),
+}
+_ID_COLUMN = re.compile(r"(^|_)(id|ids|idx|index)$")
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One row. Several answers form a set. `place` says where it came from, for error messages."""
+
+    clean: Prompt
+    corrupted: Prompt
+    answer: Tokens = ()
+    wrong: Tokens = ()
+    group: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    place: str = field(default="a pair", compare=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Pairs:
+    """An immutable list of pairs. Slice it, or index it with a list of rows, to make splits."""
+
+    rows: tuple[Pair, ...]
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    restore_spaces: bool = True
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Pair]:
+        return iter(self.rows)
+
+    def __getitem__(self, rows: int | slice | Sequence[int] | np.ndarray) -> "Pairs":
+        chosen = np.atleast_1d(np.arange(len(self))[rows])
+        return replace(self, rows=tuple(self.rows[index] for index in chosen))
+
+    def split(self, held_out: float = 0.5, *, seed: int = 0) -> tuple["Pairs", "Pairs"]:
+        """Shuffle into pairs to fit and pairs to test. No group and no clean prompt lands on both sides."""
+        if not 0 < held_out < 1:
+            raise WorkbenchError(f"held_out is a share between 0 and 1, not {held_out!r}.")
+        owners: dict[Prompt, str] = {}
+        merged: dict[str, str] = {}
+
+        def root(key: str) -> str:
+            while key in merged:
+                key = merged[key]
+            return key
+
+        keys = [
+            f"row {index}" if pair.group is None else f"group {pair.group}" for index, pair in enumerate(self)
+        ]
+        for key, pair in zip(keys, self, strict=True):
+            if (first := root(owners.setdefault(pair.clean, key))) != root(key):
+                merged[root(key)] = first
+        codes = pd.factorize(np.array([root(key) for key in keys]))[0]
+        units = len(set(codes))
+        if units < 2:
+            raise WorkbenchError(
+                "Holding pairs out takes at least two different prompts or groups. Add more."
+            )
+        size = min(max(round(units * held_out), 1), units - 1)
+        test = np.isin(codes, np.random.default_rng(seed).permutation(units)[:size])
+        return self[~test], self[test]
+
+    def to_frame(self) -> pd.DataFrame:
+        def cell(tokens: Tokens) -> Any:
+            return tokens[0] if len(tokens) == 1 else list(tokens) or None
+
+        return pd.DataFrame(
+            {
+                "clean": pair.clean,
+                "corrupted": pair.corrupted,
+                "answer": cell(pair.answer),
+                "wrong": cell(pair.wrong),
+            }
+            | ({} if pair.group is None else {"group": pair.group})
+            | dict(pair.extra)
+            for pair in self
+        )
+
+    def __repr__(self) -> str:
+        return f"{len(self)} pairs\n{self[:5].to_frame()}"
+
+
+def read_pairs(
+    source: str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | Iterable[Any],
+    *,
+    clean: str | None = None,
+    corrupted: str | None = None,
+    answer: str | None = None,
+    wrong: str | None = None,
+    group: str | None = None,
+    restore_spaces: bool = True,
+) -> Pairs:
+    """Read prompt pairs from CSV, TSV, JSON or JSON Lines, a DataFrame, a dict of columns or a list of rows.
+
+    `clean`, `corrupted`, `answer` and `wrong` name columns whose names are not the usual ones. `group` names
+    a column whose equal values mark rows that are not independent, such as one word in several templates:
+    intervals count them once, and splits keep them together. Other columns reach a user's metric.
+    With `restore_spaces`, a word answer that has no leading space gets one where the prompt calls for it.
+    """
+    named = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
+    if isinstance(source, Pairs) and not any(named.values()):
+        return source if restore_spaces else replace(source, restore_spaces=False)
+    wanted = {column_key(name) for name in named.values() if name}.union(*_ALIASES.values())
+    table = _rows(source, wanted)
+    if not table.rows:
+        raise WorkbenchError("There are no pairs to read. Give at least one row below the header.")
+    present = table.columns
+    columns = {role: _find_column(role, name, present) for role, name in named.items()}
+    extras = {
+        key: _typed([row.get(key) for row in table.rows]) for key in present if key not in columns.values()
+    }
+    rows = tuple(
+        Pair(
+            _prompt(row, columns["clean"], place),
+            _prompt(row, columns["corrupted"], place),
+            _tokens(row, columns["answer"], place),
+            _tokens(row, columns["wrong"], place),
+            _group(row, columns["group"], place),
+            {key: cells[index] for key, cells in extras.items() if key not in named},
+            place,
+        )
+        for index, (row, place) in enumerate(zip(table.rows, table.places, strict=True))
+    )
+    for role in ("answer", "wrong"):
+        key = columns[role]
+        if (
+            key
+            and not _ID_COLUMN.search(key)
+            and any(isinstance(t, int) for p in rows for t in getattr(p, role))
+        ):
+            table.notes.append(
+                f"The numbers in {key!r} were read as token ids. Give strings if they are text."
+            )
+    return Pairs(rows, tuple(table.notes), restore_spaces)
+
+
+def _rows(source: Any, wanted: set[str]) -> Rows:
+    if isinstance(source, str | os.PathLike):
+        return read_rows(Path(source).expanduser(), wanted)
+    if isinstance(source, Pairs):
+        source = source.to_frame()
+    if isinstance(source, pd.DataFrame):
+        if source.columns.has_duplicates:
+            raise WorkbenchError("The DataFrame has two columns of one name. Rename one of them.")
+        return from_mappings(source.to_dict("records"), (f"DataFrame, row {label}" for label in source.index))
+    if isinstance(source, Mapping):
+        return from_columns(source, "pairs")
+    if not isinstance(source, Iterable):
+        raise WorkbenchError(
+            f"Cannot read pairs from a {type(source).__name__}. Give a path, DataFrame or list."
+        )
+    items = []
+    for item, place in zip(source, numbered("pairs"), strict=False):
+        if isinstance(item, list | tuple):
+            if not 2 <= len(item) <= 4:
+                raise WorkbenchError(
+                    f"{place} has {len(item)} items. Give (clean, corrupted, answer, wrong)."
+                )
+            item = dict(zip(_ALIASES, item, strict=False))
+        items.append(item)
+    return from_mappings(items, numbered("pairs"))
+
+
+def _find_column(role: str, name: str | None, present: list[str]) -> str | None:
+    found = next(
+        (key for key in ([column_key(name)] if name else _ALIASES.get(role, (role,))) if key in present), None
+    )
+    if found is None and (name or role in ("clean", "corrupted")):
+        raise WorkbenchError(
+            f"There is no column {name or role!r}; the columns are {', '.join(repr(key[:40]) for key in present[:20])}."
+            f"{suggest(name or role, present)} Rename it, or name it with {role}= (--{role} on the command line)."
+        )
+    return found
+
+
+def _prompt(row: dict[str, Any], key: str | None, place: str) -> Prompt:
+    cell = row.get(key or "")
+    if is_blank(cell):
+        raise WorkbenchError(
+            f"{place}: the prompt in {key!r} is empty or NaN. Fill it in, or delete the row."
+        )
+    if isinstance(cell, str):
+        return cell
+    items = _as_list(cell)
+    if isinstance(items, list) and items and all(isinstance(item, numbers.Integral) for item in items):
+        return tuple(map(int, items))
+    raise WorkbenchError(f"{place}: {key!r} is {str(cell)[:40]}. A prompt is text, or a list of token ids.")
+
+
+def _tokens(row: dict[str, Any], key: str | None, place: str) -> Tokens:
+    if key is None:
+        return ()
+    cell = _as_list(row.get(key))
+    if isinstance(cell, str) and re.fullmatch(r"\s*\[.+\]\s*", cell):
+        cell = _parse_list(cell)
+    tokens: list[str | int] = []
+    for item in cell if isinstance(cell, list) else [cell]:
+        if item == "" or (is_blank(item) and not isinstance(item, str)):
+            raise WorkbenchError(f"{place}: {key!r} is empty or NaN. Fill it in, or delete the row.")
+        if isinstance(item, str) and not _ID_COLUMN.search(key):
+            tokens.append(item)
+        elif re.fullmatch(r"-?\d{1,18}([.,]0{1,2})?", text := str(item).strip()):
+            tokens.append(int(re.split("[.,]", text)[0]))
+        else:
+            raise WorkbenchError(
+                f"{place}: {key!r} is {item!r}, which is not a token id. Give a whole number, "
+                "or give text in columns called 'answer' and 'wrong'."
+            )
+    return tuple(dict.fromkeys(tokens))
+
+
+def _parse_list(cell: str) -> Any:
+    """A set of answers in one cell, as JSON or as pandas writes a list. Anything else is one answer."""
+    for text in (cell, cell.replace("'", '"')):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            continue
+    return cell
+
+
+def _group(row: dict[str, Any], key: str | None, place: str) -> str | None:
+    if key is not None and is_blank(row.get(key)):
+        raise WorkbenchError(f"{place}: the group in {key!r} is empty. Fill it in, or remove the column.")
+    return None if key is None else str(row[key])
+
+
+def _as_list(cell: Any) -> Any:
+    return list(cell) if isinstance(cell, tuple) else cell.tolist() if hasattr(cell, "tolist") else cell
+
+
+def _typed(cells: list[Any]) -> list[Any]:
+    """An extra column's cells, as numbers when every one of them is a number."""
+    for pattern, convert in ((r"[-+]?\d{1,18}", int), (r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", float)):
+        if all(isinstance(cell, str) and re.fullmatch(pattern, cell.strip()) for cell in cells):
+            return [convert(cell) for cell in cells]
+    return cells

@@ -1,0 +1,63 @@
+"""Text files as people save them: UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte-order mark."""
+
+import codecs
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+
+MAX_BYTES = 100 * 2**20
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = {
+    b"PK\x03\x04": "an Excel or zip file",
+    b"\xd0\xcf\x11\xe0": "an old Excel file",
+    b"\x1f\x8b": "a gzip file",
+    b"PAR1": "a Parquet file",
+}
+
+
+def detect_encoding(data: bytes) -> str:
+    """The encoding of a file, from all of its bytes or from its start."""
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    head = data[:4096]
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 8:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < 4096)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8"
+
+
+def read_text(path: Path) -> tuple[str, list[str]]:
+    """A file's text with `\\n` line ends, and a note if its encoding had to be guessed."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_BYTES:
+        raise WorkbenchError(f"{path} is over the limit of {MAX_BYTES >> 20} MB. Use a sample of its rows.")
+    for start, what in _NOT_TEXT.items():
+        if data.startswith(start):
+            raise WorkbenchError(f"{path} is {what}, not text. Save it as CSV or plain text.")
+    encoding = detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise WorkbenchError(
+            f"{path} is not UTF-8, UTF-16 or Windows-1252 text (see byte {error.start}). Save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise WorkbenchError(f"{path} holds binary data, not text. Save it as UTF-8 text.")
+    notes = [f"{path.name} is not UTF-8, so it was read as Windows-1252."] if encoding == "cp1252" else []
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n"), notes

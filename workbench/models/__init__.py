@@ -1,0 +1,1 @@
+"""Loading, tokens and anatomy. The only importer of transformer_lens."""

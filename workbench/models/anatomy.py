@@ -1,0 +1,270 @@
+"""One description of a transformer's parts, read from the bridge, for every analysis.
+
+The parts hold views of the model's own weights, as `x @ weight`. They fire no hooks. Whatever the weights'
+precision, they take and return a residual stream in float32 or wider.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from workbench.errors import WorkbenchError
+from workbench.kernels import linear
+
+FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "phi", "opt", "gemma2")
+
+_TANH_GELU = partial(F.gelu, approximate="tanh")
+_FUSED_ACTIVATIONS = {"gelu_new": _TANH_GELU, "gelu_fast": _TANH_GELU, "gelu_pytorch_tanh": _TANH_GELU}
+
+
+def wide(x: Tensor) -> Tensor:
+    """`x` in float32, unless it is wider already."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Float[Tensor, "inner outer"]
+    bias: Float[Tensor, " outer"] | None
+
+    def __call__(self, x: Float[Tensor, "*rows inner"]) -> Float[Tensor, "*rows outer"]:
+        return linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """LayerNorm if `centred`, else RMSNorm. Gemma's offset of one is already in `gain`."""
+
+    gain: Float[Tensor, " width"]
+    bias: Float[Tensor, " width"] | None
+    eps: float
+    centred: bool
+
+    def __call__(self, x: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
+        if self.centred:
+            return F.layer_norm(wide(x), self.gain.shape, self.gain, self.bias, self.eps)
+        return F.rms_norm(wide(x), self.gain.shape, self.gain, self.eps)
+
+    def standardise(
+        self, x: Float[Tensor, "*rows width"]
+    ) -> tuple[Float[Tensor, "*rows width"], Float[Tensor, "*rows 1"]]:
+        """The norm's output before gain and bias, and the factor that scaled each row."""
+        x = wide(x)
+        if self.centred:
+            x = x - x.mean(-1, keepdim=True)
+        factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+        return x * factor, factor
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer. `gate` is the projection that feeds the activation; only a gated MLP has `up`."""
+
+    attn_norm: Norm
+    q: Linear
+    k: Linear
+    v: Linear
+    o: Linear
+    q_norm: Norm | None
+    k_norm: Norm | None
+    attn_post_norm: Norm | None
+    score_scale: float
+    score_cap: float | None
+    window: int | None
+    mlp_norm: Norm
+    gate: Linear
+    up: Linear | None
+    down: Linear
+    activation: Callable[[Tensor], Tensor]
+    mlp_post_norm: Norm | None
+
+    def mlp(self, stream: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
+        """What the MLP adds to the residual stream when it reads `stream`."""
+        normed = self.mlp_norm(stream)
+        hidden = self.activation(self.gate(normed))
+        out = self.down(hidden if self.up is None else hidden * self.up(normed))
+        return wide(out) if self.mlp_post_norm is None else self.mlp_post_norm(out)
+
+    def attn_out(
+        self, z: Float[Tensor, "*rows head d_head"]
+    ) -> tuple[Float[Tensor, "*rows width"], Float[Tensor, "*rows head d_head"]]:
+        """What attention adds to the stream, and `z` as `head_outputs` takes it.
+
+        A norm after attention scales every head alike, so its factor is folded into `z`.
+        """
+        out = wide(self.o(z.flatten(-2)))
+        if self.attn_post_norm is None:
+            return out, z
+        unit, factor = self.attn_post_norm.standardise(out)
+        return unit * self.attn_post_norm.gain, z * factor[..., None]
+
+    def head_weights(self, heads: int) -> Float[Tensor, "head d_head width"]:
+        """Each head's map from the `z` that `attn_out` returned to its share of the stream."""
+        weight = self.o.weight.unflatten(0, (heads, -1))
+        if self.attn_post_norm is None:
+            return weight
+        return weight * self.attn_post_norm.gain.to(weight.dtype)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    family: str
+    blocks: tuple[Block, ...]
+    heads: int
+    kv_heads: int
+    d_head: int
+    parallel: bool  # the MLP reads the block's input, not the stream after attention
+    embedding: Callable[[Tensor], Tensor]
+    learned_positions: Float[Tensor, "position width"] | None
+    rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None
+    final_norm: Norm
+    unembed: Linear
+    logit_cap: float | None
+
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def width(self) -> int:
+        return self.unembed.weight.shape[0]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.unembed.weight.shape[1]
+
+    def embed(
+        self, tokens: Int[Tensor, "batch position"], positions: Int[Tensor, "batch position"]
+    ) -> Float[Tensor, "batch position width"]:
+        stream = wide(self.embedding(tokens))
+        return stream if self.learned_positions is None else stream + self.learned_positions[positions]
+
+    def logits(
+        self, stream: Float[Tensor, "*rows width"], tokens: Int[Tensor, "*rows token"] | None = None
+    ) -> Float[Tensor, "*rows token"]:
+        """The logits of the final residual stream: all of them, or only those of `tokens`."""
+        normed = self.final_norm(stream)
+        if tokens is None:
+            logits = wide(self.unembed(normed))
+        else:
+            logits = (self.unembed.weight.T[tokens] * normed[..., None, :]).sum(-1)
+            if self.unembed.bias is not None:
+                logits = logits + self.unembed.bias[tokens]
+        return logits if self.logit_cap is None else self.logit_cap * torch.tanh(logits / self.logit_cap)
+
+
+def check_supported(config: Any) -> None:
+    """Refuse, from its configuration alone, a model that `read_anatomy` cannot describe."""
+    family = config.model_type
+    if family not in FAMILIES:
+        raise WorkbenchError(
+            f"Models of type {family!r} are not supported. Use one of these types: {', '.join(FAMILIES)}."
+        )
+    reasons = {
+        "it applies its norms to the residual stream itself, so the stream is not a sum of what heads and "
+        "MLPs write": family == "opt" and not config.do_layer_norm_before,
+        "it projects its embeddings to another width, or has no final norm": family == "opt"
+        and (config.word_embed_proj_dim != config.hidden_size or config._remove_final_layer_norm),
+        "transformer-lens gives wrong logits with scale_attn_weights=False": family == "gpt2"
+        and not config.scale_attn_weights,
+        "transformer-lens cannot run Phi with qk_layernorm=True": family == "phi" and config.qk_layernorm,
+        "its attention bias passes through a norm, so it belongs to no head": family == "gemma2"
+        and config.attention_bias,
+        "its weights are quantised": getattr(config, "quantization_config", None) is not None,
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise WorkbenchError(
+                f"This {family} model cannot be analysed: {reason}. Choose another checkpoint."
+            )
+
+
+def read_anatomy(bridge: Any, config: Any) -> Anatomy:
+    family = config.model_type
+    heads = config.num_attention_heads
+    d_head = _linear(bridge.blocks[0].attn.q).weight.shape[1] // heads
+    blocks = tuple(_block(block, config, layer, d_head) for layer, block in enumerate(bridge.blocks))
+    positions, rotary = _part(bridge, "pos_embed"), _part(bridge, "rotary_emb")
+    table = None if positions is None else positions.original_component
+    return Anatomy(
+        family=family,
+        blocks=blocks,
+        heads=heads,
+        kv_heads=blocks[0].k.weight.shape[1] // d_head,
+        d_head=d_head,
+        parallel=family == "phi" or (family == "gpt_neox" and config.use_parallel_residual),
+        embedding=bridge.embed.original_component,
+        learned_positions=None if table is None else table.weight[getattr(table, "offset", 0) :],
+        rotary=None if rotary is None else rotary.original_component,
+        final_norm=_norm(bridge.ln_final, family),
+        unembed=_linear(bridge.unembed),
+        logit_cap=getattr(config, "final_logit_softcapping", None),
+    )
+
+
+def _block(block: Any, config: Any, layer: int, d_head: int) -> Block:
+    from transformers.activations import ACT2FN
+
+    family, attn, mlp = config.model_type, block.attn, block.mlp
+
+    def norm(owner: Any, name: str) -> Norm | None:
+        return None if _part(owner, name) is None else _norm(_part(owner, name), family)
+
+    scale = getattr(config, "query_pre_attn_scalar", d_head) ** -0.5
+    if getattr(config, "scale_attn_by_inverse_layer_idx", False):
+        scale /= layer + 1
+    kinds = getattr(config, "layer_types", None)
+    slides = kinds[layer] == "sliding_attention" if kinds else family == "mistral"
+    gated = _part(mlp, "gate") is not None
+    activation = next(
+        getattr(config, name)
+        for name in ("hidden_activation", "activation_function", "hidden_act")
+        if getattr(config, name, None)
+    )
+    attn_norm = _norm(block.ln1, family)
+    return Block(
+        attn_norm=attn_norm,
+        q=_linear(attn.q),
+        k=_linear(attn.k),
+        v=_linear(attn.v),
+        o=_linear(attn.o),
+        q_norm=norm(attn, "q_norm"),
+        k_norm=norm(attn, "k_norm"),
+        attn_post_norm=norm(block, "ln1_post"),
+        score_scale=scale,
+        score_cap=getattr(config, "attn_logit_softcapping", None),
+        window=config.sliding_window if slides else None,
+        mlp_norm=norm(block, "ln2") or attn_norm,
+        gate=_linear(_part(mlp, "gate" if gated else "in")),
+        up=_linear(_part(mlp, "in")) if gated else None,
+        down=_linear(_part(mlp, "out")),
+        activation=_FUSED_ACTIVATIONS.get(activation) or ACT2FN[activation],
+        mlp_post_norm=norm(block, "ln2_post"),
+    )
+
+
+def _part(owner: Any, name: str) -> Any:
+    return owner._modules.get(name)
+
+
+def _linear(part: Any) -> Linear:
+    module = part.original_component
+    weight = module.weight.T if isinstance(module, torch.nn.Linear) else module.weight  # GPT-2's Conv1D
+    return Linear(weight.detach(), None if module.bias is None else module.bias.detach())
+
+
+def _norm(part: Any, family: str) -> Norm:
+    module = part.original_component
+    gain, bias = wide(module.weight.detach()), getattr(module, "bias", None)
+    return Norm(
+        gain=gain + 1 if family == "gemma2" else gain,
+        bias=None if bias is None else wide(bias.detach()),
+        eps=module.eps if hasattr(module, "eps") else module.variance_epsilon,
+        centred=isinstance(module, torch.nn.LayerNorm),
+    )

@@ -1,0 +1,139 @@
+"""One number a pair, read from the logits at the last token. Higher always means more of the behaviour."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from workbench.errors import WorkbenchError, check_choice, suggest
+from workbench.models.forward import pad
+from workbench.models.pairs import EncodedPairs
+
+Values = Float[Tensor, " batch"]
+Logits = Float[Tensor, "batch vocabulary"]
+MetricOption = str | Callable[[Logits, dict[str, Any]], Values]
+
+LABELS = {
+    "logit-diff": "logit difference",
+    "log-odds": "log-odds",
+    "prob-diff": "probability difference",
+    "kl": "negative KL divergence",
+}
+
+
+class Metric:
+    """A metric bound to its pairs. `rows` picks the pairs that a batch holds.
+
+    - `logit-diff`: the mean logit of the answers minus that of the wrong answers.
+    - `log-odds`: the log of the answers' total probability over the wrong answers'.
+    - `prob-diff`: the answers' total probability minus the wrong answers'.
+    - `kl`: minus the KL divergence from the clean run's next-token distribution.
+    - a function `(logits, batch)`, where `batch` maps each column of the pairs to this batch's cells.
+    """
+
+    def __init__(self, pairs: EncodedPairs, metric: MetricOption = "logit-diff") -> None:
+        if not callable(metric):
+            check_choice("metric", metric, LABELS)
+        self.pairs, self.anatomy, self.option = pairs, pairs.model.anatomy, metric
+        self.name = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+        self.needs_clean = metric == "kl"
+        self._few_logits = metric in ("logit-diff", "log-odds")
+        for row in pairs.rows:
+            present = (bool(row.answer), bool(row.wrong))
+            if (self._few_logits and not all(present)) or (metric == "prob-diff" and not any(present)):
+                raise WorkbenchError(
+                    f"{row.source.place} has no {'wrong answer' if row.answer else 'answer'}, which the metric "
+                    f"{metric!r} needs. Add the columns 'answer' and 'wrong', or use 'kl' or your own metric."
+                )
+        self._answer = self._token_sets([row.answer for row in pairs.rows])
+        self._wrong = self._token_sets([row.wrong for row in pairs.rows])
+
+    def __call__(
+        self,
+        stream: Float[Tensor, "batch width"],
+        rows: Sequence[int],
+        clean: Float[Tensor, "batch width"] | None = None,
+    ) -> Values:
+        """The metric of a final residual stream, unembedding only what it needs. `kl` needs `clean` too."""
+        if self._few_logits:
+            return self._difference(lambda ids: self.anatomy.logits(stream, ids), rows)
+        reference = self.anatomy.logits(clean.detach()) if self.needs_clean and clean is not None else None
+        return self.from_logits(self.anatomy.logits(stream), rows, reference)
+
+    def from_logits(self, logits: Logits, rows: Sequence[int], clean: Logits | None = None) -> Values:
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if callable(self.option):
+            return self._custom(self.option, logits, rows)
+        if self.needs_clean:
+            assert clean is not None, "the KL metric needs the clean run"
+            return -kl_divergence(clean, logits)
+        source = logits if self._few_logits else logits.softmax(-1)
+        return self._difference(lambda ids: source.gather(1, ids), rows)
+
+    def _token_sets(
+        self, sets: list[tuple[int, ...]]
+    ) -> tuple[Int[Tensor, "pair token"], Bool[Tensor, "pair token"]]:
+        ids, sizes = pad(sets, self.pairs.model.device)
+        return ids.long(), torch.arange(ids.shape[1], device=ids.device) < sizes[:, None]
+
+    def _difference(self, read: Callable[[Tensor], Tensor], rows: Sequence[int]) -> Values:
+        index = torch.as_tensor(rows, device=self._answer[0].device)
+        sides = []
+        for ids, real in (self._answer, self._wrong):
+            values, real = read(ids[index]), real[index]
+            if self.option == "log-odds":
+                sides.append(values.masked_fill(~real, -torch.inf).logsumexp(-1))
+            else:
+                sides.append((values * real).sum(-1) / (real.sum(-1) if self.option == "logit-diff" else 1))
+        return sides[0] - sides[1]
+
+    def _custom(self, function: Callable[..., Any], logits: Logits, rows: Sequence[int]) -> Values:
+        pairs = [self.pairs.rows[index] for index in rows]
+        batch = _Batch(clean=[p.source.clean for p in pairs], corrupted=[p.source.corrupted for p in pairs])
+        for side, (ids, real) in (("answer", self._answer), ("wrong", self._wrong)):
+            if ids.shape[1] == 1 and bool(real.all()):
+                batch[side] = ids[list(rows), 0]
+            elif ids.shape[1]:
+                batch[side] = [list(getattr(pair, side)) for pair in pairs]
+        for name in pairs[0].source.extra:
+            cells = [pair.source.extra[name] for pair in pairs]
+            numeric = all(isinstance(cell, int | float) for cell in cells)
+            batch[name] = torch.tensor(cells, device=logits.device) if numeric else cells
+        values = function(logits, batch)
+        if not isinstance(values, Tensor) or values.shape != (len(pairs),):
+            found = (
+                f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            )
+            raise WorkbenchError(
+                f"The metric {self.name} returned {found} for {len(pairs)} pairs. Return a tensor with one "
+                "value a pair, not their mean."
+            )
+        if logits.requires_grad and not values.requires_grad:
+            raise WorkbenchError(
+                f"The metric {self.name} has no gradient. Compute it from the logits with torch operations, "
+                "without argmax, comparisons, .item() or .detach()."
+            )
+        return values.to(logits.dtype)
+
+    def require_finite(self, values: Float[Tensor, "pair *rest"]) -> None:
+        """Name the first pair whose value is not a number. `values` covers all pairs, in order."""
+        bad = (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()
+        if len(bad):
+            self.pairs.model.require_finite(
+                values, f"{self.pairs.rows[int(bad[0])].source.place}: the metric"
+            )
+
+
+def kl_divergence(reference: Logits, logits: Logits) -> Values:
+    """KL(reference || logits) in nats."""
+    target = reference.to(logits.dtype).log_softmax(-1)
+    return (target.exp() * (target - logits.log_softmax(-1))).sum(-1)
+
+
+class _Batch(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise WorkbenchError(
+            f"The metric asked for {name!r}; the pairs have {', '.join(self)}.{suggest(name, self)}"
+        )

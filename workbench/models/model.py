@@ -1,0 +1,184 @@
+"""A loaded transformer: its bridge, its tokenizer and what identifies it."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from workbench.errors import WorkbenchError
+from workbench.inputs.pairs import Pairs
+from workbench.models.anatomy import Anatomy, read_anatomy
+
+
+class Model:
+    """What `load_model` returns. `bridge` is the transformer-lens `TransformerBridge`, for your own hooks."""
+
+    def __init__(self, bridge: Any, config: Any, tokenizer: Any, name: str, revision: str | None) -> None:
+        self.bridge = bridge
+        self.config = config
+        self.tokenizer = tokenizer
+        self.name = name
+        self.revision = revision
+
+    @property
+    def anatomy(self) -> Anatomy:
+        """The model's parts as they are now. Read it once an analysis."""
+        return read_anatomy(self.bridge, self.config)
+
+    @property
+    def device(self) -> torch.device:
+        return self.bridge.embed.original_component.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.bridge.embed.original_component.weight.dtype
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt may have."""
+        return self.config.max_position_embeddings
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Name, revision and precision, with a hash of evenly spaced samples of every weight."""
+        samples = [
+            weight.detach().flatten()[:: max(1, weight.numel() // 251) | 1].float().cpu()
+            for weight in self.bridge.parameters()
+        ]
+        return {
+            "model": self.name,
+            "revision": self.revision,
+            "weights": hashlib.sha256(torch.cat(samples).numpy().tobytes()).hexdigest()[:16],
+            "dtype": str(self.dtype).removeprefix("torch."),
+        }
+
+    def __call__(
+        self,
+        tokens: Int[Tensor, "batch position"] | Sequence[Sequence[int]] | Sequence[int],
+        *,
+        attention_mask: Int[Tensor, "batch position"] | None = None,
+    ) -> Float[Tensor, "batch position vocabulary"]:
+        """The logits for token ids. Adds no BOS. Rows padded on the left need `attention_mask`."""
+        try:
+            ids = torch.atleast_2d(torch.as_tensor(tokens))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise WorkbenchError(
+                "A model takes token ids in rows of one length. Turn text into ids with model.encode(text)."
+            ) from error
+        if ids.numel() and (ids.ndim != 2 or ids.is_floating_point()):
+            raise WorkbenchError("Token ids are whole numbers of shape [batch, position].")
+        self._check(ids.shape[1], [int(ids.min()), int(ids.max())] if ids.numel() else [], "The input")
+        mask = None if attention_mask is None else torch.as_tensor(attention_mask).to(self.device)
+        logits = self.bridge(ids.to(self.device, torch.long), attention_mask=mask, use_cache=False)
+        self.require_finite(logits.sum(-1, dtype=torch.float32), "The logits")
+        return logits
+
+    def generate(self, prompt: str | Sequence[int], *, max_new_tokens: int = 20, bos: bool = True) -> Any:
+        """The likeliest continuation, token by token: text for a text prompt, ids for ids."""
+        ids = self.encode(prompt, bos=bos)
+        self._check(len(ids) + max_new_tokens, ids, "The prompt with its continuation")
+        tokens, cache, new = torch.tensor([ids], device=self.device), None, []
+        with torch.no_grad():
+            for _ in range(max_new_tokens):
+                logits, cache = self.bridge(tokens, return_type="logits_and_cache", past_key_values=cache)
+                self.require_finite(logits[:, -1], "The logits")
+                tokens = logits[:, -1:].argmax(-1)
+                if self.tokenizer is not None and int(tokens) == self.tokenizer.eos_token_id:
+                    break
+                new.append(int(tokens))
+        if not isinstance(prompt, str):
+            return new
+        return self.tokenizer.decode(ids + new).removeprefix(self.tokenizer.decode(ids))
+
+    def encode(
+        self, prompt: str | Sequence[int], *, bos: bool = True, place: str = "The prompt"
+    ) -> list[int]:
+        """Token ids, checked against the vocabulary and the context length. `place` starts any error.
+
+        With `bos`, text starts with exactly one BOS if the tokenizer has one. Ids are taken as they are.
+        """
+        if not isinstance(prompt, str):
+            ids = [int(token) for token in prompt]
+        elif len(prompt) > 200 * self.context:
+            raise WorkbenchError(
+                f"{place} is far over the model's limit of {self.context} tokens. Shorten it."
+            )
+        else:
+            ids = self.tokenize(prompt)
+            first = self.tokenizer.bos_token_id
+            if bos and ids and first is not None and ids[0] != first:
+                ids.insert(0, first)
+        self._check(len(ids), ids, place)
+        return ids
+
+    def tokenize(self, text: str) -> list[int]:
+        """Token ids with nothing added, cut or checked."""
+        if self.tokenizer is None:
+            raise WorkbenchError(
+                "This model has no tokenizer. Pass tokenizer= to load_model, or give token ids."
+            )
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def token_text(self, ids: Sequence[int]) -> list[str]:
+        """Each token as the text that it adds, leading space included."""
+        if self.tokenizer is None:
+            return [f"<{token}>" for token in ids]
+        # Some tokenizers drop the space at the very start of a text, so decode after another token.
+        lead = self.tokenize("a")[-1:]
+        skip = len(self.tokenizer.decode(lead))
+        return [
+            self.tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)[skip:] for token in ids
+        ]
+
+    def show_tokens(self, prompts: str | Sequence[str] | Pairs, *, bos: bool = True) -> pd.DataFrame:
+        """Exactly what the model sees: a row for each token of a text, or of both sides of each pair."""
+        from workbench.models.pairs import encode_pairs
+
+        if isinstance(prompts, Pairs):
+            return encode_pairs(self, prompts, bos=bos).to_frame()
+        rows = []
+        for number, text in enumerate([prompts] if isinstance(prompts, str) else prompts):
+            ids = self.encode(text, bos=bos)
+            rows += [
+                (number, at, *token) for at, token in enumerate(zip(ids, self.token_text(ids), strict=True))
+            ]
+        return pd.DataFrame(rows, columns=["prompt", "position", "id", "token"])
+
+    def require_finite(self, values: Tensor, what: str) -> None:
+        if not values.isfinite().all():
+            narrow = self.dtype in (torch.float16, torch.bfloat16)
+            fix = "Load the model with dtype='float32'." if narrow else "Check the weights, hooks and metric."
+            raise WorkbenchError(f"{what} came out as NaN or infinite in {self.dtype}. {fix}")
+
+    def _check(self, length: int, ids: Sequence[int], place: str) -> None:
+        size = self.config.vocab_size
+        if not ids:
+            raise WorkbenchError(f"{place} is empty. Give at least one token.")
+        if length > self.context:
+            raise WorkbenchError(
+                f"{place} has {length} tokens, over the model's limit of {self.context}. Shorten it."
+            )
+        if outside := [token for token in ids if not 0 <= token < size]:
+            raise WorkbenchError(
+                f"{place} has the token id {outside[0]}, outside this model's vocabulary of {size}. "
+                "Ids belong to one tokenizer: give text instead."
+            )
+
+    def __repr__(self) -> str:
+        anatomy = self.anatomy
+        return (
+            f"Model({self.name}: {anatomy.layers} layers, {anatomy.heads} heads, width {anatomy.width}, "
+            f"{self.dtype} on {self.device})"
+        )
+
+
+def require_model(model: Any) -> Model:
+    if not isinstance(model, Model):
+        raise WorkbenchError(
+            f"Expected a loaded model, not a {type(model).__name__}. Call wb.load_model on it first."
+        )
+    return model

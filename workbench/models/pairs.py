@@ -1,0 +1,190 @@
+"""Pairs as one model sees them: token ids, answer ids, and which positions correspond."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import WorkbenchError, check_choice, warn
+from workbench.inputs.pairs import Pair, Prompt, read_pairs
+from workbench.models.model import Model, require_model
+from workbench.results.provenance import digest
+
+
+@dataclass(frozen=True)
+class EncodedPair:
+    source: Pair
+    clean: tuple[int, ...]
+    corrupted: tuple[int, ...]
+    answer: tuple[int, ...]
+    wrong: tuple[int, ...]
+
+    @property
+    def shared(self) -> int:
+        """How many leading tokens the two prompts share. The last token never counts."""
+        most = min(len(self.clean), len(self.corrupted)) - 1
+        return next((at for at in range(most) if self.clean[at] != self.corrupted[at]), most)
+
+    def counterparts(self) -> list[int]:
+        """For each clean position, the corrupted position that stands in for it.
+
+        The shared start matches from the left and the rest from the right. Clean positions that are left
+        over share the first corrupted position after the shared start.
+        """
+        shared, shift = self.shared, len(self.corrupted) - len(self.clean)
+        return [at if at < shared else max(shared, at + shift) for at in range(len(self.clean))]
+
+
+@dataclass(frozen=True)
+class EncodedPairs:
+    model: Model
+    rows: tuple[EncodedPair, ...]
+    notes: tuple[str, ...]
+    options: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> "EncodedPairs":
+        return replace(self, rows=tuple(self.rows[index] for index in rows))
+
+    @property
+    def groups(self) -> np.ndarray:
+        """A number for each pair. Pairs of one group, and copies of one pair, share it."""
+        codes: dict[Any, int] = {}
+        keys = [row.source.group or (row.clean, row.corrupted, row.answer, row.wrong) for row in self.rows]
+        return np.array([codes.setdefault(key, len(codes)) for key in keys])
+
+    @property
+    def digest(self) -> str:
+        return digest(
+            [(r.clean, r.corrupted, r.answer, r.wrong, r.source.group, r.source.extra) for r in self.rows]
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each token of each prompt and answer."""
+        rows = [
+            (number, side, at if side in ("clean", "corrupted") else len(pair.clean), token, text)
+            for number, pair in enumerate(self.rows)
+            for side in ("clean", "corrupted", "answer", "wrong")
+            for at, (token, text) in enumerate(
+                zip(getattr(pair, side), self.model.token_text(getattr(pair, side)), strict=True)
+            )
+        ]
+        return pd.DataFrame(rows, columns=["pair", "side", "position", "id", "token"])
+
+    def examples(self, count: int = 3) -> pd.DataFrame:
+        """The first pairs, with a bar between tokens."""
+
+        def show(ids: tuple[int, ...], most: int) -> str:
+            text = "|".join(self.model.token_text(ids[:most])).replace("\n", "\\n")
+            return text + (f" ({len(ids) - most} more)" if len(ids) > most else "")
+
+        return pd.DataFrame(
+            [
+                (show(r.clean, 200), show(r.corrupted, 200), show(r.answer, 6), show(r.wrong, 6))
+                for r in self.rows[:count]
+            ],
+            columns=["clean", "corrupted", "answer", "wrong"],
+        )
+
+
+def encode_pairs(model: Model, pairs: Any, *, bos: bool = True, unequal: str = "align") -> EncodedPairs:
+    """Tokenize anything that `read_pairs` takes. `unequal` is `align`, `drop` or `error`."""
+    require_model(model)
+    check_choice("unequal", unequal, ("align", "drop", "error"))
+    pairs = read_pairs(pairs)
+    restored: list[str] = []
+    rows = [_encode(model, pair, bos, restored if pairs.restore_spaces else None) for pair in pairs]
+    notes = list(pairs.notes)
+    if restored:
+        notes.append(
+            f"{len(restored)} word answers had no leading space and got one, such as {restored[0]!r}."
+        )
+    if uneven := [row for row in rows if len(row.clean) != len(row.corrupted)]:
+        first = uneven[0]
+        if unequal == "error":
+            raise WorkbenchError(
+                f"{first.source.place}: the clean prompt has {len(first.clean)} tokens and the corrupted one "
+                f"{len(first.corrupted)}. Reword it, or pass unequal='align' or 'drop'."
+            )
+        done = "dropped" if unequal == "drop" else "aligned from both ends"
+        notes.append(f"{len(uneven)} of {len(rows)} pairs differ in token length and were {done}.")
+        if unequal == "drop":
+            rows = [row for row in rows if len(row.clean) == len(row.corrupted)]
+    if not rows:
+        raise WorkbenchError("There are no pairs to run. Check the slice or filter that made them.")
+    oddities = {
+        "have a prompt that ends in a space, which changes the next token; it was kept": [
+            row
+            for row in rows
+            if any(str(text).endswith(" ") for text in (row.source.clean, row.source.corrupted))
+        ],
+        "have the same clean and corrupted prompt": [row for row in rows if row.clean == row.corrupted],
+        "have a token that is both an answer and a wrong answer": [
+            r for r in rows if set(r.answer) & set(r.wrong)
+        ],
+    }
+    for oddity, found in oddities.items():
+        if found:
+            notes.append(f"{len(found)} of {len(rows)} pairs {oddity} (first: {found[0].source.place}).")
+            warn(notes[-1])
+    return EncodedPairs(model, tuple(rows), tuple(notes), {"bos": bos, "unequal": unequal})
+
+
+def next_token(model: Model, prompt: Prompt, text: str) -> list[int]:
+    """The tokens that `text` takes after `prompt`. Some tokenizers split a text differently on its own."""
+    alone = model.tokenize(text)
+    if len(alone) == 1 and model.token_text(alone) == [text]:
+        return alone
+    tail = prompt[-40:] if isinstance(prompt, str) else "a"
+    before, whole = model.tokenize(tail), model.tokenize(tail + text)
+    return whole[len(before) :] if whole[: len(before)] == before else alone
+
+
+def _encode(model: Model, pair: Pair, bos: bool, restored: list[str] | None) -> EncodedPair:
+    def answers(tokens: tuple[str | int, ...]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(_answer_id(model, pair, token, restored) for token in tokens))
+
+    return EncodedPair(
+        pair,
+        tuple(model.encode(pair.clean, bos=bos, place=f"{pair.place}: the clean prompt")),
+        tuple(model.encode(pair.corrupted, bos=bos, place=f"{pair.place}: the corrupted prompt")),
+        answers(pair.answer),
+        answers(pair.wrong),
+    )
+
+
+def _answer_id(model: Model, pair: Pair, token: str | int, restored: list[str] | None) -> int:
+    if not isinstance(token, str):
+        return model.encode([token], place=f"{pair.place}: an answer")[0]
+    if restored is not None and _needs_space(pair.clean, token):
+        token = " " + token
+        restored.append(token)
+    ids = next_token(model, pair.clean, token)
+    if len(ids) != 1:
+        fix = (
+            "If these are token ids, call the columns answer_id and wrong_id. Otherwise use"
+            if token.isdigit()
+            else "Use"
+        )
+        raise WorkbenchError(
+            f"{pair.place}: the answer {token!r} is {len(ids)} tokens for this model, {model.token_text(ids[:8])}. "
+            f"{fix} an answer of one token, such as the first of these."
+        )
+    return model.encode(ids, place=f"{pair.place}: an answer")[0]
+
+
+def _needs_space(prompt: Prompt, answer: str) -> bool:
+    """Whether `answer` is a word that would otherwise be glued to the end of the prompt."""
+    if not isinstance(prompt, str) or not answer[0].isalpha():
+        return False
+    unspaced_scripts = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+    if unicodedata.name(answer[0], "").startswith(unspaced_scripts):
+        return False
+    last = prompt[-1]
+    closes_quote = last == '"' and prompt.count('"') % 2 == 0
+    return last.isalnum() or last in ".,;:!?)]}%=\u201d" or closes_quote or prompt.endswith("->")

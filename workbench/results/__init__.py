@@ -1,0 +1,1 @@
+"""Intervals, provenance and the saved format. Knows no analysis."""

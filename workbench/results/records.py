@@ -1,0 +1,144 @@
+"""The saved format: immutable records as JSON, with their arrays in one safetensors file."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from workbench.errors import WorkbenchError
+from workbench.results.files import MANIFEST
+
+FORMAT = "circuit-workbench/result"
+VERSION = 1
+ARRAYS = "arrays.safetensors"
+MAX_MANIFEST_BYTES = 256 * 2**20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Record:
+    """A frozen dataclass that can be saved.
+
+    Fields may be scalars, lists, tuples, dicts, numpy arrays, DataFrames (without their index) and other
+    records. `kind` and the field names are the stored format: never rename one, and give a new field a
+    default so that older files still open.
+    """
+
+    kind: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, np.ndarray):
+                frozen = value.view()
+                frozen.flags.writeable = False
+                object.__setattr__(self, field.name, frozen)
+
+
+def write_record(record: Record, folder: Path) -> None:
+    arrays: dict[str, np.ndarray] = {}
+    body = _encode(record, arrays, "")
+    blob = safetensors.numpy.save(arrays)
+    (folder / ARRAYS).write_bytes(blob)
+    digest = hashlib.sha256(blob).hexdigest()
+    manifest = {"format": FORMAT, "version": VERSION, "arrays_sha256": digest, "result": body}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_record(folder: Path, find_kind: Callable[[str], type[Record]]) -> Record:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise WorkbenchError(f"{folder} has no {MANIFEST}. Give the folder that save() or --out wrote.")
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise WorkbenchError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB for a manifest.")
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest.get("format") != FORMAT:
+            raise WorkbenchError(f"{path} was not written by circuit-workbench.")
+        if manifest["version"] > VERSION:
+            raise WorkbenchError(
+                f"{path} has format version {manifest['version']}, and this release reads up to {VERSION}. "
+                "Upgrade circuit-workbench."
+            )
+        blob = (folder / ARRAYS).read_bytes()
+        if hashlib.sha256(blob).hexdigest() != manifest["arrays_sha256"]:
+            raise WorkbenchError(f"{folder / ARRAYS} is damaged or cut short. Copy it again, or rerun.")
+        return _decode(manifest["result"], safetensors.numpy.load(blob), find_kind)
+    except WorkbenchError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise WorkbenchError(
+            f"The result in {folder} is damaged or cut short ({error}). Copy it again, or rerun."
+        ) from error
+
+
+def _encode(value: Any, arrays: dict[str, np.ndarray], key: str) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": "float", "value": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Record):
+        fields = {
+            field.name: _encode(getattr(value, field.name), arrays, f"{key}/{field.name}")
+            for field in dataclasses.fields(value)
+        }
+        return {"$": "record", "kind": value.kind, "fields": fields}
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biuf":
+            return {"$": "objects", "items": _encode(value.tolist(), arrays, key)}
+        name = f"{len(arrays)}{key}"
+        arrays[name] = np.array(value, order="C")
+        return {"$": "array", "key": name}
+    if isinstance(value, pd.DataFrame):
+        columns = {name: value[name].to_numpy() for name in value.columns}
+        return {"$": "table", "columns": _encode(columns, arrays, key)}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, arrays, key) for item in value]
+        return {"$": "tuple", "items": items} if isinstance(value, tuple) else items
+    if isinstance(value, Mapping):
+        if all(isinstance(name, str) and name != "$" for name in value):
+            return {name: _encode(item, arrays, key) for name, item in value.items()}
+        return {"$": "dict", "items": [_encode(list(pair), arrays, key) for pair in value.items()]}
+    raise TypeError(f"Cannot save a {type(value).__name__} (at {key}).")
+
+
+def _decode(value: Any, arrays: dict[str, np.ndarray], find_kind: Callable[[str], type[Record]]) -> Any:
+    def inner(item: Any) -> Any:
+        return _decode(item, arrays, find_kind)
+
+    if isinstance(value, list):
+        return [inner(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    match value.get("$"):
+        case None:
+            return {name: inner(item) for name, item in value.items()}
+        case "float":
+            return float(value["value"])
+        case "array":
+            return arrays[value["key"]]
+        case "objects":
+            return np.fromiter(inner(value["items"]), dtype=object)
+        case "tuple":
+            return tuple(inner(value["items"]))
+        case "dict":
+            return dict(inner(value["items"]))
+        case "table":
+            return pd.DataFrame(inner(value["columns"]))
+        case "record":
+            cls, fields = find_kind(value["kind"]), inner(value["fields"])
+            if unknown := set(fields) - {field.name for field in dataclasses.fields(cls)}:
+                raise WorkbenchError(
+                    f"This result has fields from a newer release ({', '.join(sorted(unknown))}). "
+                    "Upgrade circuit-workbench."
+                )
+            return cls(**fields)
+    raise ValueError(f"unknown tag {value['$']!r}")

@@ -1,0 +1,1 @@
+"""Figure style and the HTML page. Knows no analysis."""

@@ -1,0 +1,55 @@
+"""The look of every figure. Nothing here touches pyplot or the user's matplotlib settings."""
+
+import io
+import warnings
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.figure
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, PINK, SKY, YELLOW = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#E69F00"
+GREY, INK = "#8a8f98", "#1f2328"
+PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, YELLOW)
+DIVERGING = "RdBu"  # blue is positive, as in the circuit drawing
+
+_STYLE: Any = {
+    "axes.prop_cycle": mpl.cycler(color=PALETTE),
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.edgecolor": GREY,
+    "axes.labelsize": 9.5,
+    "xtick.labelsize": 9,
+    "ytick.labelsize": 9,
+}
+
+
+class Figure(matplotlib.figure.Figure):
+    """A matplotlib figure that shows itself in a notebook. Save it with `savefig`."""
+
+    def _repr_png_(self) -> bytes:
+        return render(self, "png")
+
+
+def subplots(
+    rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (7, 3.4), **options: Any
+) -> tuple[Figure, Any]:
+    with mpl.rc_context(_STYLE):
+        figure = Figure(figsize=size, layout="constrained", facecolor="white")
+        return figure, figure.subplots(rows, columns, **options)
+
+
+def literal(text: object, limit: int = 40) -> str:
+    """A user's text as a label: shortened, with control characters visible and `$x$` not read as maths."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return (shown if len(shown) <= limit else shown[: limit - 1] + "…").replace("$", r"\$")
+
+
+def render(figure: matplotlib.figure.Figure, file_type: str) -> bytes:
+    """The figure as `svg` or `png`; the same figure always gives the same bytes."""
+    buffer = io.BytesIO()
+    metadata: Any = {"Date": None, "Creator": None} if file_type == "svg" else {"Software": None}
+    with mpl.rc_context({"svg.hashsalt": "workbench"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(buffer, format=file_type, dpi=110, metadata=metadata)
+    return buffer.getvalue()

@@ -1,0 +1,98 @@
+"""Reports as lists of blocks, rendered to one offline HTML file. All text is escaped."""
+
+import base64
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Note:
+    """A caveat that the reader should not miss."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    frame: pd.DataFrame
+    caption: str = ""
+    limit: int = 40
+
+
+@dataclass(frozen=True)
+class Picture:
+    figure: "Figure"
+    caption: str = ""
+    raster: bool = False  # for dense images, which are large as SVG
+
+
+@dataclass(frozen=True)
+class Highlight:
+    """Tokens in a line, each shaded by a weight between 0 and 1."""
+
+    tokens: Sequence[str]
+    weights: Sequence[float]
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Details:
+    """Blocks that stay folded until the reader opens them."""
+
+    title: str
+    blocks: Sequence["Block"]
+
+
+Block = str | Heading | Note | Table | Picture | Highlight | Details
+
+
+def render_page(title: str, blocks: Sequence[Block], *, whole: bool = True) -> str:
+    """A complete document or, with `whole=False`, a fragment for a notebook cell."""
+    return _template().render(title=title, blocks=blocks, whole=whole)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("workbench.show", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(kind=lambda block: type(block).__name__, cell=_cell, source=_source)
+    environment.tests["numeric"] = lambda value: isinstance(value, int | float | np.number)
+    return environment.get_template("page.html")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
+        return "n/a"
+    if isinstance(value, float | np.floating):
+        if abs(value) >= 1000:
+            return f"{value:,.0f}"
+        return f"{value:.3f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"
+    return str(value)
+
+
+def _source(picture: Picture) -> str:
+    from workbench.show.figures import render
+
+    file_type, media = ("png", "image/png") if picture.raster else ("svg", "image/svg+xml")
+    return f"data:{media};base64,{base64.b64encode(render(picture.figure, file_type)).decode()}"
