@@ -1,0 +1,171 @@
+"""Documents from wherever users keep text. Nothing is read until the documents are asked for."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError, check_choice, suggest
+from workbench.inputs.corpus_files import SUFFIXES, UNITS, file_cells, pick_column, record_cells, suffix_of
+from workbench.inputs.tables import is_blank
+
+Document = str | list[int]
+
+BUILTIN_NOTE = (
+    "This rests on the built-in sample of about 20,000 tokens of model-written English, which is meant for "
+    "quick runs. Use your own text for figures that you report."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """Numbered documents, each a text or a list of token ids. `notes` grows as they are read."""
+
+    name: str
+    cells: Callable[[], Iterable[Any]] = field(repr=False)
+    notes: list[str] = field(default_factory=list)
+    streamed: bool = False  # of unknown size, perhaps endless
+
+    def __iter__(self) -> Iterator[tuple[int, Document]]:
+        """An empty row is left out but keeps its number, so that numbers match the user's rows."""
+        for number, cell in enumerate(self.cells()):
+            if hasattr(cell, "tolist"):
+                cell = cell.tolist()
+            if is_blank(cell) or cell == []:
+                continue
+            if isinstance(cell, str):
+                yield number, cell
+            elif isinstance(cell, list | tuple) and all(map(_is_id, cell)):
+                yield number, list(cell)
+            else:
+                raise WorkbenchError(
+                    f"Document {number} of {self.name} is {str(cell)[:40]!r}. A document is a text or a list "
+                    "of token ids."
+                )
+
+
+def read_corpus(
+    source: Any = None,
+    *,
+    column: str | None = None,
+    unit: str | None = None,
+    subset: str | None = None,
+    split: str | None = None,
+) -> Corpus:
+    """Documents from strings, token ids, a file, a folder, a table, or `"hf:owner/name"` (streamed).
+
+    With no source, the built-in model-written sample. `column` names a table's text. `unit` is what makes a
+    document in a text file: `"line"` (the default), `"paragraph"`, or `"file"` (the default in a folder).
+    `subset` and `split` choose within a Hugging Face dataset.
+    """
+    if unit is not None:
+        check_choice("unit", unit, UNITS)
+    if isinstance(source, str) and source.startswith("hf:"):
+        name = source.removeprefix("hf:")
+        return Corpus(source, partial(_hub_cells, name, subset, split or "train", column), streamed=True)
+    if subset or split:
+        raise WorkbenchError("subset and split choose within a dataset. Name it as 'hf:owner/name'.")
+    if isinstance(source, Corpus):
+        return source
+    if source is None:
+        builtin = Path(__file__).with_name("builtin_text.txt")
+        cells = partial(file_cells, builtin, None, "line", [])
+        return Corpus("the built-in model-written text", cells, [BUILTIN_NOTE])
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and _names_a_path(source)):
+        return _from_paths([Path(source)], column, unit)
+    if isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
+        return _from_paths([Path(item) for item in source], column, unit)
+    return _from_memory(source, column)
+
+
+def _is_id(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _names_a_path(text: str) -> bool:
+    """A mistyped file name must not be analysed as a three-token text."""
+    if "\n" in text or len(text) > 1000 or not text.strip():
+        return False
+    one_word_with_slash = re.fullmatch(r"\S*[/\\]\S*", text)
+    return bool(
+        os.path.exists(os.path.expanduser(text)) or one_word_with_slash or suffix_of(text) in SUFFIXES
+    )
+
+
+def _from_paths(paths: list[Path], column: str | None, unit: str | None) -> Corpus:
+    files: list[tuple[Path, str]] = []
+    notes: list[str] = []
+    for path in (path.expanduser() for path in paths):
+        if path.is_dir():
+            files += [(file, unit or "file") for file in _folder_files(path, notes)]
+        elif path.exists():
+            files.append((path, unit or "line"))
+        else:
+            near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
+            raise WorkbenchError(
+                f"There is no file or folder {path}.{near} Name a Hugging Face dataset as 'hf:owner/name', "
+                "and put a literal text in a list."
+            )
+
+    def cells() -> Iterator[Any]:
+        for file, file_unit in files:
+            yield from file_cells(file, column, file_unit, notes)
+
+    return Corpus(", ".join(path.resolve().name for path in paths[:3]), cells, notes)
+
+
+def _folder_files(folder: Path, notes: list[str]) -> list[Path]:
+    visible = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    files = [path for path in visible if suffix_of(path) in SUFFIXES]
+    if not files:
+        raise WorkbenchError(f"{folder} has no text files. Their names end in {', '.join(SUFFIXES)}.")
+    if others := [path for path in visible if suffix_of(path) not in SUFFIXES]:
+        notes.append(f"{len(others)} files of other types were left out, such as {others[0].name}.")
+    return files
+
+
+def _from_memory(source: Any, column: str | None) -> Corpus:
+    name = "the given text"
+    if isinstance(source, Mapping) and "attention_mask" in source and "input_ids" in source:
+        rows = zip(source["input_ids"], source["attention_mask"], strict=True)
+        source = [[int(t) for t, real in zip(ids, mask, strict=True) if real] for ids, mask in rows]
+    elif type(source).__name__.endswith("DatasetDict"):
+        raise WorkbenchError(f"This dataset has the splits {', '.join(source)}. Pass one of them.")
+    elif isinstance(source, Mapping) or type(source).__name__ == "DataFrame":
+        source = source[pick_column(list(source), column, name)]
+    if isinstance(source, str):
+        source = [source]
+    if isinstance(source, bytes | set | frozenset) or not isinstance(source, Iterable):
+        raise WorkbenchError(
+            f"Cannot read text from a {type(source).__name__}. Give a list of strings, token ids, or a path."
+        )
+    if getattr(source, "ndim", None) == 1 and hasattr(source, "tolist"):
+        source = source.tolist()
+    if isinstance(source, Sequence) and len(source) and all(map(_is_id, source)):
+        source = [source]
+    streamed = type(source).__name__ == "IterableDataset"
+    return Corpus(name, partial(record_cells, source, column, name), streamed=streamed)
+
+
+def _hub_cells(name: str, subset: str | None, split: str, column: str | None) -> Iterator[Any]:
+    import datasets
+
+    try:
+        yield from record_cells(
+            datasets.load_dataset(name, subset, split=split, streaming=True), column, name
+        )
+    except WorkbenchError:
+        raise
+    except Exception as error:  # datasets raises a different type for each cause
+        raise WorkbenchError(
+            f"Cannot stream the dataset {name!r}: {str(error)[:300]} Check its name, subset and split, and "
+            "your connection."
+        ) from error

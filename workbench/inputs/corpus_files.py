@@ -1,0 +1,221 @@
+"""The text in one file, a document at a time, so that the file may be larger than memory."""
+
+import csv
+import gzip
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from workbench.errors import WorkbenchError, suggest
+from workbench.inputs.tables import MAX_TITLE_ROWS, SEPARATORS, column_key, is_blank, read_rows
+from workbench.inputs.text import detect_encoding
+
+UNITS = ("line", "paragraph", "file")
+SUFFIXES = (".txt", ".text", ".md", ".raw", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+TEXT_COLUMNS = ("text", "content", "document", "sentence", "prompt", "input_ids")
+MAX_CHARACTERS = 20_000_000  # in one document
+
+
+def suffix_of(path: Path | str) -> str:
+    return Path(str(path).lower().removesuffix(".gz")).suffix
+
+
+def file_cells(path: Path, column: str | None, unit: str, notes: list[str]) -> Iterator[Any]:
+    """A cell for each row of a table, or for each `unit` of a text file."""
+    suffix = suffix_of(path)
+    try:
+        if suffix == ".parquet":
+            yield from _parquet_cells(path, column)
+        elif suffix in (".json", ".jsonl", ".ndjson"):
+            yield from record_cells(_json_records(path, notes), column, path.name)
+        elif suffix in (".csv", ".tsv") or (column and suffix != ".md"):
+            yield from _separated_cells(path, column, notes)
+        else:
+            yield from _text_cells(path, unit, notes)
+    except UnicodeError as error:
+        raise WorkbenchError(f"{path} mixes encodings, or is not text. Save it as UTF-8.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise WorkbenchError(f"Cannot read {path}: {error}. Check the path, or copy it again.") from error
+
+
+def pick_column(names: Sequence[Any], column: str | None, place: str) -> Any:
+    """The column asked for; otherwise the only one, or the one with a usual name for text."""
+    keys = {column_key(name): name for name in names if not is_blank(name)}
+    listed = ", ".join(repr(str(name)[:30]) for name in list(keys.values())[:12])
+    if column is not None:
+        if column_key(column) not in keys:
+            near = suggest(column, map(str, names))
+            raise WorkbenchError(f"{place} has no column {column!r}. It has {listed}.{near}")
+        return keys[column_key(column)]
+    usual = ["text"] if "text" in keys else [key for key in TEXT_COLUMNS if key in keys] or list(keys)
+    if len(usual) != 1:
+        raise WorkbenchError(f"{place} has the columns {listed}. Name the text's with column= (--column).")
+    return keys[usual[0]]
+
+
+def record_cells(records: Iterable[Any], column: str | None, place: str) -> Iterator[Any]:
+    """The text field of each record. What is not a record passes as it is."""
+    for number, record in enumerate(records):
+        if isinstance(record, Mapping) and record:
+            column = pick_column(list(record), column, f"{place}, row {number + 1}")
+            record = record[column]
+        yield None if isinstance(record, Mapping) and not record else record
+
+
+def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, mode, **options)
+
+
+def _note(notes: list[str], note: str) -> None:
+    if note not in notes and len(notes) < 10:
+        notes.append(note)
+
+
+def _lines(path: Path, notes: list[str]) -> Iterator[str]:
+    with _open(path, "rb") as file:
+        head = file.read(1 << 20)
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"PAR1")):
+        raise WorkbenchError(f"{path} is not a text file. Save it as plain text or CSV.")
+    encoding = detect_encoding(head)
+    if encoding == "cp1252":
+        _note(notes, f"{path.name} is not UTF-8, so it was read as Windows-1252.")
+    with _open(path, "rt", encoding=encoding) as file:
+        while line := file.readline(MAX_CHARACTERS + 1):
+            _check_size(len(line), path)
+            if "\0" in line:
+                raise WorkbenchError(f"{path} holds binary data, not text. Save it as UTF-8 text.")
+            yield line.lstrip("\ufeff").rstrip("\x1a")
+
+
+def _check_size(characters: int, path: Path) -> None:
+    if characters > MAX_CHARACTERS:
+        raise WorkbenchError(
+            f"{path} has a document over the limit of {MAX_CHARACTERS:,} characters. Break it into lines, "
+            "and read it with unit='line'."
+        )
+
+
+def _text_cells(path: Path, unit: str, notes: list[str]) -> Iterator[str]:
+    lines = _lines(path, notes)
+    if unit == "line":
+        head = list(itertools.islice(lines, 200))
+        if len(head) > 20 and max(map(len, head)) <= 100 and sum(map(is_blank, head)) > len(head) / 20:
+            _note(notes, f"Each short line of {path.name} was a document. unit='paragraph' would join them.")
+        yield from (line.removesuffix("\n") for line in itertools.chain(head, lines) if line.strip())
+        return
+    for blank, group in itertools.groupby(lines, key=lambda line: unit == "paragraph" and is_blank(line)):
+        parts, size = [], 0
+        for line in () if blank else group:
+            parts.append(line)
+            _check_size(size := size + len(line), path)
+        if parts:
+            yield "".join(parts).strip("\n")
+
+
+def _json_records(path: Path, notes: list[str]) -> Iterator[Any]:
+    lines = ((number, line) for number, line in enumerate(_lines(path, notes), 1) if line.strip())
+    head = list(itertools.islice(lines, 2))
+    try:
+        one_a_line = len(head) == 2 and json.loads(head[0][1]) is not None
+    except (ValueError, RecursionError):
+        one_a_line = False
+    if head and not one_a_line and not (suffix_of(path) != ".json" and len(head) == 1):
+        yield from _whole_json(path, "".join(line for _, line in itertools.islice(head, 2)), lines)
+        return
+    for number, line in itertools.chain(head, lines):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise WorkbenchError(f"{path.name}, line {number}: not valid JSON. Mend or remove it.") from error
+        listed = isinstance(record, list) and record and not isinstance(record[0], int)
+        yield from record if listed and not one_a_line else [record]
+
+
+def _whole_json(path: Path, start: str, rest: Iterator[tuple[int, str]]) -> Iterable[Any]:
+    """A JSON file that is one value: a list of texts or of id lists, or any table that `read_rows` takes."""
+    if not re.match(r'\s*\[\s*["\[]', start):
+        return read_rows(path, TEXT_COLUMNS).rows
+    parts, size = [start], len(start)
+    for _, line in rest:
+        parts.append(line)
+        _check_size(size := size + len(line), path)
+    try:
+        return json.loads("".join(parts))
+    except (ValueError, RecursionError) as error:
+        raise WorkbenchError(f"{path.name} is not valid JSON ({error}). Mend it.") from error
+
+
+def _separated_cells(path: Path, column: str | None, notes: list[str]) -> Iterator[str | None]:
+    lines = _lines(path, notes)
+    head = list(itertools.islice(lines, 2 * MAX_TITLE_ROWS))
+    at, separator, header = _find_header(head, column, path)
+    index = header.index(pick_column(header, column, path.name))
+    dialect: dict[str, Any] = {
+        "delimiter": separator,
+        "skipinitialspace": len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell),
+    }
+    width = max(place for place, name in enumerate(header) if name.strip()) + 1
+    reader = csv.reader(itertools.chain(head[at + 1 :], lines), strict=True, **dialect)
+    while True:
+        place = f"{path.name}, line {at + reader.line_num + 2}"
+        limit = csv.field_size_limit(MAX_CHARACTERS)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise WorkbenchError(
+                f"{place} cannot be read ({error}). A cell with a quotation mark goes in double quotes, "
+                "with the inner ones doubled."
+            ) from error
+        finally:
+            csv.field_size_limit(limit)
+        if cells is None:
+            return
+        if any(cell.strip() for cell in cells[width:]):
+            raise WorkbenchError(
+                f"{place} has more cells than the header's {width}. "
+                f'Put "double quotes" around text that contains {separator!r}.'
+            )
+        if not all(map(is_blank, cells)) and (len(header) == 1 or cells != header):
+            yield cells[index] if index < len(cells) else None
+
+
+def _find_header(head: list[str], column: str | None, path: Path) -> tuple[int, str, list[str]]:
+    """The first line that names the text's column. What stands above it is a title."""
+    wanted = {column_key(column)} if column else set(TEXT_COLUMNS)
+    separators = sorted(SEPARATORS, key=lambda separator: (separator == "\t") != (suffix_of(path) == ".tsv"))
+    found = [
+        (at, separator, next(csv.reader([line[:100_000].rstrip("\n")], delimiter=separator)))
+        for at, line in enumerate(head)
+        for separator in separators
+        if line.strip(" \n,;|\t")
+    ]
+    for at, separator, cells in found:
+        cells = [re.sub(r'^(\s+)"(.*)"$', r"\1\2", cell) for cell in cells]
+        if wanted & set(map(column_key, cells)):
+            return at, separator, cells
+    if not found:
+        raise WorkbenchError(f"{path} is empty.")
+    header = max(found[: len(separators)], key=lambda candidate: len(candidate[2]))[2]
+    pick_column(header, column, path.name)
+    raise WorkbenchError(
+        f"{path.name} starts with {header[0][:40]!r}. If that is its header, pass it as column= (--column); "
+        "if not, add the header 'text'."
+    )
+
+
+def _parquet_cells(path: Path, column: str | None) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            name = pick_column(file.schema_arrow.names, column, path.name)
+            for batch in file.iter_batches(batch_size=256, columns=[name]):
+                yield from batch.column(0).to_pylist()
+    except pyarrow.ArrowException as error:
+        raise WorkbenchError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from error

@@ -1,0 +1,208 @@
+"""A corpus as windows of token ids. They are spooled to a temporary file, so memory stays flat."""
+
+import hashlib
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from workbench.errors import WorkbenchError, check_count
+from workbench.inputs.corpus import Corpus, Document, read_corpus
+from workbench.progress import progress
+
+DEFAULT_CONTEXT = 1024
+Indices = Sequence[int] | np.ndarray
+_ID = np.dtype("<i4")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Windows of about one length. `ids` is padded on the right with zeros."""
+
+    ids: Int[np.ndarray, "batch position"]
+    lengths: Int[np.ndarray, " batch"]
+    windows: Int[np.ndarray, " batch"]
+    documents: Int[np.ndarray, " batch"]
+    bos_id: int | None
+
+    @property
+    def rows(self) -> list[list[int]]:
+        return [row[:length].tolist() for row, length in zip(self.ids, self.lengths, strict=True)]
+
+    def keep(
+        self, *, skip: int = 1, positions: Sequence[int] | None = None
+    ) -> Bool[np.ndarray, "batch position"]:
+        """The real tokens at `positions`, or else those from `skip` on. To skip any is to skip every BOS."""
+        at, ends = np.arange(self.ids.shape[1]), self.lengths[:, None]
+        if positions is not None:
+            return (at < ends) & (np.isin(at, positions) | np.isin(at - ends, positions))
+        kept = (at < ends) & (at >= skip)
+        return kept & (self.ids != self.bos_id) if skip else kept
+
+
+class TokenizedText:
+    """What `tokenize_corpus` returns. `lengths` and `documents` have an entry for each window."""
+
+    def __init__(
+        self, windows: Iterator[tuple[int, list[int]]], name: str, bos_id: int | None, options: dict[str, Any]
+    ) -> None:
+        self.name, self.bos_id, self.options = name, bos_id, options
+        self.notes: tuple[str, ...] = ()
+        self._file = tempfile.SpooledTemporaryFile(1 << 22)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        lengths, documents, hashed = array("q"), array("q"), hashlib.sha256()
+        for document, ids in windows:
+            data = np.array(ids, _ID).tobytes()
+            try:
+                self._file.write(data)
+            except OSError as error:
+                raise WorkbenchError(
+                    f"The tokens do not fit in {tempfile.gettempdir()} ({error.strerror}). Set TMPDIR to a "
+                    "larger disk, or pass max_tokens."
+                ) from error
+            hashed.update(f"{document},{len(ids)}:".encode() + data)
+            lengths.append(len(ids))
+            documents.append(document)
+        if not lengths:
+            raise WorkbenchError(f"There is no text in {name}. Give at least one document.")
+        self.lengths, self.documents = np.array(lengths), np.array(documents)
+        self.tokens, self.digest = int(self.lengths.sum()), hashed.hexdigest()[:16]
+        self._starts = self.lengths.cumsum() - self.lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def window(self, index: int) -> list[int]:
+        self._file.seek(int(self._starts[index]) * _ID.itemsize)
+        return np.frombuffer(self._file.read(int(self.lengths[index]) * _ID.itemsize), _ID).tolist()
+
+    def batch(self, windows: Indices) -> Batch:
+        windows = np.asarray(windows)
+        lengths = self.lengths[windows]
+        ids = np.zeros((len(windows), lengths.max()), np.int64)
+        for row, index, length in zip(ids, windows, lengths, strict=True):
+            row[:length] = self.window(index)
+        return Batch(ids, lengths, windows, self.documents[windows], self.bos_id)
+
+    def batches(
+        self, *, batch_tokens: int = 1024, windows: Indices | None = None, padding: float = 0.1
+    ) -> Iterator[Batch]:
+        """Every window once, longest first. No row of a batch has more than the share `padding` padded."""
+        check_count("batch_tokens", batch_tokens)
+        order = np.arange(len(self)) if windows is None else np.asarray(windows, np.int64)
+        order = order[np.argsort(-self.lengths[order], kind="stable")]
+        while len(order):
+            longest = self.lengths[order[0]]
+            chosen = order[: max(1, batch_tokens // longest)]
+            chosen = chosen[self.lengths[chosen] >= longest * (1 - padding)]
+            yield self.batch(chosen)
+            order = order[len(chosen) :]
+
+    def __repr__(self) -> str:
+        return f"TokenizedText({self.name}: {self.tokens:,} tokens in {len(self):,} windows)"
+
+
+def tokenize_corpus(
+    model: Any,
+    texts: Any = None,
+    *,
+    context: int | None = None,
+    bos: bool = True,
+    max_tokens: int | None = None,
+    tokenizer: Any = None,
+    watch: Callable[[int, int], None] | None = None,
+) -> TokenizedText:
+    """Read anything that `read_corpus` takes, once, for a model or for any module and a `tokenizer`.
+
+    A long text is cut into windows of `context` tokens, each with its own BOS. Token ids get no BOS, and are
+    cut only if `context` is given. `watch` is told the tokens and windows so far, and may raise to stop.
+    """
+    if isinstance(texts, TokenizedText):
+        return texts
+    corpus, config = read_corpus(texts), getattr(model, "config", None)
+    tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
+    limit = getattr(config, "max_position_embeddings", None)
+    if context is not None:
+        check_count("context", context, 2)
+        if limit and context > limit:
+            raise WorkbenchError(f"context={context} is over this model's limit of {limit} tokens. Lower it.")
+    if max_tokens is not None:
+        check_count("max_tokens", max_tokens)
+    elif corpus.streamed:
+        raise WorkbenchError(
+            f"{corpus.name} is streamed. Say how much to read with max_tokens (--max-tokens)."
+        )
+    cutter = _Cutter(corpus, tokenizer, bos, context, limit, getattr(config, "vocab_size", 2**31))
+    options = {"context": cutter.size, "bos": bos, "max_tokens": max_tokens}
+    text = TokenizedText(cutter.windows(max_tokens, watch), corpus.name, cutter.bos_id, options)
+    notes = list(corpus.notes)
+    if cut := len(np.unique(text.documents[1:][np.diff(text.documents) == 0])):
+        notes.append(f"{cut:,} long documents were cut into windows of {cutter.size} tokens.")
+    text.notes = tuple(notes)
+    return text
+
+
+class _Cutter:
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizer: Any,
+        bos: bool,
+        context: int | None,
+        limit: int | None,
+        vocabulary: int,
+    ) -> None:
+        self.corpus, self.tokenizer, self.context, self.limit = corpus, tokenizer, context, limit
+        self.vocabulary = vocabulary
+        self.size = int(context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
+        self.bos_id: int | None = getattr(tokenizer, "bos_token_id", None)
+        self.lead = [self.bos_id] if bos and self.bos_id is not None else []
+
+    def windows(
+        self, max_tokens: int | None, watch: Callable[[int, int], None] | None
+    ) -> Iterator[tuple[int, list[int]]]:
+        total = count = 0
+        for number, document in progress(self.corpus, "Reading text", unit=" documents"):
+            for ids in self._cut(document, f"Document {number} of {self.corpus.name}"):
+                ids = ids[: None if max_tokens is None else max_tokens - total]
+                total, count = total + len(ids), count + 1
+                if ids != self.lead or not isinstance(document, str):
+                    yield number, ids
+                if total == max_tokens:
+                    return
+            if watch is not None:
+                watch(total, count)
+
+    def _cut(self, document: Document, place: str) -> Iterator[list[int]]:
+        if isinstance(document, str):
+            ids, lead, size = self._encode(document, place), self.lead, self.size
+            ids = ids[len(lead) :] if ids[:1] == lead else ids
+        else:
+            ids, lead, size = document, [], self.context or len(document)
+            if self.limit and size > self.limit:
+                raise WorkbenchError(
+                    f"{place} has {size} tokens, over the model's limit of {self.limit}. Pass context= to cut it."
+                )
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary:
+            raise WorkbenchError(
+                f"{place} has a token id outside this model's vocabulary of {self.vocabulary}. "
+                "Ids belong to one tokenizer: give text instead."
+            )
+        step = size - len(lead)
+        return (lead + ids[start : start + step] for start in range(0, len(ids), step))
+
+    def _encode(self, text: str, place: str) -> list[int]:
+        if self.tokenizer is None:
+            raise WorkbenchError("This model has no tokenizer. Pass tokenizer=, or give token ids.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise WorkbenchError(
+                f"{place} has half of a Unicode character at {error.start}. Remove it."
+            ) from error
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

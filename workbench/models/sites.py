@@ -1,0 +1,124 @@
+"""Names for the places where activations are read and edited."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from workbench.errors import WorkbenchError, suggest
+from workbench.models.model import Model
+
+AnyModel = Model | torch.nn.Module
+
+# Within a block, in the order in which they run, with the bridge's hook point for each.
+BLOCK_SITES = {
+    "hook_resid_pre": "hook_in",
+    "ln1.hook_out": "ln1.hook_out",
+    "attn.hook_q": "attn.q.hook_out",
+    "attn.hook_k": "attn.k.hook_out",
+    "attn.hook_v": "attn.v.hook_out",
+    "attn.hook_pattern": "attn.hook_pattern",
+    "attn.hook_z": "attn.o.hook_in",
+    "attn.hook_result": "attn.o.hook_in",
+    "hook_attn_out": "attn.hook_out",
+    "hook_resid_mid": "attn",
+    "ln2.hook_out": "ln2.hook_out",
+    "mlp.hook_pre": "mlp.in.hook_out",
+    "mlp.hook_pre_linear": "mlp.in.hook_out",
+    "mlp.hook_post": "mlp.out.hook_in",
+    "hook_mlp_out": "mlp.hook_out",
+    "hook_resid_post": "hook_out",
+}
+_GATED = {"mlp.hook_pre": "mlp.gate.hook_out"}
+_POST_NORMED = {
+    "hook_attn_out": "ln1_post.hook_out",
+    "hook_resid_mid": "ln1_post",
+    "hook_mlp_out": "ln2_post.hook_out",
+}
+FINAL = "ln_final.hook_out"
+PATTERN = "attn.hook_pattern"
+HEAD_SITES = ("attn.hook_q", "attn.hook_k", "attn.hook_v", PATTERN, "attn.hook_z", "attn.hook_result")
+
+
+@dataclass(frozen=True)
+class Site:
+    """`kind` is the name without its `blocks.N.`; `path` is the module whose output is hooked."""
+
+    name: str
+    path: str
+    kind: str | None = None
+    layer: int | None = None
+
+
+SiteNames = str | Sequence[str] | Sequence[Site]
+
+
+def root_of(model: AnyModel) -> torch.nn.Module:
+    if not isinstance(model, Model | torch.nn.Module):
+        raise WorkbenchError(
+            f"Expected a loaded model or a torch.nn.Module, not a {type(model).__name__}. Call wb.load_model."
+        )
+    return model.bridge if isinstance(model, Model) else model
+
+
+def site_names(model: AnyModel) -> list[str]:
+    """Every site of a model or, for any other module, the path of every submodule."""
+    return list(_sites(model))
+
+
+def resolve_sites(model: AnyModel, names: SiteNames) -> list[Site]:
+    """The sites that names or patterns such as `blocks.*.hook_mlp_out` mean, each once, in the order asked."""
+    asked: list[Any] = list(names) if isinstance(names, list | tuple) else [names]
+    if asked and all(isinstance(name, Site) for name in asked):
+        return asked
+    if not asked or not all(isinstance(name, str) for name in asked):
+        raise WorkbenchError("Name at least one site, such as 'blocks.0.hook_resid_post'.")
+    known = _sites(model)
+    # The bridge's own name for a point means the site that is that point.
+    points = {site.path: site for site in reversed(known.values()) if site.kind != "hook_resid_mid"}
+    found: list[Site] = []
+    for name in asked:
+        exact = known.get(name) or points.get(name)
+        matches = [exact] if exact else [site for site in known.values() if fnmatchcase(site.name, name)]
+        if not matches:
+            raise WorkbenchError(f"This model has no site {name!r}.{_hint(model, name, known)}")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def resolve_site(model: AnyModel, name: str) -> Site:
+    sites = resolve_sites(model, name)
+    if len(sites) > 1:
+        raise WorkbenchError(f"{name!r} means {len(sites)} sites. Name one, such as {sites[0].name!r}.")
+    return sites[0]
+
+
+def _sites(model: AnyModel) -> dict[str, Site]:
+    if not isinstance(model, Model):
+        return {name: Site(name, name) for name, _ in root_of(model).named_modules() if name}
+    anatomy = model.anatomy
+    block = anatomy.blocks[0]
+    paths = BLOCK_SITES | (_GATED if block.up else {}) | (_POST_NORMED if block.attn_post_norm else {})
+    absent = {
+        "hook_resid_mid": anatomy.parallel,
+        "ln2.hook_out": block.mlp_norm is block.attn_norm,
+        "mlp.hook_pre_linear": block.up is None,
+    }
+    sites = [
+        Site(f"blocks.{layer}.{kind}", f"blocks.{layer}.{path}", kind, layer)
+        for layer in range(anatomy.layers)
+        for kind, path in paths.items()
+        if not absent.get(kind)
+    ]
+    return {site.name: site for site in [*sites, Site(FINAL, FINAL, FINAL)]}
+
+
+def _hint(model: AnyModel, name: str, known: dict[str, Site]) -> str:
+    hint = suggest(name, known) or f" Its sites include {', '.join(map(repr, list(known)[:3]))}."
+    if isinstance(model, Model):
+        hint += f" Its layers are 0 to {model.config.num_hidden_layers - 1}."
+        if name.endswith("hook_resid_mid") and model.anatomy.parallel:
+            hint += " They run attention and the MLP side by side, with no stream in between."
+    return hint
