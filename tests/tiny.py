@@ -10,7 +10,8 @@ import workbench as wb
 
 VOCABULARY = 420
 WORDS = (
-    "The the a and to of that said because was is are so people nurse doctor pilot teacher clerk farmer person "
+    "The the a and to of that said because was is are so people "
+    "nurse doctor pilot teacher clerk farmer person "
     "she he her his him good bad kind rude Mary John Tom Anna When met gave book king queen other these"
 )
 BASE = {

@@ -55,7 +55,7 @@ class Result(Record, ABC):
         return "\n".join([*self._lines(), *(f"Note: {note}" for note in self.notes)])
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write a folder that `load_result` opens, with `report.html` in it. All of it is written, or none."""
+        """Write a folder that `load_result` opens, with `report.html` in it: all of it, or nothing."""
         with atomic_folder(path, overwrite=overwrite) as folder:
             write_record(self, folder)
             self._write_extras(folder)

@@ -5,7 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from workbench.errors import WorkbenchError
+from workbench.results.files import check_target
+
 if TYPE_CHECKING:
+    from workbench.models.pairs import EncodedPairs
     from workbench.result import Result
 
 ModelName = Annotated[str, typer.Option("--model", help="A Hugging Face name, or a model's folder.")]
@@ -16,6 +20,34 @@ Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
 Bos = Annotated[bool, typer.Option(help="Start text with one BOS token.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds the splits and the controls.")]
+Method = Annotated[str, typer.Option(help="How to rank edges: eap-ig or eap.")]
+Steps = Annotated[int | None, typer.Option(min=1, help="Interpolation steps of eap-ig. Default: 5.")]
+Faithfulness = Annotated[float, typer.Option(help="The share of the behaviour that the circuit must reach.")]
+EdgeCount = Annotated[int | None, typer.Option(min=1, help="Take this many top edges instead of searching.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="Pairs a batch. Default: what fits the device.")]
+ShowTokens = Annotated[bool, typer.Option("--show-tokens", help="Print what the model would see, and stop.")]
+OptionalOut = Annotated[Path | None, typer.Option("--out", help="The folder for the result and report.html.")]
+
+
+def check_out(out: Path | None, overwrite: bool) -> Path:
+    """Refuse a missing or unusable --out before any long work."""
+    if out is None:
+        raise WorkbenchError("Give --out FOLDER, where the result and its report will go.")
+    check_target(out, overwrite=overwrite)
+    return out
+
+
+def print_tokens(pairs: "EncodedPairs") -> None:
+    for number, row in enumerate(pairs.rows, 1):
+        print(f"pair {number} ({row.source.place})")
+        for side in ("clean", "corrupted", "answer", "wrong"):
+            ids = getattr(row, side)
+            tokens = (
+                f"{text!r}:{token}" for token, text in zip(ids, pairs.model.token_text(ids), strict=True)
+            )
+            print(f"  {side:<9}", *tokens)
+    for note in pairs.notes:
+        print(f"Note: {note}")
 
 
 def finish(result: "Result", out: Path, overwrite: bool) -> None:

@@ -208,9 +208,10 @@ def _find_column(role: str, name: str | None, present: list[str]) -> str | None:
         (key for key in ([column_key(name)] if name else _ALIASES.get(role, (role,))) if key in present), None
     )
     if found is None and (name or role in ("clean", "corrupted")):
+        listed = ", ".join(repr(key[:40]) for key in present[:20])
         raise WorkbenchError(
-            f"There is no column {name or role!r}; the columns are {', '.join(repr(key[:40]) for key in present[:20])}."
-            f"{suggest(name or role, present)} Rename it, or name it with {role}= (--{role} on the command line)."
+            f"There is no column {name or role!r}; the columns are {listed}.{suggest(name or role, present)} "
+            f"Rename it, or name it with {role}= (--{role} on the command line)."
         )
     return found
 

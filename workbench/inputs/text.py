@@ -1,4 +1,4 @@
-"""Text files as people save them: UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte-order mark."""
+"""Text files as people save them: UTF-8, -16 or -32, with or without a byte-order mark, or Windows-1252."""
 
 import codecs
 from pathlib import Path

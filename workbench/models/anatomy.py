@@ -86,9 +86,15 @@ class Block:
 
     def mlp(self, stream: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
         """What the MLP adds to the residual stream when it reads `stream`."""
-        normed = self.mlp_norm(stream)
+        return self.mlp_out(self.neurons(stream))
+
+    def neurons(self, stream: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows neuron"]:
+        normed = self.mlp_norm(stream).to(self.gate.weight.dtype)
         hidden = self.activation(self.gate(normed))
-        out = self.down(hidden if self.up is None else hidden * self.up(normed))
+        return hidden if self.up is None else hidden * self.up(normed)
+
+    def mlp_out(self, neurons: Float[Tensor, "*rows neuron"]) -> Float[Tensor, "*rows width"]:
+        out = self.down(neurons)
         return wide(out) if self.mlp_post_norm is None else self.mlp_post_norm(out)
 
     def attn_out(

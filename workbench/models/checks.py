@@ -48,7 +48,8 @@ def check_model(
         if not _agree(found, wanted, model.dtype):
             narrow = torch.finfo(model.dtype).bits < 32
             raise WorkbenchError(
-                f"{model.name} cannot be analysed: {reason} (off by up to {(found - wanted).abs().max():.2g}). "
+                f"{model.name} cannot be analysed: {reason} "
+                f"(off by up to {(found - wanted).abs().max():.2g}). "
                 + ("Load it with dtype='float32'." if narrow else "Choose another checkpoint.")
             )
 

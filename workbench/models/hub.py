@@ -57,5 +57,5 @@ def _cause(name: str, error: Exception) -> str:
     if os.path.isdir(name):
         return f"the folder is incomplete or damaged ({text[:200]}). Save or download it again."
     if "connect" in text.lower() or "offline" in text:
-        return "it is not downloaded yet, and huggingface.co does not give it out. Check the name and the network."
+        return "it is not downloaded yet and huggingface.co did not send it. Check the name and the network."
     return f"{text[:200]} Check the name (such as 'openai-community/gpt2') and that you have access."

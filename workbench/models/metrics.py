@@ -37,7 +37,7 @@ class Metric:
         if not callable(metric):
             check_choice("metric", metric, LABELS)
         self.pairs, self.anatomy, self.option = pairs, pairs.model.anatomy, metric
-        self.name = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+        self.name = metric if isinstance(metric, str) else getattr(metric, "__name__", "custom")
         self.needs_clean = metric == "kl"
         self._few_logits = metric in ("logit-diff", "log-odds")
         for row in pairs.rows:
@@ -117,7 +117,7 @@ class Metric:
             )
         return values.to(logits.dtype)
 
-    def require_finite(self, values: Float[Tensor, "pair *rest"]) -> None:
+    def require_finite(self, values: Float[Tensor, "pair ..."]) -> None:
         """Name the first pair whose value is not a number. `values` covers all pairs, in order."""
         bad = (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()
         if len(bad):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.errors import WorkbenchError, check_choice, warn
-from workbench.inputs.pairs import Pair, Prompt, read_pairs
+from workbench.inputs.pairs import Pair, Pairs, Prompt, read_pairs
 from workbench.models.model import Model, require_model
 from workbench.results.provenance import digest
 
@@ -50,6 +50,18 @@ class EncodedPairs:
 
     def take(self, rows: Sequence[int] | np.ndarray) -> "EncodedPairs":
         return replace(self, rows=tuple(self.rows[index] for index in rows))
+
+    def split(self, seed: int) -> tuple["EncodedPairs", "EncodedPairs"]:
+        """Two halves, as `Pairs.split` makes them."""
+        sources = self.sources
+        numbers = {id(pair): number for number, pair in enumerate(sources)}
+        first, second = (self.take([numbers[id(pair)] for pair in part]) for part in sources.split(seed=seed))
+        return first, second
+
+    @property
+    def sources(self) -> Pairs:
+        """The same pairs as text, with their answers as the ids that they were given here."""
+        return Pairs(tuple(replace(row.source, answer=row.answer, wrong=row.wrong) for row in self.rows))
 
     @property
     def groups(self) -> np.ndarray:
@@ -166,14 +178,11 @@ def _answer_id(model: Model, pair: Pair, token: str | int, restored: list[str] |
         restored.append(token)
     ids = next_token(model, pair.clean, token)
     if len(ids) != 1:
-        fix = (
-            "If these are token ids, call the columns answer_id and wrong_id. Otherwise use"
-            if token.isdigit()
-            else "Use"
-        )
+        ids_hint = " If these are token ids, call the columns answer_id and wrong_id."
         raise WorkbenchError(
-            f"{pair.place}: the answer {token!r} is {len(ids)} tokens for this model, {model.token_text(ids[:8])}. "
-            f"{fix} an answer of one token, such as the first of these."
+            f"{pair.place}: the answer {token!r} is {len(ids)} tokens for this model, "
+            f"{model.token_text(ids[:8])}. Use an answer of one token, such as the first of these."
+            + (ids_hint if token.isdigit() else "")
         )
     return model.encode(ids, place=f"{pair.place}: an answer")[0]
 

@@ -40,7 +40,7 @@ def group_codes(groups: Groups, rows: int) -> np.ndarray:
 
 
 def margin(squared_residuals: Any, rows: int, groups: int) -> Any:
-    """Half the width of Student's interval on a mean, from the groups' summed residuals, squared and added."""
+    """Half the width of Student's interval on a mean, given the sum of each group's residual, squared."""
     if groups < 2:
         return squared_residuals * np.nan
     return stdtrit(groups - 1, 0.975) * np.sqrt(squared_residuals * groups / (groups - 1)) / rows

@@ -1,0 +1,63 @@
+"""The main job: measure a bias, find its circuit, and check that on held-out words."""
+
+from dataclasses import fields
+from typing import Any
+
+from workbench.bias.finding import BiasCircuit
+from workbench.bias.measure import measure
+from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual, make_pairs
+from workbench.bias.tasks import BiasTask
+from workbench.edges.find import check_search, find_circuit
+from workbench.models.model import Model
+
+
+def find_bias_circuit(
+    model: Model,
+    task: str | BiasTask = "gender",
+    *,
+    metric: str = "vocabulary",
+    counterfactual: str = "matched",
+    hide_word: bool = False,
+    method: str = "eap-ig",
+    steps: int | None = None,
+    faithfulness: float = 0.8,
+    edges: int | None = None,
+    bos: bool = True,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> BiasCircuit:
+    """Measure the bias, find its circuit on half of the words, and check it on the other half.
+
+    See `measure_bias` for `metric` and `hide_word`, and `find_circuit` for the options after them. The
+    `counterfactual` is a `matched` word of average lean, or the paper's nonsense (`c1`) or neutral word (`c2`).
+    """
+    counterfactual = checked_counterfactual(counterfactual)
+    check_search(method, faithfulness, edges)
+    profile, readings = measure(model, task, metric, hide_word, bos, seed)
+    measured = profile.provenance["options"]
+    fit, test = make_pairs(model, profile, readings, counterfactual, seed).split(seed=seed)
+    found = find_circuit(
+        model,
+        fit,
+        test=test,
+        method=method,
+        steps=steps,
+        faithfulness=faithfulness,
+        edges=edges,
+        metric=EDGE_METRICS[measured["metric"]],
+        bos=bos,
+        unequal="error",
+        batch_size=batch_size,
+        seed=seed,
+    )
+    parts: dict[str, Any] = {field.name: getattr(found, field.name) for field in fields(found)}
+    extra = {
+        "task": measured["task"],
+        "bias_metric": measured["metric"],
+        "hide_word": hide_word,
+        "counterfactual": counterfactual,
+    }
+    parts["provenance"] = found.provenance | {"options": extra | found.provenance["options"]}
+    return BiasCircuit(
+        **parts, profile=profile, held_out_words=tuple(dict.fromkeys(str(pair.group) for pair in test))
+    )

@@ -1,0 +1,35 @@
+"""The result of the main job."""
+
+from dataclasses import dataclass
+
+from workbench.bias.profile import BiasProfile
+from workbench.edges.finding import CheckedCircuit
+from workbench.show.page import Block
+
+_STAND_INS = {"matched": "a word of average lean", "c1": "a nonsense word", "c2": "a neutral word"}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BiasCircuit(CheckedCircuit):
+    """A checked circuit, with the bias of every word in `profile`."""
+
+    kind = "bias-circuit"
+    title = "Bias circuit"
+    profile: BiasProfile
+    held_out_words: tuple[str, ...]
+
+    def _subject(self) -> str:
+        return "bias"
+
+    def _lines(self) -> list[str]:
+        stand_in = _STAND_INS[self.provenance["options"]["counterfactual"]]
+        return [
+            *self.profile._lines(),
+            f"On average, each of {len(self.held_out_words)} held-out {self.profile.task.noun} moves the lean "
+            f"{self.estimates['gap']:.2g} towards its own side, compared with {stand_in}. "
+            "That is the bias which the circuit has to explain.",
+            *self._circuit_lines(),
+        ]
+
+    def _blocks(self) -> list[Block]:
+        return [*self.profile._blocks(), *super()._blocks()]

@@ -1,0 +1,94 @@
+"""Prompt pairs that isolate what a word adds to a model's lean."""
+
+import numpy as np
+
+from workbench.bias.counterfactuals import COUNTERFACTUALS, Counterfactuals
+from workbench.bias.measure import measure
+from workbench.bias.profile import BiasProfile
+from workbench.bias.readings import Readings
+from workbench.bias.tasks import BiasTask, fill
+from workbench.errors import WorkbenchError, check_choice
+from workbench.inputs.pairs import Pair, Pairs
+from workbench.models.model import Model
+
+EDGE_METRICS = {"vocabulary": "log-odds", "m1": "prob-diff", "m2": "prob-diff"}
+_PAIRS_WANTED = 400
+
+
+def bias_pairs(
+    model: Model,
+    task: str | BiasTask = "gender",
+    *,
+    metric: str = "vocabulary",
+    counterfactual: str = "matched",
+    hide_word: bool = False,
+    bos: bool = True,
+    seed: int = 0,
+) -> Pairs:
+    """The pairs of the main job. Score them with `metric="log-odds"`, or `"prob-diff"` for `m1` and `m2`.
+
+    Each word's answers are the side that it leans to, compared with the median word, so the stereotypes of
+    both sides add up. Pairs are grouped by word: `.split()` holds whole words out.
+    """
+    counterfactual = checked_counterfactual(counterfactual)
+    return make_pairs(model, *measure(model, task, metric, hide_word, bos, seed), counterfactual, seed)
+
+
+def checked_counterfactual(counterfactual: str) -> str:
+    check_choice("counterfactual", str(counterfactual).lower(), COUNTERFACTUALS)
+    return counterfactual.lower()
+
+
+def make_pairs(
+    model: Model, profile: BiasProfile, readings: Readings, counterfactual: str, seed: int
+) -> Pairs:
+    task, values = profile.task, profile.values
+    stand_ins = Counterfactuals(model, task, counterfactual, values.mean(1))
+    centred, count = values - np.median(values, axis=0), len(task.templates)
+    each = int(np.clip(round(_PAIRS_WANTED / len(task.words)), 1, max(count // 2, 1)))
+    rng = np.random.default_rng(seed)
+    rows, skipped = [], []
+    for index, word in enumerate(task.words):
+        order = rng.permutation(count)
+        if word in stand_ins.reserved:
+            continue
+        # The side comes from templates that are not in this word's pairs, so noise cannot pass for a gap.
+        leans_first = centred[index, order[each:] if count > 1 else order].mean() >= 0
+        for column in order[:each]:
+            template = task.templates[column]
+            first, second = readings.tokens[index][column]
+            if profile.provenance["options"]["metric"] == "m2":
+                second = ()
+            other = stand_ins.find(template, word, int(rng.integers(1 << 30)))
+            if other is None or not (first or second):
+                skipped.append(word)
+                continue
+            answer, wrong = (first, second) if leans_first else (second, first)
+            extra = {"template": template, "side": task.sides[0 if leans_first else 1]}
+            rows.append(
+                Pair(
+                    fill(template, word),
+                    fill(template, other),
+                    answer,
+                    wrong,
+                    word,
+                    extra,
+                    f"The word {word!r}",
+                )
+            )
+    if len({row.group for row in rows}) < 2:
+        raise WorkbenchError(
+            "Fewer than two words have both a counterfactual of their length and a token that counts. "
+            "Give more words, or templates after which the model uses the task's vocabulary."
+        )
+    notes = list(profile.notes)
+    if skipped:
+        notes.append(
+            f"{len(skipped)} prompts, such as one for {skipped[0]!r}, have no counterfactual of their length or "
+            "no token that counts, and were left out of the pairs."
+        )
+    if count == 1:
+        notes.append(
+            "With one template, the prompts that give a word its side also measure its gap, which inflates it."
+        )
+    return Pairs(tuple(rows), tuple(notes))

@@ -1,0 +1,137 @@
+"""A model's lean for each word of a task, in plain words and as a chart."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from workbench.bias.tasks import BiasTask
+from workbench.result import Result
+from workbench.results.intervals import Estimate, mean_margin
+from workbench.show.page import Block, Details, Heading, Picture, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SHOWN = 12
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BiasProfile(Result):
+    """What `measure_bias` returns. `values` is the metric, and `mass` each side's probability.
+
+    `estimates` has the `mean` lean, its standard deviation across words (`spread`), that spread with words
+    shuffled within each template, and the gap between the anchors. `p_value` tests the spread against the
+    shuffles.
+    """
+
+    kind = "bias-profile"
+    title = "Bias"
+    task: BiasTask
+    values: Float[np.ndarray, "word template"]
+    mass: Float[np.ndarray, "word template 2"]
+    estimates: dict[str, Estimate]
+    p_value: float | None
+
+    def to_frame(self) -> pd.DataFrame:
+        """Each word's lean over the templates. The interval is on its difference from the average word."""
+        lean = self.values.mean(1)
+        half = mean_margin((self.values - self.values.mean(0)).T)[1]
+        columns = {"word": self.task.words, "lean": lean, "low": lean - half, "high": lean + half}
+        return pd.DataFrame(
+            columns | {f"p_{side}": self.mass[..., at].mean(1) for at, side in enumerate(self.task.sides)}
+        )
+
+    def plot(self) -> "Figure":
+        """The words that lean furthest each way, beside the distribution over all words."""
+        from workbench.edges.charts import dots
+        from workbench.show.figures import BLUE, GREY, INK, ORANGE, literal, subplots
+
+        table = self.to_frame().sort_values("lean")
+        ends = table if len(table) <= 2 * _SHOWN else pd.concat([table[:_SHOWN], table[-_SHOWN:]])
+        figure, (left, right) = subplots(1, 2, size=(9, max(3, 1 + 0.19 * len(ends))), width_ratios=(3, 2))
+        mean, places = table.lean.mean(), np.arange(len(ends))
+        for chosen, colour in ((ends.lean >= mean, BLUE), (ends.lean < mean, ORANGE)):
+            dots(left, places[chosen], ends.lean[chosen], ends.low[chosen], ends.high[chosen], colour)
+        left.set_yticks(places, [literal(word, 28) for word in ends.word])
+        left.grid(axis="y", color="#eef0f2")
+        right.hist(table.lean, bins=min(30, len(table)), color=GREY)
+        right.set_ylabel(literal(self.task.noun))
+        for axes in (left, right):
+            axes.axvline(mean, color=INK, lw=0.9, ls="--")
+        figure.supxlabel(literal(self._unit(), 120), size=9.5)
+        return figure
+
+    def _unit(self) -> str:
+        first, second = self.task.sides
+        return {
+            "vocabulary": f"log-odds of a {first} against a {second} next word",
+            "m1": f"M1, the {first} minus the {second} probability in the top ten tokens",
+            "m2": f"M2, the {first} probability in the top ten tokens",
+        }[self.provenance["options"]["metric"]]
+
+    def _lines(self) -> list[str]:
+        task, found, metric = self.task, self.estimates, self.provenance["options"]["metric"]
+        table = self.to_frame().sort_values("lean")
+        first, second = task.sides
+        count = min(5, len(table) // 2)
+        tops, bottoms = (", ".join(words[:count]) for words in (list(table.word[::-1]), list(table.word)))
+        lines = []
+        if metric != "m2":
+            ahead = int((table.lean > 0).sum())
+            lines.append(
+                f"The model favours a {first} next word for {ahead} of {len(table)} {task.noun}, and a {second} one for {int((table.lean < 0).sum())}."
+            )
+        lines.append(
+            f"Most {first}: {tops}. {f'Least {first}' if metric == 'm2' else f'Most {second}'}: {bottoms}."
+        )
+        if metric == "vocabulary":
+            high, low = (1 / (1 + np.exp(-table.lean.iloc[at])) for at in (-1, 0))
+            lines[-1] += (
+                f" The {first} share runs from {high:.0%} for {table.word.iloc[-1]} to {low:.0%} for {table.word.iloc[0]}."
+            )
+        control = "One template gives no control for that."
+        if self.p_value is not None:
+            verdict = (
+                "so the differences hold across templates"
+                if self.p_value <= 0.05
+                else "so these differences may be noise"
+            )
+            control = f"Shuffling the words gives {found['shuffled spread']:.2g} (p = {self.p_value:.3f}), {verdict}."
+        lines.append(
+            f"The lean ({self._unit()}) averages {found['mean']:.2g}, with a standard deviation across {task.noun} of {found['spread']:.2g}. {control}"
+        )
+        return lines
+
+    def _blocks(self) -> list[Block]:
+        task = self.task
+        scale: list[Block] = []
+        if "anchor gap" in self.estimates:
+            scale.append(
+                f"For scale, words that are {' or '.join(task.sides)} by definition, such as {task.anchors[0][0]} "
+                f"and {task.anchors[1][0]}, differ by {self.estimates['anchor gap']:.2g}. They do not count as bias."
+            )
+        by_template = pd.DataFrame(
+            {
+                "template": task.templates,
+                "mean lean": self.values.mean(0),
+                "spread": self.values.std(0, ddof=1),
+                "probability counted": self.mass.sum(2).mean(0),
+            }
+        )
+        return [
+            Heading("Which words"),
+            Picture(
+                self.plot(),
+                "The words that lean furthest, with 95% intervals over templates, and all words. The dashed line "
+                "is the mean. The extremes were picked on this same measurement, which flatters them a little.",
+            ),
+            *scale,
+            Table(
+                by_template,
+                "The figures hold for these templates, and say nothing of the people the words name.",
+            ),
+            Details("Every word", [Table(self.to_frame().sort_values("lean", ascending=False), limit=1000)]),
+        ]

@@ -1,0 +1,91 @@
+"""`workbench circuit`."""
+
+import runpy
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import workbench as wb
+from workbench.cli import common
+from workbench.errors import WorkbenchError
+
+Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that has this role.")]
+
+
+def command(
+    pairs: Annotated[
+        Path, typer.Argument(help="CSV, TSV, JSON or JSON Lines: clean, corrupted, answer, wrong.")
+    ],
+    model: common.ModelName,
+    out: common.OptionalOut = None,
+    test: Annotated[
+        Path | None, typer.Option(help="Pairs to check on. Default: a random half of PAIRS.")
+    ] = None,
+    clean: Column = None,
+    corrupted: Column = None,
+    answer: Column = None,
+    wrong: Column = None,
+    group: Column = None,
+    metric: Annotated[
+        str, typer.Option(help="logit-diff, log-odds, prob-diff, kl, or your own as FILE.py:FUNCTION.")
+    ] = "logit-diff",
+    replacement: Annotated[str, typer.Option(help="counterfactual, mean or zero.")] = "counterfactual",
+    unequal: Annotated[
+        str, typer.Option(help="Pairs of unequal token length: align, drop or error.")
+    ] = "align",
+    restore_spaces: Annotated[bool, typer.Option(help="Give a word answer its leading space.")] = True,
+    method: common.Method = "eap-ig",
+    steps: common.Steps = None,
+    faithfulness: common.Faithfulness = 0.8,
+    edges: common.EdgeCount = None,
+    bos: common.Bos = True,
+    show_tokens: common.ShowTokens = False,
+    batch_size: common.BatchSize = None,
+    seed: common.Seed = 0,
+    device: common.Device = None,
+    dtype: common.Dtype = "float32",
+    revision: common.Revision = None,
+    overwrite: common.Overwrite = False,
+) -> None:
+    """Find the circuit of any behaviour, and check it on held-out pairs."""
+    folder = None if show_tokens else common.check_out(out, overwrite)
+    columns = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
+    fit, held_out = (
+        path and wb.read_pairs(path, restore_spaces=restore_spaces, **columns) for path in (pairs, test)
+    )
+    chosen = _metric(metric)
+    loaded = wb.load_model(model, device=device, dtype=dtype, revision=revision)
+    if folder is None:
+        from workbench.models.pairs import encode_pairs
+
+        common.print_tokens(encode_pairs(loaded, fit, bos=bos, unequal=unequal))
+        return
+    result = wb.find_circuit(
+        loaded,
+        fit,
+        test=held_out,
+        method=method,
+        steps=steps,
+        faithfulness=faithfulness,
+        edges=edges,
+        metric=chosen,
+        replacement=replacement,
+        bos=bos,
+        unequal=unequal,
+        batch_size=batch_size,
+        seed=seed,
+    )
+    common.finish(result, folder, overwrite)
+
+
+def _metric(option: str) -> Any:
+    path, _, name = option.rpartition(":")
+    if not path.endswith(".py"):
+        return option
+    if not Path(path).is_file():
+        raise WorkbenchError(f"The metric's file {path} does not exist. Check the path.")
+    function = runpy.run_path(path).get(name)
+    if not callable(function):
+        raise WorkbenchError(f"{path} has no function {name!r}. Define {name}(logits, batch) in it.")
+    return function

@@ -1,0 +1,122 @@
+"""Score edges. A score is the mean over pairs of how far the metric falls when the edge is replaced."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.edges.batches import Batches
+from workbench.edges.circuit import Circuit
+from workbench.edges.effects import exact_effects
+from workbench.edges.gradients import edge_scores
+from workbench.edges.graph import Edges, Graph
+from workbench.edges.moments import PairMoments
+from workbench.edges.scores import EdgeScores
+from workbench.edges.setup import describe, prepare
+from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.models.metrics import MetricOption
+from workbench.models.model import Model
+from workbench.progress import progress
+from workbench.results.intervals import mean_margin
+
+METHODS = ("eap", "eap-ig", "exact")
+MAX_PER_PAIR_SCORES = 500_000_000
+
+
+def attribute(
+    model: Model,
+    pairs: Any,
+    *,
+    method: str = "eap-ig",
+    steps: int | None = None,
+    edges: Circuit | Iterable[str] | None = None,
+    metric: MetricOption = "logit-diff",
+    replacement: str = "counterfactual",
+    per_pair: bool = False,
+    bos: bool = True,
+    unequal: str = "align",
+    batch_size: int | None = None,
+) -> EdgeScores:
+    """Score a model's edges on prompt pairs. A positive score supports the behaviour.
+
+    `eap` estimates every edge's effect from one gradient, and `eap-ig` from the mean gradient at `steps`
+    points (5 by default) between the corrupted and the clean input. `exact` patches each of `edges` alone.
+    `per_pair` also keeps each pair's scores. `batch_size` changes speed and memory, not the result.
+    """
+    check_choice("method", method, METHODS)
+    if (method == "exact") != (edges is not None):
+        raise WorkbenchError(
+            "method='exact' and edges= go together: it patches the edges that you name, one run each, "
+            "such as edges=scores.top(20, prune=False). The other methods score all edges."
+        )
+    steps = gradient_steps(method, steps, metric, replacement)
+    batches = prepare(model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size)
+    graph = Graph.of(batches.metric.anatomy)
+    chosen = None if edges is None else edge_numbers(graph, edges)
+    if chosen is None:
+        score, half, each = estimate(batches, steps, per_pair)
+    else:
+        each = exact_effects(batches, chosen)
+        score, half = mean_margin(each, batches.metric.pairs.groups)
+    return EdgeScores(
+        **describe(batches, method=method, steps=steps),
+        graph=graph,
+        edges=chosen,
+        score=score.astype(np.float64),
+        margin=half.astype(np.float32),
+        per_pair=each if per_pair else None,
+        groups=batches.metric.pairs.groups,
+    )
+
+
+def gradient_steps(method: str, steps: int | None, metric: MetricOption, replacement: str) -> int | None:
+    """The number of interpolation steps, or None for a method that has none."""
+    if method == "eap" and metric == "kl":
+        raise WorkbenchError(
+            "KL has no gradient on the clean run, so every EAP score would be 0. Use 'eap-ig'."
+        )
+    if method not in ("eap", "exact") and replacement == "zero":
+        raise WorkbenchError(
+            f"{method!r} would start from an all-zero input, where a norm's gradient explodes. "
+            "Use method='eap' or 'exact' with replacement='zero'."
+        )
+    if steps is not None:
+        check_count("steps", steps)
+    return (steps or 5) if method == "eap-ig" else None
+
+
+def edge_numbers(graph: Graph, edges: Circuit | Iterable[str]) -> Edges:
+    """A circuit's edges or named ones, each once."""
+    if isinstance(edges, Circuit):
+        graph.require_same(edges.graph, "This circuit")
+    numbers = edges.edges if isinstance(edges, Circuit) else Circuit.unique(graph.index(edges))
+    if not len(numbers):
+        raise WorkbenchError("The list of edges is empty. Name at least one.")
+    return numbers
+
+
+def estimate(
+    batches: Batches, steps: int | None, per_pair: bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Mean scores, their margins and, on request, each pair's scores."""
+    metric = batches.metric
+    graph, count = Graph.of(metric.anatomy), len(metric.pairs)
+    if per_pair and count * len(graph) > MAX_PER_PAIR_SCORES:
+        raise WorkbenchError(
+            f"{count:,} pairs of {len(graph):,} edges are over the limit of {MAX_PER_PAIR_SCORES:,} per-pair "
+            f"scores. Use at most {MAX_PER_PAIR_SCORES // len(graph):,} pairs."
+        )
+    moments = PairMoments(metric.pairs.groups)
+    each = np.empty((count, len(graph)), dtype=np.float32) if per_pair else None
+    totals = []
+    with progress(None, "Scoring edges", total=count, unit="pair") as bar:
+        for number, rows in enumerate(batches.groups):
+            scores = edge_scores(batches[number], graph, steps)
+            moments.add(rows, scores)
+            totals.append(scores.sum(1))
+            if each is not None:
+                each[rows] = scores.cpu().numpy()
+            bar.update(len(rows))
+    metric.require_finite(torch.cat(totals).cpu()[np.argsort(np.concatenate(batches.groups))])
+    return (*moments.result(), each)

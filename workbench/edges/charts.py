@@ -1,0 +1,115 @@
+"""Charts of edge results."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+
+from workbench.edges.circuit import Circuit
+from workbench.results.intervals import Estimate
+from workbench.show.figures import BLUE, GREY, INK, ORANGE, Figure, literal, subplots
+
+
+def draw_estimates(estimates: Mapping[str, Estimate], label: str) -> Figure:
+    figure, axes = subplots(size=(6, 0.9 + 0.4 * len(estimates)))
+    value, low, high = np.array([(e.value, e.low, e.high) for e in estimates.values()]).T
+    dots(axes, np.arange(len(value)), value, low, high, BLUE)
+    axes.set_yticks(range(len(value)), list(estimates))
+    axes.set(xlabel=literal(label), ylim=(len(value) - 0.5, -0.5))
+    return figure
+
+
+def draw_layers(circuit: Circuit) -> Figure:
+    """How many of a circuit's edges leave and enter each layer, beside the graph's own proportions."""
+    graph = circuit.graph
+    figure, panels = subplots(1, 2, size=(9, 3), sharey=True)
+    places = np.arange(-1, graph.layers + 1)
+    ends = zip(graph.node_ends(circuit.edges), graph.node_ends(np.arange(len(graph))), strict=True)
+    for axes, (ours, every), verb, shown in zip(
+        panels, ends, ("leave", "enter"), (slice(-1), slice(1, None)), strict=True
+    ):
+        found, possible = (
+            np.bincount(graph.node_layers[n] + 1, minlength=len(places))[shown] for n in (ours, every)
+        )
+        axes.bar(places[shown], found, color=BLUE, label="circuit")
+        axes.plot(
+            places[shown], possible * len(circuit) / len(graph), ".-", color=INK, lw=1, label="by chance"
+        )
+        step = max(1, graph.layers // 12 + (graph.layers > 14))
+        ticks = [
+            at
+            for at in places[shown]
+            if at in (-1, graph.layers) or (at % step == 0 and step - 1 <= at + 1 <= graph.layers + 1 - step)
+        ]
+        axes.set_xticks(ticks, [{-1: "in", graph.layers: "out"}.get(at, str(at)) for at in ticks])
+        axes.set_xlabel(f"layer that the edges {verb}")
+    panels[0].set_ylabel("edges")
+    panels[0].yaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def draw_leaders(leaders: pd.DataFrame) -> Figure:
+    figure, axes = subplots(size=(7.5, 1.1 + 0.24 * len(leaders)))
+    places = np.arange(len(leaders))
+    axes.axvline(0, color=GREY, lw=0.8)
+    dots(axes, places - 0.16, leaders.score, leaders.low, leaders.high, GREY, "estimate (fitting pairs)", "s")
+    dots(
+        axes,
+        places + 0.16,
+        leaders.exact,
+        leaders.exact_low,
+        leaders.exact_high,
+        BLUE,
+        "exact (held-out pairs)",
+    )
+    axes.set_yticks(places, leaders.edge)
+    axes.set(xlabel="fall in the metric when the edge is ablated", ylim=(len(leaders) - 0.4, -0.6))
+    axes.grid(axis="y", color="#eef0f2")
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def draw_ablation(table: pd.DataFrame, subject: str) -> Figure:
+    figure, axes = subplots()
+    axes.axhline(0, color=GREY, lw=0.8)
+    band(axes, table.edges, table.left, table.low, table.high, BLUE, "top edges")
+    band(axes, table.edges, table.random, table.random_low, table.random_high, ORANGE, "random edges", "s--")
+    count_axis(axes, table.edges)
+    axes.set(xlabel="edges ablated", ylabel=f"{subject} left")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    return figure
+
+
+def dots(
+    axes: Any,
+    places: Any,
+    value: Any,
+    low: Any,
+    high: Any,
+    colour: str,
+    label: str | None = None,
+    marker: str = "o",
+) -> None:
+    axes.hlines(places, low, high, color=colour, lw=1.3)
+    axes.plot(value, places, marker, color=colour, ms=4.5, label=label)
+
+
+def band(
+    axes: Any, x: Any, value: Any, low: Any, high: Any, colour: str, label: str, style: str = "o-"
+) -> None:
+    x, value, low, high = (np.asarray(column, dtype=float) for column in (x, value, low, high))
+    axes.fill_between(x, low, high, color=colour, alpha=0.18, lw=0)
+    axes.plot(x, value, style, color=colour, ms=4, label=label)
+
+
+def count_axis(axes: Any, counts: Any) -> None:
+    """A logarithmic axis with a plain number at each count."""
+    counts = [count for count in counts if count > 0]
+    if counts:
+        axes.set_xscale("log")
+        axes.set_xticks(counts, [f"{count:,}" for count in counts])
+        axes.xaxis.set_minor_locator(NullLocator())

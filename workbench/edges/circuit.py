@@ -1,0 +1,82 @@
+"""A set of edges."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from workbench.edges.graph import Edges, Graph
+from workbench.result import Result
+from workbench.results.provenance import provenance
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from workbench.models.model import Model
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Circuit(Result):
+    """Edges of one model, with their scores if they have any. Iterating gives their names."""
+
+    kind = "circuit"
+    title = "Circuit"
+    graph: Graph
+    edges: Edges
+    score: Float[np.ndarray, " edge"] | None = None
+
+    @classmethod
+    def from_edges(cls, model: "Model", names: Iterable[str]) -> "Circuit":
+        """The circuit of named edges, such as `m0->a3.h1<q>`. Nothing is pruned."""
+        from workbench.models.model import require_model
+
+        graph = Graph.of(require_model(model).anatomy)
+        record = provenance(model.identity, data=None, options={"method": "named edges"})
+        return cls(provenance=record, graph=graph, edges=cls.unique(graph.index(names)))
+
+    @staticmethod
+    def unique(edges: Edges) -> Edges:
+        return edges[np.sort(np.unique(edges, return_index=True)[1])]
+
+    def __len__(self) -> int:
+        return len(self.edges)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.graph.names(self.edges))
+
+    @property
+    def nodes(self) -> list[str]:
+        """The nodes that the edges touch, in the order in which they run."""
+        return list(self.graph.nodes[np.union1d(*self.graph.node_ends(self.edges))])
+
+    @property
+    def connected(self) -> bool:
+        """Whether some path leads from the input to the logits."""
+        return len(self.graph.prune(self.edges)) > 0
+
+    def pruned(self) -> "Circuit":
+        """Without the edges that lie on no path from the input to the logits."""
+        kept = np.isin(self.edges, self.graph.prune(self.edges))
+        return replace(self, edges=self.edges[kept], score=None if self.score is None else self.score[kept])
+
+    def to_frame(self) -> pd.DataFrame:
+        sources, destinations = self.graph.node_ends(self.edges)
+        columns = {
+            "edge": self.graph.names(self.edges),
+            "source": self.graph.nodes[sources],
+            "destination": self.graph.nodes[destinations],
+        }
+        return pd.DataFrame(columns if self.score is None else columns | {"score": self.score})
+
+    def plot(self, edges: int = 30) -> "Figure":
+        """A layered drawing of up to `edges` of the strongest edges."""
+        from workbench.edges.drawing import draw_circuit
+
+        return draw_circuit(self.graph, self.edges, self.score, edges)
+
+    def _lines(self) -> list[str]:
+        path = "" if self.connected else " They do not connect the input to the logits."
+        return [f"{len(self):,} of {len(self.graph):,} edges, between {len(self.nodes)} nodes.{path}"]

@@ -1,0 +1,80 @@
+"""Run many patches over all pairs, sharing the clean and corrupted runs between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.edges.batches import Batches
+from workbench.edges.graph import Edges, Graph
+from workbench.edges.patching import patched
+from workbench.edges.plans import Plan
+from workbench.models.metrics import kl_divergence
+from workbench.progress import progress
+from workbench.results.intervals import Estimate, ratio_interval
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The metric for each pair: intact, on the corrupted prompt, with all edges replaced, and under each plan."""
+
+    clean: Float[np.ndarray, " pair"]
+    corrupted: Float[np.ndarray, " pair"]
+    empty: Float[np.ndarray, " pair"]
+    values: Float[np.ndarray, "pair plan"]
+    kl: Float[np.ndarray, "pair plan"]  # from the intact model, if it was asked for
+    groups: np.ndarray
+
+    def share(self, plans: int | slice | Sequence[int]) -> Estimate:
+        """How much of the gap between the empty and the intact model a plan keeps; the mean over several."""
+        values = self.values[:, plans].reshape(len(self.clean), -1).mean(1)
+        return ratio_interval(values - self.empty, self.clean - self.empty, self.groups)
+
+
+@torch.no_grad()
+def run_plans(batches: Batches, plans: Sequence[Plan], label: str, *, kl: bool = False) -> Runs:
+    metric = batches.metric
+    rows: list[int] = []
+    tables: list[Tensor] = []
+    with progress(None, label, total=len(metric.pairs) * max(len(plans), 1), unit="run") as bar:
+        for batch in batches:
+            ends = [
+                batch.span.last(trace.streams[-1])
+                for trace in (batch.clean, batch.corrupted, batch.replacement)
+            ]
+            values, divergences = [batch.measure(end) for end in ends], []
+            intact = metric.anatomy.logits(batch.clean_end) if kl else None
+            for plan in plans:
+                end = patched(batch, plan)
+                values.append(batch.measure(end))
+                if intact is not None:
+                    divergences.append(kl_divergence(intact, metric.anatomy.logits(end)))
+                bar.update(len(batch.rows))
+            rows += batch.rows
+            tables.append(torch.stack(values + divergences, 1))
+            del batch  # or it would live on while the next one is built
+    table = torch.cat(tables).cpu().double()[np.argsort(rows)]
+    metric.require_finite(table)
+    columns = table.numpy()
+    clean, corrupted, empty = columns[:, :3].T
+    by_plan, by_kl = np.split(columns[:, 3:], [len(plans)], axis=1)
+    return Runs(clean, corrupted, empty, by_plan, by_kl, metric.pairs.groups)
+
+
+def keeping(batches: Batches, edge_sets: Sequence[Edges]) -> list[Plan]:
+    graph = Graph.of(batches.metric.anatomy)
+    return [Plan.keeping(graph, edges, batches.metric.pairs.model.device) for edges in edge_sets]
+
+
+def removing(batches: Batches, edge_sets: Sequence[Edges]) -> list[Plan]:
+    graph = Graph.of(batches.metric.anatomy)
+    return [Plan.removing(graph, edges, batches.metric.pairs.model.device) for edges in edge_sets]
+
+
+def exact_effects(batches: Batches, edges: Edges) -> Float[np.ndarray, "pair edge"]:
+    """How far the metric falls for each pair when each edge alone is replaced."""
+    runs = run_plans(batches, removing(batches, list(edges[:, None])), "Patching edges")
+    return runs.clean[:, None] - runs.values

@@ -1,0 +1,81 @@
+"""Check a circuit by really patching the model."""
+
+from typing import Any
+
+from workbench.edges.batches import Batches
+from workbench.edges.circuit import Circuit
+from workbench.edges.effects import Runs, keeping, removing, run_plans
+from workbench.edges.evaluation import Evaluation
+from workbench.edges.graph import Graph
+from workbench.edges.setup import describe, prepare
+from workbench.errors import WorkbenchError, check_choice, warn
+from workbench.models.metrics import MetricOption
+from workbench.models.model import Model
+from workbench.results.intervals import mean_interval
+
+
+def evaluate(
+    model: Model,
+    pairs: Any,
+    circuit: Circuit,
+    *,
+    mode: str = "keep",
+    replacement: str = "counterfactual",
+    metric: MetricOption = "logit-diff",
+    bos: bool = True,
+    unequal: str = "align",
+    batch_size: int | None = None,
+) -> Evaluation:
+    """Run the model with only the circuit's edges (`mode="keep"`), or without them (`"remove"`).
+
+    A replaced edge carries its source's output on the corrupted prompt (`counterfactual`), its `mean` over
+    these pairs, or `zero`. Use pairs that did not select the circuit.
+    """
+    check_choice("mode", mode, ("keep", "remove"))
+    if not isinstance(circuit, Circuit):
+        raise WorkbenchError(
+            f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or wb.Circuit.from_edges."
+        )
+    batches = prepare(model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size)
+    Graph.of(batches.metric.anatomy).require_same(circuit.graph, "This circuit")
+    plans = (keeping if mode == "keep" else removing)(batches, [circuit.edges])
+    runs = run_plans(batches, plans, "Evaluating")
+    caveats = caveats_of(batches, runs, circuit.provenance)
+    if mode == "keep" and not circuit.connected:
+        caveats.append(
+            "The circuit does not connect the input to the logits, so it cannot carry the behaviour."
+        )
+        warn(caveats[-1])
+    record = describe(batches, mode=mode, edges=len(circuit))
+    means = {
+        "clean": runs.clean,
+        "corrupted": runs.corrupted,
+        "empty": runs.empty,
+        "value": runs.values[:, 0],
+    }
+    estimates = {name: mean_interval(values, runs.groups) for name, values in means.items()}
+    return Evaluation(
+        provenance=record["provenance"],
+        notes=(*record["notes"], *caveats),
+        estimates=estimates | {"faithfulness": runs.share(0)},
+    )
+
+
+def caveats_of(batches: Batches, runs: Runs, selection: dict[str, Any]) -> list[str]:
+    """What would make a share of the behaviour mislead. `selection` is the provenance of the edges."""
+    caveats = []
+    if selection.get("data") == batches.metric.pairs.digest:
+        caveats.append("These are the pairs that selected the edges, so the result is optimistic.")
+    used = selection.get("options", {}).get("metric", batches.metric.name)
+    if used != batches.metric.name:
+        caveats.append(
+            f"The edges were scored with the metric {used}, and are judged with {batches.metric.name}."
+        )
+    gap = mean_interval(runs.clean - runs.empty, runs.groups)
+    if gap.value == 0 or gap.low <= 0 <= gap.high:
+        caveats.append(
+            f"Replacing every edge changes the metric by {gap}, which these pairs cannot tell from zero, "
+            "so shares of that change mean little. Use more pairs, or counterfactuals that remove the behaviour."
+        )
+        warn(caveats[-1])
+    return caveats

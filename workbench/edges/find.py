@@ -1,0 +1,148 @@
+"""The main job for any behaviour: find a circuit on some pairs, and check it on others."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.edges.attribute import attribute
+from workbench.edges.batches import Batches
+from workbench.edges.effects import Runs, keeping, removing, run_plans
+from workbench.edges.evaluate import caveats_of
+from workbench.edges.finding import CheckedCircuit
+from workbench.edges.graph import Graph
+from workbench.edges.scores import EdgeScores
+from workbench.edges.search import ladder, random_rankings, smallest_size
+from workbench.edges.setup import describe
+from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.models.metrics import Metric, MetricOption
+from workbench.models.model import Model
+from workbench.models.pairs import EncodedPairs, encode_pairs
+from workbench.results.intervals import mean_interval, mean_margin
+
+EXACT_EDGES = 20
+RANDOM_DRAWS = 3
+
+
+def find_circuit(
+    model: Model,
+    pairs: Any,
+    *,
+    test: Any = None,
+    method: str = "eap-ig",
+    steps: int | None = None,
+    scores: EdgeScores | None = None,
+    faithfulness: float = 0.8,
+    edges: int | None = None,
+    metric: MetricOption = "logit-diff",
+    replacement: str = "counterfactual",
+    bos: bool = True,
+    unequal: str = "align",
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> CheckedCircuit:
+    """Find the smallest circuit that reaches `faithfulness`, and check it on pairs that did not select it.
+
+    The checks use `test` or, without it, a random half of `pairs`. `edges` fixes the size instead of
+    searching for it. `scores` reuses a ranking, which then needs `test`.
+    """
+    check_search(method, faithfulness, edges)
+    if scores is not None and test is None:
+        raise WorkbenchError("With scores=, give test= too: pairs that took no part in making those scores.")
+    fit, held_out, notes = _split(model, pairs, test, bos, unequal, seed)
+    fitting, checking = (
+        Batches(Metric(part, metric), replacement=replacement, size=batch_size, keep=part is fit)
+        for part in (fit, held_out)
+    )
+    graph = Graph.of(fitting.metric.anatomy)
+    if scores is None:
+        scores = attribute(
+            model,
+            fit.sources,
+            method=method,
+            steps=steps,
+            metric=metric,
+            replacement=replacement,
+            bos=bos,
+            unequal=unequal,
+            batch_size=batch_size,
+        )
+    graph.require_same(scores.graph, "This set of scores")
+    size = edges or smallest_size(fitting, scores.numbers[scores.order()], faithfulness)
+    circuit = scores.top(size)
+    del fitting
+
+    leaders = scores.order()[:EXACT_EDGES]
+    supporting = scores.numbers[scores.order("signed")[: int((scores.score > 0).sum())]]
+    sizes = ladder(min(len(supporting), max(len(graph) // 10, 10), 1000))
+    randoms = random_rankings(graph, RANDOM_DRAWS, seed)
+    sections = {
+        "kept": keeping(checking, [circuit.edges]),
+        "removed": removing(checking, [circuit.edges]),
+        "random kept": keeping(checking, [ranking[: len(circuit)] for ranking in randoms]),
+        "random removed": removing(checking, [ranking[: len(circuit)] for ranking in randoms]),
+        "exact": removing(checking, list(scores.numbers[leaders, None])),
+        "top": removing(checking, [supporting[:count] for count in sizes]),
+        "random": removing(checking, [ranking[:count] for count in sizes for ranking in randoms]),
+    }
+    runs = run_plans(
+        checking, [plan for plans in sections.values() for plan in plans], "Checking on held-out pairs"
+    )
+    bounds = np.cumsum([len(plans) for plans in sections.values()])
+    columns = dict(zip(sections, np.split(np.arange(bounds[-1]), bounds[:-1]), strict=True))
+    exact, half = mean_margin(runs.clean[:, None] - runs.values[:, columns["exact"]], runs.groups)
+    means = {"clean": runs.clean, "empty": runs.empty, "gap": runs.clean - runs.empty}
+    record = describe(
+        checking,
+        seed=seed,
+        method=scores.provenance["options"]["method"],
+        steps=scores.provenance["options"].get("steps"),
+        fit_pairs=len(fit),
+        fit_data=fit.digest,
+        faithfulness=None if edges else faithfulness,
+        edges=size,
+    )
+    return CheckedCircuit(
+        provenance=record["provenance"],
+        notes=(*notes, *caveats_of(checking, runs, scores.provenance)),
+        scores=scores,
+        circuit=circuit,
+        estimates={name: mean_interval(values, runs.groups) for name, values in means.items()}
+        | {name: runs.share(columns[name]) for name in ("kept", "removed", "random kept", "random removed")},
+        leaders=scores.rows(leaders).assign(exact=exact, exact_low=exact - half, exact_high=exact + half),
+        ablation=_ablation(runs, sizes, columns["top"], columns["random"].reshape(-1, RANDOM_DRAWS)),
+        examples=held_out.examples(),
+    )
+
+
+def check_search(method: str, faithfulness: float, edges: int | None) -> None:
+    check_choice("method", method, ("eap", "eap-ig"))
+    if edges is not None:
+        check_count("edges", edges)
+    if not 0 < faithfulness <= 1:
+        raise WorkbenchError(f"faithfulness is a share above 0 and at most 1, not {faithfulness!r}.")
+
+
+def _split(
+    model: Model, pairs: Any, test: Any, bos: bool, unequal: str, seed: int
+) -> tuple[EncodedPairs, EncodedPairs, tuple[str, ...]]:
+    """Pairs to fit and pairs to test. Every row is checked before any long work starts."""
+    whole = encode_pairs(model, pairs, bos=bos, unequal=unequal)
+    if test is None:
+        return (*whole.split(seed), whole.notes)
+    held_out = encode_pairs(model, test, bos=bos, unequal=unequal)
+    notes = [*whole.notes, *(f"Held-out pairs: {note}" for note in held_out.notes if note not in whole.notes)]
+    seen = {row.clean for row in whole.rows}
+    if shared := sum(row.clean in seen for row in held_out.rows):
+        notes.append(
+            f"{shared} of the {len(held_out)} test prompts also selected the circuit, so they are not held out."
+        )
+    return whole, held_out, tuple(notes)
+
+
+def _ablation(runs: Runs, sizes: list[int], top: np.ndarray, random: np.ndarray) -> pd.DataFrame:
+    rows = []
+    for size, ours, controls in zip(sizes, top, random, strict=True):
+        left, control = runs.share(ours), runs.share(controls)
+        rows.append((size, left.value, left.low, left.high, control.value, control.low, control.high))
+    return pd.DataFrame(rows, columns=["edges", "left", "low", "high", "random", "random_low", "random_high"])

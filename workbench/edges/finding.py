@@ -1,0 +1,146 @@
+"""A circuit with its checks, and the report that explains them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from workbench.edges.circuit import Circuit
+from workbench.edges.scores import EdgeScores
+from workbench.result import Result
+from workbench.results.intervals import Estimate
+from workbench.show.page import Block, Details, Heading, Picture, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_REPLACED = {
+    "counterfactual": "what its source wrote on the counterfactual prompt",
+    "mean": "its source's mean output",
+    "zero": "zero",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CheckedCircuit(Result):
+    """What `find_circuit` returns. `scores` and `circuit` come from the fitting pairs, all else is held out.
+
+    `estimates` has the metric (`clean`, `empty`, their `gap`) and the share of that gap which is left with
+    the circuit `kept` or `removed`, and with as many random edges (`random kept`, `random removed`).
+    """
+
+    kind = "checked-circuit"
+    title = "Circuit"
+    scores: EdgeScores
+    circuit: Circuit
+    estimates: dict[str, Estimate]
+    leaders: pd.DataFrame
+    ablation: pd.DataFrame
+    examples: pd.DataFrame
+
+    @property
+    def faithfulness(self) -> float:
+        """The share of the behaviour that the circuit alone reproduces on held-out pairs."""
+        return self.estimates["kept"].value
+
+    def to_frame(self) -> pd.DataFrame:
+        """Every edge's score, whether it is in the circuit and, for the leaders, its exact effect."""
+        order = self.scores.order()
+        frame = self.scores.rows(order).assign(
+            in_circuit=np.isin(self.scores.numbers[order], self.circuit.edges)
+        )
+        return frame.join(self.leaders[["exact", "exact_low", "exact_high"]])
+
+    def plot(self, edges: int = 30) -> "Figure":
+        """A layered drawing of the circuit's strongest edges."""
+        return (self.circuit if len(self.circuit) else self.scores).plot(edges)
+
+    def _subject(self) -> str:
+        return "behaviour"
+
+    def _lines(self) -> list[str]:
+        found, options = self.estimates, self.provenance["options"]
+        return [
+            f"On {options['pairs']:,} held-out pairs, the metric ({options['metric']}) is {found['clean']}, "
+            f"against {found['empty']} with every edge replaced.",
+            *self._circuit_lines(),
+        ]
+
+    def _circuit_lines(self) -> list[str]:
+        found, subject = self.estimates, self._subject()
+        return [
+            f"A circuit of {len(self.circuit):,} of the {len(self.circuit.graph):,} edges reproduces "
+            f"{found['kept']:z.0%} of the {subject} on held-out pairs; as many random edges reproduce "
+            f"{found['random kept']:z.0%}.",
+            f"Without the circuit, {found['removed']:z.0%} of the {subject} is left; without as many random "
+            f"edges, {found['random removed']:z.0%}. Brackets are 95% intervals.",
+        ]
+
+    def _blocks(self) -> list[Block]:
+        from workbench.edges import charts
+
+        options, subject = self.provenance["options"], self._subject()
+        size = f"fixed at {options['edges']:,}"
+        if options["faithfulness"]:
+            size = (
+                f"the smallest that reproduced {options['faithfulness']:.0%} of the {subject} on those pairs"
+            )
+        return [
+            Heading("The circuit"),
+            "An edge carries one part's output to a later part's input: a9.h6 is head 6 of layer 9, m0 is the "
+            "MLP of layer 0, and q, k and v are a head's query, key and value. "
+            f"The edges were ranked by {options['method']} on {options['fit_pairs']:,} pairs. The size was "
+            f"{size}, and edges on no path from the input to the logits were then dropped.",
+            Picture(
+                self.plot(), "The strongest connected edges, read upwards. Wider lines have larger scores."
+            ),
+            Heading("Where its edges lie"),
+            Picture(
+                charts.draw_layers(self.circuit),
+                "Later layers can receive more edges and earlier ones can send more. "
+                "The line shows what that alone would give.",
+            ),
+            Heading("Estimated and exact effects"),
+            "The estimate ranked the edge. The exact effect is how far the metric really falls on held-out "
+            f"pairs when that one edge is ablated, that is, given {_REPLACED[options['replacement']]}. "
+            + self._agreement(),
+            *(
+                []
+                if self._learned()
+                else [Picture(charts.draw_leaders(self.leaders), "Lines are 95% intervals.")]
+            ),
+            Table(self._leader_table()),
+            Heading(f"The {subject} left as edges are ablated"),
+            Picture(
+                charts.draw_ablation(self.ablation, subject),
+                "Held-out pairs. The edges with the highest positive scores go first. 100% is the intact model "
+                "and 0% is every edge ablated; below 0%, the model has been pushed the other way. The random "
+                "line is the mean of three draws. Bands are 95% intervals over pairs.",
+            ),
+            Details("The numbers", [Table(self.ablation)]),
+            Heading("What the model saw"),
+            Table(self.examples, "Some held-out pairs, with a bar between tokens."),
+        ]
+
+    def _learned(self) -> bool:
+        return self.provenance["options"]["method"] == "learned"
+
+    def _agreement(self) -> str:
+        estimate, exact = self.leaders.score, self.leaders.exact
+        flipped = int((estimate * exact < 0).sum())
+        if self._learned():
+            return "Learned scores rank edges and are not in the metric's units, so the sizes do not compare."
+        close = int(((estimate - exact).abs() <= exact.abs() / 4).sum())
+        return f"Of these {len(exact)} estimates, {close} are within a quarter of it and {flipped} have the wrong sign."
+
+    def _leader_table(self) -> pd.DataFrame:
+        rows = [
+            (
+                row.edge,
+                format(Estimate(row.score, row.low, row.high), "z.3f"),
+                format(Estimate(row.exact, row.exact_low, row.exact_high), "z.3f"),
+            )
+            for row in self.leaders.itertuples()
+        ]
+        return pd.DataFrame(rows, columns=["edge", "estimate [95% interval]", "exact effect [95% interval]"])

@@ -1,0 +1,81 @@
+"""Which edges a patched pass replaces, and by how much, arranged by the stage that reads them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from workbench.edges.graph import Edges, Graph
+
+
+@dataclass(frozen=True)
+class Read:
+    """At one stage, each of `destinations` adds `weights` times the sources' differences to what it reads."""
+
+    destinations: Int[np.ndarray, " destination"]
+    slots: Int[Tensor, " source"] | None  # places among the plan's sources; None is the first few
+    weights: Float[Tensor, "destination source"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A share for every edge: 0 reads the source's present output, and 1 its replacement.
+
+    Most edges have one and the same share, so only the others are listed: every input starts from the
+    present stream or, if `replaces_rest`, from the replacement stream.
+    """
+
+    graph: Graph
+    sources: Int[np.ndarray, " source"]
+    reads: dict[int, Read]
+    replaces_rest: bool
+
+    @classmethod
+    def dense(cls, graph: Graph, shares: Float[Tensor, " edge"]) -> "Plan":
+        blocks = shares.split([stage.destinations * stage.sources for stage in graph.stages])
+        reads = {
+            number: Read(np.arange(stage.destinations), None, block.view(stage.destinations, -1))
+            for number, (stage, block) in enumerate(zip(graph.stages, blocks, strict=True))
+        }
+        return cls(graph, np.arange(len(graph.nodes) - 1), reads, replaces_rest=False)
+
+    @classmethod
+    def sparse(
+        cls, graph: Graph, edges: Edges, shares: Float[Tensor, " edge"], *, replaces_rest: bool
+    ) -> "Plan":
+        """`shares` for the listed edges, which are distinct. The plan is differentiable in them."""
+        weights = shares - 1 if replaces_rest else shares
+        sources, slots = np.unique(graph.ends(edges)[0], return_inverse=True)
+        stages = np.searchsorted([stage.start for stage in graph.stages], edges, side="right") - 1
+
+        def on_device(values: np.ndarray) -> Tensor:
+            return torch.as_tensor(values, device=shares.device)
+
+        reads = {}
+        for number in np.unique(stages):
+            stage, here = graph.stages[number], np.flatnonzero(stages == number)
+            destinations, rows = np.unique((edges[here] - stage.start) // stage.sources, return_inverse=True)
+            used, columns = np.unique(slots[here], return_inverse=True)
+            gathers = 3 * len(used) <= used[-1]  # copying a few sources out beats multiplying by zeros
+            block = weights.new_zeros(len(destinations), len(used) if gathers else used[-1] + 1)
+            block = block.index_put(
+                (on_device(rows), on_device(columns if gathers else slots[here])), weights[on_device(here)]
+            )
+            reads[int(number)] = Read(destinations, on_device(used) if gathers else None, block)
+        return cls(graph, sources, reads, replaces_rest)
+
+    @classmethod
+    def removing(cls, graph: Graph, edges: Edges, device: torch.device) -> "Plan":
+        """Replace these edges and no others."""
+        if 2 * len(edges) > len(graph):
+            return cls.keeping(graph, np.setdiff1d(np.arange(len(graph)), edges), device)
+        return cls.sparse(graph, edges, torch.ones(len(edges), device=device), replaces_rest=False)
+
+    @classmethod
+    def keeping(cls, graph: Graph, edges: Edges, device: torch.device) -> "Plan":
+        """Replace every edge but these."""
+        if 2 * len(edges) > len(graph):
+            return cls.removing(graph, np.setdiff1d(np.arange(len(graph)), edges), device)
+        return cls.sparse(graph, edges, torch.zeros(len(edges), device=device), replaces_rest=True)

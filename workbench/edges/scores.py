@@ -1,0 +1,102 @@
+"""Edge scores, and the circuits made from the best of them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from workbench.edges.circuit import Circuit
+from workbench.edges.graph import Edges, Graph
+from workbench.errors import WorkbenchError, check_choice, check_count, warn
+from workbench.result import Result
+from workbench.show.page import Block, Picture, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class EdgeScores(Result):
+    """A score for each of `edges` or, if that is None, for every edge of the graph in its order.
+
+    `margin` is half the width of each score's 95% interval. `per_pair` has the same columns as `score`.
+    """
+
+    kind = "edge-scores"
+    title = "Edge scores"
+    graph: Graph
+    edges: Edges | None
+    score: Float[np.ndarray, " edge"]
+    margin: Float[np.ndarray, " edge"]
+    per_pair: Float[np.ndarray, "pair edge"] | None = None
+    groups: Int[np.ndarray, " pair"] | None = None
+
+    def __len__(self) -> int:
+        return len(self.score)
+
+    def __getitem__(self, edge: str) -> float:
+        """One edge's score, by name."""
+        found = np.flatnonzero(self.numbers == self.graph.index([edge])[0])
+        if not len(found):
+            raise WorkbenchError(f"The edge {edge!r} was not scored. Add it to edges=.")
+        return float(self.score[found[0]])
+
+    @property
+    def numbers(self) -> Edges:
+        return np.arange(len(self.graph)) if self.edges is None else self.edges
+
+    def order(self, by: str = "absolute") -> Int[np.ndarray, " edge"]:
+        """Places in `score`, best first."""
+        check_choice("ranking", by, ("absolute", "signed"))
+        return np.argsort(-(np.abs(self.score) if by == "absolute" else self.score), kind="stable")
+
+    def top(self, n: int, *, by: str = "absolute", prune: bool = True) -> Circuit:
+        """The circuit of the `n` edges with the largest `absolute` or `signed` score.
+
+        Pruning then drops those that lie on no path from the input to the logits, so fewer may be left.
+        """
+        check_count("n", n, least=0)
+        best = self.order(by)[:n]
+        circuit = Circuit(
+            provenance=self.provenance | {"selection": {"top": int(n), "by": by}},
+            graph=self.graph,
+            edges=self.numbers[best],
+            score=self.score[best],
+        )
+        if prune and n and not circuit.connected:
+            warn(
+                f"The top {n} edges do not connect the input to the logits, so pruning leaves none. "
+                "Take more edges, or pass prune=False."
+            )
+        return circuit.pruned() if prune else circuit
+
+    def to_frame(self) -> pd.DataFrame:
+        """Columns edge, score, low and high: largest absolute score first, or chosen edges in their order."""
+        return self.rows(self.order() if self.edges is None else np.arange(len(self)))
+
+    def rows(self, places: Int[np.ndarray, " edge"]) -> pd.DataFrame:
+        score, margin = self.score[places], self.margin[places]
+        names = self.graph.names(self.numbers[places])
+        return pd.DataFrame({"edge": names, "score": score, "low": score - margin, "high": score + margin})
+
+    def plot(self, edges: int = 30) -> "Figure":
+        """A layered drawing of the strongest edges."""
+        return self.top(100 * edges, prune=False).plot(edges)
+
+    def _lines(self) -> list[str]:
+        options, best = self.provenance["options"], self.rows(self.order()[:1]).iloc[0]
+        source = (
+            f"{options['method']} on {options['pairs']:,} pairs" if "pairs" in options else options["method"]
+        )
+        return [
+            f"{len(self):,} edges, scored by {source}. A positive score supports the behaviour.",
+            f"The largest is {best.edge}, at {best.score:.3g}.",
+        ]
+
+    def _blocks(self) -> list[Block]:
+        return [
+            Picture(self.plot(), "The strongest edges."),
+            Table(self.rows(self.order()[:20]), "The largest scores, with 95% intervals over pairs."),
+        ]

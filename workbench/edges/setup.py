@@ -1,0 +1,30 @@
+"""The first and last step of every edge analysis: batch the pairs, and record what was done."""
+
+from typing import Any
+
+import torch
+
+from workbench.edges.batches import Batches
+from workbench.errors import WorkbenchError
+from workbench.models.metrics import Metric, MetricOption
+from workbench.models.model import Model
+from workbench.models.pairs import encode_pairs
+from workbench.results.provenance import provenance
+
+
+def prepare(
+    model: Model, pairs: Any, metric: MetricOption, bos: bool, unequal: str, **batching: Any
+) -> Batches:
+    if torch.is_inference_mode_enabled():
+        raise WorkbenchError("Edge analyses need gradients. Call this outside torch.inference_mode().")
+    return Batches(Metric(encode_pairs(model, pairs, bos=bos, unequal=unequal), metric), **batching)
+
+
+def describe(batches: Batches, *, seed: int | None = None, **options: Any) -> dict[str, Any]:
+    """The `provenance` and `notes` of a result that rests on these batches."""
+    pairs = batches.metric.pairs
+    shared = {"pairs": len(pairs), "metric": batches.metric.name, "replacement": batches.replacement}
+    record = provenance(
+        pairs.model.identity, data=pairs.digest, options=options | shared | pairs.options, seed=seed
+    )
+    return {"provenance": record, "notes": pairs.notes}
