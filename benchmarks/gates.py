@@ -1,0 +1,96 @@
+"""Time and memory of decomposing every layer's gates.
+
+python benchmarks/gates.py time wiki.valid.raw
+python benchmarks/gates.py memory wiki.valid.raw
+"""
+
+import argparse
+import multiprocessing
+import threading
+from pathlib import Path
+
+import psutil
+import torch
+from common import forward_seconds, seconds
+from transformers import AutoModelForCausalLM
+
+import workbench as wb
+
+LENGTH = 128
+SITES = ("hook_resid_pre", "ln2.hook_out", "mlp.hook_pre")
+
+
+def load(name: str, path: Path, documents: int):
+    model = wb.load_model(name)
+    ids = model.tokenize(path.read_text(encoding="utf-8")[: documents * LENGTH * 6])
+    return model, torch.tensor(ids[: documents * LENGTH]).view(documents, LENGTH)
+
+
+@torch.no_grad()
+def with_run_with_cache(model, rows) -> None:
+    """Only the means and duties, by transformer-lens's cache: no intervals, writers or removal."""
+    layers = model.anatomy.layers
+    names = [f"blocks.{layer}.{site}" for layer in range(layers) for site in SITES]
+    sums = dict.fromkeys([*names, *range(layers)], 0)
+    for batch in rows.to(model.device).split(8):
+        _, cache = model.bridge.run_with_cache(batch, names_filter=names, stop_at_layer=layers)
+        for name in names:
+            sums[name] += cache[name][:, 16:].sum((0, 1))
+        for layer in range(layers):
+            sums[layer] += (cache[f"blocks.{layer}.mlp.hook_pre"][:, 16:] > 0).sum((0, 1))
+
+
+def time_it(name: str, path: Path, documents: int, repeats: int) -> None:
+    model, rows = load(name, path, documents)
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(model.device)
+    unit = forward_seconds(plain, rows.tolist(), batch_size=8, repeats=repeats)
+    print(f"F = {unit:.2f} s for {rows.numel():,} tokens")
+
+    def show(label: str, work) -> None:
+        print(f"{label}: {seconds(work, repeats, warm_up=False) / unit:.2f} F", flush=True)
+
+    wb.decompose_gates(model, rows[:2])
+    show("run_with_cache", lambda: with_run_with_cache(model, rows))
+    for torch.backends.mkldnn.enabled in (True, False):
+        kernels = "oneDNN" if torch.backends.mkldnn.enabled else "default BLAS"
+        show(f"decomposition, {kernels}", lambda: wb.decompose_gates(model, rows, sample_tokens=0))
+        show(f"with removal on the sample, {kernels}", lambda: wb.decompose_gates(model, rows))
+
+
+def peak(name: str, path: Path, documents: int) -> None:
+    """Sampled during the analysis alone, since loading the model has a peak of its own."""
+    model, rows = load(name, path, documents)
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    wb.decompose_gates(model, rows)
+    done.set()
+    print(
+        f"{rows.numel():,} tokens: peak {max(sizes) / 1e9:.2f} GB, from {sizes[0] / 1e9:.2f} GB", flush=True
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["time", "memory"])
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--documents", type=int, default=64)
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if arguments.what == "time":
+        return time_it(arguments.model, arguments.text, arguments.documents, arguments.repeats)
+    for documents in (arguments.documents, 10 * arguments.documents):
+        fresh = multiprocessing.get_context("spawn")
+        run = fresh.Process(target=peak, args=(arguments.model, arguments.text, documents))
+        run.start()
+        run.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import workbench as wb
+from tests import tiny
+from tests.gates import plain
+from tests.gates.plain import SKIP
+
+ROWS = plain.documents()
+FIXTURE = Path(__file__).parents[1] / "fixtures/gate-scan-v1"
+
+
+@pytest.fixture(scope="module")
+def scan():
+    models = {"=planted <b>$x$": plain.planted()[0], "llama": tiny.model("llama")}
+    return wb.scan_gates(models, ROWS, against=plain.documents(seed=1), skip=SKIP)
+
+
+def test_scan_has_each_models_own_figures(scan):
+    table = scan.to_frame().set_index("model")
+    alone = wb.probe_gates(tiny.model("llama"), ROWS, skip=SKIP)
+    edits = alone.to_frame("edits").query("edit == 'mean'")
+    assert table.present.tolist() == [1, 0]
+    row = table.loc["llama"]
+    assert row.median_coupling == alone.to_frame().median_coupling[1]
+    assert row.kl_over_control == edits.query("size == 0").kl_over_control.item()
+    assert row.noise_over_control_low == edits.query("test == 'noise'").kl_over_control_low.item()
+    assert row.twin_mean_duty == alone.to_frame("twin").mean_duty[1]
+
+
+def test_scan_saves_and_opens_with_labels_kept_as_text(scan, tmp_path):
+    folder = scan.save(tmp_path / "scan")
+    loaded = wb.load_result(folder)
+    pd.testing.assert_frame_equal(loaded.to_frame(), scan.to_frame())
+    for name, table in scan.results["llama"].tables.items():
+        pd.testing.assert_frame_equal(loaded.results["llama"].to_frame(name), table)
+    page = (folder / "report.html").read_text()
+    assert "=planted &lt;b&gt;" in page
+    assert "Phi-2" in page
+    assert pd.read_csv(folder / "models.csv").model[0].startswith("'=")
+
+
+def test_first_format_opens_without_torch():
+    code = (
+        f"import sys, workbench as wb; scan = wb.load_result({str(FIXTURE)!r}); one = scan.results['tiny'];"
+        "print(len(scan.to_frame()), len(one.to_frame('gates')), one.summary(), 'torch' in sys.modules)"
+    )
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert out.startswith("1 24 Thresholds set by the carried mean: absent in layer 1 (12 documents")
+    assert out.endswith("False\n")
+
+
+def test_tables_are_copies_and_missing_ones_say_how_to_get_them():
+    result = wb.decompose_gates(tiny.model("gpt2"), ROWS, layers=[-1], skip=SKIP)
+    frame = result.to_frame()
+    frame["mean_duty"] = 7.0
+    assert result.to_frame().mean_duty.item() < 1
+    for call, message in [
+        (lambda: result.to_frame("edits"), "Run probe_gates"),
+        (lambda: result.plot("shift"), "against="),
+        (lambda: result.to_frame("gate"), "Did you mean 'gates'"),
+        (lambda: result.direction(0), r"Choose from \[1\]"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            call()
+
+
+def test_without_a_sample_no_layer_is_called_present():
+    result = wb.decompose_gates(plain.planted()[0], ROWS, skip=SKIP, sample_tokens=0)
+    assert result.to_frame().mechanism[1] == "untested"
+    assert np.isnan(result.to_frame().mean_duty_removed).all()
+    assert "removal was not tested" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layers": [2]}, "from 0 to 1"),
+        ({"layers": []}, "from 0 to 1"),
+        ({"layers": "1"}, "from 0 to 1"),
+        ({"edit_layers": [0.5]}, "edit_layers must be"),
+        ({"skip": -1}, "skip must be"),
+        ({"skip": 30}, "the longest has 20"),
+        ({"sample_tokens": 0}, "sample_tokens must be"),
+        ({"texts": ROWS[:1], "skip": SKIP}, "Only one document"),
+        ({"against": [[1, 2]], "skip": SKIP}, "lower skip"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.probe_gates(tiny.model("gpt2"), **({"texts": ROWS} | options))
+
+
+def test_scan_refuses_before_any_model_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.gates.analyses.probe_gates", None)
+    model, wider = tiny.model("gpt2"), tiny.fresh_model("gpt2", vocab_size=500)
+    for models, texts, message in [
+        ([model, tmp_path / "missing"], ROWS, "not a folder"),
+        ([model, wider], ROWS, "one vocabulary"),
+        ([model], iter(ROWS), "generator runs once"),
+        (model, ROWS, "list of models"),
+        ([], ROWS, "empty"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.scan_gates(models, texts)
+
+
+def test_an_active_hook_and_a_nan_are_refused():
+    model = tiny.fresh_model("gpt2")
+    hook = model.bridge.blocks[0].hook_out.register_forward_hook(lambda _, __, out: -out)
+    with pytest.raises(wb.WorkbenchError, match="hook or an intervention"):
+        wb.decompose_gates(model, ROWS, skip=SKIP)
+    hook.remove()
+    model.anatomy.blocks[0].down.weight[0, 0] = torch.nan
+    with pytest.raises(wb.WorkbenchError, match="NaN or infinite"):
+        wb.decompose_gates(model, ROWS, skip=SKIP)

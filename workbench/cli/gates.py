@@ -1,0 +1,78 @@
+"""`workbench gates`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from workbench.cli.cache import Column, Context, MaxTokens, Split, Subset, Text, Unit, corpus_option
+from workbench.cli.common import Bos, Device, Dtype, Out, Overwrite, Revision, Seed, finish
+from workbench.errors import WorkbenchError
+
+
+def command(
+    model: Annotated[
+        list[str], typer.Option(help="A Hugging Face name, or a model's folder. Repeat to compare models.")
+    ],
+    out: Out,
+    text: Text = None,
+    against: Annotated[
+        str | None,
+        typer.Option(help="A second corpus to compare with, read with the same --column and --unit."),
+    ] = None,
+    column: Column = None,
+    unit: Unit = None,
+    subset: Subset = None,
+    split: Split = None,
+    context: Context = None,
+    max_tokens: MaxTokens = None,
+    layer: Annotated[
+        list[int] | None, typer.Option(help="Decompose only this layer. Repeat for more. Default: all.")
+    ] = None,
+    edit_layer: Annotated[
+        list[int] | None,
+        typer.Option(help="Run the doses, replacements and noise here. Default: a third of the way up."),
+    ] = None,
+    edits: Annotated[bool, typer.Option(help="--no-edits runs only the decomposition and removal.")] = True,
+    twin: Annotated[bool, typer.Option(help="Compare with the same model with random weights.")] = True,
+    skip: Annotated[int, typer.Option(min=0, help="Leave out this many positions at each start.")] = 16,
+    drop_outliers: Annotated[bool, typer.Option(help="Leave out positions with a huge norm.")] = False,
+    sample_tokens: Annotated[int, typer.Option(min=0, help="Tokens that the edits run on.")] = 4096,
+    batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens in one forward pass.")] = 1024,
+    bos: Bos = True,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = "float32",
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Find what sets the thresholds of a model's MLP gates, and test it."""
+    import workbench as wb
+    from workbench.results.files import check_target
+
+    check_target(out, overwrite=overwrite)
+    if not edits and (edit_layer or len(model) > 1):
+        raise WorkbenchError("--no-edits goes with one --model and no --edit-layer. Leave it out.")
+    if revision and len(model) > 1:
+        raise WorkbenchError("--revision names a version of one model. Give one --model, or leave it out.")
+    corpus = corpus_option(text, column=column, unit=unit, subset=subset, split=split)
+    options: dict[str, Any] = {
+        "layers": layer or None,
+        "skip": skip,
+        "context": context,
+        "max_tokens": max_tokens,
+        "bos": bos,
+        "drop_outliers": drop_outliers,
+        "sample_tokens": sample_tokens,
+        "batch_tokens": batch_tokens,
+        "seed": seed,
+    }
+    if against is not None:
+        options["against"] = corpus_option(against, column=column, unit=unit)
+    if edits:
+        options |= {"edit_layers": edit_layer or None, "twin": twin}
+    if len(model) > 1:
+        result = wb.scan_gates(model, corpus, device=device, dtype=dtype, **options)
+    else:
+        loaded = wb.load_model(model[0], device=device, dtype=dtype, revision=revision)
+        result = (wb.probe_gates if edits else wb.decompose_gates)(loaded, corpus, **options)
+    finish(result, out, overwrite)

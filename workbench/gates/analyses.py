@@ -1,0 +1,190 @@
+"""The public functions: decompose the gates, probe them with edits, and scan several models."""
+
+import gc
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.gates.result import Gates
+from workbench.gates.scan import GateScan
+from workbench.gates.study import choose_layers, study
+from workbench.gates.survey import Settings
+from workbench.inputs.corpus import read_corpus
+from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
+from workbench.models.anatomy import check_supported
+from workbench.models.hub import load_pretrained
+from workbench.models.loading import load_model
+from workbench.models.model import Model, require_model
+from workbench.results.provenance import digest, provenance
+
+Layers = int | Iterable[int] | None
+
+
+def decompose_gates(
+    model: Model,
+    texts: Any = None,
+    *,
+    layers: Layers = None,
+    skip: int = 16,
+    against: Any = None,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    bos: bool = True,
+    drop_outliers: bool = False,
+    sample_tokens: int = 4096,
+    batch_tokens: int = 1024,
+    seed: int = 0,
+) -> Gates:
+    """Split each MLP gate's resting pre-activation into the carried mean, the norm's bias and its own bias.
+
+    `texts` is anything that `read_corpus` takes, token ids included; the default is a small built-in sample.
+    The first `skip` positions of each window are left out. `against` is a second corpus to compare with.
+    After one pass over the text, the mean direction is removed at each layer on a random sample of
+    `sample_tokens` tokens; 0 leaves that test out.
+    """
+    chosen = choose_layers("layers", layers, require_model(model).anatomy.layers)
+    settings = Settings(chosen, chosen[-1] + 1, skip, drop_outliers, sample_tokens, batch_tokens, seed)
+    return study(model, *_tokenize(model, texts, against, context, max_tokens, bos), settings)
+
+
+def probe_gates(
+    model: Model,
+    texts: Any = None,
+    *,
+    layers: Layers = None,
+    edit_layers: Layers = None,
+    twin: bool = True,
+    skip: int = 16,
+    against: Any = None,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    bos: bool = True,
+    drop_outliers: bool = False,
+    sample_tokens: int = 4096,
+    batch_tokens: int = 1024,
+    seed: int = 0,
+) -> Gates:
+    """`decompose_gates`, then doses, replacements and noise at `edit_layers`, and a twin with random weights.
+
+    The edits run on the sample. By default they go to the one of `layers` nearest a third of the way up.
+    """
+    depth = require_model(model).anatomy.layers
+    chosen = choose_layers("layers", layers, depth)
+    if edit_layers is None:
+        edit_layers = min(chosen, key=lambda layer: abs(layer - depth / 3))
+    edited = choose_layers("edit_layers", edit_layers, depth)
+    chosen = tuple(sorted({*chosen, *edited}))
+    settings = Settings(chosen, depth, skip, drop_outliers, sample_tokens, batch_tokens, seed)
+    corpora = _tokenize(model, texts, against, context, max_tokens, bos)
+    return study(model, *corpora, settings, edit_layers=edited, twin=twin)
+
+
+def scan_gates(
+    models: Iterable[Any] | Mapping[str, Any],
+    texts: Any = None,
+    *,
+    device: Any = None,
+    dtype: Any = None,
+    **options: Any,
+) -> GateScan:
+    """`probe_gates` on several models, as one table and figure. `options` go to it.
+
+    `models` holds names, folders or loaded models, in a list or under labels in a dict. Those that are not
+    loaded yet are loaded one at a time, with `device` and `dtype`.
+    """
+    from transformers import AutoConfig
+
+    named = _label(models)
+    texts = _rereadable(texts)
+    if options.get("against") is not None:
+        options["against"] = _rereadable(options["against"])
+    vocabularies = set()
+    for source in named.values():  # a fault in the last model must not cost the run of the first
+        if isinstance(source, str | os.PathLike):
+            config = load_pretrained(AutoConfig, os.path.expanduser(source))
+            check_supported(config)
+        else:
+            config = require_model(source).config
+        for option in ("layers", "edit_layers"):
+            choose_layers(option, options.get(option), config.num_hidden_layers)
+        vocabularies.add(config.vocab_size)
+    if len(vocabularies) > 1 and any(map(_holds_ids, (texts, options.get("against")))):
+        raise WorkbenchError(
+            "Token ids belong to one vocabulary, and these models differ. Give text instead."
+        )
+    results = {}
+    for name, source in named.items():
+        model = source if isinstance(source, Model) else load_model(source, device=device, dtype=dtype)
+        results[name] = probe_gates(model, texts, **options)
+        del model
+        gc.collect()  # a bridge holds reference cycles
+    made = {name: result.provenance for name, result in results.items()}
+    first = next(iter(made.values()))
+    return GateScan(
+        results=results,
+        notes=_merged_notes(results),
+        provenance=provenance(
+            {"models": {name: {key: one[key] for key in _IDENTITY} for name, one in made.items()}},
+            data=digest([one["data"] for one in made.values()]),
+            options={key: value for key, value in first["options"].items() if _shared(made, key)},
+            seed=first["seed"],
+        ),
+    )
+
+
+_IDENTITY = ("model", "revision", "weights", "dtype")
+
+
+def _tokenize(
+    model: Model, texts: Any, against: Any, context: int | None, max_tokens: int | None, bos: bool
+) -> tuple[TokenizedText, TokenizedText | None]:
+    def read(source: Any) -> TokenizedText:
+        return tokenize_corpus(model, source, context=context, max_tokens=max_tokens, bos=bos)
+
+    return read(texts), None if against is None else read(against)
+
+
+def _label(models: Any) -> dict[str, Any]:
+    if not isinstance(models, Iterable) or isinstance(models, str):
+        raise WorkbenchError("A scan takes a list of models. For one model, call probe_gates.")
+    if isinstance(models, Mapping):
+        named = {str(name): source for name, source in models.items()}
+    else:
+        named = {}
+        for source in models:
+            name = os.fspath(source) if isinstance(source, str | os.PathLike) else require_model(source).name
+            name = (
+                os.path.basename(os.path.abspath(name)) if os.path.isdir(os.path.expanduser(name)) else name
+            )
+            named[f"{name} ({len(named) + 1})" if name in named else name] = source
+    if not named:
+        raise WorkbenchError("The list of models is empty. Give at least one.")
+    return named
+
+
+def _rereadable(texts: Any) -> Any:
+    if isinstance(texts, Iterator):
+        raise WorkbenchError(
+            "Each model reads the text anew, and a generator runs once. Give a list or a file."
+        )
+    return texts
+
+
+def _holds_ids(texts: Any) -> bool:
+    return any(not isinstance(document, str) for _, document in islice(read_corpus(texts), 1))
+
+
+def _shared(made: Mapping[str, Any], option: str) -> bool:
+    return len({digest(one["options"][option]) for one in made.values()}) == 1
+
+
+def _merged_notes(results: Mapping[str, Gates]) -> tuple[str, ...]:
+    """A note that every model has is given once; the others name their model."""
+    notes = [
+        note if all(note in other.notes for other in results.values()) else f"{name}: {note}"
+        for name, result in results.items()
+        for note in result.notes
+    ]
+    return tuple(dict.fromkeys(notes))

@@ -1,0 +1,81 @@
+"""The result of `decompose_gates` and `probe_gates`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from workbench.errors import WorkbenchError, check_choice
+from workbench.gates import report
+from workbench.result import Result
+from workbench.show.page import Block
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SOURCES = {
+    "layers": "",
+    "gates": "",
+    "writers": "",
+    "edits": "Run probe_gates.",
+    "twin": "Run probe_gates with twin=True.",
+    "twin-edits": "Run probe_gates with twin=True.",
+    "shift": "Pass a second corpus as against=.",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Gates(Result):
+    """What holds each MLP gate at rest, and the evidence for it in each layer."""
+
+    kind = "gates"
+    title = "Gate thresholds"
+
+    tables: dict[str, pd.DataFrame]
+    means: Float[np.ndarray, "layer width"]  # of the residual stream entering each decomposed layer
+    depth: int  # the model's number of layers
+    documents: int
+    positions: int
+    sampled_documents: int
+
+    def to_frame(self, table: str = "layers") -> pd.DataFrame:
+        """A new DataFrame: `layers`, `gates`, `writers`, `edits`, `twin`, `twin-edits` or `shift`.
+
+        A column's 95% interval is in `<column>_low` and `<column>_high`.
+        """
+        return self._table(table).copy()
+
+    def direction(self, layer: int) -> Float[np.ndarray, " width"]:
+        """The unit mean of the residual stream entering `layer`."""
+        layers = self.tables["layers"]["layer"].tolist()
+        if layer not in layers:
+            raise WorkbenchError(f"Layer {layer!r} was not decomposed. Choose from {layers}.")
+        mean = self.means[layers.index(layer)]
+        return mean / np.linalg.norm(mean)
+
+    def plot(self, table: str = "layers") -> "Figure":
+        """The figure for `layers`, `writers`, `edits` or `shift`."""
+        from workbench.gates.figures import FIGURES
+
+        check_choice("figure", table, FIGURES)
+        self._table(table)
+        return FIGURES[table](self.tables)
+
+    def _table(self, name: str) -> pd.DataFrame:
+        check_choice("table", name, _SOURCES)
+        if name not in self.tables:
+            raise WorkbenchError(f"This result has no {name!r} table. {_SOURCES[name]}")
+        return self.tables[name]
+
+    def _lines(self) -> list[str]:
+        return report.findings(self)
+
+    def _blocks(self) -> list[Block]:
+        return report.blocks(self)
+
+    def _write_extras(self, folder: Path) -> None:
+        for name, table in self.tables.items():
+            table.to_csv(folder / f"{name}.csv", index=False, float_format="%.6g")

@@ -1,0 +1,106 @@
+"""The result of `scan_gates`: several models side by side."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from workbench.gates.report import edit_row, shown, verdict_line
+from workbench.gates.result import Gates
+from workbench.result import Result
+from workbench.show.page import Block, Details, Picture, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Each column's meaning, and what Tuomi (arXiv 2609.31956) reports for Phi-2's middle layers.
+_COLUMNS = {
+    "median_coupling": ("Median coupling", "-1.54 to -1.09"),
+    "median_bias": ("Median bias", "-0.03 to -0.02"),
+    "reference_dominant": ("Share of gates where coupling outweighs bias", "over 0.999"),
+    "ratio": ("Coupling over bias", "48 to 56"),
+    "spearman": ("Spearman with duty", "0.95"),
+    "spearman_random_max": ("The same, best random direction", "at most 0.09"),
+    "spearman_null": ("The same, tautology null", ""),
+    "duty_change": ("Removal: change in duty", "+0.24"),
+    "firing_multiple": ("Removal: firing multiplied by", "about 9"),
+    "firing_over_control": ("Removal: change in firing over control", "23 to 59"),
+    "kl_over_control": ("Removal: KL over control", ""),
+    "noise_over_control": ("Noise: KL over control", "8 to 42"),
+    "twin_median_resting": ("Twin: median resting value", "about 0"),
+    "twin_mean_duty": ("Twin: duty", "0.5"),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GateScan(Result):
+    """`results` maps each model's name to its own full result."""
+
+    kind = "gate-scan"
+    title = "Gate thresholds across models"
+
+    results: dict[str, Gates]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each model, with the figures of its first edited layer."""
+        return pd.DataFrame([_summary(name, result) for name, result in self.results.items()])
+
+    def plot(self) -> "Figure":
+        from workbench.gates.figures import scan_figure
+
+        return scan_figure(
+            {
+                name: result.to_frame().assign(
+                    depth=result.tables["layers"]["layer"] / max(1, result.depth - 1)
+                )
+                for name, result in self.results.items()
+            }
+        )
+
+    def _comparison(self) -> pd.DataFrame:
+        """The table as people read it: a column for each model, and one for the paper."""
+        labels, paper = zip(*_COLUMNS.values(), strict=True)
+        table = {"": ["Layers with the mechanism", "Figures are for layer", *labels]}
+        for _, row in self.to_frame().iterrows():
+            cells = [shown(row, name) if name in row else "n/a" for name in _COLUMNS]
+            table[row["model"]] = [f"{row['present']} of {row['layers']}", str(row["layer"]), *cells]
+        return pd.DataFrame(table | {"Phi-2, as published": ["", "6 to 22 of 32", *paper]})
+
+    def _lines(self) -> list[str]:
+        return [
+            f"{name}: the mechanism is {verdict_line(result.tables['layers'])}."
+            for name, result in self.results.items()
+        ]
+
+    def _blocks(self) -> list[Block]:
+        caption = (
+            "95% intervals over documents. Phi-2's figures are from Tuomi, arXiv 2609.31956, on other text."
+        )
+        return [
+            Table(self._comparison(), caption),
+            Picture(self.plot()),
+            *(Details(name, [*result._lines(), *result._blocks()]) for name, result in self.results.items()),
+        ]
+
+    def _write_extras(self, folder: Path) -> None:
+        table = self.to_frame()
+        table["model"] = table["model"].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)  # never a formula
+        table.to_csv(folder / "models.csv", index=False, float_format="%.6g")
+
+
+def _summary(name: str, result: Gates) -> dict[str, Any]:
+    layers, edits = result.tables["layers"], result.tables["edits"]
+    layer = edits["layer"].iloc[0]
+    noise = edit_row(edits, layer, "noise").rename(lambda column: column.replace("kl_over", "noise_over"))
+    cells = {**noise, **edit_row(edits, layer, "dose"), **layers.set_index("layer").loc[layer]}
+    if "twin" in result.tables:
+        cells |= result.tables["twin"].set_index("layer").loc[layer].add_prefix("twin_")
+    columns = [column + end for column in _COLUMNS for end in ("", "_low", "_high")]
+    return {
+        "model": name,
+        "layers": len(layers),
+        "present": int((layers["mechanism"] == "present").sum()),
+        "layer": layer,
+        **{column: cells[column] for column in columns if column in cells},
+    }

@@ -1,0 +1,157 @@
+"""Checks the options, runs the passes and gathers their tables into a result."""
+
+from dataclasses import asdict, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import WorkbenchError, check_count
+from workbench.gates.decomposition import DRAWS, LayerGates
+from workbench.gates.edits import DOSE_RESPONSE, PANEL
+from workbench.gates.resampling import Bootstrap
+from workbench.gates.result import Gates
+from workbench.gates.shift import shift_summary
+from workbench.gates.survey import OUTLIER, Settings, Survey
+from workbench.gates.trials import removal_columns, run_edits
+from workbench.gates.twin import random_twin
+from workbench.gates.verdicts import judge
+from workbench.gates.writers import writer_table
+from workbench.inputs.corpus_tokens import TokenizedText
+from workbench.models.checks import check_unedited
+from workbench.models.model import Model
+from workbench.progress import progress
+from workbench.results.provenance import provenance
+
+FEW_DOCUMENTS = 10
+
+
+def choose_layers(option: str, layers: Any, count: int) -> tuple[int, ...]:
+    """Sorted layer numbers; all of them for None. Negative ones count from the end."""
+    if layers is None:
+        return tuple(range(count))
+    layers = layers.tolist() if hasattr(layers, "tolist") else layers
+    chosen = list(layers) if np.iterable(layers) else [layers]
+    valid = all(
+        isinstance(n, Integral) and not isinstance(n, bool) and -count <= int(n) < count for n in chosen
+    )
+    if not chosen or not valid:
+        raise WorkbenchError(f"{option} must be layer numbers from 0 to {count - 1}, not {layers!r}.")
+    return tuple(sorted({int(layer) % count for layer in chosen}))
+
+
+def study(
+    model: Model,
+    text: TokenizedText,
+    against: TokenizedText | None,
+    settings: Settings,
+    *,
+    edit_layers: tuple[int, ...] = (),
+    twin: bool = False,
+) -> Gates:
+    check_count("skip", settings.skip, 0)
+    check_count("sample_tokens", settings.sample_tokens, 1 if edit_layers else 0)
+    check_count("batch_tokens", settings.batch_tokens)
+    check_count("seed", settings.seed, 0)
+    survey = Survey(model.anatomy, text, settings)
+    second = None if against is None else Survey(model.anatomy, against, replace(settings, sample_tokens=0))
+    if edit_layers and survey.documents < 2:
+        raise WorkbenchError(
+            f"Only one document of {text.name} is long enough, and each is edited along the mean of the "
+            "others. Give two or more, such as the lines or paragraphs of the text."
+        )
+    check_unedited(model, text.window(survey.windows[0])[:32])
+
+    tables = _decompose(_run(model, survey, "Gates"), second and _run(model, second, "Second corpus"))
+    tables["writers"] = writer_table(survey, Bootstrap(len(survey.counts), DRAWS, settings.seed))
+    if edit_layers:
+        edits = [run_edits(survey, layer, PANEL, held_out=True, kl=True).table() for layer in edit_layers]
+        tables["edits"] = pd.concat(edits, ignore_index=True)
+    if twin:
+        tables |= _twin_tables(model, survey, edit_layers)
+
+    options: dict[str, Any] = {**text.options, **asdict(settings), "edit_layers": edit_layers, "twin": twin}
+    options |= {"text": text.name, "against": against and f"{against.name} ({against.digest})"}
+    del options["depth"], options["seed"]
+    notes = _notes(survey)
+    if second is not None:
+        notes += [f"Second corpus: {note}" for note in _notes(second)]
+    return Gates(
+        tables=tables,
+        means=np.array([survey.mean("stream", layer) for layer in settings.layers]),
+        depth=survey.anatomy.layers,
+        documents=survey.documents,
+        positions=int(survey.counts.sum()),
+        sampled_documents=len({passage.document for passage in survey.sample}),
+        notes=tuple(dict.fromkeys(notes)),
+        provenance=provenance(model.identity, data=text.digest, options=options, seed=settings.seed),
+    )
+
+
+def _run(model: Model, survey: Survey, label: str) -> Survey:
+    model.require_finite(survey.run(label).checksum(), "The activations")
+    return survey
+
+
+def _decompose(
+    survey: Survey, second: Survey | None = None, *, removal: bool = True
+) -> dict[str, pd.DataFrame]:
+    def gates_of(source: Survey, layer: int, offset: int) -> LayerGates:
+        return LayerGates(source, layer, Bootstrap(len(source.counts), DRAWS, source.settings.seed + offset))
+
+    rows, per_gate, shifts = [], [], []
+    for layer in progress(survey.settings.layers, "Layers", unit="layer"):
+        gates = gates_of(survey, layer, 0)
+        row = gates.summary()
+        row |= removal_columns(survey if removal else None, layer, row["mean_duty"])
+        rows.append({**row, **judge(row)})
+        per_gate.append(gates.table())
+        if second is not None:
+            other = gates_of(second, layer, 1)
+            shifts.append(shift_summary(gates, other))
+            per_gate[-1] = per_gate[-1].assign(resting_against=other.resting[0], duty_against=other.duty[0])
+    layers = pd.DataFrame(rows)
+    # The estimates come first and their intervals last, so that the table's first screen is the finding.
+    layers = layers[sorted(layers.columns, key=lambda name: name.endswith(("_low", "_high")))]
+    tables = {"layers": layers, "gates": pd.concat(per_gate, ignore_index=True)}
+    return tables | ({"shift": pd.DataFrame(shifts)} if shifts else {})
+
+
+def _twin_tables(model: Model, survey: Survey, edit_layers: tuple[int, ...]) -> dict[str, pd.DataFrame]:
+    """The twin reads only the sample, all of which it keeps for its own doses."""
+    twin, text = random_twin(model, survey.settings.seed), survey.sampled_text()
+    twinned = _run(
+        twin, Survey(twin.anatomy, text, replace(survey.settings, sample_tokens=text.tokens)), "Twin"
+    )
+    doses = [
+        run_edits(twinned, layer, DOSE_RESPONSE, held_out=True, kl=False).table() for layer in edit_layers
+    ]
+    return {
+        "twin": _decompose(twinned, removal=False)["layers"],
+        "twin-edits": pd.concat(doses, ignore_index=True),
+    }
+
+
+def _notes(survey: Survey) -> list[str]:
+    notes, settings = list(survey.text.notes), survey.settings
+    if short := len(np.unique(survey.text.documents)) - survey.documents:
+        notes.append(
+            f"Documents left out for having no text past the first {settings.skip} tokens: {short:,}."
+        )
+    if survey.documents < FEW_DOCUMENTS:
+        notes.append(
+            f"Intervals are rough with only {survey.documents} documents. Give {FEW_DOCUMENTS} or more."
+            if survey.documents > 1
+            else "One document allows no interval. Give several, such as the lines or paragraphs of the text."
+        )
+    if survey.outliers:
+        fate = (
+            "They were left out."
+            if settings.drop_outliers
+            else "They can pull the mean: pass drop_outliers=True (--drop-outliers) to leave them out."
+        )
+        notes.append(
+            f"Positions with over {OUTLIER} times their window's median norm: {survey.outliers:,}. {fate}"
+        )
+    return notes

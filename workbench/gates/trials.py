@@ -1,0 +1,133 @@
+"""Run edits on the sampled passages, restarting at the edited layer, and tabulate what they change."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from workbench.activations.walk import walk
+from workbench.gates.edits import REMOVAL, Directions, Edit
+from workbench.gates.layer import LayerRun
+from workbench.gates.resampling import SHARE, Bootstrap
+from workbench.gates.survey import Passage, Survey
+from workbench.models.forward import Span
+from workbench.models.metrics import kl_divergence
+from workbench.progress import progress
+
+DRAWS = 1000
+KL_POSITIONS = 16  # in each passage; unembedding all of them would cost more than the layers do
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Bootstrap draws of each read-out. Along `edit`, the clean run comes last."""
+
+    layer: int
+    edits: Sequence[Edit]
+    bootstrap: Bootstrap
+    duty: Float[np.ndarray, "edit draw"]
+    firing: Float[np.ndarray, "edit draw"]
+    kl: Float[np.ndarray, "edit draw"]
+
+    def change(self, readout: str, index: int) -> Float[np.ndarray, " draw"]:
+        values = getattr(self, readout)
+        return values[index] - values[-1]
+
+    def table(self) -> pd.DataFrame:
+        """A row for each edit. One along the mean is set against the same edit along a random direction."""
+        columns, ratio = self.bootstrap.columns, self.bootstrap.ratio_columns
+        controls = {(e.test, e.size): index for index, e in enumerate(self.edits) if e.name == "random"}
+        rows = []
+        for index, edit in enumerate(self.edits):
+            row: dict[str, Any] = {
+                "layer": self.layer,
+                "test": edit.test,
+                "edit": edit.name,
+                "size": edit.size,
+            }
+            for name in ("duty", "firing"):
+                row |= columns(name, getattr(self, name)[index], SHARE)
+                row |= columns(f"{name}_change", self.change(name, index))
+            row |= columns("kl", self.kl[index], (0, np.inf))
+            row |= ratio("firing_multiple", self.firing[index], self.firing[-1])
+            if edit.name == "mean":
+                for name in ("duty", "firing", "kl"):
+                    control = self.change(name, controls[edit.test, edit.size])
+                    row |= ratio(f"{name}_over_control", self.change(name, index), control)
+            rows.append(row)
+        return pd.DataFrame(rows)
+
+
+def removal_columns(survey: Survey | None, layer: int, mean_duty: float) -> dict[str, float]:
+    """What projecting the mean direction out does to this layer's duty, beside its control."""
+    if survey is None or not survey.sample:
+        names = [name + end for name in ("release", "release_control") for end in ("", "_low", "_high")]
+        return dict.fromkeys(["mean_duty_removed", *names], np.nan)
+    outcomes = run_edits(survey, layer, REMOVAL, held_out=False, kl=False)
+    release, control = outcomes.change("duty", 0), outcomes.change("duty", 1)
+    return {
+        "mean_duty_removed": float(np.clip(mean_duty + release[0], *SHARE)),
+        **outcomes.bootstrap.columns("release", release),
+        **outcomes.bootstrap.columns("release_control", control),
+    }
+
+
+@torch.no_grad()
+def run_edits(survey: Survey, layer: int, edits: Sequence[Edit], *, held_out: bool, kl: bool) -> Outcomes:
+    documents = sorted({passage.document for passage in survey.sample if passage.kept.any()})
+    sums = np.zeros((len(documents), len(edits) + 1, 3))
+    counts = np.zeros(len(documents))
+    usable = [index for index, passage in enumerate(survey.sample) if passage.kept.any()]
+    work = list(survey.sampled_text().batches(batch_tokens=survey.settings.batch_tokens, windows=usable))
+    for chosen in progress(work, f"Edits at layer {layer}", unit="batch"):
+        batch = [survey.sample[index] for index in chosen.windows]
+        rows = [documents.index(passage.document) for passage in batch]
+        np.add.at(sums, rows, _run_batch(survey, layer, edits, batch, held_out, kl))
+        np.add.at(counts, rows, [float(passage.kept.sum()) for passage in batch])
+    bootstrap = Bootstrap(len(documents), DRAWS, survey.settings.seed)
+    duty, firing, divergence = bootstrap.means(sums, counts).T
+    return Outcomes(layer, edits, bootstrap, duty, firing, divergence if kl else divergence * np.nan)
+
+
+def _run_batch(
+    survey: Survey, layer: int, edits: Sequence[Edit], batch: list[Passage], held_out: bool, kl: bool
+) -> Float[np.ndarray, "batch edit 3"]:
+    """Duty, firing and KL, summed over each passage's positions."""
+    span = Span.of(survey.anatomy, [passage.tokens for passage in batch])
+    stream = pad_sequence([p.streams[layer] for p in batch], batch_first=True).to(span.tokens.device)
+    kept = pad_sequence([p.kept for p in batch], batch_first=True).to(stream)
+    directions = Directions.of(survey, layer, batch, stream, held_out=held_out)
+    places = [_spaced(passage.kept) for passage in batch]
+    owners = np.repeat(np.arange(len(batch)), [len(row) for row in places])
+
+    def logits(run: LayerRun) -> Float[Tensor, "place vocabulary"]:
+        final = walk(span, lambda _layer, _site, x: x, start=layer + 1, stream=run.output())
+        return survey.anatomy.logits(final[owners, np.concatenate(places)])
+
+    sums = np.zeros((len(batch), len(edits) + 1, 3))
+    sums[..., :2] = np.array([passage.clean[layer] for passage in batch])[:, None]
+    clean = logits(LayerRun(span, layer, stream)) if kl else None
+    for index, edit in enumerate(edits):
+        if (edit.test, edit.size) == ("dose", 1):
+            continue
+        run = LayerRun(span, layer, torch.where(kept[..., None] > 0, edit.apply(stream, directions), stream))
+        sums[:, index, :2] = torch.stack(run.counts(kept), 1).mean(-1).cpu().numpy()
+        if clean is not None:
+            sums[:, index, 2] = np.bincount(owners, kl_divergence(clean, logits(run)).cpu().numpy())
+    # KL is read at a few positions, so scale it to weigh each passage by its length, as duty does.
+    lengths = kept.sum(1).cpu().numpy()
+    sums[..., 2] *= (lengths / [len(row) for row in places])[:, None]
+    return sums
+
+
+def _spaced(kept: Float[Tensor, " position"]) -> np.ndarray:
+    """The middles of up to `KL_POSITIONS` equal stretches of the kept positions."""
+    places = kept.nonzero()[:, 0].numpy()
+    count = min(KL_POSITIONS, len(places))
+    return places[((np.arange(count) + 0.5) * len(places) / count).astype(int)]
