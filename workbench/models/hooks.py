@@ -72,7 +72,7 @@ def edit_site(
     end of the prompt. To skip any is to skip every BOS. What is not chosen passes bit for bit.
     """
     check_count("skip", skip, 0)
-    tracker = _Tracker(model, as_positions(positions), skip)
+    found, tracker = resolve_sites(model, sites), _Tracker(model, as_positions(positions), skip)
 
     def apply(site: Site, x: Tensor) -> Tensor:
         if _suspended.get():
@@ -87,13 +87,13 @@ def edit_site(
     with ExitStack() as stack:
         runner = model.bridge.original_model if isinstance(model, Model) else root_of(model)
         stack.enter_context(runner.register_forward_pre_hook(tracker.begin, with_kwargs=True))
-        for site in resolve_sites(model, sites):
+        for site in found:
             _check_editable(model, site)
             stack.enter_context(hooked(model, site, partial(apply, site)))
         yield
     if tracker.calls and not tracker.touched:
         warn(
-            f"The intervention at {sites!r} changed nothing: no input reached that site and those positions."
+            f"The intervention at {found[0].name} changed nothing: no input reached that site and those positions."
         )
 
 
@@ -108,8 +108,8 @@ def unedited() -> Iterator[None]:
 
 
 @torch.no_grad()
-def read_sites(model: AnyModel, inputs: Any, sites: SiteNames) -> dict[str, Tensor]:
-    """Each site's activation in one pass, which ends at the last of them."""
+def read_sites(model: AnyModel, inputs: Any, sites: SiteNames, **options: Any) -> dict[str, Tensor]:
+    """Each site's activation in `model(inputs, **options)`, which ends at the last of them."""
     wanted = resolve_sites(model, sites)
     found: dict[str, Tensor] = {}
 
@@ -121,7 +121,7 @@ def read_sites(model: AnyModel, inputs: Any, sites: SiteNames) -> dict[str, Tens
     with ExitStack() as stack, suppress(Enough):
         for site in wanted:
             stack.enter_context(hooked(model, site, partial(note, site.name)))
-        model(inputs)
+        model(inputs, **options)
     if missing := [site.name for site in wanted if site.name not in found]:
         raise WorkbenchError(f"{missing[0]} did not run on this input. Name a module that the model calls.")
     return {site.name: found[site.name] for site in wanted}

@@ -1,0 +1,91 @@
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from tests import tiny
+from workbench.activations import sweeps
+from workbench.models.hooks import read_sites
+from workbench.models.pairs import encode_pairs
+
+
+def plainly(model, site, restore, cells):
+    """Each effect from a whole run through the bridge. `cells` are keyword arguments of `wb.patch`."""
+    effects = np.full((len(tiny.PAIRS), 2, len(cells)), np.nan)
+    for row, pair in enumerate(encode_pairs(model, tiny.PAIRS).rows):
+        pair = replace(pair, clean=pair.corrupted, corrupted=pair.clean) if restore else pair
+
+        def metric(pair=pair):
+            logits = model(pair.clean)[0, -1]
+            return float(logits[pair.answer[0]] - logits[pair.wrong[0]])
+
+        base = metric()
+        for layer, (name, x) in enumerate(read_sites(model, pair.corrupted, f"blocks.*.{site}").items()):
+            for column, cell in enumerate(cells):
+                if cell.get("positions", 0) >= -len(pair.clean):
+                    with wb.patch(model, name, {name: x[:, pair.counterparts()]}, **cell):
+                        effects[row, layer, column] = (metric() - base) * (1 if restore else -1)
+    assert np.nanmax(np.abs(effects)) > 0.01
+    return effects
+
+
+@pytest.mark.parametrize(
+    ("family", "site", "mode"),
+    [
+        ("gpt2", "hook_resid_pre", "corrupt"),
+        ("gemma2", "hook_resid_mid", "restore"),
+        ("neox", "hook_mlp_out", "corrupt"),
+    ],
+)
+def test_the_position_sweep_equals_patching_through_the_bridge(family, site, mode, monkeypatch):
+    monkeypatch.setattr(sweeps, "BATCH_TOKENS", 40)
+    found = wb.sweep_positions(tiny.model(family), tiny.PAIRS, site=site, mode=mode).effects
+    cells = [{"positions": at} for at in range(-found.shape[2], 0)]
+    np.testing.assert_allclose(found, plainly(tiny.model(family), site, mode == "restore", cells), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "site", "mode", "heads"),
+    [("opt", "attn.hook_z", "corrupt", 4), ("mistral", "attn.hook_k", "restore", 2)],
+)
+def test_the_head_sweep_equals_patching_through_the_bridge(family, site, mode, heads):
+    found = wb.sweep_heads(tiny.model(family), tiny.PAIRS, site=site, mode=mode).effects
+    expected = plainly(tiny.model(family), site, mode == "restore", [{"heads": h} for h in range(heads)])
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_the_only_head_that_writes_is_found_and_swapping_answers_flips_it():
+    model = tiny.fresh_model()
+    model.anatomy.blocks[0].o.weight.zero_()
+    model.anatomy.blocks[1].o.weight[:24] = 0
+    found = wb.sweep_heads(model, tiny.PAIRS)
+    assert np.argwhere(np.abs(found.effects).mean(0) > 1e-4).tolist() == [[1, 3]]
+    assert "layer 1, head 3" in found.summary()
+    swapped = wb.sweep_heads(model, [(a, b, wrong, answer) for a, b, answer, wrong in tiny.PAIRS])
+    np.testing.assert_allclose(swapped.effects, -found.effects, atol=1e-5)
+
+
+def test_corrupting_the_last_stream_moves_the_metric_all_the_way():
+    found = wb.sweep_positions(tiny.model(), tiny.PAIRS, site="hook_resid_post", metric="kl")
+    assert (found.corrupted < -1e-3).all()
+    np.testing.assert_allclose(found.effects[:, -1, -1], -found.corrupted, atol=1e-5)
+
+
+def test_a_sweep_saves_and_opens_with_intervals(tmp_path):
+    found = wb.sweep_positions(tiny.model(), tiny.PAIRS)
+    frame = wb.load_result(found.save(tmp_path / "sweep")).to_frame()
+    assert frame.equals(found.to_frame())
+    last = frame.iloc[-1]
+    assert (last["position"], last["pairs"], frame["pairs"].min()) == (-1, 5, 1)
+    assert last["low"] < last["effect"] < last["high"]
+    assert wb.load_result(Path(__file__).parents[1] / "fixtures/patching-sweep-v1").effects.shape == (5, 2, 4)
+
+
+def test_a_sweep_refuses_to_ignore_an_intervention():
+    model = tiny.model()
+    with wb.add_direction(model, "blocks.0.hook_mlp_out", torch.arange(32.0)):  # noqa: SIM117
+        with pytest.raises(wb.WorkbenchError, match="would not see it"):
+            wb.sweep_heads(model, tiny.PAIRS)

@@ -1,0 +1,151 @@
+import csv
+import gzip
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from workbench.errors import WorkbenchError
+from workbench.inputs import corpus_files
+from workbench.inputs.corpus import read_corpus
+from workbench.inputs.corpus_tokens import tokenize_corpus
+
+TEXTS = ["Café, then a walk.", '"Yes," she said; =1+1', "007"]
+FRAME = pd.DataFrame({"id": [4, 5, 6], "Text": TEXTS})
+quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
+# One token a character, and 0 for BOS.
+LETTERS = SimpleNamespace(
+    config=SimpleNamespace(max_position_embeddings=16, vocab_size=200),
+    tokenizer=SimpleNamespace(bos_token_id=0, encode=lambda text, **_: list(map(ord, text))),
+)
+
+
+def documents(source, **options):
+    return [document for _, document in read_corpus(source, **options)]
+
+
+WRITERS = {
+    "plain.txt": lambda path: path.write_text("\n".join(TEXTS), encoding="utf-8"),
+    "windows.txt": lambda path: path.write_bytes("\r\n \r\n".join(TEXTS).encode("utf-16")),
+    "old.txt": lambda path: path.write_bytes("\r".join(TEXTS).encode("cp1252")),
+    "packed.txt.gz": lambda path: path.write_bytes(gzip.compress("\n".join(TEXTS).encode())),
+    "plain.csv": FRAME.to_csv,
+    "excel.csv": lambda path: path.write_bytes(
+        f"My corpus\n\n{FRAME.to_csv(sep=';')};;\n".encode("utf-8-sig")
+    ),
+    "plain.tsv": lambda path: FRAME.to_csv(path, sep="\t"),
+    "plain.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "records.json": lambda path: FRAME.to_json(path, orient="records", indent=1),
+    "columns.json": FRAME.to_json,
+    "list.json": lambda path: path.write_text(json.dumps(TEXTS)),
+    "plain.parquet": FRAME.to_parquet,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_kind_of_file_gives_the_same_documents(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    assert documents(str(tmp_path / name)) == TEXTS
+
+
+def test_what_is_in_memory_gives_the_same_documents():
+    for source in (TEXTS, iter(TEXTS), FRAME, FRAME["Text"], np.array(TEXTS), FRAME.to_dict("records")):
+        assert documents(source) == TEXTS
+    assert documents("One text.") == ["One text."]
+    assert documents(np.array([3, 4])) == documents([[3, 4]]) == [[3, 4]]
+    assert list(read_corpus(["a", "", None, "b"])) == [(0, "a"), (3, "b")]
+
+
+@quick
+@given(st.lists(st.text('ab ,;"\n\té', min_size=1).filter(str.strip), min_size=1, max_size=5))
+def test_any_text_survives_csv_and_json_lines(tmp_path_factory, texts):
+    folder = tmp_path_factory.mktemp("round")
+    with (folder / "a.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("n", "body"), *enumerate(texts)])
+    (folder / "b.jsonl").write_text("".join(json.dumps({"body": text}) + "\n" for text in texts))
+    assert documents(folder, column="body") == texts * 2
+
+
+def test_a_folder_is_a_document_a_file_in_name_order(tmp_path):
+    for name, text in {
+        "b.txt": "two\n\nparts\nhere\n",
+        "a.md": "one",
+        ".hidden.txt": "no",
+        "c.png": "no",
+    }.items():
+        (tmp_path / name).write_text(text)
+    assert documents(tmp_path) == ["one", "two\n\nparts\nhere"]
+    assert documents(tmp_path, unit="paragraph") == ["one", "two", "parts\nhere"]
+    assert "c.png" in read_corpus(tmp_path).notes[0]
+
+
+def test_a_dataset_is_streamed_through_datasets(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (tmp_path / "set").mkdir()
+    FRAME.to_parquet(tmp_path / "set" / "test.parquet")
+    name = f"hf:{tmp_path / 'set'}"
+    assert documents(name, split="test") == documents(datasets.Dataset.from_pandas(FRAME)) == TEXTS
+    with pytest.raises(WorkbenchError, match="max_tokens"):
+        tokenize_corpus(LETTERS, name)
+    with pytest.raises(WorkbenchError, match="Check its name, subset and split"):
+        documents(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.csv", "left,right\n1,2\n", "Name the text's with column="),
+        ("a.csv", "The first text\nThe second\n", "If that is its header"),
+        ("a.csv", "id,text\n1,one, two\n", "line 2 has more cells"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2 cannot be read"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"}\n{"te', "line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "row 2 has no column 'text'"),
+        ("a.jsonl", '{"text": {"a": 1}}\n', "Document 0"),
+        ("a.parquet", "PAR1 and no more", "not a whole Parquet"),
+        ("a.txt", "x" * 101, "over the limit"),
+        ("a.txt", " \n", "no text"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_place(tmp_path, monkeypatch, name, content, reason):
+    monkeypatch.setattr(corpus_files, "MAX_CHARACTERS", 100)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(WorkbenchError, match=reason):
+        tokenize_corpus(LETTERS, tmp_path / name)
+
+
+def test_a_mistyped_path_is_not_read_as_text(tmp_path):
+    (tmp_path / "wiki.txt").write_text("a")
+    with pytest.raises(WorkbenchError, match=r"Did you mean 'wiki\.txt'"):
+        read_corpus(str(tmp_path / "wikki.txt"))
+    with pytest.raises(WorkbenchError, match="hf:owner/name"):
+        read_corpus("owner/name")
+
+
+@quick
+@given(st.lists(st.text("abc", min_size=1, max_size=40), min_size=1, max_size=8), st.integers(2, 16))
+def test_windows_hold_every_token_once_each_after_one_bos(texts, context):
+    text, rebuilt = tokenize_corpus(LETTERS, ["\0" + texts[0], *texts[1:]], context=context), {}
+    for batch in text.batches(batch_tokens=20):
+        assert batch.ids.shape[1] <= context
+        assert not batch.ids[:, 0].any()
+        for window, document, ids, kept in zip(
+            batch.windows, batch.documents, batch.ids, batch.keep(), strict=True
+        ):
+            rebuilt[window] = document, "".join(map(chr, ids[kept]))
+    in_order = [rebuilt[window] for window in range(len(text))]
+    assert ["".join(part for owner, part in in_order if owner == n) for n in range(len(texts))] == texts
+
+
+def test_token_ids_are_checked_and_max_tokens_ends_an_endless_source():
+    assert tokenize_corpus(LETTERS, [[5, 6]]).window(0) == [5, 6]
+    assert tokenize_corpus(LETTERS, iter(lambda: "abc", None), max_tokens=10).lengths.tolist() == [4, 4, 2]
+    for ids, reason in (([1] * 17, "over the model's limit"), ([200], "outside"), ([-1], "outside")):
+        with pytest.raises(WorkbenchError, match=reason):
+            tokenize_corpus(LETTERS, [ids])

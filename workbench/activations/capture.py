@@ -1,0 +1,239 @@
+"""`cache`: capture activations into memory or a folder, resuming where an earlier run stopped."""
+
+import hashlib
+import itertools
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.activations import folder as folders
+from workbench.activations import report, shards
+from workbench.activations.identity import identify
+from workbench.activations.reading import Capture, one_token, pick_dtype
+from workbench.activations.room import LESS, check_disk, check_memory, size_text
+from workbench.activations.store import Store
+from workbench.errors import WorkbenchError, warn
+from workbench.inputs.corpus import read_corpus
+from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
+from workbench.models.anatomy import wide
+from workbench.models.hooks import Positions, has_hooks
+from workbench.models.model import Model
+from workbench.models.sites import AnyModel, SiteNames, resolve_sites
+from workbench.progress import progress
+from workbench.results.provenance import digest, provenance
+
+__all__ = ["Capture", "cache", "read_corpus"]
+
+# A shard ends at whichever comes first, which bounds both memory and the work that a crash loses.
+SHARD_BYTES = 64 * 2**20
+SHARD_TOKENS = 16_384
+_INDEX_BYTES = 40  # beside each row
+
+
+def cache(
+    model: AnyModel,
+    texts: Any = None,
+    sites: SiteNames = (),
+    *,
+    path: str | os.PathLike[str] | None = None,
+    positions: Positions = None,
+    skip: int = 1,
+    context: int | None = None,
+    bos: bool = True,
+    max_tokens: int | None = None,
+    dtype: str | torch.dtype | None = None,
+    batch_tokens: int = 1024,
+    tokenizer: Any = None,
+    overwrite: bool = False,
+) -> Store:
+    """Capture `sites` (names or patterns) on `texts`, which is anything that `read_corpus` takes.
+
+    Every token from position `skip` on gives a row; or only those at `positions`, where -1 is the last.
+    With `path` the rows go to disk, and the same call resumes or reuses them. `dtype` is their precision.
+
+    `model` may be any `torch.nn.Module`. Its sites are module paths, and it takes token ids, text with a
+    `tokenizer`, or a float tensor with one example a row.
+    """
+    found = resolve_sites(model, sites)
+    folder = None if path is None else folders.check_folder(path)
+    used = 0 if folder is None else folders.used_bytes(folder)
+
+    def check_room(size: int) -> None:
+        if folder is None:
+            check_memory(size, f"Pass path= to keep it on disk. {LESS}")
+        else:
+            check_disk(size - used, folder)
+
+    watch = None
+    if isinstance(model, Model) and positions is None and isinstance(skip, int):
+        values = sum(x.numel() for x in one_token(model, found).values())
+        watch = _watcher(values * pick_dtype(dtype or model.dtype).itemsize, skip, check_room)
+    reading = {
+        "context": context,
+        "bos": bos,
+        "max_tokens": max_tokens,
+        "tokenizer": tokenizer,
+        "watch": watch,
+    }
+    capture = plan(
+        model, texts, found, reading, skip=skip, positions=positions, dtype=dtype, batch_tokens=batch_tokens
+    )
+    manifest = _manifest(capture)
+    earlier = None if folder is None or overwrite else folders.earlier_manifest(folder, manifest)
+    row_bytes = capture.row_bytes + 4 * len(found) + _INDEX_BYTES
+    check_room(sum(manifest["rows"]) * row_bytes)
+    in_flight = min(capture.text.tokens, max(batch_tokens, int(capture.text.lengths.max())))
+    check_memory((in_flight + max(manifest["rows"])) * row_bytes, "Take fewer sites, or a shorter context.")
+    if folder is None:
+        store = Store(
+            manifest, [shard for _, shard in _shards(capture, manifest, range(len(manifest["rows"])))]
+        )
+    else:
+        store = _to_disk(capture, earlier or manifest, folder, fresh=earlier is None, overwrite=overwrite)
+    if len(store.report.outliers):
+        warn(store.report._lines()[-1])
+    return store
+
+
+def plan(model: AnyModel, texts: Any, sites: SiteNames, reading: dict[str, Any], **options: Any) -> Capture:
+    """A `Capture` of text, or of a float tensor's examples. `reading` has the options of `tokenize_corpus`."""
+    inputs = torch.as_tensor(texts) if isinstance(texts, np.ndarray) and texts.dtype.kind == "f" else texts
+    positions = options.get("positions")
+    if isinstance(inputs, torch.Tensor) and inputs.is_floating_point():
+        if isinstance(model, Model) or positions is not None or not inputs.ndim:
+            raise WorkbenchError(
+                "A float tensor is one example a row for a plain module, and has no positions. "
+                "A language model takes text or whole-number token ids."
+            )
+        inputs = inputs.detach()[: reading.get("max_tokens")]
+        text = TokenizedText(((row, [-1]) for row in range(len(inputs))), "the given tensor", None, {})
+        bits = inputs.cpu().contiguous().view(torch.uint8).numpy()
+        text.digest = digest([hashlib.sha256(bits.data).hexdigest(), inputs.shape, inputs.dtype])
+        return Capture(model, text, sites, **(options | {"skip": 0}), inputs=inputs)
+    text = tokenize_corpus(model, texts, **reading)
+    if positions is not None and reading.get("context") is None and (np.diff(text.documents) == 0).any():
+        raise WorkbenchError(
+            f"Some documents are over {text.options['context']} tokens and would be cut into windows. Pass "
+            "context= to lengthen the windows, or to confirm that positions count within each."
+        )
+    return Capture(model, text, sites, **options)
+
+
+def _watcher(row_bytes: int, skip: int, check_room: Callable[[int], None]) -> Callable[[int, int], None]:
+    """Stops the reading of a text as soon as its rows are known not to fit."""
+    checked = 0
+
+    def watch(tokens: int, windows: int) -> None:
+        nonlocal checked
+        if (size := (tokens - skip * windows) * row_bytes) > 1.1 * checked:
+            check_room(checked := size)
+
+    return watch
+
+
+def _manifest(capture: Capture) -> dict[str, Any]:
+    text, identity = capture.text, identify(capture.model)
+    options = {
+        "sites": list(capture.shapes),
+        "skip": None if capture.positions else capture.skip,
+        "positions": capture.positions,
+        "dtype": str(capture.dtype).removeprefix("torch."),
+    }
+    hooked, notes = has_hooks(capture.model), list(text.notes)
+    if hooked:
+        notes.append("Hooks or interventions were on the model, and their edits are in these activations.")
+    if empty := int((capture.counts == 0).sum()):
+        notes.append(f"{empty:,} of {len(text):,} windows were too short to give a row.")
+    settings = {
+        **options,
+        **identity,
+        "stored_dtype": options["dtype"],
+        "data": text.digest,
+        "hooked": hooked,
+    }
+    settings["bos_id"] = text.bos_id
+    windows, rows, tokens = [0], [0], 0
+    for length, count in zip(text.lengths.tolist(), capture.counts.tolist(), strict=True):
+        if (
+            rows[-1]
+            and count
+            and (tokens + length > SHARD_TOKENS or (rows[-1] + count) * capture.row_bytes > SHARD_BYTES)
+        ):
+            windows.append(0)
+            rows.append(0)
+            tokens = 0
+        windows[-1], rows[-1], tokens = windows[-1] + 1, rows[-1] + count, tokens + length
+    return {
+        "key": digest([settings, uuid.uuid4().hex if hooked else None]),
+        "settings": settings,
+        "provenance": provenance(
+            identity, data=text.digest, options={"text": text.name, **text.options, **options}
+        ),
+        "notes": notes,
+        "dtype": options["dtype"],
+        "shapes": {name: list(shape) for name, shape in capture.shapes.items()},
+        "windows": windows,
+        "rows": rows,
+    }
+
+
+def _shards(
+    capture: Capture, manifest: dict[str, Any], numbers: Sequence[int]
+) -> Iterator[tuple[int, shards.Shard]]:
+    starts = np.cumsum([0, *manifest["windows"]])
+    label = f"Caching {size_text(sum(manifest['rows']) * capture.row_bytes)}"
+    with progress(None, label, total=sum(manifest["rows"][n] for n in numbers), unit=" rows") as bar:
+        for number in numbers:
+            yield number, _shard(capture, np.arange(*starts[number : number + 2]), bar.update)
+
+
+def _shard(capture: Capture, windows: np.ndarray, advance: Callable[[int], Any]) -> shards.Shard:
+    values, shard = capture.run(windows, advance)
+    for name, rows in values.items():
+        shard[f"site/{name}"] = rows
+        shard[f"norm/{name}"] = torch.linalg.vector_norm(wide(rows).flatten(1), dim=1).float()
+    tokens = itertools.chain.from_iterable(map(capture.text.window, windows))
+    shard["window_tokens"] = torch.tensor(list(tokens), dtype=torch.int32)
+    shard["window_lengths"] = torch.from_numpy(capture.text.lengths[windows])
+    return shard
+
+
+def _to_disk(
+    capture: Capture, manifest: dict[str, Any], folder: Path, *, fresh: bool, overwrite: bool
+) -> Store:
+    todo = range(len(manifest["rows"])) if fresh else folders.missing_shards(folder, manifest)
+    store = Store(manifest, folder)
+    if kept := set(range(len(manifest["rows"]))).difference(todo):
+        _check_still_agrees(capture, store, sum(manifest["rows"][: min(kept)]))
+    if not todo and all((folder / name).exists() for name in report.FILES):
+        return store
+    with folders.locked(folder):
+        if fresh:
+            if not overwrite:  # another run may have begun here meanwhile
+                folders.earlier_manifest(folder, manifest)
+            folders.clear(folder)
+            shards.write_manifest(folder, manifest)
+        for number, shard in _shards(capture, manifest, todo):
+            shards.write_shard(folder, number, manifest["key"], shard)
+            del shard  # or it would stay in memory while the next one fills
+        store.report.write_into(folder)
+    return store
+
+
+def _check_still_agrees(capture: Capture, store: Store, row: int) -> None:
+    """Run one stored window again. A change in a model's code shows in none of its weights or settings."""
+    window = int(store.index([row])["window"].iloc[0])
+    dtypes = capture.dtype, getattr(torch, store.provenance["dtype"])
+    tolerance = 0.1 if min(dtype.itemsize for dtype in dtypes) < 4 else 2e-3
+    for site, now in capture.run([window])[0].items():
+        then = store.take(slice(row, row + len(now)), site)
+        if then.shape != now.shape or (wide(now) - then).norm() > tolerance * wide(then).norm():
+            raise WorkbenchError(
+                f"{store.path} holds a store with these weights and settings, but the model now gives other "
+                f"values at {site}. Has its code changed? {folders.REPLACE}"
+            )

@@ -1,0 +1,99 @@
+"""What a store holds, as a result that opens without the activations or torch."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from workbench.activations.room import size_text
+from workbench.result import Result
+from workbench.show.page import Block, Heading, Picture, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from workbench.activations.store import Store
+
+OUTLIER_FACTOR = 10
+FILES = ("arrays.safetensors", "report.html", "result.json")
+_QUANTILES = {"least": 0, "low": 0.05, "median": 0.5, "high": 0.95, "most": 1}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CacheReport(Result):
+    """`sites` has each site's row shape and norms; `outliers` has the rows with the most extreme norms."""
+
+    kind = "cache-report"
+    title = "Cached activations"
+    rows: int
+    size: int
+    sites: pd.DataFrame
+    outliers: pd.DataFrame
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.sites.copy()
+
+    def plot(self) -> "Figure":
+        from workbench.show.figures import BLUE, GREY, literal, subplots
+
+        shown = self.sites.iloc[:: math.ceil(len(self.sites) / 40)]
+        figure, axes = subplots(size=(7, 1 + 0.24 * len(shown)))
+        at = np.arange(len(shown))
+        axes.hlines(at, shown["norm_least"], shown["norm_most"], color=GREY, linewidth=1)
+        axes.hlines(at, shown["norm_low"], shown["norm_high"], color=BLUE, linewidth=5)
+        axes.plot(shown["norm_median"], at, "|", color="black", markersize=10)
+        if shown["norm_most"].max() > 10 * shown["norm_least"].min() > 0:
+            axes.set_xscale("log")
+        axes.set_yticks(at, [literal(name) for name in shown["site"]])
+        axes.set(xlabel="Norm of a row: range, middle 90% and median", ylim=(len(shown) - 0.4, -0.6))
+        return figure
+
+    def _lines(self) -> list[str]:
+        count = len(self.sites)
+        where = self.sites["site"].iloc[0] if count == 1 else f"{count} sites"
+        text = self.provenance["options"]["text"]
+        lines = [f"{self.rows:,} rows at {where}, from {text}: {size_text(self.size)}."]
+        if len(self.outliers):
+            worst = self.sites.loc[self.sites["outliers"].idxmax()]
+            lines.append(
+                f"{worst['outliers']:,} rows of {worst['site']} have over {OUTLIER_FACTOR} times the median "
+                "norm, and can dominate a mean or a variance. store.outliers() marks them."
+            )
+        return lines
+
+    def _blocks(self) -> list[Block]:
+        columns = ["site", "shape", "norm_median", "norm_most", "outliers"]
+        blocks: list[Block] = [Picture(self.plot()), Table(self.sites[columns], limit=200)]
+        return [*blocks, Heading("Outliers"), Table(self.outliers)] if len(self.outliers) else blocks
+
+    def write_into(self, folder: Path) -> None:
+        """Save beside the shards. The file that marks a result arrives last."""
+        scratch = self.save(folder / ".report.partial", overwrite=True)
+        for name in FILES:
+            (scratch / name).replace(folder / name)
+        scratch.rmdir()
+
+
+def describe(store: "Store") -> CacheReport:
+    sites, found = [], []
+    for site in store.sites:
+        norms, odd = store.norms(site), np.flatnonzero(store.outliers(site))
+        spread = {f"norm_{name}": float(np.quantile(norms, share)) for name, share in _QUANTILES.items()}
+        shape = " x ".join(map(str, store.shape(site)))
+        sites.append({"site": site, "shape": shape, **spread, "outliers": len(odd)})
+        for row in odd[np.argsort(-norms[odd], kind="stable")[:10]]:
+            found.append((site, int(row), float(norms[row] / spread["norm_median"])))
+    worst = sorted(found, key=lambda entry: -entry[2])[:20]
+    outliers = pd.DataFrame(worst, columns=["site", "row", "times_median"])
+    places = store.index([row for _, row, _ in worst]).reset_index(drop=True)
+    return CacheReport(
+        provenance=store.provenance,
+        notes=store.notes,
+        rows=len(store),
+        size=len(store) * sum(math.prod(store.shape(site)) for site in store.sites) * store.dtype.itemsize,
+        sites=pd.DataFrame(sites),
+        outliers=pd.concat([outliers, places], axis=1),
+    )

@@ -1,0 +1,179 @@
+"""Exact activation patching, one cell at a time.
+
+A positive effect supports the behaviour: it is how much the metric falls when the cell is corrupted or, with
+`mode="restore"`, how much it rises when the cell is restored in the corrupted run. Each patched run starts at
+the cell's layer and token, and reuses the keys and values before it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.activations.sweep_result import PatchingSweep
+from workbench.activations.walk import walk
+from workbench.errors import check_choice, check_count
+from workbench.models.checks import check_unedited
+from workbench.models.forward import Prefix, Span, pad, run_prefix
+from workbench.models.metrics import LABELS, Metric, MetricOption
+from workbench.models.model import Model
+from workbench.models.pairs import EncodedPairs, encode_pairs
+from workbench.models.sites import resolve_site
+from workbench.progress import progress
+from workbench.results.provenance import provenance
+
+_STREAM = "hook_resid_pre"
+POSITION_SITES = (_STREAM, "hook_resid_mid", "hook_resid_post", "hook_attn_out", "hook_mlp_out")
+HEAD_SITES = ("attn.hook_z", "attn.hook_q", "attn.hook_k", "attn.hook_v")
+BATCH_TOKENS = 1024
+
+Cell = tuple[list[int], int, int, Tensor]  # the pairs, layer, column and each pair's patched metric
+
+
+def sweep_positions(
+    model: Model,
+    pairs: Any,
+    *,
+    site: str = _STREAM,
+    mode: str = "corrupt",
+    metric: MetricOption = "logit-diff",
+    bos: bool = True,
+    unequal: str = "align",
+    seed: int = 0,
+) -> PatchingSweep:
+    """Patch `site` at each layer and position. Prompts are lined up at their ends, so -1 is the last token."""
+    check_choice("site", site, POSITION_SITES)
+    return _sweep(encode_pairs(model, pairs, bos=bos, unequal=unequal), site, mode, metric, seed)
+
+
+def sweep_heads(
+    model: Model,
+    pairs: Any,
+    *,
+    site: str = "attn.hook_z",
+    mode: str = "corrupt",
+    metric: MetricOption = "logit-diff",
+    bos: bool = True,
+    unequal: str = "align",
+    seed: int = 0,
+) -> PatchingSweep:
+    """Patch each head's output, or its queries, keys or values, at all positions at once."""
+    check_choice("site", site, HEAD_SITES)
+    return _sweep(encode_pairs(model, pairs, bos=bos, unequal=unequal), site, mode, metric, seed)
+
+
+@torch.no_grad()
+def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, seed: int) -> PatchingSweep:
+    check_choice("mode", mode, ("corrupt", "restore"))
+    check_count("seed", seed, 0)
+    model, metric, restore = encoded.model, Metric(encoded, option), mode == "restore"
+    resolve_site(model, f"blocks.0.{site}")
+    check_unedited(model, encoded.rows[0].clean)
+    anatomy, prompts = metric.anatomy, [pair.corrupted if restore else pair.clean for pair in encoded.rows]
+    longest, by_head = max(prompts, key=len), site in HEAD_SITES
+    heads = anatomy.kv_heads if site in ("attn.hook_k", "attn.hook_v") else anatomy.heads
+    # Before the first differing token the two runs are the same, so those cells stay exactly zero.
+    effects = torch.zeros(
+        len(prompts), anatomy.layers, heads if by_head else len(longest), device=model.device
+    )
+    ends = torch.zeros(len(prompts), 2, device=model.device)
+    order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+    size = max(1, BATCH_TOKENS // len(longest))
+    with progress(None, "Patching", total=len(prompts) * effects[0].numel(), unit=" cells") as bar:
+        for start in range(0, len(order), size):
+            runs = _Runs(metric, order[start : start + size], site, restore)
+            ends[runs.rows] = runs.ends.to(ends)
+            for rows, layer, column, patched in runs.heads(heads) if by_head else runs.positions():
+                change = patched.to(ends) - ends[rows, int(restore)]
+                effects[rows, layer, column] = change if restore else -change
+                bar.update(len(rows))
+            bar.update((start + len(runs.rows)) * effects[0].numel() - bar.n)
+    metric.require_finite(torch.cat([effects.flatten(1), ends], 1))
+    for row, prompt in enumerate([] if by_head else prompts):
+        effects[row, :, : -len(prompt)] = torch.nan
+    options = {**encoded.options, "site": site, "mode": mode, "metric": metric.name}
+    notes = list(encoded.notes)
+    if not by_head and len(set(map(len, prompts))) > 1:
+        notes.append("Prompts differ in length and are lined up at their ends, so a column may mix roles.")
+    return PatchingSweep(
+        provenance=provenance(model.identity, data=encoded.digest, options=options, seed=seed),
+        notes=tuple(notes),
+        axis="head" if by_head else "position",
+        metric=LABELS.get(metric.name, metric.name),
+        effects=effects.cpu().numpy(),
+        clean=ends[:, 0].cpu().numpy(),
+        corrupted=ends[:, 1].cpu().numpy(),
+        groups=np.asarray(encoded.groups),
+        tokens=() if by_head else tuple(model.token_text(longest)),
+    )
+
+
+class _Runs:
+    """Some pairs, each run once on the prompt that gets patched and once on the prompt that gives the patch."""
+
+    def __init__(self, metric: Metric, rows: list[int], site: str, restore: bool) -> None:
+        self.metric, self.rows, self.site, self.anatomy = metric, rows, site, metric.anatomy
+        pairs = [metric.pairs.rows[row] for row in rows]
+        # From here on, `clean` is whichever side gets patched.
+        self.pairs = [replace(p, clean=p.corrupted, corrupted=p.clean) if restore else p for p in pairs]
+        self.streams, own = self._record([pair.clean for pair in self.pairs], _STREAM)
+        self.donors, other = self._record([pair.corrupted for pair in self.pairs], site)
+        self.clean, corrupted = (other, own) if restore else (own, other)
+        self.ends = torch.stack([metric(end, rows, self.clean) for end in (self.clean, corrupted)], 1)
+        self.prefix = run_prefix(self.anatomy, [pair.clean for pair in self.pairs])
+
+    def positions(self) -> Iterator[Cell]:
+        differing = [len(pair.clean) - pair.shared for pair in self.pairs]
+        for back in range(1, max(differing) + 1):
+            members = [i for i, count in enumerate(differing) if count >= back]
+            run = self._patcher(members, [len(self.pairs[i].clean) - back for i in members])
+            for layer in range(self.anatomy.layers):
+                yield [self.rows[i] for i in members], layer, -back, run(layer, 1, 0)
+
+    def heads(self, count: int) -> Iterator[Cell]:
+        run = self._patcher(list(range(len(self.pairs))), [pair.shared for pair in self.pairs])
+        for layer in range(self.anatomy.layers):
+            for head in range(count):
+                yield self.rows, layer, head, run(layer, 2, head)
+
+    def _record(
+        self, prompts: Sequence[Sequence[int]], site: str
+    ) -> tuple[list[Tensor], Float[Tensor, "pair width"]]:
+        span, seen = Span.of(self.anatomy, prompts), []
+
+        def visit(layer: int, kind: str, x: Tensor) -> Tensor:
+            if kind == site:
+                seen.append(x)
+            return x
+
+        return seen, span.last(walk(span, visit))
+
+    def _patcher(self, members: list[int], starts: list[int]) -> Callable[[int, int, int], Tensor]:
+        """A function that reruns these pairs from `starts` on, with one slice of one layer's site patched."""
+        assert self.prefix is not None
+        device, pairs = self.clean.device, [self.pairs[i] for i in members]
+        who, seen = torch.tensor(members, device=device), max(starts)
+        prefix = Prefix(
+            [keys[who, :, :seen] for keys in self.prefix.keys],
+            [values[who, :, :seen] for values in self.prefix.values],
+            torch.tensor(starts, device=device),
+        )
+        span = Span.of(self.anatomy, [p.clean[at:] for p, at in zip(pairs, starts, strict=True)], prefix)
+        theirs, _ = pad([p.counterparts()[at:] for p, at in zip(pairs, starts, strict=True)], device)
+
+        def run(layer: int, axis: int, index: int) -> Tensor:
+            def visit(at: int, kind: str, x: Tensor) -> Tensor:
+                if (at, kind) != (layer, self.site):
+                    return x
+                return x.select_scatter(
+                    self.donors[at][who[:, None], theirs].select(axis, index), axis, index
+                )
+
+            stream = walk(span, visit, start=layer, stream=self.streams[layer][who[:, None], span.positions])
+            return self.metric(span.last(stream), [self.rows[i] for i in members], self.clean[who])
+
+        return run
