@@ -44,11 +44,14 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--documents", type=int, default=60)
     parser.add_argument("--sample-tokens", type=int, default=2560)
+    parser.add_argument("--model", action="append")
+    parser.add_argument("--drop-outliers", action="store_true")
     arguments = parser.parse_args()
     scan = wb.scan_gates(
-        MODELS,
+        arguments.model or MODELS,
         articles(arguments.wikitext, arguments.documents),
         against=excerpts(arguments.other, arguments.documents // 2),
+        drop_outliers=arguments.drop_outliers,
         sample_tokens=arguments.sample_tokens,
     )
     scan.save(arguments.out)

@@ -31,6 +31,10 @@ def test_scan_has_each_models_own_figures(scan):
     assert row.median_coupling == alone.to_frame().median_coupling[1]
     assert row.kl_over_control == edits.query("size == 0").kl_over_control.item()
     assert row.noise_over_control_low == edits.query("test == 'noise'").kl_over_control_low.item()
+    assert (
+        row.control_change
+        == alone.to_frame("edits").query("size == 0 and edit == 'random'").duty_change.item()
+    )
     assert row.twin_mean_duty == alone.to_frame("twin").mean_duty[1]
 
 

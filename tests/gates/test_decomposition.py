@@ -35,6 +35,11 @@ def test_parts_sum_to_the_mean_pre_activation_that_hooks_measure(family):
 
         unit = torch.nn.functional.normalize(seen["stream"].mean(0), dim=0)
         assert_allclose(result.direction(layer), unit, atol=1e-5)
+        assert_allclose(
+            summary.mean_fraction,
+            (seen["stream"] @ unit).mean() / seen["stream"].norm(dim=1).mean(),
+            atol=1e-5,
+        )
         removed = plain.read_all(hf, ROWS, layer, lambda x, m=unit: x - (x @ m)[:, None] * m)
         assert summary.mean_duty_removed == pytest.approx(plain.share(removed["pre"] > 0), abs=1e-6)
 

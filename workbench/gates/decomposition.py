@@ -82,7 +82,7 @@ class LayerGates:
         )
 
     def summary(self) -> dict[str, float]:
-        columns, size = self.bootstrap.columns, np.abs(self.coupling)
+        columns, mean, size = self.bootstrap.columns, self.survey.mean, np.abs(self.coupling)
         carried = self.coupling - self.norm_bias
         return {
             "layer": self.layer,
@@ -99,7 +99,8 @@ class LayerGates:
                 "carried_dominant", (np.abs(carried) > np.abs(self.norm_bias + self.bias)).mean(1), SHARE
             ),
             **columns("held_off", (self.resting < 0).mean(1), SHARE),
-            "mean_firing": self.survey.mean("firing", self.layer).mean(),
+            "mean_firing": mean("firing", self.layer).mean(),
+            "mean_fraction": np.linalg.norm(mean("stream", self.layer)) / mean("norm", self.layer)[0],
             **self._nulls(),
             "gates": len(self.bias),
         }

@@ -97,7 +97,7 @@ def scan_figure(models: Mapping[str, pd.DataFrame]) -> Figure:
     labels = {
         "median_carried": "median carried part",
         "held_off": "share of gates resting below zero",
-        "release": "change in duty on removal (dashed: control)",
+        "release": "change in duty on removal\n(dashed: control)",
     }
     for (name, layers), colour in zip(models.items(), cycle(PALETTE)):
         for axis, column in zip(axes, labels, strict=True):

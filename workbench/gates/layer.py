@@ -54,13 +54,16 @@ class LayerRun:
     def output(self) -> Stream:
         return self.stream + self.attention[0] + self.mlp
 
-    def counts(
-        self, kept: Float[Tensor, "batch position"]
-    ) -> tuple[Float[Tensor, "batch gate"], Float[Tensor, "batch gate"]]:
-        """At how many of each row's kept positions each gate is above zero, and at how many it fires."""
-        above = torch.empty_like(self.pre, dtype=kept.dtype)
-        duty = row_sums(kept, torch.gt(self.pre, 0, out=above))
-        return duty, row_sums(kept, torch.gt(self.activation, FIRING, out=above))
+    def duty(self, kept: Float[Tensor, "batch position"]) -> Float[Tensor, "batch gate"]:
+        """At how many of each row's kept positions each gate is above zero."""
+        return _count_above(self.pre, 0, kept)
+
+    def firing(self, kept: Float[Tensor, "batch position"]) -> Float[Tensor, "batch gate"]:
+        return _count_above(self.activation, FIRING, kept)
+
+
+def _count_above(values: Tensor, level: float, kept: Tensor) -> Tensor:
+    return row_sums(kept, torch.gt(values, level, out=torch.empty_like(values, dtype=kept.dtype)))
 
 
 def row_sums(

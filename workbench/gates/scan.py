@@ -23,7 +23,9 @@ _COLUMNS = {
     "spearman": ("Spearman with duty", "0.95"),
     "spearman_random_max": ("The same, best random direction", "at most 0.09"),
     "spearman_null": ("The same, tautology null", ""),
+    "mean_fraction": ("Norm of the mean over mean norm", ""),
     "duty_change": ("Removal: change in duty", "+0.24"),
+    "control_change": ("Its control: change in duty", ""),
     "firing_multiple": ("Removal: firing multiplied by", "about 9"),
     "firing_over_control": ("Removal: change in firing over control", "23 to 59"),
     "kl_over_control": ("Removal: KL over control", ""),
@@ -94,6 +96,8 @@ def _summary(name: str, result: Gates) -> dict[str, Any]:
     layer = edits["layer"].iloc[0]
     noise = edit_row(edits, layer, "noise").rename(lambda column: column.replace("kl_over", "noise_over"))
     cells = {**noise, **edit_row(edits, layer, "dose"), **layers.set_index("layer").loc[layer]}
+    control = edit_row(edits, layer, "dose", "random").filter(like="duty_change")
+    cells |= control.rename(lambda column: column.replace("duty", "control"))
     if "twin" in result.tables:
         cells |= result.tables["twin"].set_index("layer").loc[layer].add_prefix("twin_")
     columns = [column + end for column in _COLUMNS for end in ("", "_low", "_high")]

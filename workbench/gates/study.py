@@ -14,7 +14,7 @@ from workbench.gates.resampling import Bootstrap
 from workbench.gates.result import Gates
 from workbench.gates.shift import shift_summary
 from workbench.gates.survey import OUTLIER, Settings, Survey
-from workbench.gates.trials import removal_columns, run_edits
+from workbench.gates.trials import READOUTS, removal_columns, run_edits
 from workbench.gates.twin import random_twin
 from workbench.gates.verdicts import judge
 from workbench.gates.writers import writer_table
@@ -66,7 +66,9 @@ def study(
     tables = _decompose(_run(model, survey, "Gates"), second and _run(model, second, "Second corpus"))
     tables["writers"] = writer_table(survey, Bootstrap(len(survey.counts), DRAWS, settings.seed))
     if edit_layers:
-        edits = [run_edits(survey, layer, PANEL, held_out=True, kl=True).table() for layer in edit_layers]
+        edits = [
+            run_edits(survey, layer, PANEL, held_out=True, readouts=READOUTS).table() for layer in edit_layers
+        ]
         tables["edits"] = pd.concat(edits, ignore_index=True)
     if twin:
         tables |= _twin_tables(model, survey, edit_layers)
@@ -125,7 +127,8 @@ def _twin_tables(model: Model, survey: Survey, edit_layers: tuple[int, ...]) -> 
         twin, Survey(twin.anatomy, text, replace(survey.settings, sample_tokens=text.tokens)), "Twin"
     )
     doses = [
-        run_edits(twinned, layer, DOSE_RESPONSE, held_out=True, kl=False).table() for layer in edit_layers
+        run_edits(twinned, layer, DOSE_RESPONSE, held_out=True, readouts=["duty", "firing"]).table()
+        for layer in edit_layers
     ]
     return {
         "twin": _decompose(twinned, removal=False)["layers"],

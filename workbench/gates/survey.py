@@ -144,10 +144,10 @@ class Survey:
                 self._store("z", layer, row_sums(kept, run.attention[1].flatten(-2)), groups)
                 self._store("mlp", layer, row_sums(kept, run.mlp), groups)
             if layer in settings.layers:
-                duty, firing = run.counts(kept)
+                self._store("norm", layer, row_sums(kept, run.stream.norm(dim=-1, keepdim=True)))
                 self._store("normed", layer, row_sums(kept, run.normed), groups)
-                self._store("duty", layer, duty, groups)
-                self._store("firing", layer, firing)
+                self._store("duty", layer, run.duty(kept), groups)
+                self._store("firing", layer, run.firing(kept))
                 self._store("pre", layer, row_sums(kept, run.pre))
                 self._store("squares", layer, row_sums(kept, run.pre.to(kept.dtype).square()))
                 for row, passage in sampled:

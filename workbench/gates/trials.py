@@ -21,6 +21,7 @@ from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
 
 DRAWS = 1000
+READOUTS = ("duty", "firing", "kl")
 KL_POSITIONS = 16  # in each passage; unembedding all of them would cost more than the layers do
 
 
@@ -69,7 +70,7 @@ def removal_columns(survey: Survey | None, layer: int, mean_duty: float) -> dict
     if survey is None or not survey.sample:
         names = [name + end for name in ("release", "release_control") for end in ("", "_low", "_high")]
         return dict.fromkeys(["mean_duty_removed", *names], np.nan)
-    outcomes = run_edits(survey, layer, REMOVAL, held_out=False, kl=False)
+    outcomes = run_edits(survey, layer, REMOVAL, held_out=False, readouts=["duty"])
     release, control = outcomes.change("duty", 0), outcomes.change("duty", 1)
     return {
         "mean_duty_removed": float(np.clip(mean_duty + release[0], *SHARE)),
@@ -79,7 +80,9 @@ def removal_columns(survey: Survey | None, layer: int, mean_duty: float) -> dict
 
 
 @torch.no_grad()
-def run_edits(survey: Survey, layer: int, edits: Sequence[Edit], *, held_out: bool, kl: bool) -> Outcomes:
+def run_edits(
+    survey: Survey, layer: int, edits: Sequence[Edit], *, held_out: bool, readouts: Sequence[str]
+) -> Outcomes:
     documents = sorted({passage.document for passage in survey.sample if passage.kept.any()})
     sums = np.zeros((len(documents), len(edits) + 1, 3))
     counts = np.zeros(len(documents))
@@ -88,15 +91,20 @@ def run_edits(survey: Survey, layer: int, edits: Sequence[Edit], *, held_out: bo
     for chosen in progress(work, f"Edits at layer {layer}", unit="batch"):
         batch = [survey.sample[index] for index in chosen.windows]
         rows = [documents.index(passage.document) for passage in batch]
-        np.add.at(sums, rows, _run_batch(survey, layer, edits, batch, held_out, kl))
+        np.add.at(sums, rows, _run_batch(survey, layer, edits, batch, held_out, readouts))
         np.add.at(counts, rows, [float(passage.kept.sum()) for passage in batch])
     bootstrap = Bootstrap(len(documents), DRAWS, survey.settings.seed)
-    duty, firing, divergence = bootstrap.means(sums, counts).T
-    return Outcomes(layer, edits, bootstrap, duty, firing, divergence if kl else divergence * np.nan)
+    sums[..., [name not in readouts for name in READOUTS]] = np.nan
+    return Outcomes(layer, edits, bootstrap, *bootstrap.means(sums, counts).T)
 
 
 def _run_batch(
-    survey: Survey, layer: int, edits: Sequence[Edit], batch: list[Passage], held_out: bool, kl: bool
+    survey: Survey,
+    layer: int,
+    edits: Sequence[Edit],
+    batch: list[Passage],
+    held_out: bool,
+    readouts: Sequence[str],
 ) -> Float[np.ndarray, "batch edit 3"]:
     """Duty, firing and KL, summed over each passage's positions."""
     span = Span.of(survey.anatomy, [passage.tokens for passage in batch])
@@ -112,12 +120,14 @@ def _run_batch(
 
     sums = np.zeros((len(batch), len(edits) + 1, 3))
     sums[..., :2] = np.array([passage.clean[layer] for passage in batch])[:, None]
-    clean = logits(LayerRun(span, layer, stream)) if kl else None
+    clean = logits(LayerRun(span, layer, stream)) if "kl" in readouts else None
     for index, edit in enumerate(edits):
         if (edit.test, edit.size) == ("dose", 1):
             continue
         run = LayerRun(span, layer, torch.where(kept[..., None] > 0, edit.apply(stream, directions), stream))
-        sums[:, index, :2] = torch.stack(run.counts(kept), 1).mean(-1).cpu().numpy()
+        sums[:, index, 0] = run.duty(kept).mean(-1).cpu().numpy()
+        if "firing" in readouts:
+            sums[:, index, 1] = run.firing(kept).mean(-1).cpu().numpy()
         if clean is not None:
             sums[:, index, 2] = np.bincount(owners, kl_divergence(clean, logits(run)).cpu().numpy())
     # KL is read at a few positions, so scale it to weigh each passage by its length, as duty does.

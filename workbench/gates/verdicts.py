@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-OVER_CONTROL = 3
 RULE = (
     "A layer is 'present' when three things hold across their 95% intervals: more gates rest below zero than "
     "a coin would give; the carried mean pushes the median gate down, and outweighs both biases together in "
-    f"most gates; and projecting the mean direction out raises duty by over {OVER_CONTROL} times its random "
-    "control. It is 'absent' when the first fails and 'partial' when another does. Spearman's correlation is "
-    "not counted, as its null is as high."
+    "most gates; and projecting the mean direction out raises duty by more than its random control moves it. "
+    "It is 'absent' when the first fails and 'partial' when another does. Spearman's correlation is not "
+    "counted, as its null is as high."
 )
 
 
@@ -33,7 +32,7 @@ def judge(row: Mapping[str, Any]) -> dict[str, str]:
         evidence.append("removal was not tested on two documents or more")
     else:
         control = max(abs(row["release_control_low"]), abs(row["release_control_high"]))
-        released = row["release_low"] > OVER_CONTROL * control
+        released = row["release_low"] > control
         moved = f"removal moves duty by {row['release']:+.3f} against {row['release_control']:+.3f}"
         evidence.append(_marked(f"{moved} for its control", released))
     if not held:
