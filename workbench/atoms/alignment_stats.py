@@ -1,0 +1,165 @@
+"""Correlations of atoms with one concept: over all atoms, under the null, and on held-out rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.sparse
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from workbench.atoms.alignment_nulls import Layout, ends, resample
+from workbench.atoms.controls import Basis
+from workbench.errors import WorkbenchError
+
+MAX_ACTIVE = 200_000_000  # non-zero activations
+_AT_ONCE = 1 << 22  # numbers in a dense temporary
+_RANDOM_PAIRS = 99
+
+Column = Float[np.ndarray, " rows"]
+Mask = Bool[np.ndarray, " rows"]
+
+
+class Codes:
+    """Every atom's activation on every row, held sparse so that a wide dictionary fits in memory."""
+
+    def __init__(self, basis: Basis, h: Float[Tensor, "rows width"]) -> None:
+        parts, active = [], 0
+        with torch.no_grad():
+            for rows in h.split(max(1, _AT_ONCE // len(basis.directions))):
+                parts.append(scipy.sparse.csr_array(basis.encode(rows).float().cpu().numpy()))
+                active += parts[-1].nnz
+                if active * len(h) / (len(parts) * len(h[: parts[0].shape[0]])) > MAX_ACTIVE:
+                    raise WorkbenchError(
+                        f"{len(h):,} rows give over {MAX_ACTIVE:,} non-zero activations. Give less input."
+                    )
+        self.values = scipy.sparse.vstack(parts).T.tocsr().astype(np.float64)  # [atoms, rows]
+        if not np.isfinite(self.values.data).all():
+            raise WorkbenchError(
+                "Some activations are NaN or infinite. Check the inputs and the model's dtype."
+            )
+        self._squares = self.values.power(2)
+
+    def of(self, atoms: Sequence[int] | np.ndarray) -> Float[np.ndarray, "atoms rows"]:
+        return self.values[np.asarray(atoms)].toarray()
+
+    def activity(self) -> Float[np.ndarray, " atoms"]:
+        """Each atom's mean absolute activation."""
+        return abs(self.values).mean(axis=1)
+
+    def correlations(
+        self, concepts: Float[np.ndarray, "*concepts rows"], on: Mask | None = None
+    ) -> Float[np.ndarray, "*concepts atoms"]:
+        """Pearson's r over the rows `on`; 0 where the atom or the concept is constant there."""
+        weights = np.ones(concepts.shape[-1]) if on is None else on.astype(float)
+        sums, squares = self.values @ weights, self._squares @ weights
+        spread = squares - sums**2 / weights.sum()
+        centred = (concepts - (concepts @ weights)[..., None] / weights.sum()) * weights
+        size = np.einsum("...r,...r->...", centred, centred)
+        size = np.where(size > 1e-20 * weights.sum(), size, np.inf)
+        scale = np.sqrt(size[..., None] * np.where(spread > 1e-11 * squares, spread, np.inf))
+        return np.clip((self.values @ centred.T).T / scale, -1, 1)
+
+
+def standardized(concept: Column) -> Column:
+    scaled = concept / np.abs(concept).max()
+    return (scaled - scaled.mean()) / scaled.std()
+
+
+def null_maxima(
+    codes: Codes, concept: Column, layout: Layout, permutations: int, seed: int
+) -> tuple[Float[np.ndarray, " permutations"], float]:
+    """The largest |r| of any atom with each permuted concept, and the share of these left unchanged."""
+    rng = np.random.default_rng(seed)
+    maxima, unchanged = [], 0
+    batch = max(1, min(32, _AT_ONCE // len(concept)))
+    for start in range(0, permutations, batch):
+        moved = concept[np.stack([layout.permutation(rng) for _ in range(min(batch, permutations - start))])]
+        maxima.append(np.abs(codes.correlations(moved)).max(1))
+        unchanged += int((moved == concept).all(1).sum())
+    return np.concatenate(maxima), unchanged / permutations
+
+
+class HeldOut:
+    """Fits of one concept that are made on half of the units and judged on the other half."""
+
+    def __init__(self, codes: Codes, name: str, concept: Column, layout: Layout, seed: int) -> None:
+        self.codes, self.concept = codes, concept
+        self.held = layout.held_out(concept, seed)
+        if any(len(np.unique(concept[side])) < 2 for side in (self.held, ~self.held)):
+            raise WorkbenchError(
+                f"The concept {name!r} varies in too few places to choose an atom on one half of the input "
+                "and judge it on the other. Give more input in which it varies."
+            )
+        self.selection = codes.correlations(concept, ~self.held)
+        self.ranking = np.argsort(-np.abs(self.selection), kind="stable")[: np.count_nonzero(self.selection)]
+        if not len(self.ranking):
+            raise WorkbenchError(
+                "No atom varies on these inputs. Check that the dictionary is for this site."
+            )
+        self._units: Int[np.ndarray, " held"] = np.unique(layout.units[self.held], return_inverse=True)[1]
+        self._rng = np.random.default_rng(seed)
+        self._counts = resample(self._units.max() + 1, self._rng)
+
+    def correlation(self, atom: int) -> tuple[float, float, float]:
+        """Pearson's r on the held-out rows, and its interval. An atom that is constant there scores 0."""
+        z, c = self.codes.of([atom])[0, self.held], self.concept[self.held]
+        z = z - z.mean()
+        mean_z, mean_c, zz, cc, zc = self._means(z, c, z * z, c * c, z * c)
+        spread = (zz - mean_z**2) * (cc - mean_c**2)
+        r = (zc - mean_z * mean_c) / np.sqrt(np.where(spread > 1e-12 * zz[0] * cc[0], spread, np.inf))
+        return (float(r[0].clip(-1, 1)), *ends(r[1:].clip(-1, 1)))
+
+    def pair(self) -> dict[str, float] | None:
+        """The bilateral pair beside its controls; None unless atoms of both signs exist."""
+        positive, negative = int(self.selection.argmax()), int(self.selection.argmin())
+        if not self.selection[positive] > 0 > self.selection[negative]:
+            return None
+        best, c = self.ranking[0], self.concept[self.held]
+        one, two = self._squared_errors([best, negative if best == positive else positive])
+        mean, square, error_one, error_two = self._means(c, c * c, one, two)
+        variance = np.where(square - mean**2 > 1e-12, square - mean**2, np.nan)
+        gain = (error_one - error_two) / variance
+        low, high = ends(gain[1:])
+
+        others = np.setdiff1d(self.ranking, [positive, negative])
+        partners = self._rng.permutation(others)[:_RANDOM_PAIRS]
+        beside = np.array([self._r_squared([best, partner]) for partner in partners]).reshape(-1, 2)
+        pairs = [np.sort(self._rng.choice(len(self.ranking), 2, replace=False)) for _ in partners]
+        random = np.array([self._r_squared(self.ranking[pair]) for pair in pairs]).reshape(-1, 2)
+        partner_gains, random_gains = beside[:, 1] - beside[:, 0], random[:, 1] - random[:, 0]
+        return {
+            "positive": positive,
+            "negative": negative,
+            "r2_best": 1 - error_one[0] / variance[0],
+            "r2_pair": 1 - error_two[0] / variance[0],
+            "gain": gain[0],
+            "low": low,
+            "high": high,
+            # Medians: a fit to an atom that hardly fires can be arbitrarily bad on held-out rows.
+            "r2_random": np.median(random[:, 1]) if len(others) else np.nan,
+            "random_gain": np.median(random_gains) if len(others) else np.nan,
+            "partner_gain": np.median(partner_gains) if len(others) else np.nan,
+            "p": (1 + np.sum(partner_gains >= gain[0] - 1e-12)) / (1 + len(partners)),
+        }
+
+    def _squared_errors(self, pair: Sequence[int] | np.ndarray) -> Float[np.ndarray, "2 held"]:
+        """On held-out rows: of the least-squares fit from the first atom, and of the fit from both."""
+        z = self.codes.of(pair)
+        chosen, c = z.compress(~self.held, axis=1), self.concept[~self.held]
+        mean = chosen.mean(1, keepdims=True)
+        chosen -= mean
+        gram, moment = chosen @ chosen.T, chosen @ c
+        slopes = np.array([[moment[0] / gram[0, 0], 0], np.linalg.lstsq(gram, moment, rcond=1e-10)[0]])
+        return (slopes @ (z.compress(self.held, axis=1) - mean) + c.mean() - self.concept[self.held]) ** 2
+
+    def _r_squared(self, pair: Sequence[int] | np.ndarray) -> Float[np.ndarray, " 2"]:
+        return 1 - self._squared_errors(pair).mean(1) / self.concept[self.held].var()
+
+    def _means(self, *columns: np.ndarray) -> Float[np.ndarray, "columns samples"]:
+        """Means of held-out columns: first as they are, then in each bootstrap sample."""
+        sizes = np.bincount(self._units)
+        counts = np.vstack([np.ones(len(sizes)), self._counts])
+        return (
+            np.array([np.bincount(self._units, column) for column in columns]) @ counts.T / (counts @ sizes)
+        )
