@@ -1,0 +1,144 @@
+"""Trained PINNs, their error against an independent solution, and a cache keyed by their settings."""
+
+import hashlib
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from workbench.errors import WorkbenchError, check_choice, check_count, warn
+from workbench.pinn.families import family_named
+from workbench.pinn.fields import Grid, grid_of
+from workbench.pinn.fitting import OPTIMIZERS, fit
+from workbench.pinn.network import Network
+from workbench.results.files import atomic_file
+
+FORMAT = 1  # raise it with any change to the network or its training: cached weights are then not reused
+TOLERANCE = 0.02
+_MOST = {"width": 1024, "depth": 32, "seed": 2**32 - 1}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides a PINN's weights."""
+
+    family: str
+    seed: int
+    width: int
+    depth: int
+    optimizer: str
+    steps: int
+
+    def file_name(self) -> str:
+        digest = hashlib.sha256(json.dumps([FORMAT, asdict(self)], sort_keys=True).encode()).hexdigest()
+        return f"{self.family}-seed{self.seed}-{digest[:12]}.safetensors"
+
+
+@dataclass(frozen=True)
+class Pinn:
+    """A trained network. `error` is its relative L2 error on `grid`; `seconds` is the CPU time it took."""
+
+    network: Network
+    settings: Settings
+    grid: Grid
+    error: float
+    seconds: float
+
+    @property
+    def converged(self) -> bool:
+        return self.error <= TOLERANCE
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else "NOT CONVERGED"
+        return f"Pinn({self.settings.family}, seed {self.settings.seed}, error {self.error:.1e}, {state})"
+
+
+@torch.inference_mode(False)
+def train_pinn(
+    family: str,
+    *,
+    seed: int = 0,
+    width: int = 48,
+    depth: int = 4,
+    optimizer: str = "soap",
+    steps: int | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+) -> Pinn:
+    """Train a tanh PINN on a PDE family and measure it against the family's independent solution.
+
+    Warns if its relative L2 error is above 2%. With a `cache` folder, equal settings are trained only once.
+    """
+    problem = family_named(family)
+    steps = problem.steps if steps is None else steps
+    check_choice("optimizer", optimizer, OPTIMIZERS)
+    check_count("steps", steps, 2)
+    for option, value in {"seed": seed, "width": width, "depth": depth}.items():
+        check_count(option, value, 0 if option == "seed" else 1)
+        if value > _MOST[option]:
+            raise WorkbenchError(f"{option} must be at most {_MOST[option]}, not {value}.")
+    settings = Settings(family, int(seed), int(width), int(depth), optimizer, int(steps))
+    network = Network(problem, width=settings.width, depth=settings.depth, seed=settings.seed).to(device)
+
+    path = None if cache is None else _folder(cache) / settings.file_name()
+    if path is not None and path.exists():
+        seconds = _read(path, network, settings)
+    else:
+        start = time.process_time()
+        with torch.enable_grad():
+            fit(network, optimizer=optimizer, steps=settings.steps, seed=settings.seed)
+        seconds = time.process_time() - start
+        if path is not None:
+            _write(path, network, settings, seconds)
+
+    network.requires_grad_(False).eval()
+    grid = grid_of(family)
+    miss = network(grid.points.to(network.readout.weight)).to(grid.solution) - grid.solution
+    pinn = Pinn(network, settings, grid, float(miss.norm() / grid.solution.norm()), seconds)
+    if not pinn.converged:
+        warn(
+            f"The {family} PINN of seed {seed} did not converge: its relative L2 error is {pinn.error:.1%}, "
+            f"above {TOLERANCE:.0%}. Its atoms describe the network, not the physics. Try more steps or "
+            "another seed."
+        )
+    return pinn
+
+
+def _folder(cache: str | os.PathLike[str]) -> Path:
+    folder = Path(cache).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot use {folder} as a cache ({error.strerror}). Name a folder.") from error
+    return folder
+
+
+def _write(path: Path, network: Network, settings: Settings, seconds: float) -> None:
+    about = json.dumps({"format": FORMAT, "settings": asdict(settings), "seconds": seconds})
+    try:
+        with atomic_file(path, overwrite=True) as draft:
+            draft.write_bytes(save(network.state_dict(), metadata={"pinn": about}))
+    except WorkbenchError as error:
+        warn(f"The PINN was trained, but not cached. {error}")
+
+
+def _read(path: Path, network: Network, settings: Settings) -> float:
+    """Load cached weights into `network`, and return the seconds that they took to train."""
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads(file.metadata()["pinn"])
+            if about["format"] != FORMAT or about["settings"] != asdict(settings):
+                raise ValueError("it was made with other settings")
+            network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+        if not all(weight.isfinite().all() for weight in network.parameters()):
+            raise ValueError("its weights are not finite")
+        return float(about["seconds"])
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise WorkbenchError(
+            f"Cannot read the cached PINN {path} ({error}). Delete it to train again."
+        ) from error
