@@ -122,6 +122,7 @@ def test_a_bad_file_is_refused_with_the_place(tmp_path, monkeypatch, name, conte
 
 def test_a_mistyped_path_is_not_read_as_text(tmp_path):
     (tmp_path / "wiki.txt").write_text("a")
+    assert documents([str(tmp_path / "wiki.txt")] * 2) == ["a", "a"]
     with pytest.raises(WorkbenchError, match=r"Did you mean 'wiki\.txt'"):
         read_corpus(str(tmp_path / "wikki.txt"))
     with pytest.raises(WorkbenchError, match="hf:owner/name"):

@@ -111,6 +111,14 @@ def test_an_error_removes_our_hooks_and_leaves_the_users():
     assert not has_hooks(model)
 
 
+def test_hooks_added_through_the_bridge_count_and_the_bridges_own_do_not():
+    model = tiny.fresh_model("opt")
+    with model.bridge.hooks(fwd_hooks=[(RESID, lambda x, hook: x)]):
+        assert has_hooks(model)
+    model.bridge.run_with_cache(IDS)
+    assert not has_hooks(model)
+
+
 def test_an_edit_that_reaches_no_position_warns():
     with pytest.warns(wb.WorkbenchWarning, match="changed nothing"):  # noqa: SIM117
         with edit_site(tiny.model(), RESID, bend, positions=40):

@@ -101,7 +101,7 @@ def cache(
 
 
 def plan(model: AnyModel, texts: Any, sites: SiteNames, reading: dict[str, Any], **options: Any) -> Capture:
-    """A `Capture` of text, or of a float tensor's examples. `reading` has the options of `tokenize_corpus`."""
+    """A `Capture` of text, or of a float tensor's examples. `reading` goes to `tokenize_corpus`."""
     inputs = torch.as_tensor(texts) if isinstance(texts, np.ndarray) and texts.dtype.kind == "f" else texts
     positions = options.get("positions")
     if isinstance(inputs, torch.Tensor) and inputs.is_floating_point():
@@ -114,7 +114,8 @@ def plan(model: AnyModel, texts: Any, sites: SiteNames, reading: dict[str, Any],
         text = TokenizedText(((row, [-1]) for row in range(len(inputs))), "the given tensor", None, {})
         bits = inputs.cpu().contiguous().view(torch.uint8).numpy()
         text.digest = digest([hashlib.sha256(bits.data).hexdigest(), inputs.shape, inputs.dtype])
-        return Capture(model, text, sites, **(options | {"skip": 0}), inputs=inputs)
+        options["skip"] = 0
+        return Capture(model, text, sites, **options, inputs=inputs)
     text = tokenize_corpus(model, texts, **reading)
     if positions is not None and reading.get("context") is None and (np.diff(text.documents) == 0).any():
         raise WorkbenchError(

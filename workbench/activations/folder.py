@@ -25,7 +25,7 @@ _MEANINGS = {
 
 
 def check_folder(path: str | os.PathLike[str]) -> Path:
-    """Refuse a place that is neither a store nor empty. A run killed at its very start leaves hidden files."""
+    """Refuse a place that is neither a store nor empty. A run killed at once leaves only hidden files."""
     folder = Path(path).expanduser().resolve()
     if folder.is_dir() and (
         (folder / shards.MANIFEST).is_file() or all(entry.name.startswith(".") for entry in folder.iterdir())
@@ -55,7 +55,7 @@ def locked(folder: Path) -> Iterator[None]:
         ) from None
     except OSError as error:
         raise WorkbenchError(
-            f"Could not write to {folder}: {error.strerror or error}. Once that is mended, the same call resumes."
+            f"Could not write to {folder}: {error.strerror or error}. Mend that, and the same call resumes."
         ) from error
 
 
@@ -67,8 +67,8 @@ def earlier_manifest(folder: Path, wanted: dict[str, Any]) -> dict[str, Any] | N
     old, new = found["settings"], wanted["settings"]
     if old["hooked"] or new["hooked"]:
         raise WorkbenchError(
-            f"{folder} holds a store, and it or this run has hooks on the model, so we cannot tell whether the "
-            f"two agree. Read it with wb.open_store. {REPLACE}"
+            f"{folder} holds a store, and it or this run has hooks on the model, so the two may "
+            f"differ. Read it with wb.open_store. {REPLACE}"
         )
     changes = [
         _MEANINGS.get(name) or f"{name} ({old.get(name)!r}, now {value!r})"

@@ -137,9 +137,9 @@ def patch(
 ) -> Intervention:
     """Give the sites the values that they take on `source`, in a run with no intervention.
 
-    `source` is one prompt or one for each row, as text or ids; for a plain module, its input. A dict gives each
-    site's [batch, position, ...] values directly. Position p takes the source's position p, and a negative one
-    counts from the end of each. Without `positions`, prompt and source must be equally long.
+    `source` is one prompt or one for each row, as text or ids; for a plain module, its input. A dict
+    gives each site's [batch, position, ...] values directly. Position p takes the source's position p, and a
+    negative one counts from the end of each. Without `positions`, prompt and source must be equally long.
     """
     found, wanted, lengths = resolve_sites(model, sites), as_positions(positions), None
     if isinstance(source, Mapping):
@@ -236,8 +236,8 @@ def _transplant(
     prompts = prompts.to(at.device)[:, None]
     if wanted is None and (ends != prompts).any():
         raise WorkbenchError(
-            f"The prompt has {prompts.flatten().tolist()} tokens and the source {ends.flatten().tolist()}, BOS "
-            "included. Make them equally long, or say which positions to patch; negative ones count from the end."
+            f"The prompt has {prompts.flatten().tolist()} tokens and the source {ends.flatten().tolist()}. "
+            "Make them equally long, or say which positions to patch; negative ones count from the end."
         )
     if wanted is not None:
         if max(wanted[-1] + 1, -wanted[0]) > ends.min():

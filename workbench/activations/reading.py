@@ -102,7 +102,8 @@ class Capture:
     def _probe(self) -> dict[str, Tensor]:
         if isinstance(self.model, Model):
             return one_token(self.model, self.sites)
-        batch, calls = self.text.batch([int(self.text.lengths.argmax())]), []
+        batch = self.text.batch([int(self.text.lengths.argmax())])
+        calls: list[str] = []
         with _evaluating(self.model):
             with ExitStack() as stack, torch.no_grad():
                 for site in self.sites:

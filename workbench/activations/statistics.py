@@ -16,7 +16,7 @@ _PIECE = 1 << 20  # values widened to float64 at a time
 
 @dataclass(frozen=True)
 class Statistics:
-    """For each unit of a site. `variance` is about the mean, divided by `count`; the top comes largest first."""
+    """For each unit of a site. `variance` is divided by `count`, and the top comes largest first."""
 
     count: int
     mean: Float[Tensor, "*unit"]
@@ -26,7 +26,7 @@ class Statistics:
 
 
 def summarise(chunks: Iterable[tuple[np.ndarray, Tensor]], top: int = 0) -> Statistics:
-    """One pass over (row numbers, rows), merging centred sums in float64 so that a large mean costs nothing."""
+    """One pass over (row numbers, rows), merging centred sums in float64 so that a large mean is safe."""
     check_count("top", top, 0)
     count, mean, squares = 0, torch.zeros(()), torch.zeros(())
     values, rows = torch.zeros(0), torch.zeros(0, dtype=torch.long)

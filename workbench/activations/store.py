@@ -143,7 +143,7 @@ class Store:
     def top_examples(
         self, unit: int | Tensor, site: str | None = None, *, count: int = 10, model: "Model | None" = None
     ) -> pd.DataFrame:
-        """The rows with most of a unit, or the largest dot product with a direction. `model` adds the text."""
+        """The rows with the largest value of a unit, or along a direction. `model` adds the text."""
         check_count("count", count)
         width, direction = math.prod(self.shape(site)), torch.as_tensor(unit).detach().cpu()
         if direction.ndim == 0 and not direction.is_floating_point() and 0 <= direction < width:

@@ -89,7 +89,8 @@ class PatchingSweep(Result):
         layer, column = np.unravel_index(np.abs(effects[choosing].mean(0)).argmax(), effects.shape[1:])
         held_out = self.effects[~choosing, layer]
         present = ~np.isnan(held_out[:, column])
-        cell = f"The strongest cell on half of the pairs is layer {layer}, {self.axis} {self._columns()[column]}."
+        label = f"layer {layer}, {self.axis} {self._columns()[column]}"
+        cell = f"The strongest cell on half of the pairs is {label}."
         if not present.any():
             return f"{cell} No prompt of the other half is that long."
         held_out, groups = held_out[present], groups[present]

@@ -45,7 +45,7 @@ def sweep_positions(
     unequal: str = "align",
     seed: int = 0,
 ) -> PatchingSweep:
-    """Patch `site` at each layer and position. Prompts are lined up at their ends, so -1 is the last token."""
+    """Patch `site` at each layer and position. Prompts line up at their ends, so -1 is the last token."""
     check_choice("site", site, POSITION_SITES)
     return _sweep(encode_pairs(model, pairs, bos=bos, unequal=unequal), site, mode, metric, seed)
 
@@ -113,7 +113,7 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
 
 
 class _Runs:
-    """Some pairs, each run once on the prompt that gets patched and once on the prompt that gives the patch."""
+    """Some pairs, run once on the prompts that get patched and once on those that give the patch."""
 
     def __init__(self, metric: Metric, rows: list[int], site: str, restore: bool) -> None:
         self.metric, self.rows, self.site, self.anatomy = metric, rows, site, metric.anatomy

@@ -77,13 +77,20 @@ def read_corpus(
         return Corpus("the built-in model-written text", cells, [BUILTIN_NOTE])
     if isinstance(source, os.PathLike) or (isinstance(source, str) and _names_a_path(source)):
         return _from_paths([Path(source)], column, unit)
-    if isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
+    if isinstance(source, list | tuple) and source and all(map(_is_listed_path, source)):
         return _from_paths([Path(item) for item in source], column, unit)
     return _from_memory(source, column)
 
 
 def _is_id(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_listed_path(item: Any) -> bool:
+    """In a list, a string is a text unless it names a file that exists, as `glob` returns them."""
+    if isinstance(item, str):
+        return len(item) < 1000 and suffix_of(item) in SUFFIXES and os.path.isfile(item)
+    return isinstance(item, os.PathLike)
 
 
 def _names_a_path(text: str) -> bool:

@@ -186,7 +186,7 @@ class _Cutter:
             ids, lead, size = document, [], self.context or len(document)
             if self.limit and size > self.limit:
                 raise WorkbenchError(
-                    f"{place} has {size} tokens, over the model's limit of {self.limit}. Pass context= to cut it."
+                    f"{place} has {size} tokens, over the model's limit of {self.limit}. Pass context=."
                 )
         if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise WorkbenchError(

@@ -28,7 +28,12 @@ from workbench.models.sites import (
 Hook = Callable[[Tensor], Tensor | None]
 Positions = int | Sequence[int] | None
 
-_PLUMBING = ("transformers.", "accelerate.", "transformer_lens.model_bridge.generalized_components.")
+_PLUMBING = (
+    "transformers.",
+    "accelerate.",
+    "transformer_lens.model_bridge.generalized_components.",
+    "transformer_lens.model_bridge.component_setup",
+)
 _suspended: ContextVar[bool] = ContextVar("suspended", default=False)
 
 
@@ -92,9 +97,7 @@ def edit_site(
             stack.enter_context(hooked(model, site, partial(apply, site)))
         yield
     if tracker.calls and not tracker.touched:
-        warn(
-            f"The intervention at {found[0].name} changed nothing: no input reached that site and those positions."
-        )
+        warn(f"The intervention at {found[0].name} changed nothing: no input reached those positions.")
 
 
 @contextmanager
@@ -129,11 +132,13 @@ def read_sites(model: AnyModel, inputs: Any, sites: SiteNames, **options: Any) -
 
 def has_hooks(model: AnyModel) -> bool:
     """Whether a hook could be changing the model. The libraries' own plumbing does not count."""
-    return any(
-        not (getattr(hook, "__module__", None) or "").startswith(_PLUMBING)
-        for module in root_of(model).modules()
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
+    for module in root_of(model).modules():
+        # transformer-lens wraps each function that it adds, its own and the user's alike.
+        wrapped = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
+        for key, hook in (module._forward_hooks | module._forward_pre_hooks).items():
+            if not (getattr(wrapped.get(key, hook), "__module__", None) or "").startswith(_PLUMBING):
+                return True
+    return False
 
 
 def as_positions(positions: Any, option: str = "positions") -> list[int] | None:

@@ -69,7 +69,7 @@ def site_names(model: AnyModel) -> list[str]:
 
 
 def resolve_sites(model: AnyModel, names: SiteNames) -> list[Site]:
-    """The sites that names or patterns such as `blocks.*.hook_mlp_out` mean, each once, in the order asked."""
+    """The sites that names or patterns such as `blocks.*.hook_mlp_out` mean, each once and in order."""
     asked: list[Any] = list(names) if isinstance(names, list | tuple) else [names]
     if asked and all(isinstance(name, Site) for name in asked):
         return asked
