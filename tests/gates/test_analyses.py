@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -113,6 +114,13 @@ def test_scan_refuses_before_any_model_runs(tmp_path, monkeypatch):
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):
             wb.scan_gates(models, texts)
+
+
+def test_a_sample_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20_000))
+    with pytest.raises(wb.WorkbenchError, match="Lower sample_tokens"):
+        wb.decompose_gates(tiny.model("gpt2"), ROWS, skip=SKIP)
+    assert wb.decompose_gates(tiny.model("gpt2"), ROWS, skip=SKIP, sample_tokens=60).sampled_documents >= 2
 
 
 def test_an_active_hook_and_a_nan_are_refused():

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+import psutil
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -112,6 +113,12 @@ class Survey:
         # However small the budget, an interval needs a second document.
         second = np.argmax(self._document[order] != self._document[order[0]])
         chosen = {*order[lengths[order].cumsum() <= budget], order[0], order[second]}
+        size = 4 * int(lengths[list(chosen)].sum()) * self.anatomy.width * len(self.settings.layers)
+        if size > (free := psutil.virtual_memory().available):
+            raise WorkbenchError(
+                f"The sample's residual streams need {size / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "
+                "is free. Lower sample_tokens (--sample-tokens), or choose fewer layers."
+            )
         return [
             Passage(int(window), int(self._document[window]), self.text.window(window)[: lengths[window]])
             for window in sorted(chosen)

@@ -16,6 +16,6 @@ def random_twin(model: Model, seed: int) -> Model:
     config = copy.deepcopy(model.config)
     config.name_or_path = ""  # or its tokenizer would be fetched
     with torch.random.fork_rng(devices=[]), quiet_transformers():
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))
         module = AutoModelForCausalLM.from_config(config, dtype=model.dtype, attn_implementation="eager")
     return load_model(module, device=model.device, dtype=model.dtype)
