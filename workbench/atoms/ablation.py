@@ -1,0 +1,190 @@
+"""Ablate atoms for real, beside matched random atoms and the strongest PCA and ICA directions."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.atoms.ablation_result import AtomAblation
+from workbench.atoms.controls import Components, ica, pca
+from workbench.atoms.edits import check_number
+from workbench.atoms.placement import as_atoms, place, tensor_digest
+from workbench.atoms.ranking import attribution
+from workbench.atoms.runs import Readout
+from workbench.atoms.tasks import PairsTask, Task, Values, open_task
+from workbench.atoms.trials import Matcher, Trials, rivals
+from workbench.errors import WorkbenchError, check_count, warn
+from workbench.models.hooks import Positions
+from workbench.models.metrics import MetricOption
+from workbench.models.sites import AnyModel
+from workbench.progress import progress
+from workbench.results.intervals import mean_interval
+
+MAX_ATOMS = 256
+_COMPONENTS, _FITTING_ROWS = 64, 16_384
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def ablate_atoms(
+    model: AnyModel,
+    dictionary: Any,
+    pairs: Any,
+    *,
+    atoms: int | Sequence[int],
+    chosen_on: Any = None,
+    metric: MetricOption = "logit-diff",
+    ablation: str = "zero",
+    alpha: float = 1.0,
+    positions: Positions = None,
+    controls: int = 10,
+    background: Float[Tensor, "rows width"] | None = None,
+    site: str | None = None,
+    readout: Readout = None,
+    bos: bool = True,
+    unequal: str = "align",
+    seed: int = 0,
+) -> AtomAblation:
+    """Measure how far the metric falls under h - alpha z_k d_k, for each atom and for all of them together.
+
+    Each is set beside `controls` random atoms that are as active on these pairs, and beside the PCA and ICA
+    directions with the strongest attribution. Give the pairs that selected the atoms as `chosen_on`, and
+    those directions are selected there too. They are fitted to `background`, or else to the selecting pairs'
+    own activations. For any other `torch.nn.Module`, `pairs` is its input and `readout` gives one number an
+    example.
+    """
+    at = place(model, dictionary, site, positions)
+    targets = as_atoms(atoms, at.dictionary.latents)
+    check_number("alpha", alpha)
+    check_count("controls", controls)
+    check_count("seed", seed, 0)
+    if len(targets) > MAX_ATOMS:
+        raise WorkbenchError(f"{len(targets)} atoms are over the limit of {MAX_ATOMS}. Use wb.edit_atoms.")
+    if background is not None and getattr(background, "shape", ())[1:] != (at.dictionary.width,):
+        raise WorkbenchError(f"background must be a tensor of activations, [rows, {at.dictionary.width}].")
+    opened = partial(
+        open_task, at, metric=metric, readout=readout, ablation=ablation, bos=bos, unequal=unequal
+    )
+    task = opened(pairs)
+    chooser = task if chosen_on is None else opened(chosen_on)
+    notes = [*at.dictionary.notes, *task.notes, *_selection_notes(task, chooser)]
+
+    matcher = Matcher(task, targets, controls, seed)
+    matches = {atom: [[match] for match in matcher.like(atom)] for atom in targets}
+    sets = matcher.sets() if len(targets) > 1 else matches[targets[0]]
+    drawn = [match for groups in (sets, *matches.values()) for group in groups for match in group]
+    trials = Trials(task, at.dictionary, [*targets, *drawn])
+    if idle := [atom for atom in targets if matcher.activity[atom] == 0]:
+        notes.append(f"Atoms {idle} have nothing to remove at these positions, so their effect is zero.")
+        warn(notes[-1])
+    if not sets:
+        notes.append("Too few other atoms are active on these examples to draw matched random ones.")
+
+    # For each kind of direction: its trials, then what stands against each atom, and against them all.
+    plans = {"atoms": (trials, [[[atom]] for atom in targets], [targets])}
+    plans["random"] = (trials, [matches[atom] for atom in targets], sets)
+    gradient = chooser.gradient() * (metric != "kl")
+    signs = np.sign(attribution(chooser, at.dictionary, gradient)["score"][targets]).tolist()
+    for name, basis in _bases(chooser.states if background is None else background, seed, notes).items():
+        table = attribution(chooser, basis, gradient)
+        picks = rivals(table["score"], signs, table["activation"])
+        plans[name] = (Trials(task, basis, picks), [[[pick]] for pick in picks], [picks])
+
+    rows, together = [{"atom": atom} for atom in targets], []
+    runs = sum(len(joint) + sum(map(len, each)) for _, each, joint in plans.values())
+    with progress(None, "Ablating atoms", total=runs, unit="run") as bar:
+
+        def measure(source: Trials, groups: list[list[int]]) -> list[Values]:
+            bar.update(len(groups))
+            return [source.effects(group, alpha) for group in groups]
+
+        own = trials.effects(targets, alpha)
+        for kind, (source, each, joint) in plans.items():
+            for row, groups in zip(rows, each, strict=False):
+                row |= _columns(kind, measure(source, groups), task)
+            if joint:
+                together.append(_joint_row(kind, source, joint, measure(source, joint), own, task))
+
+    options = {"atoms": targets, "alpha": float(alpha), "controls": controls, "chosen_on": chooser.digest}
+    options["background"] = None if background is None else tensor_digest(torch.as_tensor(background))
+    return AtomAblation(
+        provenance=task.provenance(options, seed),
+        notes=tuple(notes),
+        table=pd.DataFrame(rows),
+        together=pd.DataFrame(together),
+        metric=task.label,
+        baseline=mean_interval(task.baseline, task.groups),
+        corrupted=None if task.corrupted is None else mean_interval(task.corrupted, task.groups),
+        effects=own,
+        dictionary=at.dictionary,
+    )
+
+
+def _bases(h: Tensor, seed: int, notes: list[str]) -> dict[str, Components]:
+    h = torch.as_tensor(h)
+    sample = h[torch.randperm(len(h), generator=torch.Generator().manual_seed(seed))[:_FITTING_ROWS]]
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            bases = {"pca": pca(sample, _COMPONENTS), "ica": ica(sample, _COMPONENTS, seed=seed)}
+    except WorkbenchError as error:
+        notes.append(f"There are no PCA or ICA controls. {error}")
+        return {}
+    notes += [str(warning.message) for warning in caught]
+    return bases
+
+
+def _selection_notes(task: Task, chooser: Task) -> list[str]:
+    if chooser is task:
+        return [
+            "The PCA and ICA directions were selected on the examples that judge them, which flatters them, "
+            "as it does any atom ranked on these examples. Pass the ranking's examples as chosen_on."
+        ]
+    shared = len(task.baseline) * (task.digest == chooser.digest)
+    if isinstance(task, PairsTask) and isinstance(chooser, PairsTask):
+        seen = {row.clean for row in chooser.pairs.rows}
+        shared = sum(row.clean in seen for row in task.pairs.rows)
+    if shared:
+        note = (
+            f"{shared} of the {len(task.baseline)} examples are in chosen_on too, so they are not held out."
+        )
+        warn(note)
+        return [note]
+    return []
+
+
+def _columns(kind: str, effects: list[Values], task: Task) -> dict[str, Any]:
+    """One atom's cells for one kind of direction. Random atoms give their mean, and their strongest."""
+    found = mean_interval(np.mean(effects, 0) if effects else task.baseline * np.nan, task.groups)
+    names = ("effect", "low", "high") if kind == "atoms" else (kind, f"{kind}_low", f"{kind}_high")
+    cells = dict(zip(names, (found.value, found.low, found.high), strict=True))
+    return cells | ({"random_strongest": _strongest(effects)} if kind == "random" else {})
+
+
+def _joint_row(
+    kind: str, source: Trials, groups: list[list[int]], effects: list[Values], own: Values, task: Task
+) -> dict[str, Any]:
+    mean = np.mean(effects, 0)
+    found, lead = mean_interval(mean, task.groups), mean_interval(own - mean, task.groups)
+    return {
+        "ablated": kind,
+        "directions": len(groups[0]),
+        "effect": found.value,
+        "low": found.low,
+        "high": found.high,
+        "strongest": _strongest(effects),
+        "size": float(np.mean([source.size(group) for group in groups])),
+        "advantage": lead.value,
+        "advantage_low": lead.low,
+        "advantage_high": lead.high,
+    }
+
+
+def _strongest(effects: list[Values]) -> float:
+    return max((float(each.mean()) for each in effects), key=abs, default=np.nan)

@@ -1,0 +1,133 @@
+"""The measured effects of ablating atoms, beside their controls."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.atoms.dictionary import Dictionary
+from workbench.errors import WorkbenchError
+from workbench.result import Result
+from workbench.results.intervals import Estimate
+from workbench.show.figures import BLUE, GREEN, GREY, ORANGE, Figure, literal, subplots
+from workbench.show.page import Block, Picture, Table
+
+_KINDS = {
+    "atoms": ("the atoms", BLUE, "o"),
+    "random": ("matched random atoms", GREY, "s"),
+    "pca": ("PCA directions", ORANGE, "^"),
+    "ica": ("ICA directions", GREEN, "D"),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AtomAblation(Result):
+    """An effect is how far the metric falls: positive means that what was ablated supports the behaviour.
+
+    `to_frame()` has each atom alone. `together` has them all at once, with a row for each control, and
+    `effects` has that joint effect on each example.
+    """
+
+    kind = "atom-ablation"
+    title = "Atom ablation"
+
+    table: pd.DataFrame
+    together: pd.DataFrame
+    metric: str
+    baseline: Estimate
+    corrupted: Estimate | None
+    effects: np.ndarray
+    dictionary: Dictionary | None
+
+    @property
+    def atoms(self) -> list[int]:
+        return self.table["atom"].tolist()
+
+    @property
+    def effect(self) -> Estimate:
+        """The effect of ablating all the atoms together."""
+        return _estimate(self.together.iloc[0])
+
+    def applied(self, model: Any, *, dictionary: Any = None) -> AbstractContextManager[None]:
+        """Within a `with` block, ablate these atoms in ordinary calls and in generation."""
+        from workbench.atoms.edits import edit_atoms
+        from workbench.atoms.lens import load_sae
+
+        options = self.provenance["options"]
+        if options.get("ablation") == "corrupted":
+            raise WorkbenchError(
+                "This ablation took its values from corrupted prompts, which an ordinary call does not have. "
+                "Use wb.edit_atoms(model, dictionary, atoms=result.atoms) to set them to zero."
+            )
+        if dictionary is None and self.dictionary is None:
+            raise WorkbenchError("This result was saved without its dictionary. Pass it as dictionary=.")
+        used = load_sae(self.dictionary if dictionary is None else dictionary)
+        if used.digest != options["dictionary"]:
+            raise WorkbenchError(
+                "These atom numbers belong to another dictionary. Pass the one that was ablated."
+            )
+        where = {name: options[name] for name in ("alpha", "positions", "site")}
+        return edit_atoms(model, used, atoms=self.atoms, **where)
+
+    def without_dictionary(self) -> "AtomAblation":
+        """A copy that saves without the dictionary's weights."""
+        return replace(self, dictionary=None)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Columns atom, effect, low, high, and the same for its controls: random, pca and ica."""
+        return self.table.copy()
+
+    def plot(self) -> Figure:
+        shown = self.table.head(15)
+        figure, (alone, joint) = subplots(1, 2, size=(8.4, 2 + 0.24 * len(shown)), width_ratios=(3, 2))
+        for offset, (kind, (label, colour, marker)) in enumerate(_KINDS.items()):
+            value, high = ("effect", "high") if kind == "atoms" else (kind, f"{kind}_high")
+            style = {"fmt": marker, "color": colour, "markersize": 4.5, "elinewidth": 1}
+            if value in shown:
+                places = np.arange(len(shown)) + 0.18 * (offset - 1.5)
+                alone.errorbar(shown[value], places, xerr=shown[high] - shown[value], label=label, **style)
+            rows = self.together[self.together["ablated"] == kind]
+            joint.errorbar(rows["effect"], [offset] * len(rows), xerr=rows["high"] - rows["effect"], **style)
+        alone.set_yticks(range(len(shown)), [f"atom {atom}" for atom in shown["atom"]])
+        joint.set_yticks(range(len(_KINDS)), ["atoms", "random", "PCA", "ICA"])
+        for axes, title, count in (
+            (alone, "One at a time", len(shown)),
+            (joint, "All together", len(_KINDS)),
+        ):
+            axes.axvline(0, color=GREY, linewidth=0.8)
+            axes.set_title(title, fontsize=10)
+            axes.set(xlabel=f"fall in the {literal(self.metric)}", ylim=(count - 0.5, -0.5))
+        figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+        return figure
+
+    def _lines(self) -> list[str]:
+        other = "" if self.corrupted is None else f", and {self.corrupted} on the corrupted prompts"
+        which = f"atom {self.atoms[0]}" if len(self.atoms) == 1 else f"{len(self.atoms)} atoms together"
+        size = self.together["size"].iloc[0]
+        lines = [
+            f"The mean {self.metric} over {len(self.effects):,} examples is {self.baseline}{other}.",
+            f"Ablating {which} lowers it by {self.effect}, with an edit of size {size:.3g}.",
+        ]
+        for _, row in self.together.iloc[1:].iterrows():
+            lines.append(f"Control, {_KINDS[row['ablated']][0]}: {_estimate(row)}, size {row['size']:.3g}.")
+        return lines
+
+    def _blocks(self) -> list[Block]:
+        return [
+            Picture(self.plot(), "Measured effects, with 95% intervals over the examples."),
+            Table(
+                self.together,
+                "All together. Size is the root mean square length of the edit. Advantage is the atoms' "
+                "effect less the control's. Strongest is the largest effect among the random draws.",
+            ),
+            Table(
+                self.table[[name for name in self.table if not name.endswith(("_low", "_high"))]],
+                "One at a time. The nth atom stands against the nth strongest PCA and ICA direction.",
+            ),
+        ]
+
+
+def _estimate(row: pd.Series) -> Estimate:
+    return Estimate(float(row["effect"]), float(row["low"]), float(row["high"]))

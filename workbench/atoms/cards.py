@@ -1,0 +1,232 @@
+"""Describe atoms: where they fire, what they write, and what happens without them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from workbench.activations.store import Store
+from workbench.atoms.ablation_result import AtomAblation
+from workbench.atoms.cards_result import AtomCard, AtomCards
+from workbench.atoms.dictionary import in_stream
+from workbench.atoms.placement import Placement, as_atoms, check_store, place, tensor_digest
+from workbench.atoms.runs import ModulePass, Readout, TextPass
+from workbench.errors import WorkbenchError, check_count
+from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.models.checks import check_unedited
+from workbench.models.metrics import kl_divergence
+from workbench.models.model import Model
+from workbench.models.sites import AnyModel
+from workbench.progress import progress
+from workbench.results.intervals import mean_interval
+
+MAX_CARDS = 100
+_BEFORE, _AFTER, _TOKENS, _CONTROLS = 14, 4, 10, 5
+
+
+@torch.no_grad()
+def atom_cards(
+    model: AnyModel,
+    dictionary: Any,
+    texts: Any = None,
+    *,
+    atoms: int | Sequence[int],
+    effects: AtomAblation | None = None,
+    examples: int = 8,
+    site: str | None = None,
+    readout: Readout = None,
+    context: int | None = None,
+    bos: bool = True,
+    max_tokens: int | None = None,
+    seed: int = 0,
+) -> AtomCards:
+    """A card for each atom: its top contexts, the tokens that it promotes and suppresses, and its histogram.
+
+    `texts` is a text or an activation store; for any other `torch.nn.Module`, its input. The causal effect is
+    measured on the top `examples`, against an edit of the same length along other atoms. `effects`, a result
+    of `ablate_atoms`, adds each atom's effect on that task.
+    """
+    at = place(model, dictionary, site)
+    targets = as_atoms(atoms, at.dictionary.latents)
+    check_count("examples", examples)
+    check_count("seed", seed, 0)
+    if len(targets) > MAX_CARDS:
+        raise WorkbenchError(f"{len(targets)} cards are over the limit of {MAX_CARDS} a call. Split them.")
+    if effects is not None and effects.provenance["options"].get("dictionary") != at.dictionary.digest:
+        raise WorkbenchError(
+            "effects was measured with another dictionary. Pass ablate_atoms's result for this one."
+        )
+    reading = {"context": context, "bos": bos, "max_tokens": max_tokens}
+    source = _Text(model, at, texts, reading) if isinstance(model, Model) else _Inputs(at, texts, readout)
+    firings, rows = _scan(at, targets, source.chunks())
+
+    cards, generator = [], torch.Generator().manual_seed(seed)
+    for atom in progress(targets, "Describing atoms", unit="atom"):
+        own = firings[firings["atom"] == atom]
+        peaks = own.loc[own["z"].abs().sort_values(ascending=False, kind="stable").index]
+        peaks = peaks.drop_duplicates("example").head(examples)
+        counts, edges = np.histogram(
+            own["z"], bins=30, range=(min(0, own["z"].min()), max(own["z"].max(), 0)) if len(own) else (0, 1)
+        )
+        changes = source.changes(peaks, _directions(at, atom, generator)) if len(peaks) else None
+        cards.append(
+            AtomCard(
+                atom=atom,
+                density=len(own) / rows,
+                counts=counts,
+                edges=edges,
+                contexts=[source.context(own, peak) for peak in peaks.itertuples()],
+                tokens=_lens(at, atom),
+                effect=None if changes is None else mean_interval(changes[0]),
+                control=None if changes is None else mean_interval(changes[1:].mean(0)),
+            )
+        )
+    return AtomCards(
+        provenance=at.provenance(
+            source.digest, {"atoms": targets, "examples": examples, **source.options}, seed
+        ),
+        notes=(*at.dictionary.notes, *source.notes),
+        cards=tuple(cards),
+        measure=source.measure,
+        task=None if effects is None else effects.to_frame(),
+        metric=None if effects is None else effects.metric,
+    )
+
+
+def _scan(
+    at: Placement, atoms: list[int], chunks: Iterable[tuple[Tensor, Tensor]]
+) -> tuple[pd.DataFrame, int]:
+    """Every firing of `atoms` in chunks of states with their (example, position), and the row count."""
+    found, rows = [], 0
+    for states, places in chunks:
+        for h, where in zip(states.split(1024), places.cpu().split(1024), strict=True):
+            z = at.dictionary.encode(h)[:, atoms].cpu()
+            row, column = z.nonzero().T
+            columns = torch.tensor(atoms)[column], where[row, 0], where[row, 1], z[row, column]
+            found.append(
+                pd.DataFrame(
+                    dict(zip(("atom", "example", "position", "z"), (c.numpy() for c in columns), strict=True))
+                )
+            )
+        rows += len(states)
+    if not rows:
+        raise WorkbenchError("This input has no position at which the dictionary applies. Give longer text.")
+    return pd.concat(found, ignore_index=True), rows
+
+
+def _directions(at: Placement, atom: int, generator: torch.Generator) -> Float[Tensor, "runs width"]:
+    """The atom's direction, then those of other atoms at its length."""
+    every = at.dictionary.directions
+    others = (atom + 1 + torch.randint(max(1, len(every) - 1), (_CONTROLS,), generator=generator)) % len(
+        every
+    )
+    return torch.cat([every[atom, None], normalize(every[others], dim=1) * every[atom].norm()])
+
+
+class _Text:
+    measure = "KL divergence of the next token, in nats"
+
+    def __init__(self, model: Model, at: Placement, texts: Any, reading: dict[str, Any]) -> None:
+        self.model, self.at, self.anatomy = model, at, model.anatomy
+        if isinstance(texts, Store):
+            self.source: Any = texts
+            self.site, self.digest, self.options = check_store(at, texts), texts.key, {}
+        else:
+            self.source = tokenize_corpus(
+                model, texts, **(reading | {"context": reading["context"] or at.context})
+            )
+            self.digest, self.options = self.source.digest, self.source.options
+        self.window, self.notes = self.source.window, self.source.notes
+        check_unedited(model, self.window(0))
+
+    def chunks(self) -> Iterable[tuple[Tensor, Tensor]]:
+        if isinstance(self.source, Store):
+            start = 0
+            for chunk in progress(self.source.chunks(self.site), "Reading the store", unit="shard"):
+                index = self.source.index(slice(start, start + len(chunk)))
+                start += len(chunk)
+                places = torch.tensor(index[["window", "position"]].to_numpy())
+                kept = places[:, 1] >= self.at.skip
+                yield chunk.flatten(1)[kept].to(self.model.device), places[kept]
+            return
+        for batch in progress(self.source.batches(), "Reading the text", unit="batch"):
+            run = TextPass(self.at, self.anatomy, batch.rows)
+            member, position = run.chosen.nonzero().T.cpu()
+            yield run.states, torch.stack([torch.from_numpy(batch.windows)[member], position], 1)
+
+    def context(self, firings: pd.DataFrame, peak: Any) -> dict[str, Any]:
+        start = max(0, peak.position - _BEFORE)
+        ids = self.window(peak.example)[start : peak.position + 1 + _AFTER]
+        near = firings[firings["example"] == peak.example].set_index("position")["z"]
+        values = near.reindex(range(start, start + len(ids)), fill_value=0).tolist()
+        return {
+            "example": peak.example,
+            "peak": peak.z,
+            "tokens": self.model.token_text(ids),
+            "values": values,
+        }
+
+    def changes(self, peaks: pd.DataFrame, directions: Tensor) -> Float[np.ndarray, "runs examples"]:
+        """Remove each peak's activation along each direction, at that token alone."""
+        prompts = [self.window(peak.example)[: peak.position + 1] for peak in peaks.itertuples()]
+        run = TextPass(replace(self.at, positions=[-1]), self.anatomy, prompts)
+        z = torch.tensor(peaks["z"].to_numpy())[:, None]
+        shifts = [None, *((-z * direction).to(self.model.device) for direction in directions)]
+        clean, *edited = (self.anatomy.logits(run.last(shift)) for shift in shifts)
+        return torch.stack([kl_divergence(clean, logits) for logits in edited]).cpu().numpy()
+
+
+class _Inputs:
+    measure = "size of the change in the read-out"
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, at: Placement, inputs: Any, readout: Readout) -> None:
+        self.run = ModulePass(at, inputs, readout)
+        self.digest, self.options = tensor_digest(self.run.states), dict[str, Any]()
+
+    def chunks(self) -> Iterable[tuple[Tensor, Tensor]]:
+        examples = self.run.chosen.nonzero()[:, 0].cpu()
+        yield self.run.states, torch.stack([examples, torch.arange(len(examples))], 1)
+
+    def context(self, firings: pd.DataFrame, peak: Any) -> dict[str, Any]:
+        return {"example": peak.example, "peak": peak.z, "tokens": [], "values": []}
+
+    def changes(self, peaks: pd.DataFrame, directions: Tensor) -> Float[np.ndarray, "runs examples"]:
+        z, clean = torch.zeros(len(self.run.states), 1), self.run.finish()
+        z[peaks["position"].tolist(), 0] = torch.tensor(peaks["z"].to_numpy())
+        moved = [self.run.finish((-z * direction).to(self.run.states)) - clean for direction in directions]
+        return torch.stack(moved).norm(dim=2)[:, peaks["example"].tolist()].cpu().numpy()
+
+
+def _lens(at: Placement, atom: int) -> pd.DataFrame | None:
+    """The tokens whose logits the atom's direction raises and lowers most, by the direct path alone."""
+    model, kind = at.model, at.site.kind
+    if not isinstance(model, Model) or at.site.layer is None:
+        return None
+    anatomy = model.anatomy
+    block, written = anatomy.blocks[at.site.layer], at.dictionary.directions[atom].to(model.device)
+    if kind == "attn.hook_z":
+        written = written @ block.head_weights(anatomy.heads).flatten(0, 1).float()
+    elif kind == "mlp.hook_post":
+        written = (
+            written @ block.down.weight.float() * (block.mlp_post_norm.gain if block.mlp_post_norm else 1)
+        )
+    elif not in_stream(at.site.name):
+        return None
+    if anatomy.final_norm.centred:
+        written = written - written.mean()
+    weight = anatomy.unembed.weight
+    logits = ((written * anatomy.final_norm.gain).to(weight.dtype) @ weight).float()
+    logits = logits[: None if model.tokenizer is None else len(model.tokenizer)]  # the rest are padding
+    logits = logits - logits.mean()
+    columns: dict[str, Any] = {}
+    for name, sign in (("promoted", 1), ("suppressed", -1)):
+        ids = (sign * logits).topk(min(_TOKENS, len(logits))).indices
+        columns |= {name: model.token_text(ids.tolist()), f"{name}_by": logits[ids].tolist()}
+    return pd.DataFrame(columns)

@@ -1,0 +1,116 @@
+"""Cards that describe atoms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.result import Result
+from workbench.results.intervals import Estimate
+from workbench.results.records import Record
+from workbench.show.figures import BLUE, Figure, subplots
+from workbench.show.page import Block, Heading, Highlight, Picture, Table
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AtomCard(Record):
+    """One atom. `contexts` are its strongest examples: example, peak, tokens, and a value for each token."""
+
+    kind = "atom-card"
+
+    atom: int
+    density: float
+    counts: np.ndarray
+    edges: np.ndarray
+    contexts: list[dict[str, Any]]
+    tokens: pd.DataFrame | None
+    effect: Estimate | None
+    control: Estimate | None
+
+    def draw(self, axes: Any) -> None:
+        axes.stairs(self.counts, self.edges, fill=True, color=BLUE)
+        axes.set(xlabel=f"activation of atom {self.atom}, where it fires", ylabel="rows")
+        if self.counts.any():
+            axes.set(yscale="log", ylim=(0.7, max(11, 1.3 * self.counts.max())))
+            axes.minorticks_off()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AtomCards(Result):
+    """Shows itself in a notebook. `cards` holds the data of each atom, in the order asked for."""
+
+    kind = "atom-cards"
+    title = "Atom cards"
+
+    cards: tuple[AtomCard, ...]
+    measure: str
+    task: pd.DataFrame | None
+    metric: str | None
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each atom: how often and how strongly it fires, and its effect beside the control."""
+        rows = []
+        for card in self.cards:
+            effect, control = (
+                each or Estimate(np.nan, np.nan, np.nan) for each in (card.effect, card.control)
+            )
+            rows.append(
+                {"atom": card.atom, "density": card.density}
+                | {"peak": card.contexts[0]["peak"] if card.contexts else 0.0}
+                | {"effect": effect.value, "low": effect.low, "high": effect.high}
+                | {"control": control.value, "control_low": control.low, "control_high": control.high}
+            )
+        return pd.DataFrame(rows)
+
+    def plot(self) -> Figure:
+        """The histograms of the first twelve atoms."""
+        shown = self.cards[:12]
+        columns = min(3, len(shown))
+        rows = -(-len(shown) // columns)
+        figure, panels = subplots(rows, columns, size=(3.2 * columns, 2 * rows), squeeze=False)
+        for card, axes in zip(shown, panels.flat, strict=False):
+            card.draw(axes)
+        for axes in panels.flat[len(shown) :]:
+            axes.remove()
+        return figure
+
+    def _lines(self) -> list[str]:
+        atoms = ", ".join(str(card.atom) for card in self.cards)
+        return [f"Cards of atoms {atoms} at {self.provenance['options']['site']}."]
+
+    def _blocks(self) -> list[Block]:
+        return [block for card in self.cards for block in self._card(card)]
+
+    def _card(self, card: AtomCard) -> list[Block]:
+        blocks: list[Block] = [Heading(f"Atom {card.atom}")]
+        if card.contexts:
+            blocks.append(
+                f"It fires on {100 * card.density:.3g}% of the rows. Ablated at its {len(card.contexts)} "
+                f"strongest examples, the {self.measure} is {card.effect}, against {card.control} for an "
+                "edit of the same length along other atoms."
+            )
+        else:
+            blocks.append("It never fires on this data.")
+        for row in [] if self.task is None else self.task[self.task["atom"] == card.atom].itertuples():
+            effect, random = (
+                Estimate(row.effect, row.low, row.high),
+                Estimate(row.random, row.random_low, row.random_high),
+            )
+            blocks.append(
+                f"On the task, ablating it lowers the {self.metric} by {effect}; matched random atoms, "
+                f"{random}."
+            )
+        for context in card.contexts:
+            shades = [min(1.0, abs(value / card.contexts[0]["peak"])) for value in context["values"]]
+            tokens = context["tokens"] or [f"example {context['example']}"]
+            blocks.append(Highlight(tokens, shades or [0.0], f"{context['peak']:.3g}"))
+        if card.tokens is not None:
+            sides = [(side, "  ".join(map(repr, card.tokens[side]))) for side in ("promoted", "suppressed")]
+            caption = "By the direct path to the logits, which leaves out what later layers do."
+            blocks.append(Table(pd.DataFrame(sides, columns=["", "tokens"]), caption))
+        if card.contexts:
+            figure, axes = subplots(size=(4.4, 1.6))
+            card.draw(axes)
+            blocks.append(Picture(figure))
+        return blocks

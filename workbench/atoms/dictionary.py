@@ -1,0 +1,183 @@
+"""A sparse autoencoder as a result: its weights, where it belongs, and how its training went."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+from jaxtyping import Float
+
+from workbench.errors import WorkbenchError
+from workbench.result import Result
+from workbench.show.figures import Figure, subplots
+from workbench.show.page import Block, Picture
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from workbench.models.sites import AnyModel
+
+CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
+_STREAM_SITE = re.compile(r"hook_(resid_\w+|attn_out|mlp_out|embed)$|^blocks\.\d+\.((attn|mlp)\.)?hook_out$")
+_BLOCK_INPUT = re.compile(r"^blocks\.\d+\.hook_in$")
+
+
+def in_stream(site: str | None) -> bool:
+    """Whether a site is the residual stream, or something that is added to it."""
+    return bool(site and (_STREAM_SITE.search(site) or _BLOCK_INPUT.search(site)))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Dictionary(Result):
+    """A sparse autoencoder that takes and gives raw activations h.
+
+    Atom k's share of h is `encode(h)[..., k, None] * directions[k]`. `config` and `weights` are in
+    SAELens's format, and `save` writes them so that `sae_lens.SAE.load_from_disk` opens the folder too.
+    """
+
+    kind = "dictionary"
+    title = "Sparse autoencoder"
+
+    config: dict[str, Any]
+    weights: dict[str, np.ndarray]
+    log: pd.DataFrame
+
+    def __post_init__(self) -> None:
+        for weight in self.weights.values():
+            weight.flags.writeable = False
+
+    @property
+    def latents(self) -> int:
+        return self.config["d_sae"]
+
+    @property
+    def width(self) -> int:
+        return self.config["d_in"]
+
+    @property
+    def site(self) -> str | None:
+        """Where in its model the dictionary belongs, if that is known."""
+        return self.config["metadata"].get("hook_name")
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the weights. An atom's number means something only within one dictionary."""
+        found = hashlib.sha256()
+        for name in sorted(self.weights):
+            found.update(np.ascontiguousarray(self.weights[name]).data)
+        return found.hexdigest()[:16]
+
+    @cached_property
+    def sae(self) -> Any:
+        """A `sae_lens.SAE` on the CPU. It is your own copy: changing it does not change the dictionary."""
+        from workbench.atoms.lens import build_sae
+
+        return build_sae(self.config, self.weights)
+
+    @property
+    def directions(self) -> Float[Tensor, "latents width"]:
+        """The decoder's rows, in the units of h."""
+        return self._own("cpu").W_dec.detach()
+
+    def encode(self, h: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows latents"]:
+        """Each atom's activation, in float32 on the device of `h`."""
+        h = self._prepared(h)
+        z = self._own(h.device).encode(h)
+        # An SAE that rescales each row at run time scales its decoding back, so the code takes that factor.
+        match self.config["normalize_activations"]:
+            case "layer_norm":
+                return z * h.std(-1, keepdim=True)
+            case "constant_norm_rescale":
+                return z * h.norm(dim=-1, keepdim=True) / self.width**0.5
+        return z
+
+    def reconstruct(self, h: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
+        """`h` as the dictionary rebuilds it, in float32."""
+        seen = self._prepared(h)
+        return self._own(h.device)(seen) + (h.float() - seen)
+
+    def for_model(self, model: AnyModel) -> Dictionary:
+        """The same dictionary, declared fit for another model, such as a fine-tuned one."""
+        from workbench.atoms.placement import model_identity
+
+        config, identity = copy.deepcopy(self.config), model_identity(model)
+        note = f"This dictionary was made for another model, a {config['metadata'].get('model_name')}."
+        config["metadata"] |= {"model_name": identity["model"], "workbench_model": identity}
+        return replace(self, config=config, notes=(*self.notes, note))
+
+    @property
+    def centres_input(self) -> bool:
+        """Whether it was trained on a model with centred writing weights, whose stream has no row mean."""
+        processing = self.config["metadata"].get("model_from_pretrained_kwargs") or {}
+        return bool(processing.get("center_writing_weights")) and in_stream(self.site)
+
+    def _prepared(self, h: Tensor) -> Tensor:
+        if h.shape[-1:] != (self.width,):
+            raise WorkbenchError(
+                f"This dictionary takes activations of width {self.width}, not of shape {list(h.shape)}. "
+                "Use the site that it was trained on, with any heads flattened into one axis."
+            )
+        h = h.float()
+        return h - h.mean(-1, keepdim=True) if self.centres_input else h
+
+    @cached_property
+    def _copies(self) -> dict[str, Any]:
+        return {}
+
+    def _own(self, device: Any) -> Any:
+        from workbench.atoms.lens import build_sae
+
+        if str(device) not in self._copies:
+            sae = build_sae(self.config, self.weights, device).requires_grad_(False)
+            sae.turn_off_forward_pass_hook_z_reshaping()
+            self._copies[str(device)] = sae
+        return self._copies[str(device)]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each training step: its loss, unexplained variance, L0 and dead latents."""
+        return self.log.copy()
+
+    def plot(self) -> Figure:
+        """The training curves."""
+        if self.log.empty:
+            raise WorkbenchError(
+                "This dictionary came without a training log. Try wb.evaluate_sae(...).plot()."
+            )
+        figure, axes = subplots(1, 3, size=(8, 2.6))
+        labels = {"unexplained": "unexplained variance", "l0": "active latents (L0)", "dead": "dead latents"}
+        shown = self.log.iloc[:: 1 + len(self.log) // 1000]
+        for panel, (column, label) in zip(axes, labels.items(), strict=True):
+            panel.plot(shown["step"], shown[column], linewidth=1)
+            panel.set(xlabel="step", ylabel=label, ylim=(0, 1.08 * shown[column].max() or 1))
+        return figure
+
+    def _lines(self) -> list[str]:
+        name = self.config["metadata"].get("training_architecture") or self.config["architecture"]
+        place = f" at {self.site}" if self.site else ""
+        lines = [
+            f"A {name} dictionary of {self.latents:,} atoms for activations of width {self.width}{place}."
+        ]
+        if not self.log.empty:
+            last = self.log.tail(10)
+            lines.append(
+                f"After {len(self.log):,} steps it explains {1 - last['unexplained'].mean():.1%} of the "
+                f"variance of its training batches, with {last['l0'].mean():.1f} atoms active a row and "
+                f"{last['dead'].iloc[-1]:,.0f} dead."
+            )
+        return lines
+
+    def _blocks(self) -> list[Block]:
+        return [] if self.log.empty else [Picture(self.plot(), "Measured on each training batch.")]
+
+    def _write_extras(self, folder: Path) -> None:
+        (folder / CONFIG).write_text(json.dumps(self.config, indent=1), encoding="utf-8")
+        (folder / WEIGHTS).write_bytes(safetensors.numpy.save(self.weights))

@@ -1,0 +1,85 @@
+"""Ablate or steer atoms while a model runs.
+
+An edit is made on the original state, h - alpha z_k d_k, so the dictionary's reconstruction error stays in h,
+and an atom that is not active changes nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.atoms.controls import Basis
+from workbench.atoms.placement import as_atoms, as_rows, place
+from workbench.errors import WorkbenchError
+from workbench.models.hooks import Place, Positions, edit_site, read_sites
+from workbench.models.model import Model
+from workbench.models.sites import AnyModel
+
+
+def edit_atoms(
+    model: AnyModel,
+    dictionary: Any,
+    *,
+    atoms: int | Sequence[int],
+    alpha: float = 1.0,
+    add: float = 0.0,
+    positions: Positions = None,
+    site: str | None = None,
+) -> AbstractContextManager[None]:
+    """Within a `with` block, turn h into h + (add - alpha z_k) d_k for each atom k, in calls and generation.
+
+    The defaults ablate. `alpha=-1` doubles an atom, `add=5` holds it at 5, and `alpha=0, add=5` adds 5 of its
+    direction. `positions` count from a row's first token, or back from the prompt's end if negative. Without
+    them the edit is made wherever the dictionary was trained: not at the first token, and not at a BOS.
+    """
+    at = place(model, dictionary, site, positions)
+    return atoms_ablated(
+        model,
+        at.dictionary,
+        atoms,
+        site=at.site.name,
+        alpha=alpha,
+        add=add,
+        positions=at.positions,
+        skip=at.skip,
+    )
+
+
+def atoms_ablated(
+    model: AnyModel,
+    basis: Basis,
+    atoms: int | Sequence[int],
+    *,
+    site: str,
+    alpha: float = 1.0,
+    add: float = 0.0,
+    positions: Positions = None,
+    skip: int | None = None,
+) -> AbstractContextManager[None]:
+    """`edit_atoms` for any basis, such as principal components, with no check of where it came from."""
+    check_number("alpha", alpha)
+    check_number("add", add)
+    listed = as_atoms(atoms, len(basis.directions))
+    directions, by_token = basis.directions[listed], isinstance(model, Model)
+
+    def edit(x: Tensor, _: Place) -> Tensor:
+        z = basis.encode(as_rows(x, directions.shape[1], site, by_token))[..., listed]
+        return x + ((add - alpha * z) @ directions.to(z)).to(x).reshape(x.shape)
+
+    return edit_site(model, site, edit, positions=positions, skip=int(by_token) if skip is None else skip)
+
+
+def read_site(model: AnyModel, inputs: Any, site: str) -> torch.Tensor:
+    """The activation at one site during `model(inputs)`."""
+    (found,) = read_sites(model, inputs, site).values()
+    return found
+
+
+def check_number(option: str, value: object) -> None:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise WorkbenchError(f"{option} must be a finite number, not {value!r}.")

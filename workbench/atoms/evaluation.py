@@ -1,0 +1,202 @@
+"""Judge a dictionary on held-out data: how well it rebuilds a site, and how well it stands in for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from workbench.atoms.controls import Components
+from workbench.atoms.dictionary import Dictionary
+from workbench.atoms.evaluation_result import SaeEvaluation
+from workbench.atoms.lens import load_sae
+from workbench.atoms.placement import Placement, place, tensor_digest
+from workbench.atoms.quality import Tally, match_atoms
+from workbench.atoms.runs import ModulePass, Readout, TextPass
+from workbench.atoms.scaling import is_outlier, norm_limit
+from workbench.errors import WorkbenchError, check_count, warn
+from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
+from workbench.models.checks import check_unedited
+from workbench.models.model import Model
+from workbench.models.sites import AnyModel
+from workbench.progress import progress
+from workbench.results.intervals import Estimate, mean_interval, ratio_interval
+from workbench.results.provenance import provenance
+
+Measures = dict[str, Estimate]
+_SAMPLE_TOKENS, _LOGITS_AT_ONCE = 4096, 256
+_SAME_ATOM = 0.9
+
+
+@torch.no_grad()
+def evaluate_sae(
+    model: AnyModel | None,
+    dictionary: Any,
+    texts: Any = None,
+    *,
+    others: Sequence[Any] = (),
+    site: str | None = None,
+    readout: Readout = None,
+    outlier_ratio: float | None = 10.0,
+    context: int | None = None,
+    bos: bool = True,
+    max_tokens: int | None = None,
+    seed: int = 0,
+) -> SaeEvaluation:
+    """Variance explained, L0, dead and dense latents, and the loss when the reconstruction is spliced in.
+
+    `texts` should be held out from training. For any other `torch.nn.Module` it is the module's input, and
+    the splice is judged on `readout` of its output. With `model=None` it is a [rows, width] tensor of
+    activations. `others` are dictionaries from other seeds, whose atoms are matched with these.
+    """
+    check_count("seed", seed, 0)
+    dictionary = load_sae(dictionary)
+    peers = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
+    if any(peer.width != dictionary.width for peer in peers):
+        raise WorkbenchError("The dictionaries in others have another width. Compare those of one site.")
+    options: dict[str, Any] = {"outlier_ratio": outlier_ratio, "others": [peer.digest for peer in peers]}
+    notes = list(dictionary.notes)
+    if isinstance(model, Model):
+        if readout is not None:
+            raise WorkbenchError("readout= is for plain modules. A language model is judged on its loss.")
+        at = place(model, dictionary, site)
+        text = tokenize_corpus(model, texts, context=context or at.context, bos=bos, max_tokens=max_tokens)
+        tally, measures = _on_text(model, at, text, outlier_ratio, seed)
+        record, notes = at.provenance(text.digest, text.options | options, seed), [*notes, *text.notes]
+    elif model is None:
+        if not isinstance(texts, Tensor | np.ndarray) or texts.ndim != 2 or len(texts) < 2:
+            raise WorkbenchError("With model=None, give the held-out activations as a [rows, width] tensor.")
+        h = torch.as_tensor(texts).float()
+        tally, measures = _on_rows(dictionary, h, torch.arange(len(h)), outlier_ratio), {}
+        options["dictionary"] = dictionary.digest
+        record = provenance({}, data=tensor_digest(h), options=options, seed=seed)
+    else:
+        run = ModulePass(place(model, dictionary, site), texts, readout)
+        tally = _on_rows(dictionary, run.states, run.chosen.nonzero()[:, 0], outlier_ratio)
+        measures = _spliced_output(run, tally.limit)
+        record = run.at.provenance(tensor_digest(run.states), options, seed)
+
+    if tally.outliers:
+        notes.append(
+            f"{tally.outliers:,} rows had over {outlier_ratio:g} times the median norm. They are left out of "
+            "the figures and are not spliced. outlier_ratio=None keeps them."
+        )
+        warn(notes[-1])
+    if tally.rows < 10 * dictionary.latents:
+        notes.append(
+            f"On only {tally.rows:,} rows, rare atoms count as dead. Use more data to tell them apart."
+        )
+    measures = tally.measures() | measures | _agreement(dictionary, peers, tally.density > 0, seed)
+    rows = [(name, found.value, found.low, found.high) for name, found in measures.items()]
+    return SaeEvaluation(
+        provenance=record,
+        notes=tuple(notes),
+        table=pd.DataFrame(rows, columns=["measure", "value", "low", "high"]),
+        density=tally.density,
+        rows=tally.rows,
+    )
+
+
+def _on_rows(dictionary: Dictionary, h: Tensor, examples: Tensor, ratio: float | None) -> Tally:
+    """Intervals count runs of neighbouring examples, which are often alike, as in a text or a grid."""
+    units = examples * min(int(examples.max()) + 1, 256) // (int(examples.max()) + 1)
+    tally = Tally(dictionary, int(units.max()) + 1, norm_limit(h, ratio))
+    for rows, owners in zip(h.split(1024), units.split(1024), strict=True):
+        tally.add(rows, owners)
+    return tally
+
+
+def _spliced_output(run: ModulePass, limit: Tensor) -> Measures:
+    h, clean = run.states, run.finish()
+    usual = ~is_outlier(h, limit)[:, None]
+    stand_ins = (
+        torch.cat([run.at.dictionary.reconstruct(rows) for rows in h.split(1024)]),
+        h[usual[:, 0]].mean(0),
+    )
+    spliced, mean = (
+        (run.finish((new - h) * usual) - clean).square().sum(1).cpu().numpy() for new in stand_ins
+    )
+    return {"output_recovered": ratio_interval(mean - spliced, mean)}
+
+
+def _on_text(
+    model: Model, at: Placement, text: TokenizedText, ratio: float | None, seed: int
+) -> tuple[Tally, Measures]:
+    check_unedited(model, text.window(0))
+    anatomy, order = model.anatomy, np.random.default_rng(seed).permutation(len(text))
+    few = order[: 1 + text.lengths[order].cumsum().searchsorted(_SAMPLE_TOKENS)]
+    sample = torch.cat([TextPass(at, anatomy, batch.rows).states for batch in text.batches(windows=few)])
+    if len(sample) < 2:
+        raise WorkbenchError(
+            "This text has too few tokens at which the dictionary applies. Give longer text."
+        )
+    limit = norm_limit(sample, ratio)
+    mean = sample[~is_outlier(sample, limit)].mean(0)
+
+    # A document is one observation; the windows of a lone document have to stand in for several.
+    units = (
+        np.unique(text.documents, return_inverse=True)[1] if np.ptp(text.documents) else np.arange(len(text))
+    )
+    tally = Tally(at.dictionary, units.max() + 1, limit)
+    sums = torch.zeros(units.max() + 1, 6, dtype=torch.float64)
+    with progress(None, "Evaluating the SAE", total=text.tokens, unit=" tokens") as bar:
+        for batch in text.batches():
+            run, owners = TextPass(at, anatomy, batch.rows), torch.from_numpy(units[batch.windows])
+            h = run.states
+            rebuilt, usual = (
+                tally.add(h, owners[run.chosen.nonzero()[:, 0].cpu()]),
+                ~is_outlier(h, limit)[:, None],
+            )
+            streams = [run.finish(), *(run.finish((new - h) * usual) for new in (rebuilt, mean, 0))]
+            scored = run.chosen & (
+                torch.arange(run.chosen.shape[1], device=h.device) + 1 < run.lengths[:, None]
+            )
+            for part in scored.nonzero().split(_LOGITS_AT_ONCE):
+                rows, places = part.T
+                losses = _losses(
+                    [anatomy.logits(stream[rows, places]) for stream in streams], run.tokens[rows, places + 1]
+                )
+                sums.index_add_(0, owners[rows.cpu()], losses.cpu().double())
+            bar.update(int(batch.lengths.sum()))
+    model.require_finite(sums, "The loss")
+    count, clean, spliced, at_mean, at_zero, kl = sums.numpy().T
+    if not count.any():  # a dictionary of last tokens, which predict nothing in the text
+        return tally, {}
+    return tally, {
+        "ce_recovered": ratio_interval(at_zero - spliced, at_zero - clean),
+        "ce_recovered_mean": ratio_interval(at_mean - spliced, at_mean - clean),
+        "kl": ratio_interval(kl, count),
+        "ce_clean": ratio_interval(clean, count),
+        "ce_spliced": ratio_interval(spliced, count),
+        "ce_mean": ratio_interval(at_mean, count),
+        "ce_zero": ratio_interval(at_zero, count),
+    }
+
+
+def _losses(logits: list[Tensor], targets: Tensor) -> Tensor:
+    """For each token: a one, its loss in each run, and the second run's KL divergence from the first."""
+    logs = [each.log_softmax(-1) for each in logits]
+    losses = [-each.gather(1, targets[:, None])[:, 0] for each in logs]
+    return torch.stack(
+        [torch.ones_like(losses[0]), *losses, (logs[0].exp() * (logs[0] - logs[1])).sum(-1)], 1
+    )
+
+
+def _agreement(dictionary: Dictionary, peers: list[Dictionary], live: np.ndarray, seed: int) -> Measures:
+    """How near each live atom is to an atom of the other dictionaries, and to a random direction."""
+    if not peers or not live.any():
+        return {}
+    best = torch.stack([match_atoms(dictionary, peer) for peer in peers]).numpy()[:, live]
+    # Offset, so that the control is not the starting point of a run with the same seed.
+    noise = torch.randn(
+        peers[0].latents, dictionary.width, generator=torch.Generator().manual_seed(seed + 2**30)
+    )
+    return {
+        "seed_cosine": mean_interval(best.mean(0)),
+        "seed_cosine_random": mean_interval(
+            match_atoms(dictionary, Components(noise[0] * 0, noise, noise)).numpy()[live]
+        ),
+        "seed_shared": mean_interval((best >= _SAME_ATOM).mean(0)),
+    }

@@ -1,0 +1,179 @@
+"""Where training batches come from. A feed can start at any step, which is what lets a run resume."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.activations.capture import plan
+from workbench.activations.identity import identify
+from workbench.activations.reading import Capture
+from workbench.activations.store import Store, open_store
+from workbench.atoms.placement import tensor_digest
+from workbench.errors import WorkbenchError
+from workbench.models.model import Model
+from workbench.models.sites import resolve_site
+from workbench.progress import progress
+from workbench.results.provenance import digest
+
+SAMPLE_ROWS = 16_384
+BUFFER_BYTES = 2**30
+
+
+class Feed(Protocol):
+    width: int
+    count: int
+    notes: tuple[str, ...]
+    origin: dict[str, Any]
+    """SAELens metadata that says where the activations come from."""
+
+    def fingerprint(self) -> str:
+        """A hash of the data."""
+
+    def sample(self, seed: int) -> Float[Tensor, "rows width"]:
+        """Rows from which to estimate the normalisation."""
+
+    def batches(self, size: int, seed: int, start: int) -> Iterator[Float[Tensor, "rows width"]]:
+        """An endless run of shuffled batches, less its first `start`."""
+
+
+def shuffled(count: int, *seed: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(seed).permutation(count))
+
+
+class TensorFeed:
+    """Rows in memory, shuffled afresh for each pass."""
+
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, rows: Tensor, site: str | None) -> None:
+        if rows.ndim != 2 or len(rows) < 2 or not rows.shape[1] or not rows.is_floating_point():
+            raise WorkbenchError(
+                f"Activations must be a float tensor of two or more rows, [rows, width], not {rows.dtype} "
+                f"{list(rows.shape)}. Flatten batch and position, after dropping padding and first tokens."
+            )
+        self.rows, (self.count, self.width) = rows.detach(), rows.shape
+        self.origin: dict[str, Any] = {"hook_name": site}
+
+    def fingerprint(self) -> str:
+        return tensor_digest(self.rows)
+
+    def sample(self, seed: int) -> Tensor:
+        return self.rows[shuffled(len(self.rows), seed, 0)[:SAMPLE_ROWS]]
+
+    def batches(self, size: int, seed: int, start: int) -> Iterator[Tensor]:
+        first, skipped = divmod(start * size, len(self.rows))
+        order = shuffled(len(self.rows), seed, first)[skipped:]
+        for epoch in itertools.count(first + 1):
+            while len(order) >= size:
+                yield self.rows[order[:size]]
+                order = order[size:]
+            order = torch.cat([order, shuffled(len(self.rows), seed, epoch)])
+
+
+class StoreFeed:
+    """One site of an activation store. Heads are flattened into the row."""
+
+    def __init__(self, store: Store, site: str | None) -> None:
+        self.store, self.site, self.notes = store, store.site(site), store.notes
+        self.count, self.width = len(store), math.prod(store.shape(self.site))
+        self.origin = _origin(store.provenance, store.provenance["options"], self.site)
+
+    def fingerprint(self) -> str:
+        return digest([self.store.key, self.site])
+
+    def sample(self, seed: int) -> Tensor:
+        chosen = shuffled(len(self.store), seed, 0)[:SAMPLE_ROWS]
+        return self.store.take(chosen.numpy(), self.site).reshape(-1, self.width)
+
+    def batches(self, size: int, seed: int, start: int) -> Iterator[Tensor]:
+        for batch in self.store.batches(self.site, batch_size=size, seed=seed, start=start, epochs=None):
+            yield batch.reshape(-1, self.width)
+
+
+class StreamFeed:
+    """A model running over a text, a buffer of shuffled windows at a time. Nothing goes to disk."""
+
+    def __init__(self, capture: Capture) -> None:
+        self.capture, self.notes, self.site = capture, capture.text.notes, capture.sites[0].name
+        self.width, self.identity = math.prod(capture.shapes[self.site]), identify(capture.model)
+        self.options = capture.text.options | {"skip": capture.skip, "positions": capture.positions}
+        self.origin = _origin(self.identity, self.options, self.site)
+        self.count = int(capture.counts.sum())
+        self._held: tuple[list[int], Tensor] | None = None
+
+    def fingerprint(self) -> str:
+        return digest([self.identity, self.capture.text.digest, self.site, self.options])
+
+    def sample(self, seed: int) -> Tensor:
+        rows = self._rows(next(self._buffers(seed)))
+        return rows[shuffled(len(rows), seed, 0)[:SAMPLE_ROWS]]
+
+    def batches(self, size: int, seed: int, start: int) -> Iterator[Tensor]:
+        behind, left = start * size, torch.empty(0, self.width, dtype=self.capture.dtype)
+        for number, windows in enumerate(self._buffers(seed)):
+            count = int(self.capture.counts[windows].sum())
+            order, behind = shuffled(count, seed, number)[behind:], max(0, behind - count)
+            while len(order):  # a buffer that an earlier run used up is never computed
+                taken, order = order[: size - len(left)], order[size - len(left) :]
+                left = torch.cat([left, self._rows(windows)[taken]])
+                if len(left) == size:
+                    yield left
+                    left = left[:0]
+
+    def _buffers(self, seed: int) -> Iterator[list[int]]:
+        counts = self.capture.counts
+        parts = math.ceil(self.count * self.capture.row_bytes / BUFFER_BYTES)
+        useful = counts.nonzero()[0]
+        for epoch in itertools.count():
+            for part in np.array_split(
+                useful[shuffled(len(useful), seed, epoch).numpy()], min(parts, len(useful))
+            ):
+                yield sorted(part.tolist())
+
+    def _rows(self, windows: list[int]) -> Tensor:
+        """A text that fits in one buffer runs through the model once, however many passes it gets."""
+        if self._held is None or self._held[0] != windows:
+            self._held = None
+            with progress(None, "Running the model", total=int(self.capture.counts[windows].sum())) as bar:
+                self._held = windows, self.capture.run(windows, bar.update)[0][self.site].flatten(1)
+        return self._held[1]
+
+
+def open_feed(source: Any, texts: Any, site: str | None, reading: dict[str, Any]) -> Feed:
+    """The feed for a model and its text, a store or its folder, or a tensor."""
+    if isinstance(source, Model | torch.nn.Module):
+        if site is None:
+            raise WorkbenchError("Name the site to train on, such as site='blocks.6.hook_resid_pre'.")
+        return StreamFeed(plan(source, texts, resolve_site(source, site).name, reading))
+    if texts is not None or reading != {"context": None, "bos": True, "max_tokens": None}:
+        raise WorkbenchError(
+            "texts, context, bos and max_tokens go with a model. Activations need none of them."
+        )
+    if isinstance(source, str | os.PathLike):
+        source = open_store(source)
+    if isinstance(source, Store):
+        return StoreFeed(source, site)
+    if not isinstance(source, Tensor | np.ndarray):
+        raise WorkbenchError(
+            f"Cannot train on a {type(source).__name__}. Give a store from wb.cache, a [rows, width] tensor, "
+            "or a model and a text."
+        )
+    return TensorFeed(torch.as_tensor(source), site)
+
+
+def _origin(identity: dict[str, Any], options: dict[str, Any], site: str) -> dict[str, Any]:
+    return {
+        "model_name": identity["model"],
+        "hook_name": site,
+        "context_size": options.get("context"),
+        "prepend_bos": options.get("bos"),
+        "workbench_model": {name: identity.get(name) for name in ("model", "revision", "weights", "dtype")},
+        "workbench_rows": {name: options.get(name) for name in ("skip", "positions")},
+    }

@@ -1,0 +1,78 @@
+"""Measures of a dictionary that need no model."""
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from workbench.atoms.controls import Basis
+from workbench.atoms.dictionary import Dictionary
+from workbench.atoms.evaluation_result import DENSE
+from workbench.atoms.scaling import is_outlier
+from workbench.errors import WorkbenchError
+from workbench.kernels import linear
+from workbench.results.intervals import Estimate, ratio_interval
+
+
+def variance_explained(h: Float[Tensor, "rows width"], reconstruction: Float[Tensor, "rows width"]) -> float:
+    """One less the summed squared error over the summed squares about the mean: 0 for the mean, 1 for h."""
+    rows = h.detach().cpu().double()
+    error = (rows - reconstruction.detach().cpu()).square().sum()
+    return float(1 - error / (rows - rows.mean(0)).square().sum())
+
+
+def match_atoms(first: Basis, second: Basis) -> Float[Tensor, " atoms"]:
+    """For each atom of `first`, the cosine of the nearest direction in `second`."""
+    ours, theirs = normalize(first.directions, dim=1), normalize(second.directions, dim=1)
+    if ours.shape[1] != theirs.shape[1]:
+        raise WorkbenchError(f"Atoms of widths {ours.shape[1]} and {theirs.shape[1]} cannot be compared.")
+    theirs = theirs.to(ours)
+    return torch.cat([linear(rows, theirs.T).amax(1) for rows in ours.split(1024)])
+
+
+class Tally:
+    """Sums of a dictionary's errors and firings, kept by unit so that intervals can count units.
+
+    Rows with a norm over `limit` are counted as `outliers` and otherwise left out.
+    """
+
+    def __init__(self, dictionary: Dictionary, units: int, limit: Float[Tensor, ""]) -> None:
+        self.dictionary, self.limit, self.outliers = dictionary, limit, 0
+        self._sums = torch.zeros(units, 4, dtype=torch.float64)  # rows, error, active atoms, squares
+        self._totals = torch.zeros(units, dictionary.width, dtype=torch.float64)
+        self._fired = torch.zeros(dictionary.latents, dtype=torch.long)
+
+    def add(self, h: Float[Tensor, "rows width"], units: Int[Tensor, " rows"]) -> Float[Tensor, "rows width"]:
+        """Count these rows, and return their reconstruction."""
+        if not h.isfinite().all():
+            raise WorkbenchError("The activations hold NaN or infinite values. Run the model in float32.")
+        rebuilt, kept = self.dictionary.reconstruct(h), ~is_outlier(h, self.limit)
+        active, owners = (self.dictionary.encode(h[kept]) != 0).cpu(), units.cpu()[kept.cpu()]
+        rows, errors = h[kept].cpu().double(), (rebuilt - h)[kept].cpu().double()
+        columns = [torch.ones(len(rows)), errors.square().sum(1), active.sum(1), rows.square().sum(1)]
+        self._sums.index_add_(0, owners, torch.stack(columns, 1))
+        self._totals.index_add_(0, owners, rows)
+        self._fired += active.sum(0)
+        self.outliers += len(h) - len(rows)
+        return rebuilt
+
+    @property
+    def rows(self) -> int:
+        return int(self._sums[:, 0].sum())
+
+    @property
+    def density(self) -> Float[np.ndarray, " latents"]:
+        """The share of rows on which each atom fires."""
+        return self._fired.numpy() / self.rows
+
+    def measures(self) -> dict[str, Estimate]:
+        count, error, active, squares = self._sums.numpy().T
+        mean = self._totals.sum(0) / self.rows
+        spread = squares - 2 * (self._totals @ mean).numpy() + count * float(mean @ mean)
+        return {
+            "variance_explained": ratio_interval(spread - error, spread),
+            "l0": ratio_interval(active, count),
+            "dead": Estimate(float((self.density == 0).mean()), np.nan, np.nan),
+            "dense": Estimate(float((self.density > DENSE).mean()), np.nan, np.nan),
+        }

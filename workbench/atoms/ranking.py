@@ -1,0 +1,89 @@
+"""Rank every atom for a task with one backward pass."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.atoms.controls import Basis
+from workbench.atoms.placement import place
+from workbench.atoms.ranking_result import AtomRanking
+from workbench.atoms.runs import Readout
+from workbench.atoms.tasks import Task, open_task
+from workbench.errors import WorkbenchError
+from workbench.kernels import linear
+from workbench.models.hooks import Positions
+from workbench.models.metrics import MetricOption
+from workbench.models.sites import AnyModel
+from workbench.results.intervals import group_codes, margin, mean_interval
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def rank_atoms(
+    model: AnyModel,
+    dictionary: Any,
+    pairs: Any,
+    *,
+    metric: MetricOption = "logit-diff",
+    ablation: str = "zero",
+    positions: Positions = None,
+    site: str | None = None,
+    readout: Readout = None,
+    bos: bool = True,
+    unequal: str = "align",
+) -> AtomRanking:
+    """Estimate, to first order, how far the metric would fall if each atom were ablated.
+
+    A score is z_k (d_k . gradient), summed over positions and averaged over pairs. With
+    `ablation="corrupted"`, z_k goes to its value on the corrupted prompt instead of to zero. For any other
+    `torch.nn.Module`, `pairs` is its input and `readout` turns its output into one number an example.
+    Scores are estimates: check the leaders with `ablate_atoms`, on other pairs.
+    """
+    if metric == "kl":
+        raise WorkbenchError("The KL divergence has no gradient at the clean run. Rank with another metric.")
+    at = place(model, dictionary, site, positions)
+    task = open_task(at, pairs, metric=metric, readout=readout, ablation=ablation, bos=bos, unequal=unequal)
+    table = attribution(task, at.dictionary, task.gradient())
+    return AtomRanking(
+        provenance=task.provenance({}),
+        notes=(*at.dictionary.notes, *task.notes),
+        table=table.iloc[np.argsort(-table["score"].abs(), kind="stable")].reset_index(drop=True),
+        metric=task.label,
+        baseline=mean_interval(task.baseline, task.groups),
+        examples=len(task.baseline),
+    )
+
+
+def attribution(task: Task, basis: Basis, gradient: Float[Tensor, "rows width"]) -> pd.DataFrame:
+    """A row for each direction: its score with an interval, its mean |coefficient| and its share of rows."""
+    if not gradient.isfinite().all():
+        raise WorkbenchError(
+            "The metric's gradient is NaN or infinite. Check it, and run the model in float32."
+        )
+    examples, directions = len(task.baseline), basis.directions.to(gradient)
+    codes = torch.from_numpy(group_codes(task.groups, examples))
+    owners, sizes = codes.to(gradient.device)[task.owners], codes.bincount()
+    sums = gradient.new_zeros(len(sizes), len(directions))
+    size, active = gradient.new_zeros(2, len(directions))
+    for part, z in task.coefficients(basis):
+        sums.index_add_(0, owners[part], z * linear(gradient[part], directions.T))
+        size += z.abs().sum(0)
+        active += (z != 0).sum(0)
+    totals = sums.cpu().double()
+    score = totals.sum(0) / examples
+    squares = totals.addr_(sizes.double(), score, alpha=-1).square_().sum(0)
+    half = margin(squares.numpy(), examples, len(sizes))
+    return pd.DataFrame(
+        {
+            "atom": range(len(directions)),
+            "score": score.numpy(),
+            "low": score.numpy() - half,
+            "high": score.numpy() + half,
+            "activation": size.cpu().double().numpy() / len(task.states),
+            "active": active.cpu().double().numpy() / len(task.states),
+        }
+    )

@@ -1,0 +1,61 @@
+"""Every atom's estimated effect on a task."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from workbench.errors import WorkbenchError, check_count, warn
+from workbench.result import Result
+from workbench.results.intervals import Estimate
+from workbench.show.figures import BLUE, GREY, Figure, literal, subplots
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AtomRanking(Result):
+    """Atoms by the size of their score: the first-order estimate of the metric's fall on ablation."""
+
+    kind = "atom-ranking"
+    title = "Atoms ranked by attribution"
+
+    table: pd.DataFrame
+    metric: str
+    baseline: Estimate
+    examples: int
+
+    def top(self, count: int = 10, *, sign: int = 1) -> list[int]:
+        """The atoms that most support the behaviour; with `sign=-1` oppose it, and with `sign=0` either.
+
+        Atoms of both signs cancel when they are ablated together.
+        """
+        check_count("count", count)
+        if sign not in (-1, 0, 1):
+            raise WorkbenchError(f"sign is 1, -1 or 0, not {sign!r}.")
+        score = self.table["score"]
+        atoms = self.table["atom"][score * sign > 0 if sign else score != 0].head(count).tolist()
+        if len(atoms) < count:
+            warn(f"Only {len(atoms)} atoms have a score of that sign, not {count}.")
+        return atoms
+
+    def to_frame(self) -> pd.DataFrame:
+        """Columns atom, score, low, high, activation (its mean size) and active (its share of positions)."""
+        return self.table.copy()
+
+    def plot(self) -> Figure:
+        shown = self.table.head(15)
+        figure, axes = subplots(size=(7, 0.9 + 0.22 * len(shown)))
+        names = [f"atom {atom}" for atom in shown["atom"]]
+        axes.errorbar(shown["score"], names, xerr=shown["high"] - shown["score"], fmt="o", color=BLUE)
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.set_xlabel(f"estimated fall in the {literal(self.metric)}, with 95% intervals")
+        axes.invert_yaxis()
+        return figure
+
+    def _lines(self) -> list[str]:
+        first, live = self.table.iloc[0], int((self.table["active"] > 0).sum())
+        score = Estimate(first["score"], first["low"], first["high"])
+        return [
+            f"The mean {self.metric} over {self.examples:,} examples is {self.baseline}. "
+            f"{live:,} of {len(self.table):,} atoms take part.",
+            f"Atom {int(first['atom'])} has the largest score, {score}. Scores are first-order estimates on "
+            "the examples that ranked them: check the leaders with ablate_atoms on others.",
+        ]

@@ -1,0 +1,122 @@
+"""Runs of a model that can be repeated with its state at one site shifted."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from workbench.activations.reading import _evaluating
+from workbench.activations.walk import NOT_WALKED, walk
+from workbench.atoms.placement import Placement
+from workbench.errors import WorkbenchError
+from workbench.models.anatomy import Anatomy
+from workbench.models.forward import Span, Stream
+from workbench.models.hooks import Enough, hooked, read_sites
+from workbench.models.sites import FINAL
+
+Readout = Callable[[Any], Tensor] | None
+Shift = Float[Tensor, "rows width"]
+
+
+def shifted(at: Placement, x: Tensor, chosen: Bool[Tensor, "*rows"], shift: Shift) -> Tensor:
+    """`x` with one row of `shift` added at each chosen place."""
+    return x + torch.zeros_like(at.rows(x)).index_put((chosen,), shift.to(x)).reshape(x.shape)
+
+
+class TextPass:
+    """A batch of prompts, run as far as the site. `states` holds its rows where the dictionary applies.
+
+    `finish` goes on from the site's layer, so the layers before it run once however many edits are tried.
+    """
+
+    def __init__(self, at: Placement, anatomy: Anatomy, prompts: Sequence[Sequence[int]]) -> None:
+        if at.site.kind in (*NOT_WALKED, FINAL):
+            raise WorkbenchError(f"Atoms cannot be measured at {at.site.name}. Use a site inside a block.")
+        self.at, self.anatomy, self.prompts = at, anatomy, prompts
+        span = Span.of(anatomy, prompts)
+        seen: dict[str, Tensor] = {}
+
+        def visit(layer: int, kind: str, x: Tensor) -> Tensor:
+            if layer == at.site.layer:
+                seen[kind] = x
+                if kind == at.site.kind:
+                    raise Enough
+            return x
+
+        with torch.no_grad(), suppress(Enough):
+            walk(span, visit)
+        self.tokens, self.lengths, self.entering = span.tokens, span.lengths, seen["hook_resid_pre"]
+        self.chosen = at.chosen(span.tokens, span.lengths)
+        self.everywhere = at.rows(seen[str(at.site.kind)]).float()
+
+    @property
+    def states(self) -> Float[Tensor, "rows width"]:
+        return self.everywhere[self.chosen]
+
+    def finish(self, shift: Shift | None = None, members: Sequence[int] | None = None) -> Stream:
+        """The final stream of the prompts in `members`, with `shift` added to their `states`."""
+        members = list(range(len(self.prompts)) if members is None else members)
+        span, site = Span.of(self.anatomy, [self.prompts[member] for member in members]), self.at.site
+        longest = span.tokens.shape[1]
+
+        def visit(layer: int, kind: str, x: Tensor) -> Tensor:
+            if shift is None or (layer, kind) != (site.layer, site.kind):
+                return x
+            return shifted(self.at, x, self.chosen[members, :longest], shift)
+
+        return walk(span, visit, start=site.layer or 0, stream=self.entering[members, :longest])
+
+    def last(
+        self, shift: Shift | None = None, members: Sequence[int] | None = None
+    ) -> Float[Tensor, "batch width"]:
+        """`finish`, at each prompt's last token."""
+        stream = self.finish(shift, members)
+        lengths = self.lengths if members is None else self.lengths[list(members)]
+        return stream[torch.arange(len(stream), device=stream.device), lengths - 1]
+
+
+class ModulePass:
+    """Any module on one batch of inputs. The site's first axis counts the examples."""
+
+    def __init__(self, at: Placement, inputs: Any, readout: Readout) -> None:
+        assert isinstance(at.model, torch.nn.Module)
+        self.at, self.module, self.inputs, self.readout = at, at.model, inputs, readout
+        with _evaluating(self.module):
+            rows = at.rows(read_sites(self.module, inputs, [at.site])[at.site.name])
+        sequential = at.positions is not None or at.skip > 0
+        if rows.ndim < 2 + sequential:
+            needed = "[examples, position, width]" if sequential else "[examples, width]"
+            raise WorkbenchError(f"{at.site.name} has the shape {list(rows.shape)}, not {needed}.")
+        self.chosen = torch.ones(rows.shape[:-1], dtype=torch.bool, device=rows.device)
+        if sequential:
+            grid = rows.new_zeros(rows.shape[:2])
+            inside = at.chosen(grid, torch.full((len(rows),), rows.shape[1], device=rows.device))
+            self.chosen &= inside.reshape(*inside.shape, *[1] * (rows.ndim - 3))
+        self.states = rows[self.chosen].float()
+
+    def finish(self, shift: Shift | None = None) -> Float[Tensor, "examples outputs"]:
+        """The read-out, with `shift` added to `states`."""
+        calls = []
+
+        def edit(x: Tensor) -> Tensor | None:
+            if calls:
+                raise WorkbenchError(
+                    f"{self.at.site.name} runs more than once a call. Name a layer that runs once."
+                )
+            calls.append(True)
+            # The copy lets the next layer work in place without harm to the gradient.
+            return None if shift is None else shifted(self.at, x, self.chosen, shift).clone()
+
+        with _evaluating(self.module), hooked(self.module, self.at.site, edit):
+            output = self.module(self.inputs)
+        value = output if self.readout is None else self.readout(output)
+        if not isinstance(value, Tensor) or value.shape[:1] != self.chosen.shape[:1]:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise WorkbenchError(
+                f"The read-out gave {found} for {len(self.chosen)} examples. Pass a readout= that turns the "
+                "model's output into a tensor with an entry for each example."
+            )
+        return value.reshape(len(value), -1).to(torch.promote_types(value.dtype, torch.float32))

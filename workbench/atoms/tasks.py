@@ -1,0 +1,232 @@
+"""A behaviour to explain: one number for each example, and how it moves when the state at a site does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from workbench.atoms.controls import Basis
+from workbench.atoms.placement import Placement, tensor_digest
+from workbench.atoms.runs import ModulePass, Readout, Shift, TextPass
+from workbench.errors import WorkbenchError, check_choice
+from workbench.models.checks import check_unedited
+from workbench.models.metrics import LABELS, Metric, MetricOption
+from workbench.models.model import Model
+from workbench.models.pairs import EncodedPairs, encode_pairs
+
+Values = Float[np.ndarray, " examples"]
+_TOKENS_AT_ONCE = 1024
+
+
+class Task(ABC):
+    """`states` are the site's rows that may be edited, and `owners` gives each one's example.
+
+    Where `reference` is set, an ablation moves a coefficient to its value on those rows instead of to zero.
+    """
+
+    at: Placement
+    states: Float[Tensor, "rows width"]
+    owners: Int[Tensor, " rows"]
+    reference: Float[Tensor, "rows width"] | None = None
+    baseline: Values
+    corrupted: Values | None = None
+    groups: Int[np.ndarray, " examples"]
+    label: str
+    digest: str
+    options: dict[str, Any]
+    notes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def effects(self, shift: Shift) -> Values:
+        """How far each example's metric falls when `shift` is added to `states`."""
+
+    @abstractmethod
+    def gradient(self) -> Float[Tensor, "rows width"]:
+        """Each example's metric, differentiated at its own `states`."""
+
+    def coefficients(self, basis: Basis) -> Iterator[tuple[slice, Float[Tensor, "part atoms"]]]:
+        """How much of each direction a full ablation removes, for a part of the rows at a time."""
+        for start in range(0, len(self.states), _TOKENS_AT_ONCE):
+            part = slice(start, start + _TOKENS_AT_ONCE)
+            z = basis.encode(self.states[part])
+            yield part, z if self.reference is None else z - basis.encode(self.reference[part])
+
+    def provenance(self, options: dict[str, Any], seed: int | None = None) -> dict[str, Any]:
+        return self.at.provenance(self.digest, self.options | options, seed)
+
+    def _check(self) -> None:
+        if not len(self.states):
+            raise WorkbenchError(
+                "No input has a position at which the dictionary applies. Check positions=; without it, the "
+                "first token and any BOS are left alone."
+            )
+        _finite(self.states.sum(1).cpu().numpy(), f"The activation at {self.at.site.name}")
+        _finite(self.baseline, "The metric")
+
+
+class PairsTask(Task):
+    """A metric at the last token of each clean prompt."""
+
+    def __init__(
+        self, at: Placement, pairs: EncodedPairs, metric: MetricOption, ablation: str = "zero"
+    ) -> None:
+        check_unedited(pairs.model, pairs.rows[0].clean)
+        self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
+        self.groups, self.digest, self.notes = pairs.groups, pairs.digest, pairs.notes
+        self.label = LABELS.get(self.metric.name, self.metric.name)
+        self.options = {"metric": self.metric.name, "ablation": ablation, **pairs.options}
+        self.batches = list(_by_length([row.clean for row in pairs.rows]))
+        self.passes = [self._run(at, rows, "clean") for rows in self.batches]
+        self.states = torch.cat([run.states for run in self.passes])
+        self.members = [run.chosen.nonzero()[:, 0] for run in self.passes]
+        owners = zip(self.batches, self.members, strict=True)
+        self.owners = torch.cat([members.new_tensor(rows)[members] for rows, members in owners])
+        with torch.no_grad():
+            self.clean = [run.last() for run in self.passes]
+            self.baseline = self._values(self.clean)
+            if any(row.clean != row.corrupted for row in pairs.rows):
+                others = [self._run(replace(at, positions=None), rows, "corrupted") for rows in self.batches]
+                self.corrupted = self._values([run.last() for run in others])
+                if ablation == "corrupted":
+                    self.reference = torch.cat(
+                        [self._aligned(batch, run) for batch, run in enumerate(others)]
+                    )
+            elif ablation == "corrupted":
+                raise WorkbenchError("The corrupted prompts equal the clean ones. Use ablation='zero'.")
+        self._check()
+
+    @torch.no_grad()
+    def effects(self, shift: Shift) -> Values:
+        effects = np.zeros(len(self.baseline))
+        for batch, part in enumerate(shift.split([len(members) for members in self.members])):
+            # A prompt on which nothing changes has no effect, so it does not run.
+            touched = self.members[batch][part.any(1)].unique()
+            if len(touched):
+                rows = [self.batches[batch][member] for member in touched.tolist()]
+                values = self._measure(
+                    batch, part[torch.isin(self.members[batch], touched)], touched.tolist()
+                )
+                effects[rows] = self.baseline[rows] - values.cpu().double().numpy()
+        return _finite(effects, "The metric after an edit")
+
+    def gradient(self) -> Tensor:
+        parts = []
+        for batch, run in enumerate(self.passes):
+            with torch.enable_grad():
+                shift = torch.zeros_like(run.states, requires_grad=True)
+                total = self._measure(batch, shift, range(len(run.prompts))).sum()
+            parts.append(torch.autograd.grad(total, shift)[0])
+        return torch.cat(parts)
+
+    def _run(self, at: Placement, rows: list[int], side: str) -> TextPass:
+        return TextPass(at, self.metric.anatomy, [getattr(self.pairs.rows[row], side) for row in rows])
+
+    def _measure(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
+        stream, members = self.passes[batch].last(shift, members), list(members)
+        return self.metric(
+            stream, [self.batches[batch][member] for member in members], self.clean[batch][members]
+        )
+
+    def _values(self, streams: list[Tensor]) -> Values:
+        values = np.zeros(len(self.pairs))
+        for rows, stream, clean in zip(self.batches, streams, self.clean, strict=True):
+            values[rows] = self.metric(stream, rows, clean).cpu().double().numpy()
+        return values
+
+    def _aligned(self, batch: int, corrupted: TextPass) -> Tensor:
+        """The corrupted run's state at the counterpart of each row of the clean run's."""
+        clean, places = (
+            self.passes[batch],
+            [self.pairs.rows[row].counterparts() for row in self.batches[batch]],
+        )
+        members, positions = clean.chosen.nonzero().T.tolist()
+        stand_ins = [places[member][position] for member, position in zip(members, positions, strict=True)]
+        # A stand-in that the dictionary was not trained on, such as a first token, would give a wild code.
+        usable = corrupted.chosen[members, stand_ins][:, None]
+        return torch.where(usable, corrupted.everywhere[members, stand_ins], clean.states)
+
+
+class ModuleTask(Task):
+    """A read-out of any module, with one number for each example."""
+
+    def __init__(self, at: Placement, inputs: Any, readout: Readout) -> None:
+        self.at, self.run = at, ModulePass(at, inputs, readout)
+        self.states, self.owners = self.run.states, self.run.chosen.nonzero()[:, 0]
+        with torch.no_grad():
+            self.baseline = self._measure(None).cpu().double().numpy()
+        self.groups, self.digest = np.arange(len(self.baseline)), tensor_digest(self.states)
+        self.label = "output" if readout is None else "read-out"
+        self.options = {"readout": readout and getattr(readout, "__name__", type(readout).__name__)}
+        self._check()
+
+    @torch.no_grad()
+    def effects(self, shift: Shift) -> Values:
+        return _finite(
+            self.baseline - self._measure(shift).cpu().double().numpy(), "The read-out after an edit"
+        )
+
+    def gradient(self) -> Tensor:
+        with torch.enable_grad():
+            shift = torch.zeros_like(self.states, requires_grad=True)
+            total = self._measure(shift).sum()
+        found = torch.autograd.grad(total, shift, allow_unused=True)[0] if total.requires_grad else None
+        if found is None:
+            raise WorkbenchError(
+                f"The read-out has no gradient at {self.at.site.name}. Compute it from the output with torch "
+                "operations, without argmax, comparisons or .detach()."
+            )
+        return found
+
+    def _measure(self, shift: Shift | None) -> Tensor:
+        values = self.run.finish(shift)
+        if values.shape[1] != 1:
+            raise WorkbenchError(
+                f"The read-out has {values.shape[1]} numbers for each example. Pass a readout= that gives "
+                "one, such as lambda output: output[:, 0]."
+            )
+        return values[:, 0]
+
+
+def open_task(
+    at: Placement,
+    data: Any,
+    *,
+    metric: MetricOption,
+    readout: Readout,
+    ablation: str,
+    bos: bool,
+    unequal: str,
+) -> Task:
+    check_choice("ablation", ablation, ("zero", "corrupted"))
+    if isinstance(at.model, Model):
+        if readout is not None:
+            raise WorkbenchError("readout= is for plain modules. For a language model, pass metric=.")
+        return PairsTask(at, encode_pairs(at.model, data, bos=bos, unequal=unequal), metric, ablation)
+    if metric != "logit-diff" or ablation != "zero":
+        raise WorkbenchError(
+            "metric= and ablation= need a model from wb.load_model. For a module, pass readout=."
+        )
+    return ModuleTask(at, data, readout)
+
+
+def _by_length(prompts: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+    batch: list[int] = []
+    for row in sorted(range(len(prompts)), key=lambda row: len(prompts[row])):
+        if batch and (len(batch) + 1) * len(prompts[row]) > _TOKENS_AT_ONCE:
+            yield batch
+            batch = []
+        batch.append(row)
+    yield batch
+
+
+def _finite(values: np.ndarray, what: str) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise WorkbenchError(
+            f"{what} came out as NaN or infinite. Check the metric, and run the model in float32."
+        )
+    return values

@@ -1,0 +1,115 @@
+"""Train a sparse autoencoder."""
+
+import os
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.atoms.checkpoints import Checkpoint
+from workbench.atoms.dictionary import Dictionary
+from workbench.atoms.feeds import open_feed
+from workbench.atoms.learners import LOGGED
+from workbench.atoms.run import Run
+from workbench.atoms.settings import check_memory, check_options, resolve
+from workbench.errors import check_count, warn
+from workbench.models.loading import pick_device
+from workbench.results.provenance import provenance
+
+
+def train_sae(
+    source: Any,
+    texts: Any = None,
+    *,
+    site: str | None = None,
+    architecture: str = "topk",
+    latents: int | None = None,
+    k: int | None = None,
+    sparsity: float | None = None,
+    batch_size: int = 1024,
+    steps: int = 1000,
+    lr: float | None = None,
+    dead_after: int | None = None,
+    normalize: str = "scale",
+    outlier_ratio: float | None = 10.0,
+    seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int = 250,
+    device: str | torch.device | None = None,
+    sae_options: dict[str, Any] | None = None,
+    context: int | None = None,
+    bos: bool = True,
+    max_tokens: int | None = None,
+) -> Dictionary:
+    """Train a sparse autoencoder on a store, on a [rows, width] tensor, or on a model's `site` over `texts`.
+
+    `architecture` is `topk`, `batchtopk` or `matryoshka`, with `k` active latents, or `relu`, `gated` or
+    `jumprelu`, with the penalty `sparsity`. All but `topk` run on SAELens's trainer, whose config takes
+    `sae_options`. `latents` defaults to 8 times the width. A latent is dead after `dead_after` idle steps.
+
+    Activations are centred and scaled (`normalize="standardize"` scales each unit), and this is folded into
+    the weights. Rows over `outlier_ratio` times the median norm are left out, with a warning.
+
+    With a `checkpoint` folder, the same call resumes a run that was stopped, and ends as it would have.
+    """
+    options = {
+        "architecture": architecture,
+        "latents": latents,
+        "k": k,
+        "sparsity": sparsity,
+        "batch_size": batch_size,
+        "steps": steps,
+        "lr": lr,
+        "dead_after": dead_after,
+        "normalize": normalize,
+        "outlier_ratio": outlier_ratio,
+        "seed": seed,
+        "sae_options": sae_options,
+    }
+    check_options(options)
+    check_count("checkpoint_every", checkpoint_every)
+    feed = open_feed(source, texts, site, {"context": context, "bos": bos, "max_tokens": max_tokens})
+    settings = resolve(feed.width, options)
+    place = pick_device(device or getattr(source, "device", None))
+    check_memory(settings, place)
+    identity = asdict(settings) | {"data": feed.fingerprint()}
+    folder = None if checkpoint is None else Checkpoint(checkpoint, identity)
+    with folder.held() if folder else nullcontext(), torch.inference_mode(False), torch.no_grad():
+        run = Run(feed, settings, place, folder)
+        run.train(checkpoint_every)
+        config, weights = run.export()
+    log = pd.DataFrame(run.log.cpu().numpy(), columns=LOGGED)
+    log.insert(0, "step", range(1, steps + 1))
+    notes = _notes(run)
+    for note in notes:
+        warn(note)
+    made_for = feed.origin.get("workbench_model") or {}
+    return Dictionary(
+        provenance=provenance(made_for, data=identity["data"], options=asdict(settings), seed=settings.seed),
+        notes=(*feed.notes, *notes),
+        config=config,
+        weights={name: value.numpy() for name, value in weights.items()},
+        log=log,
+    )
+
+
+def _notes(run: Run) -> list[str]:
+    settings, notes = run.settings, []
+    if run.outliers:
+        notes.append(
+            f"{run.outliers:,} of the {settings.steps * settings.batch_size:,} rows drawn had over "
+            f"{settings.outlier_ratio:g} times the median norm and were left out. outlier_ratio=None keeps "
+            "them."
+        )
+    if run.feed.count < 2 * settings.latents:
+        notes.append(
+            f"{run.feed.count:,} rows are so few for {settings.latents:,} atoms that they can be learned by "
+            "heart. Give more data, or lower latents."
+        )
+    if settings.sparsity is not None and run.log[-1, LOGGED.index("l0")] < 0.5:
+        notes.append(
+            f"Hardly any atom fires at the end of training. Lower sparsity from {settings.sparsity:g}."
+        )
+    return notes

@@ -1,0 +1,73 @@
+"""Real ablations of chosen directions on a task, and the choice of their controls."""
+
+from collections.abc import Iterable, Sequence
+
+import pandas as pd
+import torch
+
+from workbench.atoms.controls import Basis, draw_matches
+from workbench.atoms.runs import Shift
+from workbench.atoms.tasks import Task, Values
+
+
+class Trials:
+    """Ablates any of the directions in `wanted`, whose coefficients are encoded once."""
+
+    def __init__(self, task: Task, basis: Basis, wanted: Iterable[int]) -> None:
+        listed = sorted(set(wanted))
+        self.task, self.columns = task, {atom: column for column, atom in enumerate(listed)}
+        self.z = torch.cat([z[:, listed] for _, z in task.coefficients(basis)])
+        self.directions = basis.directions[listed].to(self.z)
+        self._measured: dict[tuple[frozenset[int], float], Values] = {}
+
+    def share(self, atoms: Sequence[int]) -> Shift:
+        """The sum of z_k d_k over `atoms`, at each row."""
+        columns = [self.columns[atom] for atom in atoms]
+        return self.z[:, columns] @ self.directions[columns]
+
+    def size(self, atoms: Sequence[int]) -> float:
+        """The root mean square length of that share."""
+        return float(self.share(atoms).square().sum(1).mean().sqrt())
+
+    def effects(self, atoms: Sequence[int], alpha: float) -> Values:
+        key = frozenset(atoms), alpha
+        if key not in self._measured:
+            self._measured[key] = self.task.effects(-alpha * self.share(atoms))
+        return self._measured[key]
+
+
+class Matcher:
+    """Draws random atoms that are as active on a task as the `targets`, and never one of them."""
+
+    def __init__(self, task: Task, targets: Sequence[int], count: int, seed: int) -> None:
+        dictionary = task.at.dictionary
+        total = torch.stack([z.abs().sum(0) for _, z in task.coefficients(dictionary)]).sum(0)
+        self.activity, self.norms = total / len(task.states), dictionary.directions.norm(dim=1)
+        self.targets, self.count, self.generator = list(targets), count, torch.Generator().manual_seed(seed)
+
+    def like(self, atom: int, taken: Sequence[int] = ()) -> list[int]:
+        return draw_matches(
+            self.activity, self.norms, atom, self.count, [*self.targets, *taken], self.generator
+        )
+
+    def sets(self) -> list[list[int]]:
+        """Sets with one match for each target; none where too few other atoms are active."""
+        drawn = []
+        for _ in range(self.count):
+            taken: list[int] = []
+            for atom in self.targets:
+                taken += self.like(atom, taken)[:1]
+            drawn.append(taken)
+        return [taken for taken in drawn if len(taken) == len(self.targets)]
+
+
+def rivals(scores: pd.Series, signs: Sequence[float], by_size: pd.Series) -> list[int]:
+    """For each sign in turn, the direction not yet taken whose score is strongest that way.
+
+    Directions whose scores tie, as all do under a metric with no gradient, go by `by_size`.
+    """
+    left, chosen = scores[by_size.sort_values(ascending=False, kind="stable").index], []
+    for sign in signs[: len(scores)]:
+        chosen.append(int((left * sign if sign else left.abs()).idxmax()))
+        left = left.drop(chosen[-1])
+    return chosen
