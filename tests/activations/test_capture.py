@@ -59,6 +59,15 @@ def test_every_site_is_the_same_on_disk_in_memory_and_at_any_batch_size(tmp_path
     assert not disk["blocks.1.hook_mlp_out"].requires_grad
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_other_precisions_stay_close_to_float32_and_are_reused(dtype, tmp_path):
+    expected = wb.cache(tiny.model("llama"), TEXTS[:4], sites=SITE)[SITE]
+    for _ in range(2):
+        found = wb.cache(tiny.model("llama", dtype), TEXTS[:4], sites=SITE, path=tmp_path)[SITE]
+    assert found.dtype == getattr(torch, dtype)
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
 def test_no_row_is_padding_or_a_bos_wherever_it_stands():
     rows = [[0, 5, 0, 6, 7], [0, 8], [9, 10, 11]]
     store = wb.cache(tiny.model(), rows, sites=SITE)

@@ -24,6 +24,17 @@ def test_zeroing_a_head_equals_zeroing_its_output_weights():
     assert new != model.generate([0, 7, 300], max_new_tokens=8)
 
 
+def test_an_edit_holds_at_its_position_in_the_bridges_own_generation():
+    model, options = tiny.model(), {"max_new_tokens": 5, "do_sample": False, "verbose": False}
+    with wb.add_direction(model, RESID, VECTOR, scale=5, positions=[3, 6]):
+        ours, theirs = (
+            model.generate(IDS[0].tolist(), max_new_tokens=5),
+            model.bridge.generate(IDS[:1], **options),
+        )
+    assert theirs[0, 5:].tolist() == ours
+    assert ours != model.generate(IDS[0].tolist(), max_new_tokens=5)
+
+
 def test_interventions_compose_in_order_and_can_be_used_again():
     model = tiny.model()
     zero, add = wb.zero_ablate(model, RESID, units=[0, 1]), wb.add_direction(model, RESID, VECTOR, scale=2)

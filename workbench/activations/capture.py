@@ -38,8 +38,8 @@ _INDEX_BYTES = 40  # beside each row
 def cache(
     model: AnyModel,
     texts: Any = None,
-    sites: SiteNames = (),
     *,
+    sites: SiteNames,
     path: str | os.PathLike[str] | None = None,
     positions: Positions = None,
     skip: int = 1,

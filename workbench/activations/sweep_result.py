@@ -95,7 +95,9 @@ class PatchingSweep(Result):
             return f"{cell} No prompt of the other half is that long."
         held_out, groups = held_out[present], groups[present]
         line = f"{cell} On the other half its effect is {mean_interval(held_out[:, column], groups)}"
-        others = np.delete(held_out, column, 1)
+        # Tokens that both prompts start with are zero by construction, and would flatter the comparison.
+        differing = (self.effects[~choosing][present] != 0).any(1)
+        others = np.delete(np.where(differing, held_out, np.nan), column, 1)
         if np.isnan(others).all(1).any():
             return f"{line}."
         control = mean_interval(np.nanmean(others, 1), groups)
