@@ -1,0 +1,210 @@
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import matthews_corrcoef
+
+import workbench as wb
+from tests import tiny
+from workbench.bias.damage import running
+from workbench.bias.damage.scores import compare, score
+from workbench.edges.applied import ablated
+from workbench.models.hooks import edit_site, has_hooks, read_sites
+
+FILLERS = ["the", "a", "and", "to", "of", "that", "said", "was"]
+
+
+def sentences(count, seed):
+    rng = np.random.default_rng(seed)
+    return [["The", *map(str, rng.choice(FILLERS, rng.integers(3, 9)))] for _ in range(count)]
+
+
+def sets():
+    """Planted answers: the last word gives acceptability, and names are entities."""
+    cola = [
+        {"sentence": " ".join([*words, ("bad", "good")[n % 2]]), "label": n % 2}
+        for n, words in enumerate(sentences(200, 0))
+    ]
+    ner = [
+        {"tokens": [*words, "Mary", "Zq", "and"], "tags": ["O"] * len(words) + ["B-person", "I-person", "O"]}
+        for words in sentences(150, 1)
+    ]
+    text = [" ".join(words) for words in sentences(30, 2)]
+    blimp = [
+        {"sentence_good": good, "sentence_bad": good.rsplit(" ", 1)[0] + " he", "UID": "ab"[n % 2]}
+        for n, good in enumerate(text)
+    ]
+    return {"text": text, "cola": cola, "ner": ner, "blimp": blimp}
+
+
+@pytest.fixture(scope="module")
+def suite():
+    return wb.damage_suite(tiny.model(), **sets())
+
+
+def flipped(model):
+    return edit_site(model, "ln_final.hook_out", lambda x, _: -x)
+
+
+def plain_loss(module, text):
+    ids = torch.tensor([[0, *tiny.tokenizer().encode(text)]])
+    with torch.no_grad():
+        return float(module(ids, labels=ids).loss) * (ids.shape[1] - 1), ids.shape[1] - 1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt", "gemma2"])
+def test_scores_match_transformers(family):
+    data = sets()
+    second = tiny.model(family, seed=1)
+    found = wb.collateral_damage(tiny.model(family), second, text=data["text"], blimp=data["blimp"])
+    for seed, read in enumerate((found.intact, found.changed)):
+        module = tiny.hf_model(family, seed)
+        loss, tokens = np.sum([plain_loss(module, text) for text in data["text"]], 0)
+        wins = [
+            plain_loss(module, p["sentence_good"]) < plain_loss(module, p["sentence_bad"])
+            for p in data["blimp"]
+        ]
+        assert read("perplexity") == pytest.approx(np.exp(loss / tokens), rel=1e-4)
+        assert read("blimp") == pytest.approx(np.mean(wins))
+    assert found.change("perplexity").value == pytest.approx(
+        found.changed("perplexity") / found.intact("perplexity") - 1
+    )
+    assert "Skipped for want of data: CoLA, NER." in found.notes
+
+
+def test_fixed_probes_break_and_refitted_ones_recover(suite):
+    fixed, refitted = suite.measure(flipped), suite.measure(flipped, refit=True)
+    for task in ("cola", "ner"):
+        assert fixed.intact(task) > 0.7
+        assert fixed.change(task).high < -0.5
+        assert refitted.changed(task) == pytest.approx(fixed.intact(task), abs=0.03)
+
+
+def test_doing_nothing_changes_nothing_and_says_so(suite):
+    found = suite.measure(nullcontext())
+    assert (found.to_frame()[["change", "low", "high"]] == 0).all(axis=None)
+    assert any("changed no score" in note for note in found.notes)
+
+
+def test_every_form_of_one_intervention_agrees(suite):
+    model = suite.model
+    circuit = wb.Circuit.from_edges(model, ["m0->a1.h0<v>", "m1->logits"])
+    patch = ablated(model, circuit)
+    holder = type("Repair", (), {"applied": lambda self, model: patch})()
+    found = suite.measure(
+        {"circuit": circuit, "block": patch, "result": holder, "function": lambda _: patch},
+        tasks="perplexity",
+    )
+    assert found.to_frame()["change"].nunique() == 1
+    assert abs(found.change("perplexity", "block").value) > 0.01
+    assert not has_hooks(model)
+    controlled = wb.collateral_damage(model, circuit, text=sets()["text"])
+    assert controlled.change("perplexity", "circuit") == found.change("perplexity", "circuit")
+    assert controlled.change("perplexity", "random edges") != found.change("perplexity", "circuit")
+
+
+def test_words_are_read_at_their_last_token(suite):
+    task, model = suite._tasks["ner"], suite.model
+    example = task.test[0]
+    prefixes = [model.encode(" ".join(example.words[: n + 1])) for n in range(len(example.words))]
+    expected = [read_sites(model, [ids], "ln_final.hook_out")["ln_final.hook_out"][0, -1] for ids in prefixes]
+    assert len(prefixes[-1]) > len(prefixes) + 1  # some word has several tokens
+    np.testing.assert_allclose(task._features(model, [example], ""), torch.stack(expected), atol=1e-4)
+    guesses = np.array([1] + [0] * (len(example.words) - 4) + [1, 0, 0])  # one spurious span, one cut short
+    assert task._count(example, guesses) == (0, 2, 1)
+
+
+def test_the_intact_model_runs_once(tmp_path, monkeypatch):
+    model = tiny.model()
+    first = wb.damage_suite(model, **sets(), cache=tmp_path).measure(flipped)
+    labels, batches = [], running._batches
+    monkeypatch.setattr(running, "_batches", lambda *args: labels.append(args[2]) or batches(*args))
+    again = wb.damage_suite(model, **sets(), cache=tmp_path).measure(flipped)
+    assert labels == ["Perplexity", "Minimal pairs", "Probing", "Probing"]
+    assert again.to_frame().equals(first.to_frame())
+    next(tmp_path.glob("cola*")).write_bytes(b"cut short")
+    assert (
+        wb.damage_suite(model, **sets(), cache=tmp_path).measure(flipped).to_frame().equals(first.to_frame())
+    )
+    other = wb.damage_suite(tiny.model(seed=1), text=sets()["text"], cache=tmp_path).measure(flipped)
+    assert other.intact("perplexity") != first.intact("perplexity")
+
+
+def test_scores_and_paired_intervals():
+    rng = np.random.default_rng(0)
+    truth = rng.integers(2, size=300)
+    guess = np.where(rng.random(300) < 0.7, truth, 1)
+    assert score("cola", np.eye(4)[2 * truth + guess].sum(0)) == pytest.approx(
+        matthews_corrcoef(truth, guess)
+    )
+    assert score("ner", np.array([3.0, 4, 6])) == pytest.approx(2 / (4 / 3 + 6 / 3))
+    before, after = truth.astype(float), truth * (rng.random(300) < 0.9)
+    found = compare("blimp", *(np.stack([x, np.ones(300)], 1) for x in (before, after)), 0)
+    assert found["high"] - found["low"] == pytest.approx(
+        2 * 1.96 * (after - before).std() / 300**0.5, rel=0.15
+    )
+    assert found["high"] - found["low"] < (found["intact_high"] - found["intact_low"]) / 2
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_fast_products_change_no_value(family):
+    model, ids = tiny.fresh_model(family, hidden_size=128), torch.arange(400).view(8, 50)
+    with running.fast_products():
+        fast = model(ids)
+    torch.testing.assert_close(fast, model(ids), atol=1e-3, rtol=1e-3)
+
+
+def test_saves_loads_and_opens_the_first_format(suite, tmp_path):
+    found = suite.measure({"<b>$x$": flipped})
+    loaded = wb.load_result(found.save(tmp_path / "out"))
+    assert loaded.summary() == found.summary()
+    assert loaded.details["paradigm"].tolist() == ["a", "b"]
+    assert "<b>$x$" not in (tmp_path / "out" / "report.html").read_text()
+    stored = wb.load_result(Path(__file__).parents[2] / "fixtures" / "collateral-damage-v1")
+    assert stored.tasks == ("perplexity", "blimp", "cola", "ner")
+    assert stored.change("cola").high < -0.5
+
+
+def test_bad_input(suite):
+    model, used = suite.model, flipped(suite.model)
+    with used, pytest.raises(wb.WorkbenchError, match="outside the `with` block"):
+        suite.measure(nullcontext())
+    for intervention, message in [
+        (used, "works once"),
+        ("m0->m1", "no intervention"),
+        (tiny.hf_model(), "wb.load_model"),
+        (ablated(tiny.model(seed=1), ["m0->m1"], replacement="zero"), "another loaded model"),
+        (tiny.model(hidden_size=16), "refit=True"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            suite.measure(intervention)
+    with pytest.raises(wb.WorkbenchError, match="Pass ner="):
+        wb.damage_suite(model, text=["The nurse"]).measure(flipped, tasks=["ner"])
+    with pytest.raises(wb.WorkbenchError, match="one label"):
+        wb.damage_suite(model, text=["The nurse"], cola=sets()["cola"][::2])
+
+
+@pytest.mark.real
+def test_gpt2_matches_transformers_on_public_files(real_model, shared):
+    from transformers import AutoModelForCausalLM
+
+    model, module = real_model(), AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    suite = wb.damage_suite(model, data=shared / "data", max_tokens=150, max_examples=8, max_train=50)
+    for name in ("perplexity", "blimp"):
+        rows = suite._tasks[name].rows
+        with torch.no_grad():
+            expected = [
+                float(module(x := torch.tensor([row]), labels=x).loss) * (len(row) - 1) for row in rows
+            ]
+        np.testing.assert_allclose(running.losses(model, rows, ""), expected, rtol=1e-4)
+
+
+@pytest.mark.cuda
+def test_cuda_matches_cpu(suite):
+    found = wb.damage_suite(tiny.fresh_model(device="cuda"), **sets()).measure(flipped).to_frame()
+    expected = suite.measure(flipped).to_frame()
+    np.testing.assert_allclose(
+        found[["intact", "changed"]], expected[["intact", "changed"]], rtol=1e-3, atol=0.06
+    )

@@ -1,0 +1,61 @@
+"""The many ways to name a changed model, brought to one."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from workbench.edges.applied import EdgePatch, ablated, source_means
+from workbench.edges.circuit import Circuit
+from workbench.errors import WorkbenchError
+from workbench.models.model import Model
+from workbench.results.provenance import digest
+
+
+@dataclass(frozen=True)
+class Change:
+    """Inside `block`, `model` is the changed model. `record` goes into the result's provenance."""
+
+    model: Model
+    block: AbstractContextManager[Any]
+    record: dict[str, Any]
+
+
+def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | None = None) -> Change:
+    """`means` gives the sources' means for a circuit, from a caller that keeps them."""
+    if isinstance(intervention, Model):
+        theirs, ours = (getattr(m.tokenizer, "get_vocab", dict)() for m in (intervention, model))
+        if theirs != ours and intervention.tokenizer is not None:
+            raise WorkbenchError(
+                f"{intervention.name} and {model.name} have different tokenizers, so their scores cannot be "
+                "paired. Compare checkpoints of one model."
+            )
+        return Change(intervention, nullcontext(), intervention.identity)
+    record: dict[str, Any] = {"type": getattr(intervention, "__name__", type(intervention).__name__)}
+    if isinstance(intervention, Circuit):
+        block: Any = ablated(model, intervention, replacement=means() if means else source_means(model))
+        record["replacement"] = "mean over the built-in text"
+    elif hasattr(intervention, "applied"):
+        block = intervention.applied(model)
+        record["provenance"] = getattr(intervention, "provenance", None)
+    elif callable(intervention) and not hasattr(intervention, "__enter__"):
+        block = None if hasattr(intervention, "state_dict") else intervention(model)
+    else:
+        block = intervention
+    if not isinstance(block, AbstractContextManager):
+        raise WorkbenchError(
+            f"A {type(intervention).__name__} is no intervention. Give a circuit, a result with "
+            ".applied(model), a `with` block or a function of the model that returns one, or a second "
+            "model from wb.load_model."
+        )
+    if hasattr(block, "gen") and not hasattr(block, "args"):
+        raise WorkbenchError(
+            "This `with` block works once and has been used. Pass `lambda model: ...` instead."
+        )
+    if getattr(block, "model", model) is not model:
+        raise WorkbenchError("This intervention was made for another loaded model. Make it for this one.")
+    if isinstance(block, EdgePatch):
+        record |= {"edges": len(block.edges), "digest": digest([block.edges.tolist(), block.shares.tolist()])}
+    return Change(model, block, record)

@@ -1,0 +1,75 @@
+"""Many token rows through the bridge, so that every hook holds, in batches of about one length."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from workbench.kernels import linear
+from workbench.models.anatomy import wide
+from workbench.models.forward import pad
+from workbench.models.hooks import read_sites
+from workbench.models.model import Model
+from workbench.progress import progress
+
+Rows = Sequence[Sequence[int]]
+Ids = Int[Tensor, "batch position"]
+Pool = Callable[[int, Float[Tensor, "position width"]], Float[Tensor, "vector feature"]]
+
+
+class fast_products(TorchFunctionMode):
+    """Inside the block, linear layers go through `kernels.linear`. No module is changed."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear and not kwargs and args[1].ndim == 2:
+            return linear(args[0], args[1].T, *args[2:])
+        if function is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
+            return linear(args[1], args[2], args[0])
+        return function(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def losses(model: Model, rows: Rows, label: str) -> Float[np.ndarray, " row"]:
+    """Each row's negative log-likelihood, summed over the tokens after its first."""
+    found = np.empty(len(rows))
+    for numbers, ids, mask in _batches(model, [row[:-1] for row in rows], label):
+        with fast_products():
+            logits = model(ids, attention_mask=mask)
+        for number, own in zip(numbers, logits, strict=True):
+            targets = ids.new_tensor(rows[number][1:])
+            found[number] = F.cross_entropy(wide(own[: len(targets)]), targets, reduction="sum")
+    return found
+
+
+@torch.no_grad()
+def features(
+    model: Model, rows: Rows, site: str, pool: Pool, label: str
+) -> Float[np.ndarray, "vector feature"]:
+    """What `pool(row number, activations)` keeps of each row, in order. Nothing after `site` runs."""
+    found = {}
+    for numbers, ids, mask in _batches(model, rows, label):
+        with fast_products():
+            (values,) = read_sites(model, ids, site, attention_mask=mask).values()
+        for number, own in zip(numbers, values, strict=True):
+            kept = pool(number, own[: len(rows[number])].flatten(1).float())
+            model.require_finite(kept, f"The activations at {site}")
+            found[number] = kept.cpu().numpy().copy()  # a view would hold on to the whole batch
+    return np.concatenate([found[number] for number in range(len(rows))])
+
+
+def _batches(model: Model, rows: Rows, label: str) -> Iterator[tuple[list[int], Ids, Ids]]:
+    budget = 512 if model.device.type == "cpu" else 4096
+    groups: list[list[int]] = []
+    for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
+        longest = len(rows[groups[-1][0]]) if groups else 0
+        if not groups or (len(groups[-1]) + 1) * longest > budget or len(rows[number]) < 0.8 * longest:
+            groups.append([])
+        groups[-1].append(number)
+    for numbers in progress(groups, label, unit=" batches"):
+        ids, lengths = pad([rows[number] for number in numbers], model.device)
+        yield numbers, ids, (torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]).long()

@@ -1,0 +1,84 @@
+"""Which inputs an intervention or a fine-tune moved."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from workbench.bias.damage.interventions import as_change
+from workbench.bias.damage.running import features
+from workbench.bias.damage.shift_result import RepresentationShift
+from workbench.bias.damage.similarity import pnka
+from workbench.errors import WorkbenchError, check_choice
+from workbench.models.checks import check_unedited
+from workbench.models.model import Model, require_model
+from workbench.models.sites import FINAL, PATTERN, resolve_site
+from workbench.results.provenance import digest, provenance
+
+_SLOT = re.compile(r"\{\w*\}")
+
+
+def representation_shift(
+    model: Model,
+    intervention: Any,
+    inputs: Iterable[str],
+    *,
+    template: str | None = None,
+    site: str = FINAL,
+    position: str = "last",
+    groups: Iterable[Any] | None = None,
+    control: Any = None,
+    bos: bool = True,
+) -> RepresentationShift:
+    """Each input's PNKA between the intact and the changed model. The lowest moved most.
+
+    `intervention` and `control` are anything that `DamageSuite.measure` takes, such as a second model.
+    `inputs` are texts, or words for the `{}` of `template`, and `groups` gives each a label. An input is
+    represented at `site` by its `"last"` token, or by the `"mean"` of its tokens after the first.
+    """
+    check_choice("position", position, ("last", "mean"))
+    place = resolve_site(require_model(model), site)
+    words = [] if isinstance(inputs, str) else list(inputs)
+    labels = ["all"] * len(words) if groups is None else [str(group) for group in groups]
+    if not all(isinstance(word, str) for word in words) or len(set(words)) < 3:
+        raise WorkbenchError("PNKA places each input among the others. Give a list of three or more texts.")
+    if len(labels) != len(words):
+        raise WorkbenchError(f"There are {len(words)} inputs and {len(labels)} groups. Give each input one.")
+    if template is not None and len(_SLOT.findall(template)) != 1:
+        raise WorkbenchError("A template has one slot for the word, as in 'The {} said that'.")
+    if place.kind == PATTERN:
+        raise WorkbenchError("Attention patterns differ in size between inputs. Choose another site.")
+    texts = words if template is None else [word.join(_SLOT.split(template)) for word in words]
+    rows = [model.encode(text, bos=bos, place=f"Input {number}") for number, text in enumerate(texts)]
+    check_unedited(model, rows[0])
+    named = {"pnka": intervention} | ({} if control is None else {"control": control})
+    changes = {column: as_change(model, value) for column, value in named.items()}
+
+    def pool(row: int, x: Tensor) -> Tensor:
+        return x[-1:] if position == "last" else x[min(1, len(x) - 1) :].mean(0, keepdim=True)
+
+    before = features(model, rows, place.name, pool, "Intact model")
+    if np.ptp(before, axis=0).max() <= 1e-5 * np.abs(before).max():
+        raise WorkbenchError(
+            f"All inputs look the same at {place.name}. Choose a later site, or position='mean'."
+        )
+    table, notes = pd.DataFrame({"input": words, "group": labels}), []
+    for column, change in changes.items():
+        with change.block:
+            after = features(change.model, rows, place.name, pool, "Changed model")
+        table[column] = pnka(before, after)
+        if column == "pnka" and np.array_equal(before, after):
+            notes.append(f"The intervention changed nothing at {place.name}. Does it act after that site?")
+    options = {"template": template, "site": place.name, "position": position, "bos": bos}
+    options |= {
+        "intervention": changes["pnka"].record,
+        "control": getattr(changes.get("control"), "record", None),
+    }
+    return RepresentationShift(
+        provenance=provenance(model.identity, data=digest([rows, labels]), options=options),
+        notes=tuple(notes),
+        table=table.sort_values("pnka", kind="stable", ignore_index=True),
+    )

@@ -1,0 +1,203 @@
+"""Score the intact model once, and any number of interventions against it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+from torch import Tensor
+
+from workbench.bias.damage.interventions import as_change
+from workbench.bias.damage.probes import Probe
+from workbench.bias.damage.result import CollateralDamage
+from workbench.bias.damage.scores import METRICS, NAMES, Counts, compare
+from workbench.bias.damage.tasks import TASKS, MinimalPairs, Options, Probed, Task
+from workbench.edges.applied import source_means
+from workbench.edges.circuit import Circuit
+from workbench.errors import WorkbenchError, check_choice, check_count, warn
+from workbench.inputs.labelled_sources import find_sets
+from workbench.models.checks import check_unedited, probe_tokens
+from workbench.models.model import Model, require_model
+from workbench.models.sites import FINAL, resolve_site
+from workbench.results.files import atomic_file
+from workbench.results.provenance import digest, provenance
+
+_CACHE_VERSION = 1  # raise it whenever a task's counts or probe would come out differently
+_FEW_ITEMS = 20
+
+
+def damage_suite(
+    model: Model,
+    *,
+    data: str | os.PathLike[str] | None = None,
+    text: Any = None,
+    cola: Any = None,
+    blimp: Any = None,
+    ner: Any = None,
+    max_tokens: int | None = 20_000,
+    max_examples: int | None = 1000,
+    max_train: int | None = 2000,
+    context: int | None = None,
+    bos: bool = True,
+    site: str = FINAL,
+    seed: int = 0,
+    cache: str | os.PathLike[str] | None = None,
+) -> "DamageSuite":
+    """Read the evaluation sets, for `.measure(intervention)`. A labelled set that is not given is skipped.
+
+    `text` is anything that `read_corpus` takes, by default the built-in text. `cola` and `ner` are a folder,
+    a (train, test) pair, one file or `"hf:owner/name:subset"`; `blimp` is files, a folder or a dataset.
+    `data` is a folder with a sub-folder for each. The limits take seeded subsets, and None takes everything.
+    Probes read `site`. `cache` is a folder that keeps the intact model's scores and probes between runs.
+    """
+    for name, limit in (("max_examples", max_examples), ("max_train", max_train)):
+        if limit is not None:
+            check_count(name, limit, 2)
+    check_count("seed", seed, 0)
+    site = resolve_site(require_model(model), site).name
+    options = Options(max_tokens, max_examples, max_train, context, bos, site, seed)
+    given = {"text": text, "blimp": blimp, "cola": cola, "ner": ner}
+    sources = ({} if data is None else find_sets(data)) | {k: v for k, v in given.items() if v is not None}
+    sources["perplexity"] = sources.pop("text", None)  # type: ignore[assignment]
+    tasks = {name: make(model, sources[name], options) for name, make in TASKS.items() if name in sources}
+    return DamageSuite(model, tasks, options, None if cache is None else Path(cache).expanduser())
+
+
+def collateral_damage(
+    model: Model, intervention: Any, *, refit: bool = False, control: bool = True, **options: Any
+) -> CollateralDamage:
+    """`damage_suite(model, **options).measure(intervention)`. A circuit's control is as many random edges."""
+    suite = damage_suite(model, **options)
+    if control and isinstance(intervention, Circuit):
+        edges = np.random.default_rng(suite.options.seed).permutation(len(intervention.graph))
+        random = replace(intervention, edges=edges[: len(intervention)], score=None)
+        intervention = {"circuit": intervention, "random edges": random}
+    return suite.measure(intervention, refit=refit)
+
+
+class DamageSuite:
+    """Evaluation sets for one model. The intact model runs on each the first time that it is needed."""
+
+    def __init__(self, model: Model, tasks: dict[str, Task], options: Options, cache: Path | None) -> None:
+        self.model, self.options, self._tasks, self._cache = model, options, tasks, cache
+        self._identity = model.identity
+        self._intact: dict[str, tuple[Counts, Probe | None]] = {}
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return tuple(self._tasks)
+
+    def __repr__(self) -> str:
+        return "\n".join(["DamageSuite", *(f"{NAMES[name]}: {t.data}" for name, t in self._tasks.items())])
+
+    def measure(
+        self, intervention: Any, *, tasks: Sequence[str] | None = None, refit: bool = False
+    ) -> CollateralDamage:
+        """Each task's change from the intact model, with a paired interval.
+
+        `intervention` is a circuit, a result with `.applied(model)`, a `with` block, a function of the model
+        that returns one, a second model, or a dict of these by name. `refit` fits new probes for each.
+        """
+        names = self._chosen(tasks)
+        if self.model.identity != self._identity:
+            raise WorkbenchError("The model's weights changed after this suite was made. Make a new one.")
+        check_unedited(self.model, probe_tokens(self.model.config.vocab_size, self.model.context)[0].tolist())
+        named = intervention if isinstance(intervention, Mapping) else {"intervention": intervention}
+        if not named:
+            raise WorkbenchError("Give at least one intervention.")
+        changes = {
+            str(key): as_change(self.model, value, lambda: self._means) for key, value in named.items()
+        }
+        intact = {name: self._baseline(name) for name in names}
+        rows, details, notes = [], [], self._notes(intact)
+        for label, change in changes.items():
+            with change.block:
+                after = {}
+                for name, (_, probe) in intact.items():
+                    task = self._tasks[name]
+                    after[name] = task.counts(change.model, task.fit(change.model) if refit else probe)
+            if all(np.array_equal(after[name], intact[name][0]) for name in names):
+                notes.append(f"{label!r} changed no score on any item. Check that it reaches this model.")
+            for name, (before, _) in intact.items():
+                head = {"intervention": label, "task": name, "metric": METRICS[name]}
+                rows.append(head | compare(name, before, after[name], self.options.seed))
+                if isinstance(task := self._tasks[name], MinimalPairs):
+                    for paradigm in dict.fromkeys(task.paradigms):
+                        own = task.paradigms == paradigm
+                        found = compare(name, before[own], after[name][own], self.options.seed)
+                        details.append({"intervention": label, "paradigm": paradigm} | found)
+        records = {label: change.record for label, change in changes.items()}
+        return CollateralDamage(
+            provenance=provenance(
+                self._identity,
+                data=digest([self._tasks[name].digest for name in names]),
+                options=asdict(self.options) | {"refit": refit, "interventions": records},
+                seed=self.options.seed,
+            ),
+            notes=tuple(notes),
+            table=pd.DataFrame(rows),
+            details=pd.DataFrame(details),
+            data={name: self._tasks[name].data for name in names},
+        )
+
+    @cached_property
+    def _means(self) -> Tensor:
+        return source_means(self.model, bos=self.options.bos)
+
+    def _chosen(self, tasks: Sequence[str] | None) -> list[str]:
+        names = list(self._tasks if tasks is None else [tasks] if isinstance(tasks, str) else tasks)
+        for name in names or [""]:
+            check_choice("task", name, TASKS)
+            if name not in self._tasks:
+                raise WorkbenchError(f"This suite has no set for {name}. Pass {name}= to damage_suite.")
+        return names
+
+    def _notes(self, intact: dict[str, tuple[Counts, Probe | None]]) -> list[str]:
+        notes = [note for name in intact for note in self._tasks[name].notes]
+        if skipped := [name for name in TASKS if name not in self._tasks]:
+            notes.append(f"Skipped for want of data: {', '.join(NAMES[name] for name in skipped)}.")
+        if self.options.site != FINAL and any(isinstance(self._tasks[name], Probed) for name in intact):
+            notes.append(f"The probes read {self.options.site}, and cannot see damage done after it.")
+        for name, (counts, _) in intact.items():
+            if len(counts) < _FEW_ITEMS:
+                notes.append(f"{NAMES[name]} has only {len(counts)} items, so its interval is too narrow.")
+        return notes
+
+    def _baseline(self, name: str) -> tuple[Counts, Probe | None]:
+        if name in self._intact:
+            return self._intact[name]
+        task, path = self._tasks[name], None
+        if self._cache is not None:
+            versions = provenance({}, data=None, options={})["versions"]
+            key = [
+                _CACHE_VERSION,
+                self._identity,
+                self.model.config.to_dict(),
+                self.model.device.type,
+                versions,
+            ]
+            key += [task.digest, self.options.site, self.options.seed]
+            path = self._cache / f"{name}-{digest(key)}.safetensors"
+            with suppress(OSError, safetensors.SafetensorError):  # absent or cut short: compute it
+                stored = safetensors.numpy.load_file(path)
+                return self._intact.setdefault(
+                    name, (stored.pop("counts"), Probe(**stored) if stored else None)
+                )
+        probe = task.fit(self.model)
+        self._intact[name] = task.counts(self.model, probe), probe
+        if path is not None:
+            arrays = {"counts": self._intact[name][0], **(asdict(probe) if probe else {})}
+            try:
+                with atomic_file(path, overwrite=True) as scratch:
+                    scratch.write_bytes(
+                        safetensors.numpy.save({k: v.copy(order="C") for k, v in arrays.items()})
+                    )
+            except WorkbenchError as error:
+                warn(f"The intact model's scores were not cached. {error}")
+        return self._intact[name]
