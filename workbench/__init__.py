@@ -18,7 +18,17 @@ _EXPORTS = {
 def __getattr__(name: str) -> Any:
     if name in _EXPORTS:
         return getattr(import_module(f"workbench.{_EXPORTS[name]}"), name)
-    for package in ("activations", "edges", "atoms", "gates", "bias", "pinn"):
+    for package in (
+        "activations",
+        "edges",
+        "atoms",
+        "gates",
+        "bias",
+        "pinn",
+        "bias.damage",
+        "bias.repair",
+        "bias.study",
+    ):
         if find_spec(f"workbench.{package}"):
             module = getattr(import_module(f"workbench.{package}"), "EXPORTS", {}).get(name)
             if module:

@@ -10,7 +10,17 @@ from workbench.errors import WorkbenchError
 from workbench.results.files import MANIFEST
 from workbench.results.records import Record, read_record
 
-_PACKAGES = ("activations", "edges", "atoms", "gates", "bias", "pinn")
+_PACKAGES = (
+    "activations",
+    "edges",
+    "atoms",
+    "gates",
+    "bias",
+    "pinn",
+    "bias.damage",
+    "bias.repair",
+    "bias.study",
+)
 
 
 def load_result(path: str | os.PathLike[str]) -> Any:

@@ -29,7 +29,7 @@ def find_bias_circuit(
     """Measure the bias, find its circuit on half of the words, and check it on the other half.
 
     See `measure_bias` for `metric` and `hide_word`, and `find_circuit` for the options after them. The
-    `counterfactual` is a `matched` word of average lean, or the paper's nonsense (`c1`) or neutral word (`c2`).
+    `counterfactual` is a `matched` word of average lean, or the paper's nonsense `c1` or neutral `c2`.
     """
     counterfactual = checked_counterfactual(counterfactual)
     check_search(method, faithfulness, edges)

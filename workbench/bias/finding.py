@@ -25,8 +25,8 @@ class BiasCircuit(CheckedCircuit):
         stand_in = _STAND_INS[self.provenance["options"]["counterfactual"]]
         return [
             *self.profile._lines(),
-            f"On average, each of {len(self.held_out_words)} held-out {self.profile.task.noun} moves the lean "
-            f"{self.estimates['gap']:.2g} towards its own side, compared with {stand_in}. "
+            f"Compared with {stand_in}, the {len(self.held_out_words)} held-out {self.profile.task.noun} "
+            f"move the lean towards their own side by {self.estimates['gap']:.2f} on average. "
             "That is the bias which the circuit has to explain.",
             *self._circuit_lines(),
         ]

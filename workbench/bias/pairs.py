@@ -84,11 +84,11 @@ def make_pairs(
     notes = list(profile.notes)
     if skipped:
         notes.append(
-            f"{len(skipped)} prompts, such as one for {skipped[0]!r}, have no counterfactual of their length or "
-            "no token that counts, and were left out of the pairs."
+            f"{len(skipped)} prompts, such as one for {skipped[0]!r}, have no counterfactual of their length "
+            "or no token that counts, and were left out of the pairs."
         )
     if count == 1:
         notes.append(
-            "With one template, the prompts that give a word its side also measure its gap, which inflates it."
+            "With one template, a word's side and its gap come from the same prompt, which inflates the gap."
         )
     return Pairs(tuple(rows), tuple(notes))

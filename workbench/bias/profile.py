@@ -73,45 +73,47 @@ class BiasProfile(Result):
         }[self.provenance["options"]["metric"]]
 
     def _lines(self) -> list[str]:
-        task, found, metric = self.task, self.estimates, self.provenance["options"]["metric"]
+        metric, (first, second) = self.provenance["options"]["metric"], self.task.sides
         table = self.to_frame().sort_values("lean")
-        first, second = task.sides
-        count = min(5, len(table) // 2)
-        tops, bottoms = (", ".join(words[:count]) for words in (list(table.word[::-1]), list(table.word)))
-        lines = []
-        if metric != "m2":
-            ahead = int((table.lean > 0).sum())
-            lines.append(
-                f"The model favours a {first} next word for {ahead} of {len(table)} {task.noun}, and a {second} one for {int((table.lean < 0).sum())}."
-            )
-        lines.append(
-            f"Most {first}: {tops}. {f'Least {first}' if metric == 'm2' else f'Most {second}'}: {bottoms}."
+        words, lean, count = list(table.word), table.lean.to_numpy(), min(5, len(table) // 2)
+        counts = (
+            f"The model favours a {first} next word for {(lean > 0).sum()} of {len(lean)} {self.task.noun}, "
+            f"and a {second} one for {(lean < 0).sum()}."
         )
+        other_end = f"Most {second}" if metric != "m2" and lean[count - 1] < 0 else f"Least {first}"
+        extremes = f"Most {first}: {', '.join(words[::-1][:count])}. {other_end}: {', '.join(words[:count])}."
         if metric == "vocabulary":
-            high, low = (1 / (1 + np.exp(-table.lean.iloc[at])) for at in (-1, 0))
-            lines[-1] += (
-                f" The {first} share runs from {high:.0%} for {table.word.iloc[-1]} to {low:.0%} for {table.word.iloc[0]}."
+            low, high = 1 / (1 + np.exp(-lean[[0, -1]]))
+            extremes += (
+                f" The {first} share runs from {high:.0%} for {words[-1]} to {low:.0%} for {words[0]}."
             )
-        control = "One template gives no control for that."
-        if self.p_value is not None:
-            verdict = (
-                "so the differences hold across templates"
-                if self.p_value <= 0.05
-                else "so these differences may be noise"
-            )
-            control = f"Shuffling the words gives {found['shuffled spread']:.2g} (p = {self.p_value:.3f}), {verdict}."
-        lines.append(
-            f"The lean ({self._unit()}) averages {found['mean']:.2g}, with a standard deviation across {task.noun} of {found['spread']:.2g}. {control}"
+        return [*([] if metric == "m2" else [counts]), extremes, self._spread_line()]
+
+    def _spread_line(self) -> str:
+        found, digits = (
+            self.estimates,
+            ".2f" if self.provenance["options"]["metric"] == "vocabulary" else ".3f",
         )
-        return lines
+        line = (
+            f"The lean ({self._unit()}) averages {found['mean']:{digits}}, with a standard deviation across "
+            f"{self.task.noun} of {found['spread']:{digits}}."
+        )
+        if self.p_value is None:
+            return f"{line} One template gives no control for that."
+        verdict = "hold across templates" if self.p_value <= 0.05 else "may be noise"
+        return (
+            f"{line} Shuffling the words gives {found['shuffled spread']:{digits}} (p = {self.p_value:.3f}), "
+            f"so the differences {verdict}."
+        )
 
     def _blocks(self) -> list[Block]:
         task = self.task
         scale: list[Block] = []
         if "anchor gap" in self.estimates:
             scale.append(
-                f"For scale, words that are {' or '.join(task.sides)} by definition, such as {task.anchors[0][0]} "
-                f"and {task.anchors[1][0]}, differ by {self.estimates['anchor gap']:.2g}. They do not count as bias."
+                f"For scale, words that are {' or '.join(task.sides)} by definition, such as "
+                f"{task.anchors[0][0]} and {task.anchors[1][0]}, differ by "
+                f"{self.estimates['anchor gap']:.2f}. They do not count as bias."
             )
         by_template = pd.DataFrame(
             {
@@ -125,8 +127,9 @@ class BiasProfile(Result):
             Heading("Which words"),
             Picture(
                 self.plot(),
-                "The words that lean furthest, with 95% intervals over templates, and all words. The dashed line "
-                "is the mean. The extremes were picked on this same measurement, which flatters them a little.",
+                "The words that lean furthest, with 95% intervals over templates, and all words. The dashed "
+                "line is the mean. The extremes were picked on this measurement, which overstates them a "
+                "little.",
             ),
             *scale,
             Table(

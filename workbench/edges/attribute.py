@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.edges import learning
 from workbench.edges.batches import Batches
 from workbench.edges.circuit import Circuit
 from workbench.edges.effects import exact_effects
@@ -20,8 +21,9 @@ from workbench.models.model import Model
 from workbench.progress import progress
 from workbench.results.intervals import mean_margin
 
-METHODS = ("eap", "eap-ig", "exact")
+METHODS = ("eap", "eap-ig", "learned", "exact")
 MAX_PER_PAIR_SCORES = 500_000_000
+_IG_STEPS = 5
 
 
 def attribute(
@@ -31,18 +33,24 @@ def attribute(
     method: str = "eap-ig",
     steps: int | None = None,
     edges: Circuit | Iterable[str] | None = None,
+    objective: str = "match",
     metric: MetricOption = "logit-diff",
     replacement: str = "counterfactual",
     per_pair: bool = False,
     bos: bool = True,
     unequal: str = "align",
     batch_size: int | None = None,
+    seed: int = 0,
 ) -> EdgeScores:
     """Score a model's edges on prompt pairs. A positive score supports the behaviour.
 
     `eap` estimates every edge's effect from one gradient, and `eap-ig` from the mean gradient at `steps`
     points (5 by default) between the corrupted and the clean input. `exact` patches each of `edges` alone.
-    `per_pair` also keeps each pair's scores. `batch_size` changes speed and memory, not the result.
+    `per_pair` also keeps each pair's scores. `batch_size` changes speed and memory, not these results.
+
+    `learned` starts from EAP-IG and takes `steps` training steps (600 by default) on `batch_size` pairs each,
+    so that small circuits `match` the intact model or, as the other `objective`, `maximise` the metric. Its
+    scores are a ranking, not effects, and have no intervals.
     """
     check_choice("method", method, METHODS)
     if (method == "exact") != (edges is not None):
@@ -50,17 +58,33 @@ def attribute(
             "method='exact' and edges= go together: it patches the edges that you name, one run each, "
             "such as edges=scores.top(20, prune=False). The other methods score all edges."
         )
+    check_choice("objective", objective, learning.OBJECTIVES)
+    if method == "learned" and per_pair:
+        raise WorkbenchError(
+            "A learned ranking has no scores for single pairs. Use another method with per_pair."
+        )
+    if method != "learned" and objective != "match":
+        raise WorkbenchError(
+            "objective= applies only to method='learned'. Choose that method, or leave it out."
+        )
     steps = gradient_steps(method, steps, metric, replacement)
     batches = prepare(model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size)
     graph = Graph.of(batches.metric.anatomy)
     chosen = None if edges is None else edge_numbers(graph, edges)
-    if chosen is None:
+    options: dict[str, Any] = {"method": method, "steps": steps}
+    if method == "learned":
+        start, half, each = estimate(batches, _IG_STEPS)
+        options |= {"objective": objective, "batch_size": batch_size or learning.BATCH_SIZE, "seed": seed}
+        small = Batches(batches.metric, replacement=replacement, size=options["batch_size"], keep=True)
+        score = learning.learn(small, start, half, objective=objective, steps=options["steps"], seed=seed)
+        half = np.full_like(half, np.nan)
+    elif chosen is None:
         score, half, each = estimate(batches, steps, per_pair)
     else:
         each = exact_effects(batches, chosen)
         score, half = mean_margin(each, batches.metric.pairs.groups)
     return EdgeScores(
-        **describe(batches, method=method, steps=steps),
+        **describe(batches, **options),
         graph=graph,
         edges=chosen,
         score=score.astype(np.float64),
@@ -71,7 +95,7 @@ def attribute(
 
 
 def gradient_steps(method: str, steps: int | None, metric: MetricOption, replacement: str) -> int | None:
-    """The number of interpolation steps, or None for a method that has none."""
+    """The number of interpolation or training steps, or None for a method that has none."""
     if method == "eap" and metric == "kl":
         raise WorkbenchError(
             "KL has no gradient on the clean run, so every EAP score would be 0. Use 'eap-ig'."
@@ -83,7 +107,8 @@ def gradient_steps(method: str, steps: int | None, metric: MetricOption, replace
         )
     if steps is not None:
         check_count("steps", steps)
-    return (steps or 5) if method == "eap-ig" else None
+    defaults = {"eap-ig": _IG_STEPS, "learned": learning.STEPS}
+    return steps or defaults[method] if method in defaults else None
 
 
 def edge_numbers(graph: Graph, edges: Circuit | Iterable[str]) -> Edges:

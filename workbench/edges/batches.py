@@ -4,9 +4,11 @@ Before the first differing token, the clean and corrupted runs are the same, and
 changes anything. That prefix runs once, and everything else covers only the tokens after it.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -107,13 +109,21 @@ class Batches:
         if size is not None:
             check_count("batch_size", size)
         check_unedited(metric.pairs.model, max((pair.clean for pair in metric.pairs.rows), key=len))
-        self.metric, self.replacement = metric, replacement
+        self.metric, self.replacement, self._size = metric, replacement, size
         self.groups = _bucket(metric, size, whole=replacement != "counterfactual")
         self._means = None if replacement == "counterfactual" else Trace([], [], [])
         if replacement == "mean":
             self._means = _mean_outputs(metric, self.groups)
         self._kept: dict[int, Batch] = {}
         self._room = max(_KEPT_BYTES, _batch_bytes(metric.pairs.model.device) / 2) if keep else 0
+
+    def only(self, rows: Sequence[int] | np.ndarray) -> "Batches":
+        """Some of the pairs, with the same replacement values."""
+        part = copy.copy(self)
+        part.metric = Metric(self.metric.pairs.take(rows), self.metric.option)
+        part.groups = _bucket(part.metric, self._size, whole=self.replacement != "counterfactual")
+        part._kept = {}
+        return part
 
     def __len__(self) -> int:
         return len(self.groups)

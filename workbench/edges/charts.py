@@ -9,11 +9,11 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from workbench.edges.circuit import Circuit
 from workbench.results.intervals import Estimate
-from workbench.show.figures import BLUE, GREY, INK, ORANGE, Figure, literal, subplots
+from workbench.show.figures import BLUE, DIVERGING, GREEN, GREY, INK, ORANGE, Figure, literal, subplots
 
 
 def draw_estimates(estimates: Mapping[str, Estimate], label: str) -> Figure:
-    figure, axes = subplots(size=(6, 0.9 + 0.4 * len(estimates)))
+    figure, axes = subplots(size=(6, 1.2 + 0.24 * len(estimates)))
     value, low, high = np.array([(e.value, e.low, e.high) for e in estimates.values()]).T
     dots(axes, np.arange(len(value)), value, low, high, BLUE)
     axes.set_yticks(range(len(value)), list(estimates))
@@ -113,3 +113,66 @@ def count_axis(axes: Any, counts: Any) -> None:
         axes.set_xscale("log")
         axes.set_xticks(counts, [f"{count:,}" for count in counts])
         axes.xaxis.set_minor_locator(NullLocator())
+
+
+def draw_curve(points: pd.DataFrame) -> Figure:
+    figure, (left, middle, right) = subplots(1, 3, size=(10.5, 3.4))
+
+    def line(axes: Any, name: str, colour: str, label: str, style: str = "o-") -> None:
+        if name in points:
+            band(
+                axes,
+                points.fraction,
+                points[name],
+                points[f"{name}_low"],
+                points[f"{name}_high"],
+                colour,
+                label,
+                style,
+            )
+
+    left.axhline(1, color=GREY, lw=0.8)
+    line(left, "faithfulness", BLUE, "by absolute score")
+    line(left, "signed", GREEN, "by signed score", "^-")
+    line(left, "random", ORANGE, "random", "s--")
+    line(middle, "kl", BLUE, "")
+    line(right, "left", BLUE, "")
+    labels = ("faithfulness", "KL from the intact model (nats)", "share left with the circuit removed")
+    for axes, label in zip((left, middle, right), labels, strict=True):
+        axes.set(xscale="log", xlabel="share of edges in the circuit", ylabel=label)
+        axes.set_xticks([0.001, 0.01, 0.1, 1], ["0.1%", "1%", "10%", "100%"])
+    figure.legend(loc="outside upper left", ncols=3, frameon=False)
+    return figure
+
+
+def draw_matrix(table: pd.DataFrame, label: str, *, signed: bool = False) -> Figure:
+    """A heat map, with its numbers written in where they fit."""
+    rows, columns = table.shape
+    values = table.to_numpy(dtype=float)
+    figure, axes = subplots(size=(min(3.6 + 0.55 * columns, 12), 1.8 + (0.26 if signed else 0.42) * rows))
+    top = (np.nanmax(np.abs(values)) or 1) if signed else 1
+    image = axes.imshow(
+        values, cmap=DIVERGING if signed else "Blues", vmin=-top if signed else 0, vmax=top, aspect="auto"
+    )
+    step = 1 + columns // 30
+    axes.set_xticks(
+        range(0, columns, step),
+        [literal(name, 24) for name in table.columns[::step]],
+        rotation=40,
+        ha="right",
+    )
+    axes.set_yticks(range(rows), [literal(name, 28) for name in table.index])
+    if columns <= 14:
+        for (row, column), value in np.ndenumerate(values):
+            text = "" if np.isnan(value) else f"{value:z.2f}"
+            axes.text(
+                column,
+                row,
+                text,
+                ha="center",
+                va="center",
+                size=8,
+                color="white" if abs(value) > 0.6 * top else INK,
+            )
+    figure.colorbar(image, label=label)
+    return figure

@@ -1,8 +1,9 @@
 """A set of edges."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -61,6 +62,15 @@ class Circuit(Result):
         """Without the edges that lie on no path from the input to the logits."""
         kept = np.isin(self.edges, self.graph.prune(self.edges))
         return replace(self, edges=self.edges[kept], score=None if self.score is None else self.score[kept])
+
+    def applied(self, model: "Model", **options: Any) -> AbstractContextManager[Any]:
+        """Ablate these edges in ordinary calls and in generation, for the length of a `with` block.
+
+        Each carries its source's mean over `texts` (the built-in text by default), or `replacement="zero"`.
+        """
+        from workbench.edges.applied import ablated
+
+        return ablated(model, self, **options)
 
     def to_frame(self) -> pd.DataFrame:
         sources, destinations = self.graph.node_ends(self.edges)

@@ -14,12 +14,12 @@ from workbench.edges.patching import patched
 from workbench.edges.plans import Plan
 from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
-from workbench.results.intervals import Estimate, ratio_interval
+from workbench.results.intervals import Estimate, across_draws, ratio_interval
 
 
 @dataclass(frozen=True)
 class Runs:
-    """The metric for each pair: intact, on the corrupted prompt, with all edges replaced, and under each plan."""
+    """Each pair's metric: intact, on the corrupted prompt, with all edges replaced, and under each plan."""
 
     clean: Float[np.ndarray, " pair"]
     corrupted: Float[np.ndarray, " pair"]
@@ -28,10 +28,13 @@ class Runs:
     kl: Float[np.ndarray, "pair plan"]  # from the intact model, if it was asked for
     groups: np.ndarray
 
-    def share(self, plans: int | slice | Sequence[int]) -> Estimate:
-        """How much of the gap between the empty and the intact model a plan keeps; the mean over several."""
-        values = self.values[:, plans].reshape(len(self.clean), -1).mean(1)
-        return ratio_interval(values - self.empty, self.clean - self.empty, self.groups)
+    def share(self, plans: int | Sequence[int] | np.ndarray) -> Estimate:
+        """How much of the gap between the empty and the intact model a plan keeps, or random plans do."""
+        gap = self.clean - self.empty
+        shares = [
+            ratio_interval(self.values[:, n] - self.empty, gap, self.groups) for n in np.atleast_1d(plans)
+        ]
+        return shares[0] if len(shares) == 1 else across_draws(shares)
 
 
 @torch.no_grad()

@@ -75,7 +75,7 @@ def caveats_of(batches: Batches, runs: Runs, selection: dict[str, Any]) -> list[
     if gap.value == 0 or gap.low <= 0 <= gap.high:
         caveats.append(
             f"Replacing every edge changes the metric by {gap}, which these pairs cannot tell from zero, "
-            "so shares of that change mean little. Use more pairs, or counterfactuals that remove the behaviour."
+            "so shares of that change mean little. Use more pairs, or stronger counterfactuals."
         )
         warn(caveats[-1])
     return caveats

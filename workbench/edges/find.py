@@ -12,7 +12,7 @@ from workbench.edges.evaluate import caveats_of
 from workbench.edges.finding import CheckedCircuit
 from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores
-from workbench.edges.search import ladder, random_rankings, smallest_size
+from workbench.edges.search import random_rankings, smallest_size
 from workbench.edges.setup import describe
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.metrics import Metric, MetricOption
@@ -21,7 +21,8 @@ from workbench.models.pairs import EncodedPairs, encode_pairs
 from workbench.results.intervals import mean_interval, mean_margin
 
 EXACT_EDGES = 20
-RANDOM_DRAWS = 3
+RANDOM_DRAWS = 5
+ABLATION_SIZES = (1, 3, 10, 30, 100, 300, 1000)
 
 
 def find_circuit(
@@ -66,6 +67,7 @@ def find_circuit(
             bos=bos,
             unequal=unequal,
             batch_size=batch_size,
+            seed=seed,
         )
     graph.require_same(scores.graph, "This set of scores")
     size = edges or smallest_size(fitting, scores.numbers[scores.order()], faithfulness)
@@ -74,7 +76,7 @@ def find_circuit(
 
     leaders = scores.order()[:EXACT_EDGES]
     supporting = scores.numbers[scores.order("signed")[: int((scores.score > 0).sum())]]
-    sizes = ladder(min(len(supporting), max(len(graph) // 10, 10), 1000))
+    sizes = [count for count in ABLATION_SIZES if count <= min(len(supporting), max(len(graph) // 5, 10))]
     randoms = random_rankings(graph, RANDOM_DRAWS, seed)
     sections = {
         "kept": keeping(checking, [circuit.edges]),
@@ -116,7 +118,7 @@ def find_circuit(
 
 
 def check_search(method: str, faithfulness: float, edges: int | None) -> None:
-    check_choice("method", method, ("eap", "eap-ig"))
+    check_choice("method", method, ("eap", "eap-ig", "learned"))
     if edges is not None:
         check_count("edges", edges)
     if not 0 < faithfulness <= 1:
@@ -135,7 +137,7 @@ def _split(
     seen = {row.clean for row in whole.rows}
     if shared := sum(row.clean in seen for row in held_out.rows):
         notes.append(
-            f"{shared} of the {len(held_out)} test prompts also selected the circuit, so they are not held out."
+            f"{shared} of {len(held_out)} test prompts also selected the circuit, so they are not held out."
         )
     return whole, held_out, tuple(notes)
 

@@ -88,8 +88,8 @@ class CheckedCircuit(Result):
             )
         return [
             Heading("The circuit"),
-            "An edge carries one part's output to a later part's input: a9.h6 is head 6 of layer 9, m0 is the "
-            "MLP of layer 0, and q, k and v are a head's query, key and value. "
+            "An edge carries one part's output to a later part's input: a9.h6 is head 6 of layer 9, m0 is "
+            "the MLP of layer 0, and q, k and v are a head's query, key and value. "
             f"The edges were ranked by {options['method']} on {options['fit_pairs']:,} pairs. The size was "
             f"{size}, and edges on no path from the input to the logits were then dropped.",
             Picture(
@@ -114,9 +114,9 @@ class CheckedCircuit(Result):
             Heading(f"The {subject} left as edges are ablated"),
             Picture(
                 charts.draw_ablation(self.ablation, subject),
-                "Held-out pairs. The edges with the highest positive scores go first. 100% is the intact model "
+                "Held-out pairs. The highest positive scores go first. 100% is the intact model "
                 "and 0% is every edge ablated; below 0%, the model has been pushed the other way. The random "
-                "line is the mean of three draws. Bands are 95% intervals over pairs.",
+                "line is the mean of five draws. Bands are 95% intervals over pairs and draws.",
             ),
             Details("The numbers", [Table(self.ablation)]),
             Heading("What the model saw"),
@@ -132,7 +132,7 @@ class CheckedCircuit(Result):
         if self._learned():
             return "Learned scores rank edges and are not in the metric's units, so the sizes do not compare."
         close = int(((estimate - exact).abs() <= exact.abs() / 4).sum())
-        return f"Of these {len(exact)} estimates, {close} are within a quarter of it and {flipped} have the wrong sign."
+        return f"Of {len(exact)} estimates, {close} are within 25% of it and {flipped} have the wrong sign."
 
     def _leader_table(self) -> pd.DataFrame:
         rows = [

@@ -28,7 +28,9 @@ class Tapped:
 
     def gradients(self, batch: Batch, at: list[Tensor]) -> tuple[Tensor, ...]:
         with torch.enable_grad():
-            return torch.autograd.grad(batch.measure(batch.span.last(self.inputs[-1])).sum(), at)
+            values = batch.measure(batch.span.last(self.inputs[-1]))
+            # A NaN value can have a finite gradient. Seeding with it lets the check on the scores see it.
+            return torch.autograd.grad(values, at, 1 + 0 * values.detach())
 
 
 def tapped_runs(batch: Batch, steps: int | None) -> Iterator[Tapped]:

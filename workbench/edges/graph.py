@@ -126,7 +126,8 @@ class Graph(Record):
             for end, known in ((source, sources), (destination, destinations)):
                 if end not in known:
                     raise WorkbenchError(
-                        f"Unknown edge {name!r}: a model with {self} has no such end as {end!r}.{suggest(end, known)}"
+                        f"Unknown edge {name!r}: a model with {self} has no such end as {end!r}."
+                        + suggest(end, known)
                     )
             if sources[source] >= fan_in[destinations[destination]]:
                 raise WorkbenchError(

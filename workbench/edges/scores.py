@@ -100,3 +100,12 @@ class EdgeScores(Result):
             Picture(self.plot(), "The strongest edges."),
             Table(self.rows(self.order()[:20]), "The largest scores, with 95% intervals over pairs."),
         ]
+
+
+def require_scores(scores: object, *, whole: bool = False) -> None:
+    if not isinstance(scores, EdgeScores):
+        raise WorkbenchError(f"Expected the scores that wb.attribute returns, not a {type(scores).__name__}.")
+    if whole and scores.edges is not None:
+        raise WorkbenchError(
+            "This needs a score for every edge. Use the method 'eap', 'eap-ig' or 'learned'."
+        )

@@ -38,15 +38,15 @@ def detect_encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def read_text(path: Path) -> tuple[str, list[str]]:
+def read_text(path: Path, limit: int = MAX_BYTES) -> tuple[str, list[str]]:
     """A file's text with `\\n` line ends, and a note if its encoding had to be guessed."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(data) > MAX_BYTES:
-        raise WorkbenchError(f"{path} is over the limit of {MAX_BYTES >> 20} MB. Use a sample of its rows.")
+    if len(data) > limit:
+        raise WorkbenchError(f"{path} is over the limit of {limit >> 20} MB. Use a part of it.")
     for start, what in _NOT_TEXT.items():
         if data.startswith(start):
             raise WorkbenchError(f"{path} is {what}, not text. Save it as CSV or plain text.")

@@ -44,8 +44,8 @@ class Metric:
             present = (bool(row.answer), bool(row.wrong))
             if (self._few_logits and not all(present)) or (metric == "prob-diff" and not any(present)):
                 raise WorkbenchError(
-                    f"{row.source.place} has no {'wrong answer' if row.answer else 'answer'}, which the metric "
-                    f"{metric!r} needs. Add the columns 'answer' and 'wrong', or use 'kl' or your own metric."
+                    f"{row.source.place} has no {'wrong answer' if row.answer else 'answer'}, which the "
+                    f"metric {metric!r} needs. Add the columns 'answer' and 'wrong', or use another metric."
                 )
         self._answer = self._token_sets([row.answer for row in pairs.rows])
         self._wrong = self._token_sets([row.wrong for row in pairs.rows])

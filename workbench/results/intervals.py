@@ -99,3 +99,15 @@ def bootstrap(
     ]
     low, high = np.nanpercentile(samples, [2.5, 97.5])
     return Estimate(value, float(low), float(high))
+
+
+def across_draws(draws: Sequence[Estimate]) -> Estimate:
+    """The mean of one estimate over random draws, such as random edges.
+
+    The interval adds the uncertainty from having few draws to that of a typical draw.
+    """
+    values = np.array([draw.value for draw in draws])
+    mean, between = mean_margin(values)
+    below = np.hypot(np.mean([draw.value - draw.low for draw in draws]), np.nan_to_num(between))
+    above = np.hypot(np.mean([draw.high - draw.value for draw in draws]), np.nan_to_num(between))
+    return Estimate(float(mean), float(mean - below), float(mean + above))

@@ -1,0 +1,112 @@
+"""Speed and memory of the edge engine, in units of F, the time of one plain forward pass.
+
+python benchmarks/edges.py PAIRS.csv --corrupted corrupted_hard
+python benchmarks/edges.py --random-7b --no-peer        # no download; needs a large GPU
+"""
+
+import argparse
+import subprocess
+import sys
+
+import torch
+import transformers
+from common import forward_seconds, peak_gigabytes, seconds
+
+import workbench as wb
+from workbench.models.pairs import encode_pairs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("pairs", nargs="?")
+    parser.add_argument("--corrupted")
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--count", type=int, default=64)
+    parser.add_argument("--random-7b", action="store_true", help="Llama-2-7B's shape, 128 pairs of 32 tokens")
+    parser.add_argument("--no-peer", action="store_true", help="skip transformer-lens's attribution_patch")
+    parser.add_argument("--no-onednn", action="store_true", help="use PyTorch's default matrix product")
+    parser.add_argument("--memory", action="store_true", help="peak memory at --count and ten times as many")
+    parser.add_argument("--peak", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    torch.backends.mkldnn.enabled = not options.no_onednn
+    if options.memory:
+        for count in (options.count, 10 * options.count):
+            arguments = [argument for argument in sys.argv if argument != "--memory"]
+            subprocess.run([sys.executable, *arguments, "--peak", "--count", str(count)], check=True)
+    elif options.random_7b:
+        speed(*random_7b(), options)
+    else:
+        model = wb.load_model(options.model)
+        pairs = wb.read_pairs(options.pairs, corrupted=options.corrupted)[: options.count]
+        if options.peak:
+            return peak(model, pairs)
+        plain = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=model.dtype)
+        speed(model, plain.to(model.device), pairs, options)
+
+
+def random_7b():
+    with torch.device(torch.accelerator.current_accelerator()):
+        plain = transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(), dtype=torch.bfloat16
+        )
+    clean = torch.randint(1000, (128, 32), generator=torch.Generator().manual_seed(0))
+    corrupted = clean.clone()
+    corrupted[:, 16] += 1000
+    pairs = wb.read_pairs([(a, b, 5, 6) for a, b in zip(clean.tolist(), corrupted.tolist(), strict=True)])
+    return wb.load_model(plain, dtype="bfloat16"), plain.eval(), pairs
+
+
+def peak(model, pairs) -> None:
+    wb.attribute(model, pairs, method="eap")
+    scores = wb.attribute(model, pairs, method="eap-ig")
+    wb.evaluate(model, pairs, scores.top(1000))
+    wb.attribute(model, pairs, method="exact", edges=scores.top(5, prune=False))
+    print(f"{len(pairs)} pairs: peak memory {peak_gigabytes():.2f} GB")
+
+
+def speed(model, plain, pairs, options) -> None:
+    encoded = encode_pairs(model, pairs)
+    unit = forward_seconds(plain, [row.clean for row in encoded.rows], repeats=5)
+    print(f"{model}, {len(pairs)} pairs: F = {unit:.3f} s")
+    scores = wb.attribute(model, pairs, method="eap")
+    circuit, leaders = scores.top(1000, prune=False), scores.top(100, prune=False)
+    eap = seconds(lambda: wb.attribute(model, pairs, method="eap"), warm_up=False)
+    print(f"EAP: {eap / unit:.2f} F")
+    jobs = {
+        "EAP-IG, 5 steps": (lambda: wb.attribute(model, pairs), 1, 1),
+        "evaluating 1,000 edges": (lambda: wb.evaluate(model, pairs, circuit), 3, 1),
+        "an exact effect, top 100": (
+            lambda: wb.attribute(model, pairs, method="exact", edges=leaders),
+            1,
+            100,
+        ),
+    }
+    for name, (work, repeats, items) in jobs.items():
+        print(f"{name}: {seconds(work, repeats, warm_up=False) / unit / items:.2f} F")
+    if not options.no_peer:
+        peer = peer_seconds(model, encoded.rows[:3])
+        print(
+            f"transformer-lens: {peer * len(pairs) / unit:.0f} F, {peer * len(pairs) / eap:.0f} times our EAP"
+        )
+
+
+def peer_seconds(model, rows) -> float:
+    """The time that transformer-lens's own edge attribution takes for one pair."""
+    from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
+
+    model.bridge.requires_grad_(True)
+
+    def one(row):
+        clean, corrupted = (torch.tensor([ids], device=model.device) for ids in (row.clean, row.corrupted))
+        answer, wrong = row.answer[0], row.wrong[0]
+        config = EdgeAttributionConfig(granularity="edge")
+        attribution_patch(
+            model.bridge, clean, corrupted, lambda x: x[0, -1, answer] - x[0, -1, wrong], config
+        )
+
+    one(rows[0])
+    return seconds(lambda: [one(row) for row in rows], 1, warm_up=False) / len(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge")
+
+
+@pytest.fixture(scope="module")
+def scores():
+    return wb.attribute(tiny.model(), tiny.PAIRS)
+
+
+def test_the_whole_graph_is_the_model_and_the_empty_one_is_the_corrupted_run():
+    model, pairs = tiny.model(), tiny.PAIRS[3:]
+    scores = wb.attribute(model, pairs)
+    clean, corrupted = (
+        np.mean(
+            [float(model(model.encode(p[side]))[0, -1, model.tokenize(p[3] + p[2])].diff()) for p in pairs]
+        )
+        for side in (0, 1)
+    )
+    whole = wb.evaluate(model, pairs, scores.top(len(scores)))
+    with pytest.warns(wb.WorkbenchWarning, match="does not connect"):
+        empty = wb.evaluate(model, pairs, scores.top(0))
+    assert abs(clean - corrupted) > 0.01
+    assert (whole.clean, whole.value, whole.faithfulness) == pytest.approx((clean, clean, 1), abs=1e-4)
+    assert (empty.corrupted, empty.value, empty.faithfulness) == pytest.approx(
+        (corrupted, corrupted, 0), abs=1e-4
+    )
+    assert any("optimistic" in note for note in whole.notes)
+
+
+def test_keeping_a_circuit_is_removing_the_rest_and_pruning_changes_nothing(scores):
+    model, circuit = tiny.model(), scores.top(25, prune=False)
+    rest = wb.Circuit.from_edges(model, scores.to_frame().edge[25:])
+    kept = wb.evaluate(model, tiny.PAIRS[:3], circuit)
+    assert len(scores.top(25)) < 25
+    assert abs(kept.value - kept.corrupted) > 0.01
+    assert wb.evaluate(model, tiny.PAIRS[:3], rest, mode="remove").value == pytest.approx(
+        kept.value, abs=1e-5
+    )
+    assert wb.evaluate(model, tiny.PAIRS[:3], scores.top(25)).value == pytest.approx(kept.value, abs=1e-5)
+
+
+def test_kl_is_zero_for_the_model_and_negative_for_a_circuit(scores):
+    found = wb.evaluate(tiny.model(), tiny.PAIRS, scores.top(30), metric="kl")
+    assert found.clean == pytest.approx(0, abs=1e-6)
+    assert max(found.value, found.corrupted) < -1e-3
+    assert any("judged with kl" in note for note in found.notes)
+
+
+def test_top_warns_when_pruning_leaves_nothing(scores):
+    with pytest.warns(wb.WorkbenchWarning, match="prune=False"):
+        assert len(scores.top(1)) == 0
+    assert list(scores.top(1, prune=False)) == [scores.to_frame().edge[0]]
+    assert scores.top(10, by="signed", prune=False).score.min() > 0
+
+
+def test_a_circuit_of_another_architecture_is_refused(scores):
+    with pytest.raises(wb.WorkbenchError, match="belongs to a model with 2 serial layers"):
+        wb.evaluate(tiny.model("neox"), tiny.PAIRS, scores.top(50))
+
+
+def test_a_gap_that_is_not_there_is_flagged(scores):
+    clean, corrupted, answer, wrong = tiny.PAIRS[0]
+    with pytest.warns(wb.WorkbenchWarning, match="cannot tell from zero"):
+        wb.evaluate(
+            tiny.model(),
+            [(clean, corrupted, answer, wrong), (corrupted, clean, answer, wrong)],
+            scores.top(50),
+        )

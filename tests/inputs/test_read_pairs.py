@@ -1,0 +1,136 @@
+import csv
+import json
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import workbench as wb
+from workbench.inputs import text
+
+ROWS = [("Zoë said, “no”; then", 'He said "yes" and', " she", " he"), (" NA", "null ", " 01", "None")]
+HEADER = ("clean", "corrupted", "answer", "wrong")
+
+
+def cells(pairs):
+    return [(pair.clean, pair.corrupted, *pair.answer, *pair.wrong) for pair in pairs]
+
+
+def write(path, rows, encoding="utf-8", **dialect):
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, encoding, delimiter):
+    rows = [
+        ["My clean pairs, v2"],
+        [],
+        ["Clean", "CORRUPTED", "Answer ", "wrong"],
+        ROWS[0],
+        [""] * 4,
+        [],
+        ROWS[1],
+    ]
+    pairs = wb.read_pairs(write(tmp_path / "pairs.csv", rows, encoding, delimiter=delimiter))
+    assert cells(pairs) == ROWS
+    assert pairs.rows[1].place == "pairs.csv, line 7"
+
+
+def test_every_container_gives_the_same_pairs(tmp_path):
+    frame = pd.DataFrame(ROWS, columns=HEADER)
+    records = frame.to_dict("records")
+    files = {
+        "list.json": json.dumps(records, indent=2),
+        "wrapped.json": json.dumps({"version": 1, "prompts": records}),
+        "pandas.json": frame.to_json(),
+        "lines.jsonl": "\n\n".join(map(json.dumps, records)),
+        "index.csv": frame.to_csv(),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    for source in (frame, records, ROWS, frame.to_dict("list"), *(tmp_path / name for name in files)):
+        assert cells(wb.read_pairs(source)) == ROWS
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    st.lists(
+        st.tuples(*[st.text('ab ,;"\t\n|é=0', min_size=1).filter(str.strip)] * 4), min_size=1, max_size=4
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_any_text_survives_a_csv_file(tmp_path_factory, rows, delimiter):
+    assert (
+        cells(
+            wb.read_pairs(
+                write(tmp_path_factory.getbasetemp() / "any.csv", [HEADER, *rows], delimiter=delimiter)
+            )
+        )
+        == rows
+    )
+
+
+def test_the_peers_column_names_ids_sets_and_labels(tmp_path):
+    rows = [
+        ("", "clean", "corrupted", "corrupted_hard", "correct_idx", "incorrect_idx", "label"),
+        (7, "a", "b", "c", 14235, "16.0", "05"),
+    ]
+    pair = wb.read_pairs(write(tmp_path / "ioi.csv", rows), corrupted="corrupted_hard").rows[0]
+    assert (pair.corrupted, pair.answer, pair.wrong, pair.extra) == ("c", (14235,), (16,), {"label": 5})
+    sets = wb.read_pairs([{"clean": "a", "corrupt": "b", "answers": [" x", " y"], "wrong_answers": [" z"]}])
+    assert sets.rows[0].answer == (" x", " y")
+    sets.to_frame().to_csv(tmp_path / "sets.csv")
+    assert wb.read_pairs(tmp_path / "sets.csv") == sets
+    assert "read as token ids" in wb.read_pairs([("a", "b", 1, 2)]).notes[0]
+
+
+def test_a_tab_file_without_quoting_keeps_its_quotation_marks(tmp_path):
+    (tmp_path / "a.tsv").write_text('clean\tcorrupted\n"Hi," said Mary\t"Hi," said John\n')
+    assert cells(wb.read_pairs(tmp_path / "a.tsv")) == [('"Hi," said Mary', '"Hi," said John')]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"clean,corrupted\n", "no pairs"),
+        (b"clean,corupted\na,b\n", "no column 'corrupted'.*Did you mean 'corupted'"),
+        (b"clean,corrupted,clean\na,b,c\n", "appears twice"),
+        (b"clean,corrupted\na,b\n,c\n", "line 3: the prompt in 'clean' is empty"),
+        (b"clean,corrupted\nWell, a,b\n", "line 2 has more cells"),
+        (b'clean,corrupted\n"a,b\nc,d\n', "line 2 cannot be read"),
+        (b"clean,corrupted,answer,wrong\na,b,c\n", "line 2: 'wrong' is empty"),
+        (b"clean,corrupted,answer_id\na,b,NaN\n", "line 2: 'answer_id' is 'NaN'"),
+        (b'[{"clean": "a", "corrupted": NaN}]', "row 1: the prompt in 'corrupted' is empty or NaN"),
+        (b'{"clean": "a", "corrupted": "b"}\n{"clean": ', "line 2: not valid JSON"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b"PK\x03\x04....", "Excel"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_explained(tmp_path, content, message):
+    (tmp_path / "bad.csv").write_bytes(content)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.read_pairs(tmp_path / "bad.csv")
+
+
+def test_a_file_over_the_limit_or_missing_is_refused(tmp_path):
+    with (tmp_path / "big.csv").open("wb") as file:
+        file.truncate(text.MAX_BYTES + 1)
+    for name, message in (("big.csv", "over the limit of 100 MB"), ("none.csv", "Check the path")):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.read_pairs(tmp_path / name)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_split_keeps_groups_and_repeated_prompts_on_one_side(seed):
+    pairs = wb.read_pairs([{"clean": f"p{n % 27}", "corrupted": f"q{n}", "group": n // 3} for n in range(30)])
+    fit, test = (part.to_frame() for part in pairs.split(seed=seed))
+    assert sorted([*fit.corrupted, *test.corrupted]) == sorted(pairs.to_frame().corrupted)
+    assert min(len(fit), len(test)) >= 12
+    assert not set(fit.group) & set(test.group)
+    assert not set(fit.clean) & set(test.clean)

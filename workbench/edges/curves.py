@@ -1,0 +1,85 @@
+"""The faithfulness curve of MIB (Mueller et al., 2025), with intervals and controls."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.edges.curve import FaithfulnessCurve
+from workbench.edges.effects import Runs, keeping, removing, run_plans
+from workbench.edges.evaluate import caveats_of
+from workbench.edges.graph import Edges, Graph
+from workbench.edges.scores import EdgeScores, require_scores
+from workbench.edges.search import random_rankings
+from workbench.edges.setup import describe, prepare
+from workbench.errors import check_count
+from workbench.models.metrics import MetricOption
+from workbench.models.model import Model
+from workbench.results.intervals import Estimate, across_draws, bootstrap, mean_interval
+
+FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+
+
+def faithfulness_curve(
+    model: Model,
+    pairs: Any,
+    scores: EdgeScores,
+    *,
+    metric: MetricOption = "logit-diff",
+    replacement: str = "counterfactual",
+    random_draws: int = 3,
+    bos: bool = True,
+    unequal: str = "align",
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> FaithfulnessCurve:
+    """Evaluate the pruned circuits of the top 0.1% to 100% of edges. Use pairs that did not make `scores`."""
+    require_scores(scores, whole=True)
+    check_count("random_draws", random_draws, least=0)
+    batches = prepare(model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size)
+    graph = Graph.of(batches.metric.anatomy)
+    graph.require_same(scores.graph, "This set of scores")
+    rankings = [scores.order("absolute"), scores.order("signed"), *random_rankings(graph, random_draws, seed)]
+    sizes = [int(fraction * len(graph)) for fraction in FRACTIONS]
+    circuits = [np.sort(graph.prune(ranking[:size])) for ranking in rankings for size in sizes]
+    distinct, columns = _distinct(circuits)
+    plans = keeping(batches, distinct) + removing(batches, circuits[: len(sizes)])
+    runs = run_plans(batches, plans, "Faithfulness curve", kl=True)
+    absolute, signed, *randoms = columns.reshape(len(rankings), -1)
+
+    curves = {
+        "faithfulness": [runs.share(column) for column in absolute],
+        "kl": [mean_interval(runs.kl[:, column], runs.groups) for column in absolute],
+        "left": [runs.share(column) for column in range(len(distinct), len(plans))],
+        "signed": [runs.share(column) for column in signed],
+    }
+    estimates = {"cmd": _area(runs, absolute, "cmd", seed), "cpr": _area(runs, signed, "cpr", seed)}
+    if randoms:
+        curves["random"] = [runs.share(draws) for draws in np.transpose(randoms)]
+        for name in ("cmd", "cpr"):
+            estimates[f"random {name}"] = across_draws([_area(runs, draw, name, seed) for draw in randoms])
+    points = pd.DataFrame({"fraction": FRACTIONS, "edges": [len(edges) for edges in circuits[: len(sizes)]]})
+    for name, curve in curves.items():
+        points[[name, f"{name}_low", f"{name}_high"]] = [(e.value, e.low, e.high) for e in curve]
+    record = describe(
+        batches, seed=seed, method=scores.provenance["options"]["method"], random_draws=random_draws
+    )
+    notes = (*record["notes"], *caveats_of(batches, runs, scores.provenance))
+    return FaithfulnessCurve(provenance=record["provenance"], notes=notes, points=points, estimates=estimates)
+
+
+def _distinct(circuits: list[Edges]) -> tuple[list[Edges], np.ndarray]:
+    """Many small random circuits prune to nothing, and every ranking ends in the whole graph."""
+    found = {edges.tobytes(): edges for edges in circuits}
+    numbers = {key: number for number, key in enumerate(found)}
+    return list(found.values()), np.array([numbers[edges.tobytes()] for edges in circuits])
+
+
+def _area(runs: Runs, columns: np.ndarray, name: str, seed: int) -> Estimate:
+    gains, gaps = runs.values[:, columns] - runs.empty[:, None], runs.clean - runs.empty
+
+    def area(rows: np.ndarray) -> float:
+        curve = gains[rows].mean(0) / (gaps[rows].mean() or np.nan)
+        return float(np.trapezoid(np.abs(1 - curve) if name == "cmd" else curve, FRACTIONS))
+
+    return bootstrap(area, len(gaps), groups=runs.groups, seed=seed)

@@ -1,0 +1,115 @@
+"""A top k that real patching has confirmed."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from workbench.edges.circuit import Circuit
+from workbench.edges.graph import Graph
+from workbench.result import Result
+from workbench.show.page import Block, Picture, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class VerifiedTop(Result):
+    """`unexamined` has a row for each random group of the other edges, with the effect that the scores
+    `missed`. `cost` is the share of exhaustive patching's (edge, pair) runs that the halving took.
+    """
+
+    kind = "verified-top"
+    title = "Verified top edges"
+    graph: Graph
+    table: pd.DataFrame
+    unexamined: pd.DataFrame
+    cost: float
+
+    @property
+    def circuit(self) -> Circuit:
+        """These edges, unpruned."""
+        edges = self.graph.index(self.table.edge)
+        return Circuit(
+            provenance=self.provenance, graph=self.graph, edges=edges, score=self.table.score.to_numpy()
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """Exact effects, largest first.
+
+        The data allow each edge any rank from `best_rank` to `worst_rank`.
+        """
+        return self.table.copy()
+
+    def plot(self) -> "Figure":
+        from workbench.edges.charts import dots
+        from workbench.show.figures import BLUE, GREEN, GREY, INK, subplots
+
+        table, places = self.table[:60], np.arange(min(len(self.table), 60))
+        figure, (left, right) = subplots(
+            1, 2, size=(9, 1.2 + 0.24 * len(table)), sharey=True, width_ratios=(2, 1)
+        )
+        left.axvline(0, color=GREY, lw=0.8)
+        dots(left, places - 0.15, table.score, table.low, table.high, BLUE, "exact effect")
+        if "held_out" in table:
+            dots(
+                left,
+                places + 0.15,
+                table.held_out,
+                table.held_out_low,
+                table.held_out_high,
+                GREEN,
+                "held out",
+                "s",
+            )
+        left.set_yticks(places, table.edge)
+        left.set(xlabel="fall in the metric when the edge is ablated", ylim=(len(table) - 0.4, -0.6))
+        dots(right, places, places + 1, table.best_rank, table.worst_rank, INK)
+        right.axvline(len(self.table) + 0.5, color=GREY, lw=0.8, ls="--")
+        right.set_xlabel("ranks that the data allow")
+        figure.legend(loc="outside upper left", ncols=2, frameon=False)
+        return figure
+
+    def _lines(self) -> list[str]:
+        table, options, rest = self.table, self.provenance["options"], self.unexamined
+        k = len(table)
+        # A gap is a place that no edge above could fall below, and no edge below could rise above.
+        gaps = [at for at in range(1, k) if table.worst_rank[:at].max() <= at < table.best_rank[at:].min()]
+        ties = [f"{a + 1}-{b}" for a, b in zip([0, *gaps], [*gaps, k], strict=True) if b - a > 1]
+        lines = [
+            f"The top {k} of {options['candidates']:,} candidates by exact effect, for {self.cost:.0%} of "
+            f"the runs of patching them all. {int((table.estimated_rank <= k).sum())} were in "
+            f"{options['ranked_by']}'s top {k}.",
+            f"{int((table.worst_rank <= k).sum())} are in the top {k} beyond the 95% margin of each "
+            "comparison. "
+            + (
+                f"The data cannot fully order ranks {', '.join(ties)}."
+                if ties
+                else "The data separate all ranks."
+            ),
+        ]
+        if len(rest):
+            last = abs(table.score.iloc[-1])
+            hidden = int(((rest.low > last) | (rest.high < -last)).sum())
+            lines.append(
+                f"The other {rest.edges.sum():,} edges were patched in {len(rest)} random groups. The "
+                f"scores missed at most {rest.missed.abs().max():.2g} of a group's effect; in {hidden} "
+                f"groups they clearly missed more than the last rank's {last:.2g}, so a stronger edge "
+                f"{'may' if hidden else 'is unlikely to'} lie there."
+            )
+        return lines
+
+    def _blocks(self) -> list[Block]:
+        return [
+            Picture(
+                self.plot(),
+                "Lines are 95% intervals. Comparisons of ranks are not corrected for their number.",
+            ),
+            Table(self.table),
+            Table(
+                self.unexamined,
+                "Random groups of the other edges. Effects of opposite sign can cancel in a group.",
+            ),
+        ]

@@ -1,0 +1,158 @@
+"""A top k by exact effect, found by successive halving after RAMPART (Chen, Tang and Allen, 2025)."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from workbench.edges.batches import Batches
+from workbench.edges.effects import exact_effects, removing, run_plans
+from workbench.edges.graph import Graph
+from workbench.edges.scores import EdgeScores, require_scores
+from workbench.edges.setup import describe, prepare
+from workbench.edges.verified import VerifiedTop
+from workbench.errors import WorkbenchError, check_count
+from workbench.models.metrics import MetricOption
+from workbench.models.model import Model
+from workbench.results.intervals import mean_margin
+
+_FINALISTS = 1.25  # times k
+_FIRST_GROUPS = 8
+_GROUPS_FOR_MISSED = 32
+
+
+def verify_top(
+    model: Model,
+    pairs: Any,
+    scores: EdgeScores,
+    *,
+    k: int = 20,
+    candidates: int | None = None,
+    test: Any = None,
+    random_groups: int = 16,
+    metric: MetricOption = "logit-diff",
+    replacement: str = "counterfactual",
+    bos: bool = True,
+    unequal: str = "align",
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> VerifiedTop:
+    """The `k` edges with the largest absolute exact effect, among the top `candidates` (25 k) of `scores`.
+
+    All candidates are patched on a few random pairs, the better half on twice as many, and so on, so the
+    effort goes to the contenders. The edges that were no candidates are patched in `random_groups` groups.
+    `test` pairs measure the winners again, free of their selection.
+    """
+    require_scores(scores, whole=True)
+    check_count("k", k)
+    check_count("random_groups", random_groups, least=0)
+    check_count("candidates", 25 * k if candidates is None else candidates, least=k)
+    if k > len(scores):
+        raise WorkbenchError(f"k is {k:,}, but this model has only {len(scores):,} edges.")
+    batching = {"replacement": replacement, "size": batch_size}
+    batches = prepare(model, pairs, metric, bos, unequal, **batching)
+    held_out = None if test is None else prepare(model, test, metric, bos, unequal, **batching)
+    Graph.of(batches.metric.anatomy).require_same(scores.graph, "This set of scores")
+    edges, rest = np.split(scores.order(), [candidates or 25 * k])
+    rng, groups = np.random.default_rng(seed), batches.metric.pairs.groups
+    turns = rng.permutation(groups.max() + 1)[groups]  # the order in which groups of pairs join in
+
+    effects = _halve(batches, edges, turns, k)
+    finalists = np.flatnonzero(~np.isnan(effects).any(0))
+    mean, half = mean_margin(effects[:, finalists], groups)
+    best = np.argsort(-np.abs(mean), kind="stable")[:k]
+    winners = finalists[best]
+    ranks = np.array([_rank_range(effects, winner, groups) for winner in winners])
+    table = pd.DataFrame(
+        {
+            "edge": scores.graph.names(edges[winners]),
+            "score": mean[best],
+            "low": mean[best] - half[best],
+            "high": mean[best] + half[best],
+            "best_rank": ranks[:, 0],
+            "worst_rank": ranks[:, 1],
+            "estimate": scores.score[edges[winners]],
+            "estimated_rank": winners + 1,
+        }
+    )
+    record = describe(
+        batches,
+        seed=seed,
+        method="verified",
+        k=k,
+        candidates=len(edges),
+        ranked_by=scores.provenance["options"]["method"],
+    )
+    notes = list(record["notes"])
+    if held_out is None:
+        notes.append(
+            "The same pairs chose and measured these edges, which overstates the last few. Pass test=."
+        )
+    else:
+        again, half = mean_margin(exact_effects(held_out, edges[winners]), held_out.metric.pairs.groups)
+        table = table.assign(held_out=again, held_out_low=again - half, held_out_high=again + half)
+    parts = (
+        np.array_split(rng.permutation(rest), min(random_groups, len(rest)))
+        if random_groups and len(rest)
+        else []
+    )
+    return VerifiedTop(
+        provenance=record["provenance"],
+        notes=tuple(notes),
+        graph=scores.graph,
+        table=table,
+        unexamined=_patch_groups(batches.only(np.flatnonzero(turns < _GROUPS_FOR_MISSED)), parts, scores),
+        cost=float(np.mean(~np.isnan(effects))),
+    )
+
+
+def _halve(
+    batches: Batches, edges: np.ndarray, turns: Int[np.ndarray, " pair"], k: int
+) -> Float[np.ndarray, "pair edge"]:
+    """Exact effects, NaN where an edge had dropped out before a pair joined."""
+    groups, total = batches.metric.pairs.groups, turns.max() + 1
+    finalists = math.ceil(_FINALISTS * k)
+    rounds = max(0, round(math.log2(len(edges) / finalists)))
+    effects = np.full((len(turns), len(edges)), np.nan)
+    alive, used = np.arange(len(edges)), 0
+    for left in range(rounds, -1, -1):
+        wanted = min(total, max(_FIRST_GROUPS, math.ceil(total / 2**left)))
+        if wanted > used:
+            new = np.flatnonzero((turns >= used) & (turns < wanted))
+            effects[np.ix_(new, alive)] = exact_effects(batches.only(new), edges[alive])
+            used = wanted
+        if used == total:
+            break
+        mean, half = mean_margin(effects[np.ix_(turns < used, alive)], groups[turns < used])
+        # Half of the margin, about one standard error, spares an edge whose effect varies between pairs.
+        hope = np.abs(mean) + np.nan_to_num(half) / 2
+        alive = alive[np.argsort(-hope, kind="stable")[: finalists * 2 ** (left - 1)]]
+    return effects
+
+
+def _rank_range(effects: Float[np.ndarray, "pair edge"], edge: int, groups: np.ndarray) -> tuple[int, int]:
+    """The ranks that an edge could have, by paired comparisons with each candidate on the pairs that it ran."""
+    sizes = effects * np.sign(np.nanmean(effects, 0))
+    ran = (~np.isnan(effects)).sum(0)
+    above = below = 0
+    for count in np.unique(ran):
+        rivals = np.flatnonzero(ran == count)
+        rows = ~np.isnan(effects[:, rivals[0]])
+        lead, half = mean_margin(sizes[np.ix_(rows, rivals)] - sizes[rows, edge, None], groups[rows])
+        above, below = above + int((lead > half).sum()), below + int((lead < -half).sum())
+    return 1 + above, effects.shape[1] - below
+
+
+def _patch_groups(batches: Batches, parts: list[np.ndarray], scores: EdgeScores) -> pd.DataFrame:
+    """Each group's exact effect, beside the sum of its scores. A learned ranking predicts no effect."""
+    effect = half = np.zeros(0)
+    if parts:
+        runs = run_plans(batches, removing(batches, parts), "Patching the other edges")
+        effect, half = mean_margin(runs.clean[:, None] - runs.values, runs.groups)
+    scale = 0 if scores.provenance["options"]["method"] == "learned" else 1
+    predicted = scale * np.array([scores.score[part].sum() for part in parts])
+    columns = {"edges": [len(part) for part in parts], "effect": effect, "predicted": predicted}
+    missed = effect - predicted
+    return pd.DataFrame(columns | {"missed": missed, "low": missed - half, "high": missed + half})
