@@ -68,6 +68,8 @@ def test_spans_survive_tagging(runs):
     ("reader", "text", "message"),
     [
         (read_acceptability, COLA + "c\t2\t\tOdd.\n", "line 4 has the label '2'"),
+        (read_acceptability, "c\tn/a\t\tOdd.\n" + COLA, "line 1 has the label 'n/a'"),
+        (read_entities, "Tom\tPERSON\n" + CONLL, "line 1"),
         (read_acceptability, COLA + "c\t1\n", "line 4 has 2 cells"),
         (read_acceptability, "sentence,label\nHidden.,-1\n", "label '-1'"),
         (read_acceptability, "just words\n", "CoLA's format"),

@@ -52,7 +52,7 @@ def ablated(
         circuit = Circuit.from_edges(model, circuit)
     Graph.of(require_model(model).anatomy).require_same(circuit.graph, "This circuit")
     if isinstance(replacement, Tensor):
-        means = replacement
+        means: Means | None = replacement
     else:
         check_choice("replacement", replacement, ("mean", "zero"))
         means = source_means(model, texts) if replacement == "mean" else None

@@ -148,6 +148,8 @@ def _cola_rows(path: Path) -> Rows | None:
             if keys & set(SENTENCE) and keys & set(LABEL):
                 return None
             if len(cells) >= 4 and cells[1].lower() in _LABELS:
+                while start and len(_split(lines[start - 1][1], separator)) == 4:
+                    start -= 1  # a row with a bad label is no title
                 if start:
                     notes.append(f"The first {start} lines of {path.name} were read as a title.")
                 return _four_columns(lines[start:], separator, path.name, notes)
@@ -188,7 +190,7 @@ def _conll_rows(path: Path) -> Rows:
                 table.places.append(place)
             sentences[-1].append(cells)
             ended = False
-        elif not sentences and number <= MAX_TITLE_ROWS and line[0] != "#":
+        elif not sentences and number <= MAX_TITLE_ROWS and line[0] != "#" and "\t" not in line.strip():
             notes.append(f"{place} has no tag, and was read as a title.")
         elif not (ended and line[0] == "#"):
             raise WorkbenchError(

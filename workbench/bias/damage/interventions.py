@@ -26,8 +26,8 @@ class Change:
 def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | None = None) -> Change:
     """`means` gives the sources' means for a circuit, from a caller that keeps them."""
     if isinstance(intervention, Model):
-        theirs, ours = (getattr(m.tokenizer, "get_vocab", dict)() for m in (intervention, model))
-        if theirs != ours and intervention.tokenizer is not None:
+        theirs, ours = intervention.tokenizer, model.tokenizer
+        if theirs is not None and ours is not None and theirs.get_vocab() != ours.get_vocab():
             raise WorkbenchError(
                 f"{intervention.name} and {model.name} have different tokenizers, so their scores cannot be "
                 "paired. Compare checkpoints of one model."

@@ -72,7 +72,7 @@ def representation_shift(
         table[column] = pnka(before, after)
         if column == "pnka" and np.array_equal(before, after):
             notes.append(f"The intervention changed nothing at {place.name}. Does it act after that site?")
-    options = {"template": template, "site": place.name, "position": position, "bos": bos}
+    options: dict[str, Any] = {"template": template, "site": place.name, "position": position, "bos": bos}
     options |= {
         "intervention": changes["pnka"].record,
         "control": getattr(changes.get("control"), "record", None),

@@ -1,0 +1,29 @@
+"""The table in docs/damage.md: a model's intact scores, and what ablating its top gender edges costs."""
+
+import argparse
+from pathlib import Path
+
+import workbench as wb
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="folder with WikiText-2, CoLA, BLiMP and NER sub-folders")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--edges", type=int, default=10)
+    parser.add_argument("--max-tokens", type=int, default=20_000)
+    parser.add_argument("--max-examples", type=int, default=1000)
+    parser.add_argument("--max-train", type=int, default=2000)
+    parser.add_argument("--cache", type=Path)
+    options = vars(parser.parse_args())
+    model, edges, out = wb.load_model(options.pop("model")), options.pop("edges"), options.pop("out")
+    fit, _ = wb.bias_pairs(model, "gender").split()
+    circuit = wb.attribute(model, fit, metric="log-odds").top(edges, prune=False)
+    damage = wb.collateral_damage(model, circuit, **options)
+    damage.save(out)
+    print(damage)
+
+
+if __name__ == "__main__":
+    main()
