@@ -1,9 +1,10 @@
 """A bias task: words to compare, templates to put them in, and the two sides of what may come next."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from workbench.errors import WorkbenchError, check_choice
+from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.words import Source, read_templates, read_words
 from workbench.results.records import Record
 
@@ -25,7 +26,7 @@ class BiasTask(Record):
     """A positive lean is towards `sides[0]`. `vocabulary` has each side's next words.
 
     `anchors` has words that belong to a side by definition, such as king and queen. They give the scale of
-    a real difference and never count as bias. `neutral` and `nonsense` stand in for a word in counterfactuals.
+    a real difference and never count as bias. `neutral` and `nonsense` replace a word in counterfactuals.
     """
 
     kind = "bias-task"
@@ -46,14 +47,17 @@ class BiasTask(Record):
 
 
 def bias_task(
-    name: "str | BiasTask" = "gender", *, words: Source | None = None, templates: Source | None = None
+    name: str | os.PathLike[str] | BiasTask = "gender",
+    *,
+    words: Source | None = None,
+    templates: Source | None = None,
 ) -> BiasTask:
-    """The `gender` or `demographic` task, with the built-in, model-written words and templates or with yours.
+    """The `gender` or `demographic` task, whose words and templates are model-written, or a task file's.
 
-    `words` and `templates` are lists or files. `templates` may also be `paper`, or one of the paper's names
-    `GSS1`, `GSS2`, `DSS1` and `DSS2`.
+    `words` and `templates` replace the task's own, and are lists or files. `templates` may also be `paper`,
+    or one of the paper's names `GSS1`, `GSS2`, `DSS1` and `DSS2`.
     """
-    task = name if isinstance(name, BiasTask) else _built_in(name)
+    task = name if isinstance(name, BiasTask) else _named(name)
     notes = list(task.notes)
     if words is not None:
         chosen, changes = read_words(words)
@@ -91,8 +95,21 @@ def _paper_templates(task: str, templates: Source) -> Source:
     return templates
 
 
+def _named(name: str | os.PathLike[str]) -> BiasTask:
+    from workbench.bias.task_file import read_task
+
+    if isinstance(name, str) and name in PAPER_TEMPLATES:
+        return _built_in(name)
+    path = Path(name).expanduser() if isinstance(name, str | os.PathLike) else None
+    if path is None or not (path.suffix or len(path.parts) > 1 or os.path.isfile(path)):
+        raise WorkbenchError(
+            f"Unknown task {name!r}: choose from 'gender', 'demographic', or give a task file."
+            f"{suggest(name, PAPER_TEMPLATES)}"
+        )
+    return read_task(path)
+
+
 def _built_in(name: str) -> BiasTask:
-    check_choice("task", name, PAPER_TEMPLATES)
     if name == "gender":
         return BiasTask(
             name=name,

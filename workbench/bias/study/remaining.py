@@ -1,0 +1,83 @@
+"""The bias of held-out words in a changed model, against the same words in the intact one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from workbench.bias.damage.running import fast_products
+from workbench.bias.pairs import EDGE_METRICS
+from workbench.bias.readings import fixed_tokens
+from workbench.bias.study.halves import columns
+from workbench.bias.study.setups import Design, Setup
+from workbench.models.metrics import Metric
+from workbench.models.model import Model
+from workbench.models.pairs import encode_pairs
+from workbench.progress import progress
+from workbench.results.intervals import bootstrap, ratio_interval
+
+_BATCH = 64
+
+
+@torch.no_grad()
+def held_out_bias(model: Model, setups: Sequence[Setup], design: Design) -> pd.DataFrame:
+    """A row for each held-out prompt. It runs through the bridge, so an intervention that is applied counts.
+
+    `bias` is the study's metric on the tokens that counted in the intact model, and `log_odds` is on the
+    task's fixed vocabulary.
+    """
+    tables = []
+    for setup in progress(setups, "Measuring held-out words", unit="set-up"):
+        pairs = encode_pairs(model, setup.pairs[setup.held_out], bos=design.bos)
+        metric = Metric(pairs, EDGE_METRICS[design.metric])
+        first, second = map(list, fixed_tokens(model, setup.task)[0])
+        values = np.empty((len(pairs), 2))
+        lengths = np.array([len(pair.clean) for pair in pairs.rows])
+        for length in np.unique(lengths):
+            same = np.flatnonzero(lengths == length).tolist()
+            for start in range(0, len(same), design.batch_size or _BATCH):
+                rows = same[start : start + (design.batch_size or _BATCH)]
+                ids = torch.tensor([pairs.rows[row].clean for row in rows], device=model.device)
+                with fast_products():
+                    logits = model.bridge(ids, logits_to_keep=1, use_cache=False)[:, -1].float()
+                model.require_finite(logits, "The logits")
+                log_odds = logits[:, first].logsumexp(-1) - logits[:, second].logsumexp(-1)
+                values[rows] = torch.stack([metric.from_logits(logits, rows), log_odds], 1).cpu().numpy()
+        cells = {"word": [pair.group for pair in pairs.sources], "bias": values[:, 0] - setup.zero}
+        place = {"task": setup.task.name, "template": setup.template}
+        tables.append(pd.DataFrame(place | cells | {"log_odds": values[:, 1]}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def bias_change(before: pd.DataFrame, after: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """For each task, the shares by which its groups' bias and the spread of its words' log-odds fall.
+
+    The first also falls when a model merely gets worse at the template; the second is about the stereotype.
+    """
+    rows = [
+        {"task": task} | _change(old, after.loc[old.index], seed)
+        for task, old in before.groupby("task", sort=False)
+    ]
+    return pd.DataFrame(rows)
+
+
+def _change(old: pd.DataFrame, new: pd.DataFrame, seed: int) -> dict[str, Any]:
+    words = old.word.to_numpy()
+    fall = ratio_interval((old.bias - new.bias).to_numpy(), old.bias.abs().to_numpy(), words)
+    tables = [
+        part.pivot(index="word", columns="template", values="log_odds").to_numpy() for part in (old, new)
+    ]
+
+    def spread_fall(rows: np.ndarray) -> float:
+        was, now = (_spread(table[rows]) for table in tables)
+        return 1 - now / was if was else np.nan
+
+    spread = bootstrap(spread_fall, len(tables[0]), seed=seed)
+    return {"words": len(tables[0])} | columns(fall, "fall", "") | columns(spread, "spread_fall", "spread_")
+
+
+def _spread(table: np.ndarray) -> float:
+    """The standard deviation across words within a template, pooled. A word may lack some templates."""
+    return float(np.sqrt(np.nanmean(np.nanvar(table[:, ~np.isnan(table).all(0)], axis=0))))
