@@ -43,13 +43,13 @@ class Passage:
     window: int
     document: int
     tokens: list[int]
-    kept: Float[Tensor, " position"] = field(init=False)
-    streams: dict[int, Float[Tensor, "position width"]] = field(default_factory=dict)
+    kept: Float[Tensor, " position"]
+    streams: dict[int, Float[Tensor, "position width"]]
     clean: dict[int, list[float]] = field(default_factory=dict)  # duty and firing, summed over positions
 
     def retain(self, run: LayerRun, row: int) -> None:
         end = len(self.tokens)
-        self.streams[run.layer] = run.stream[row, :end].to("cpu", copy=True)
+        self.streams[run.layer].copy_(run.stream[row, :end])
         self.clean[run.layer] = [
             float(on.count_nonzero(-1).cpu().double() @ self.kept.double()) / on.shape[-1]
             for on in (run.pre[row, :end] > 0, run.activation[row, :end] > FIRING)
@@ -119,10 +119,14 @@ class Survey:
                 f"The sample's residual streams need {size / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "
                 "is free. Lower sample_tokens (--sample-tokens), or choose fewer layers."
             )
-        return [
-            Passage(int(window), int(self._document[window]), self.text.window(window)[: lengths[window]])
-            for window in sorted(chosen)
-        ]
+        return [self._passage(int(window), int(lengths[window])) for window in sorted(chosen)]
+
+    def _passage(self, window: int, length: int) -> Passage:
+        """Its room is taken before the pass: tensors kept between batches' temporaries fragment the heap."""
+        layers, dtype = self.settings.layers, self.anatomy.final_norm.gain.dtype
+        room = torch.zeros(len(layers), length, self.anatomy.width, dtype=dtype)
+        tokens, streams = self.text.window(window)[:length], dict(zip(layers, room, strict=True))
+        return Passage(window, int(self._document[window]), tokens, torch.zeros(length), streams)
 
     def _add(self, batch: Batch) -> None:
         settings, span = self.settings, Span.of(self.anatomy, batch.rows)
@@ -136,7 +140,7 @@ class Survey:
         rows = {window: row for row, window in enumerate(batch.windows)}
         sampled = [(rows[passage.window], passage) for passage in self.sample if passage.window in rows]
         for row, passage in sampled:
-            passage.kept = kept[row, : len(passage.tokens)].cpu()
+            passage.kept.copy_(kept[row, : len(passage.tokens)])
         groups = self._document[batch.windows] % GROUPS
         np.add.at(self.counts, groups, kept.sum(1).cpu().numpy())
         if self.anatomy.learned_positions is not None:
