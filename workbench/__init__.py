@@ -11,6 +11,7 @@ _EXPORTS = {
     "WorkbenchWarning": "errors",
     "load_model": "models.loading",
     "load_result": "loading",
+    "read_corpus": "inputs.corpus",
     "read_pairs": "inputs.pairs",
 }
 

@@ -26,4 +26,4 @@ def test_a_label_is_not_read_as_maths_and_a_page_needs_no_network():
     figure, axes = subplots()
     axes.set_title(literal("$\\notacommand{$ 日本\n"))
     assert render(figure, "png").startswith(b"\x89PNG")
-    assert "http" not in render_page("title", [Picture(figure)])
+    assert "://" not in render_page("title", [Picture(figure)])

@@ -7,7 +7,6 @@ EXPORTS = {
     "open_store": "store",
     "patch": "interventions",
     "project_out": "interventions",
-    "read_corpus": "capture",
     "sweep_heads": "sweeps",
     "sweep_positions": "sweeps",
     "zero_ablate": "interventions",

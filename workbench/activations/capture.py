@@ -18,7 +18,6 @@ from workbench.activations.reading import Capture, one_token, pick_dtype
 from workbench.activations.room import LESS, check_disk, check_memory, size_text
 from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, warn
-from workbench.inputs.corpus import read_corpus
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.models.anatomy import wide
 from workbench.models.hooks import Positions, has_hooks
@@ -27,7 +26,6 @@ from workbench.models.sites import AnyModel, SiteNames, resolve_sites
 from workbench.progress import progress
 from workbench.results.provenance import digest, provenance
 
-__all__ = ["Capture", "cache", "read_corpus"]
 
 # A shard ends at whichever comes first, which bounds both memory and the work that a crash loses.
 SHARD_BYTES = 64 * 2**20

@@ -1,6 +1,7 @@
 """Stand-ins for a word that give its prompt the same number of tokens."""
 
 import itertools
+import string
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -58,6 +59,7 @@ class Counterfactuals:
         for extra in range(_MOST_FILLERS):
             for kept in range(len(word), 0, -1):
                 yield " ".join([word[:kept], *[word[0]] * extra])
+        yield from reversed(string.ascii_lowercase)  # for a tokenizer that splits even the first letter off
 
     def _neutral(self, template: str) -> Iterator[str]:
         neutral = self._task.neutral

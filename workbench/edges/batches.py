@@ -45,6 +45,10 @@ class Batch:
         return self.span.last(self.clean.streams[-1])
 
     @cached_property
+    def clean_logits(self) -> Float[Tensor, "batch vocabulary"]:
+        return self.metric.anatomy.logits(self.clean_end)
+
+    @cached_property
     def corrupted(self) -> Trace:
         """The corrupted run, laid out on the clean prompts' positions. Each distinct prompt runs once."""
         device, prefix = self.span.tokens.device, self.span.prefix

@@ -1,5 +1,7 @@
 """A layered drawing of a circuit: input at the bottom, logits at the top, one row a stage."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch
@@ -85,7 +87,7 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
         )
     for name, column, row in zip(graph.nodes[nodes], x, rows, strict=True):
         corner = (column - _HALF_WIDTH, row - _HALF_HEIGHT)
-        style = {"fc": _FILLS.get(name[0], "#fff3d6"), "ec": INK, "lw": 0.6, "zorder": 3}
+        style: dict[str, Any] = {"fc": _FILLS.get(name[0], "#fff3d6"), "ec": INK, "lw": 0.6, "zorder": 3}
         axes.add_patch(
             FancyBboxPatch(
                 corner, 2 * _HALF_WIDTH, 2 * _HALF_HEIGHT, "round,pad=0,rounding_size=0.06", **style

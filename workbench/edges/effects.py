@@ -49,12 +49,11 @@ def run_plans(batches: Batches, plans: Sequence[Plan], label: str, *, kl: bool =
                 for trace in (batch.clean, batch.corrupted, batch.replacement)
             ]
             values, divergences = [batch.measure(end) for end in ends], []
-            intact = metric.anatomy.logits(batch.clean_end) if kl else None
             for plan in plans:
                 end = patched(batch, plan)
                 values.append(batch.measure(end))
-                if intact is not None:
-                    divergences.append(kl_divergence(intact, metric.anatomy.logits(end)))
+                if kl:
+                    divergences.append(kl_divergence(batch.clean_logits, metric.anatomy.logits(end)))
                 bar.update(len(batch.rows))
             rows += batch.rows
             tables.append(torch.stack(values + divergences, 1))

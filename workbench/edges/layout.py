@@ -14,7 +14,7 @@ def curve(start: np.ndarray, end: np.ndarray, along: np.ndarray) -> np.ndarray:
 def place(
     rows: Int[np.ndarray, " node"], links: Int[np.ndarray, "link 2"], rounds: int = 4
 ) -> Float[np.ndarray, " node"]:
-    """A column for each node, so that links are short, cross little and keep clear of other nodes.
+    """A column for each node, so that links are upright, cross little and keep clear of other nodes.
 
     Nodes move one at a time to their best column, from a few seeded starts.
     """
@@ -46,7 +46,8 @@ def _cost(
     path = curve(x[:, start, None], x[:, end, None], along.clip(0, 1))
     passes = ((along > 0) & (along < 1))[:, rows]
     overlaps = ((0.75 - np.abs(path[:, :, rows] - x[:, None])).clip(0) * passes).sum((1, 2))
-    cost = 12 * overlaps + 0.25 * np.abs(x[:, start] - x[:, end]).sum(1)
+    sideways = np.abs(x[:, start] - x[:, end])
+    cost = 12 * overlaps + (0.1 * sideways + 0.3 * sideways**2 / (rows[end] - rows[start])).sum(1)
     if crossings:
         present = (along >= 0) & (along <= 1)
         side = np.sign(path[:, :, None] - path[:, None]) * (present[:, None] & present)

@@ -53,7 +53,6 @@ def learn(
     first = np.log(size + floor) if objective == "match" else np.arcsinh(start / (4 * floor))
     weights = torch.tensor(first, dtype=torch.float32, device=device, requires_grad=True)
     optimiser = torch.optim.Adam([weights], lr=_RATE, eps=1e-12)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.05, steps)
     loss = _Loss(batches, objective)
     rng, generator = np.random.default_rng(seed), torch.Generator(device).manual_seed(seed)
     order = np.concatenate([rng.permutation(len(batches)) for _ in range(math.ceil(steps / len(batches)))])
@@ -64,11 +63,12 @@ def learn(
             # Steps of the golden ratio from a random start cover the budgets more evenly than free draws.
             budget = round(math.exp(low + (high - low) * ((offset + step * 0.6180339887) % 1)))
             batch = batches[int(order[step])]
-            kept = _mask(weights, budget, generator)
+            cooling = (1 + math.cos(math.pi * step / steps)) / 2
+            optimiser.param_groups[0]["lr"] = _RATE * cooling
+            kept = _mask(weights, budget, _NOISE * cooling, generator)
             optimiser.zero_grad()
             loss(batch, patched(batch, Plan.dense(graph, 1 - kept))).backward()
             optimiser.step()
-            schedule.step()
     metric.pairs.model.require_finite(weights, "The learned scores")
     learned = weights.detach().cpu().double().numpy()
     if objective == "match":
@@ -76,12 +76,14 @@ def learn(
     return learned / np.abs(learned).max()
 
 
-def _mask(weights: Float[Tensor, " edge"], budget: int, generator: torch.Generator) -> Float[Tensor, " edge"]:
+def _mask(
+    weights: Float[Tensor, " edge"], budget: int, noise: float, generator: torch.Generator
+) -> Float[Tensor, " edge"]:
     """Exactly `budget` ones, as in a real circuit, with the gradient of a sigmoid around the cut.
 
     A little noise lets edges near the cut be tried on both sides of it.
     """
-    noisy = weights + _NOISE * torch.randn(weights.shape, generator=generator, device=weights.device)
+    noisy = weights + noise * torch.randn(weights.shape, generator=generator, device=weights.device)
     cut = noisy.detach().topk(budget, sorted=False).values.min()
     near = torch.sigmoid((noisy.detach() - cut) / _TEMPERATURE)
     slope = near * (1 - near)
@@ -106,11 +108,11 @@ class _Loss:
     def __call__(self, batch: Batch, end: Float[Tensor, "batch width"]) -> Float[Tensor, ""]:
         if self._objective == "maximise":
             return -batch.measure(end).mean() / self._scale[0].sqrt()
-        e = ((self._errors(batch, end) / self._scale).clamp(min=0) + 1e-6).sqrt()
-        return _LAMBDA * e[0] + e[1]
+        e = ((self._errors(batch, end) / self._scale).clamp(min=0) + 1e-5).sqrt()
+        return e[0] + _LAMBDA * e[1] + 2 * e[2]
 
     @staticmethod
-    def _errors(batch: Batch, end: Float[Tensor, "batch width"]) -> Float[Tensor, " 2"]:
-        logits = batch.metric.anatomy.logits
+    def _errors(batch: Batch, end: Float[Tensor, "batch width"]) -> Float[Tensor, " 3"]:
         gap = batch.measure(end) - batch.measure(batch.clean_end)
-        return torch.stack([gap.square().mean(), kl_divergence(logits(batch.clean_end), logits(end)).mean()])
+        divergence = kl_divergence(batch.clean_logits, batch.metric.anatomy.logits(end))
+        return torch.stack([gap.square().mean(), gap.mean().square(), divergence.mean()])

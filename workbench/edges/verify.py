@@ -133,7 +133,7 @@ def _halve(
 
 
 def _rank_range(effects: Float[np.ndarray, "pair edge"], edge: int, groups: np.ndarray) -> tuple[int, int]:
-    """The ranks that an edge could have, by paired comparisons with each candidate on the pairs that it ran."""
+    """The ranks that an edge could have, by paired tests with each candidate on the pairs that it ran."""
     sizes = effects * np.sign(np.nanmean(effects, 0))
     ran = (~np.isnan(effects)).sum(0)
     above = below = 0

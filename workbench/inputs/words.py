@@ -45,7 +45,9 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
     try:
         rows = [
             [cell.strip() for cell in row]
-            for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+            for row in csv.reader(
+                [line + "\n" for line in lines], delimiter=separator, skipinitialspace=True, strict=True
+            )
         ]
     except csv.Error as error:
         raise WorkbenchError(f"{path.name} cannot be read ({error}). Put one word on each line.") from error
@@ -101,7 +103,9 @@ def _lines(path: Path) -> tuple[list[str], list[str]]:
     text, notes = read_text(path)
     if re.match(r'\s*(\[\s*["{]|\{\s*")', text):
         raise WorkbenchError(f"{path.name} looks like JSON. Save it with one entry on each line.")
-    lines = [line for line in text.split("\n") if line.strip(" \t,;") and not re.match(r"\s*#|sep=.$", line)]
+    lines = [
+        line for line in text.split("\n") if line.strip(" \t,;") and not re.match(r"\s*#|```|sep=.$", line)
+    ]
     return lines, notes
 
 

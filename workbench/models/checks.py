@@ -9,6 +9,7 @@ from torch import Tensor
 from workbench.errors import WorkbenchError
 from workbench.models.anatomy import wide
 from workbench.models.forward import Span, run
+from workbench.models.hooks import has_hooks
 from workbench.models.model import Model
 
 
@@ -57,7 +58,7 @@ def check_model(
 @torch.no_grad()
 def check_unedited(model: Model, prompt: Sequence[int]) -> None:
     """Refuse to run the hook-free passes while a hook changes the model, since they would leave it out."""
-    if not any(module._forward_hooks or module._forward_pre_hooks for module in model.bridge.modules()):
+    if not has_hooks(model):
         return
     anatomy = model.anatomy
     plain = anatomy.logits(run(Span.of(anatomy, [prompt])).streams[-1])

@@ -1,5 +1,6 @@
 """Pairs as one model sees them: token ids, answer ids, and which positions correspond."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from workbench.errors import WorkbenchError, check_choice, warn
 from workbench.inputs.pairs import Pair, Pairs, Prompt, read_pairs
 from workbench.models.model import Model, require_model
 from workbench.results.provenance import digest
+
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\xad\u200b\u202f\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,9 @@ def encode_pairs(model: Model, pairs: Any, *, bos: bool = True, unequal: str = "
             row
             for row in rows
             if any(str(text).endswith(" ") for text in (row.source.clean, row.source.corrupted))
+        ],
+        "have a no-break space or an invisible character, which changes the tokens; it was kept": [
+            row for row in rows if _INVISIBLE.search(f"{row.source.clean}{row.source.corrupted}")
         ],
         "have the same clean and corrupted prompt": [row for row in rows if row.clean == row.corrupted],
         "have a token that is both an answer and a wrong answer": [

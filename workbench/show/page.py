@@ -74,7 +74,8 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(kind=lambda block: type(block).__name__, cell=_cell, source=_source)
+    filters: dict[str, Any] = {"kind": lambda block: type(block).__name__, "cell": _cell, "source": _source}
+    environment.filters.update(filters)
     environment.tests["numeric"] = lambda value: isinstance(value, int | float | np.number)
     return environment.get_template("page.html")
 
@@ -85,9 +86,10 @@ def _cell(value: Any) -> str:
     if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
         return "n/a"
     if isinstance(value, float | np.floating):
-        if abs(value) >= 1000:
+        size = abs(float(value))
+        if size >= 1000:
             return f"{value:,.0f}"
-        return f"{value:.3f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"
+        return f"{value:.3f}" if size == 0 or size >= 0.001 else f"{value:.1e}"
     return str(value)
 
 
