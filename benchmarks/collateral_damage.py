@@ -19,7 +19,7 @@ def main() -> None:
     options = vars(parser.parse_args())
     model, edges, out = wb.load_model(options.pop("model")), options.pop("edges"), options.pop("out")
     fit, _ = wb.bias_pairs(model, "gender").split()
-    circuit = wb.attribute(model, fit, metric="log-odds").top(edges, prune=False)
+    circuit = wb.attribute(model, fit, method="eap", metric="log-odds").top(edges, prune=False)
     damage = wb.collateral_damage(model, circuit, **options)
     damage.save(out)
     print(damage)
