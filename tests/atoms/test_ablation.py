@@ -72,7 +72,8 @@ def test_scores_and_intervals_are_exact_under_a_linear_read_out():
         Reader(), found, H[:50], atoms=atom, mode="steer", doses=[-3, 5], **options
     ).to_frame()
     np.testing.assert_allclose(steered["effect"], [3, -5], rtol=0.01)
-    assert steered["random"].abs().max() < 2
+    assert (steered["random"].abs() < steered["random_strongest"].abs()).all()
+    assert steered["random_strongest"].abs().max() < 2.5
 
 
 SITES = ["hook_resid_post", "hook_attn_out", "mlp.hook_post", "attn.hook_z", "attn.hook_v"]

@@ -6,8 +6,7 @@ import torch
 from sklearn.decomposition import PCA
 
 import workbench as wb
-from workbench.atoms.controls import Components, ica, matched_atoms, pca
-from workbench.atoms.quality import match_atoms
+from workbench.atoms.controls import draw_matches, ica, pca
 
 
 def mixed():
@@ -29,18 +28,15 @@ def test_pca_equals_scikit_learn_and_stops_at_the_rank():
 
 def test_ica_unmixes_what_pca_cannot():
     h, mixing = mixed()
-    truth, found = Components(h[0], mixing, mixing), ica(h)
-    assert match_atoms(truth, found).min() > 0.99
-    assert match_atoms(truth, pca(h)).min() < 0.9
+    truth, found = torch.nn.functional.normalize(mixing, dim=1), ica(h)
+    assert (truth @ found.directions.T).abs().amax(1).min() > 0.99
+    assert (truth @ pca(h).directions.T).abs().amax(1).min() < 0.9
     torch.testing.assert_close(found.encode(h) @ found.directions + found.mean, h, atol=1e-3, rtol=0)
 
 
 def test_matched_atoms_are_live_alike_and_random():
-    basis, h = (
-        Components(torch.zeros(60), torch.eye(60), torch.eye(60)),
-        1.2 ** torch.arange(60.0).repeat(2, 1),
-    )
-    h[:, 31] = 0
-    draws = [matched_atoms(basis, h, 30, count=4, exclude=[29], seed=seed) for seed in range(20)]
+    activity, generator = 1.2 ** torch.arange(60.0), torch.Generator().manual_seed(0)
+    activity[31] = 0
+    draws = [draw_matches(activity, torch.ones(60), 30, 4, [29], generator) for _ in range(20)]
     assert all(len(set(draw)) == 4 for draw in draws)
     assert set().union(*draws) == {25, 26, 27, 28, 32, 33, 34, 35}

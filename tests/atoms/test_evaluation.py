@@ -74,6 +74,17 @@ def test_losses_equal_those_of_a_plain_model_one_text_at_a_time():
     np.testing.assert_allclose(evaluation.density, (found.encode(h) > 0).float().mean(0), atol=1e-6)
 
 
+def test_a_store_is_judged_like_its_text_and_training_text_is_flagged():
+    model, found, texts = tiny.model(), dictionary(), sentences(20, seed=5)
+    stored = wb.evaluate_sae(None, found, wb.cache(model, texts, sites=[SITE]))["variance_explained"]
+    expected = wb.evaluate_sae(model, found, texts)["variance_explained"]
+    assert (stored.value, stored.low) == pytest.approx((expected.value, expected.low), abs=1e-4)
+    with pytest.warns(wb.WorkbenchWarning, match="was trained on"):
+        wb.evaluate_sae(model, found, sentences())
+    with pytest.raises(wb.WorkbenchError, match="other weights"):
+        wb.evaluate_sae(None, found, wb.cache(tiny.model(seed=1), texts, sites=[SITE]))
+
+
 def test_atoms_are_matched_across_seeds_beside_chance():
     found = dictionary()
     h = wb.cache(tiny.model(), sentences(), sites=[SITE])[SITE]

@@ -130,9 +130,9 @@ def test_a_release_loads_through_saelens(tmp_path, monkeypatch):
     """The hub is replaced by a folder in the release's layout."""
     sae = lens_sae(d_in=768)
     sae.save_model(tmp_path)
-    old_style = {"model_name": "gpt2-small", "hook_point": "blocks.8.hook_resid_pre", "d_in": 768, "d_sae": 40}
-    (tmp_path / "cfg.json").write_text(json.dumps(old_style | {"dtype": "torch.float32", "context_size":
-    128})) loaders = sae_lens.loading.pretrained_sae_loaders
+    config = {"model_name": "gpt2-small", "hook_point": "blocks.8.hook_resid_pre", "dtype": "torch.float32"}
+    (tmp_path / "cfg.json").write_text(json.dumps(config | {"d_in": 768, "d_sae": 40}))
+    loaders = sae_lens.loading.pretrained_sae_loaders
 
     def fetch(repo_id, filename, **options):
         path = tmp_path / filename.rsplit("/")[-1]

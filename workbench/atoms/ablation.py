@@ -18,7 +18,7 @@ from workbench.atoms.placement import as_atoms, place, tensor_digest
 from workbench.atoms.ranking import attribution
 from workbench.atoms.runs import Readout
 from workbench.atoms.tasks import PairsTask, Task, Values, open_task
-from workbench.atoms.trials import Matcher, Trials, rivals
+from workbench.atoms.trials import Matcher, Trials, rivals, strongest
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
@@ -73,7 +73,7 @@ def ablate_atoms(
     )
     task = opened(pairs)
     chooser = task if chosen_on is None else opened(chosen_on)
-    notes = [*at.dictionary.notes, *task.notes, *_selection_notes(task, chooser)]
+    notes = [*at.dictionary.caveats, *task.notes, *_selection_notes(task, chooser)]
 
     matcher = Matcher(task, targets, controls, seed)
     matches = {atom: [[match] for match in matcher.like(atom)] for atom in targets}
@@ -91,7 +91,8 @@ def ablate_atoms(
     plans["random"] = (trials, [matches[atom] for atom in targets], sets)
     gradient = chooser.gradient() * (metric != "kl")
     signs = np.sign(attribution(chooser, at.dictionary, gradient)["score"][targets]).tolist()
-    for name, basis in _bases(chooser.states if background is None else background, seed, notes).items():
+    fitting = chooser.states if background is None else torch.as_tensor(background)
+    for name, basis in _bases(fitting, task.states.device, seed, notes).items():
         table = attribution(chooser, basis, gradient)
         picks = rivals(table["score"], signs, table["activation"])
         plans[name] = (Trials(task, basis, picks), [[[pick]] for pick in picks], [picks])
@@ -126,9 +127,10 @@ def ablate_atoms(
     )
 
 
-def _bases(h: Tensor, seed: int, notes: list[str]) -> dict[str, Components]:
-    h = torch.as_tensor(h)
-    sample = h[torch.randperm(len(h), generator=torch.Generator().manual_seed(seed))[:_FITTING_ROWS]]
+def _bases(h: Tensor, device: torch.device, seed: int, notes: list[str]) -> dict[str, Components]:
+    sample = h[torch.randperm(len(h), generator=torch.Generator().manual_seed(seed))[:_FITTING_ROWS]].to(
+        device
+    )
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -164,7 +166,7 @@ def _columns(kind: str, effects: list[Values], task: Task) -> dict[str, Any]:
     found = mean_interval(np.mean(effects, 0) if effects else task.baseline * np.nan, task.groups)
     names = ("effect", "low", "high") if kind == "atoms" else (kind, f"{kind}_low", f"{kind}_high")
     cells = dict(zip(names, (found.value, found.low, found.high), strict=True))
-    return cells | ({"random_strongest": _strongest(effects)} if kind == "random" else {})
+    return cells | ({"random_strongest": strongest(effects)} if kind == "random" else {})
 
 
 def _joint_row(
@@ -178,13 +180,9 @@ def _joint_row(
         "effect": found.value,
         "low": found.low,
         "high": found.high,
-        "strongest": _strongest(effects),
+        "strongest": strongest(effects),
         "size": float(np.mean([source.size(group) for group in groups])),
         "advantage": lead.value,
         "advantage_low": lead.low,
         "advantage_high": lead.high,
     }
-
-
-def _strongest(effects: list[Values]) -> float:
-    return max((float(each.mean()) for each in effects), key=abs, default=np.nan)

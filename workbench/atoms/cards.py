@@ -62,7 +62,7 @@ def atom_cards(
         raise WorkbenchError(
             "effects was measured with another dictionary. Pass ablate_atoms's result for this one."
         )
-    reading = {"context": context, "bos": bos, "max_tokens": max_tokens}
+    reading = {"context": context or at.context, "bos": bos, "max_tokens": max_tokens}
     source = _Text(model, at, texts, reading) if isinstance(model, Model) else _Inputs(at, texts, readout)
     firings, rows = _scan(at, targets, source.chunks())
 
@@ -91,7 +91,7 @@ def atom_cards(
         provenance=at.provenance(
             source.digest, {"atoms": targets, "examples": examples, **source.options}, seed
         ),
-        notes=(*at.dictionary.notes, *source.notes),
+        notes=(*at.dictionary.caveats, *source.notes),
         cards=tuple(cards),
         measure=source.measure,
         task=None if effects is None else effects.to_frame(),
@@ -130,7 +130,7 @@ def _directions(at: Placement, atom: int, generator: torch.Generator) -> Float[T
 
 
 class _Text:
-    measure = "KL divergence of the next token, in nats"
+    measure = "KL divergence of the next token"
 
     def __init__(self, model: Model, at: Placement, texts: Any, reading: dict[str, Any]) -> None:
         self.model, self.at, self.anatomy = model, at, model.anatomy
@@ -138,9 +138,7 @@ class _Text:
             self.source: Any = texts
             self.site, self.digest, self.options = check_store(at, texts), texts.key, {}
         else:
-            self.source = tokenize_corpus(
-                model, texts, **(reading | {"context": reading["context"] or at.context})
-            )
+            self.source = tokenize_corpus(model, texts, **reading)
             self.digest, self.options = self.source.digest, self.source.options
         self.window, self.notes = self.source.window, self.source.notes
         check_unedited(model, self.window(0))

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_count, warn
 
-_ROWS_AT_ONCE = 2048
-
 
 class Basis(Protocol):
     """Directions with coefficients: the share of direction k in h is `encode(h)[k] * directions[k]`."""
@@ -73,24 +71,6 @@ def ica(h: Float[Tensor, "rows width"], components: int | None = None, *, seed: 
     return Components(principal.mean, filters * norms, directions / norms)
 
 
-def matched_atoms(
-    dictionary: Basis,
-    h: Float[Tensor, "rows width"],
-    atom: int,
-    *,
-    count: int = 10,
-    exclude: Iterable[int] = (),
-    seed: int = 0,
-) -> list[int]:
-    """Random atoms that are live on `h` and resemble `atom` in mean activation and decoder norm.
-
-    They are drawn from the `2 * count` nearest on a log scale. Fewer come back where fewer are live.
-    """
-    activity = sum(dictionary.encode(rows).abs().sum(0) for rows in h.split(_ROWS_AT_ONCE)) / len(h)
-    generator = torch.Generator().manual_seed(seed)
-    return draw_matches(activity, dictionary.directions.norm(dim=1), atom, count, exclude, generator)
-
-
 def draw_matches(
     activity: Float[Tensor, " atoms"],
     norms: Float[Tensor, " atoms"],
@@ -99,7 +79,10 @@ def draw_matches(
     exclude: Iterable[int],
     generator: torch.Generator,
 ) -> list[int]:
-    """`matched_atoms`, given each atom's mean activation and decoder norm."""
+    """Random live atoms that resemble `atom` in mean activation and decoder norm.
+
+    They are drawn from the `2 * count` nearest on a log scale. Fewer come back where fewer are live.
+    """
     check_count("count", count)
     traits = torch.stack([activity.cpu(), norms.cpu()], 1).double()
     eligible = (traits > 0).all(1)

@@ -110,9 +110,16 @@ class Dictionary(Result):
         from workbench.atoms.placement import model_identity
 
         config, identity = copy.deepcopy(self.config), model_identity(model)
-        note = f"This dictionary was made for another model, a {config['metadata'].get('model_name')}."
-        config["metadata"] |= {"model_name": identity["model"], "workbench_model": identity}
-        return replace(self, config=config, notes=(*self.notes, note))
+        metadata = config["metadata"]
+        metadata.setdefault("workbench_made_for", metadata.get("model_name") or "not named")
+        metadata |= {"model_name": identity["model"], "workbench_model": identity}
+        return replace(self, config=config)
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """What every result that rests on this dictionary has to repeat."""
+        first = self.config["metadata"].get("workbench_made_for")
+        return (f"The dictionary was made for another model ({first}).",) if first else ()
 
     @property
     def centres_input(self) -> bool:

@@ -13,7 +13,7 @@ from workbench.atoms.edits import check_number
 from workbench.atoms.placement import as_atoms, place
 from workbench.atoms.runs import Readout
 from workbench.atoms.tasks import Task, Values, open_task
-from workbench.atoms.trials import Matcher, Trials
+from workbench.atoms.trials import Matcher, Trials, strongest
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
@@ -71,13 +71,14 @@ def dose_atoms(
             {"dose": float(dose), "value": task.baseline.mean() - effect.value}
             | {"effect": effect.value, "low": effect.low, "high": effect.high}
             | {"random": random.value, "random_low": random.low, "random_high": random.high}
+            | {"random_strongest": strongest(others)}
         )
     missing = (
         [] if others else ["Too few other atoms are active on these examples to draw matched random ones."]
     )
     return AtomDoses(
         provenance=task.provenance({"atoms": targets, "mode": mode, "controls": controls}, seed),
-        notes=(*at.dictionary.notes, *task.notes, *missing),
+        notes=(*at.dictionary.caveats, *task.notes, *missing),
         table=pd.DataFrame(rows),
         metric=task.label,
     )

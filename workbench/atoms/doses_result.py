@@ -11,7 +11,10 @@ from workbench.show.figures import BLUE, GREY, Figure, literal, subplots
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AtomDoses(Result):
-    """At each dose: the metric's `value`, its fall (`effect`), and its fall under `random` atoms."""
+    """At each dose: the metric's `value`, its fall (`effect`), and its fall under `random` atoms.
+
+    `random` is the mean of the draws, and `random_strongest` the one that does most.
+    """
 
     kind = "atom-doses"
     title = "Dose curve of atoms"
@@ -46,7 +49,7 @@ class AtomDoses(Result):
             effect = Estimate(row["effect"], row["low"], row["high"])
             random = Estimate(row["random"], row["random_low"], row["random_high"])
             lines.append(
-                f"At a dose of {row['dose']:g} the {self.metric} falls by {effect}, and by {random} with "
-                "random atoms."
+                f"At a dose of {row['dose']:g} the {self.metric} falls by {effect}, and by {random} on "
+                "average with random atoms."
             )
         return lines

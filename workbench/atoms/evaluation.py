@@ -8,11 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from workbench.activations.store import Store
 from workbench.atoms.controls import Components
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.evaluation_result import SaeEvaluation
 from workbench.atoms.lens import load_sae
-from workbench.atoms.placement import Placement, place, tensor_digest
+from workbench.atoms.placement import Placement, check_model, place, tensor_digest
 from workbench.atoms.quality import Tally, match_atoms
 from workbench.atoms.runs import ModulePass, Readout, TextPass
 from workbench.atoms.scaling import is_outlier, norm_limit
@@ -48,8 +49,8 @@ def evaluate_sae(
     """Variance explained, L0, dead and dense latents, and the loss when the reconstruction is spliced in.
 
     `texts` should be held out from training. For any other `torch.nn.Module` it is the module's input, and
-    the splice is judged on `readout` of its output. With `model=None` it is a [rows, width] tensor of
-    activations. `others` are dictionaries from other seeds, whose atoms are matched with these.
+    the splice is judged on `readout` of its output. With `model=None` it is a store or a [rows,
+    width] tensor. `others` are dictionaries from other seeds, whose atoms are matched with these.
     """
     check_count("seed", seed, 0)
     dictionary = load_sae(dictionary)
@@ -57,8 +58,16 @@ def evaluate_sae(
     if any(peer.width != dictionary.width for peer in peers):
         raise WorkbenchError("The dictionaries in others have another width. Compare those of one site.")
     options: dict[str, Any] = {"outlier_ratio": outlier_ratio, "others": [peer.digest for peer in peers]}
-    notes = list(dictionary.notes)
-    if isinstance(model, Model):
+    notes = list(dictionary.caveats)
+    measures: Measures
+    if isinstance(texts, Store):
+        if model is not None:
+            raise WorkbenchError("A splice needs text. Pass the text, or model=None to judge a store's rows.")
+        h, documents = _stored(dictionary, texts, site)
+        tally, measures = _on_rows(dictionary, h, documents, outlier_ratio), {}
+        options["dictionary"] = dictionary.digest
+        record = texts.provenance | provenance({}, data=texts.provenance["data"], options=options, seed=seed)
+    elif isinstance(model, Model):
         if readout is not None:
             raise WorkbenchError("readout= is for plain modules. A language model is judged on its loss.")
         at = place(model, dictionary, site)
@@ -78,6 +87,9 @@ def evaluate_sae(
         measures = _spliced_output(run, tally.limit)
         record = run.at.provenance(tensor_digest(run.states), options, seed)
 
+    if record["data"] in (dictionary.provenance["data"], dictionary.config["metadata"].get("workbench_text")):
+        notes.append("This is the data that the dictionary was trained on, so the figures are too good.")
+        warn(notes[-1])
     if tally.outliers:
         notes.append(
             f"{tally.outliers:,} rows had over {outlier_ratio:g} times the median norm. They are left out of "
@@ -97,6 +109,13 @@ def evaluate_sae(
         density=tally.density,
         rows=tally.rows,
     )
+
+
+def _stored(dictionary: Dictionary, store: Store, site: str | None) -> tuple[Tensor, Tensor]:
+    """A store's rows at the dictionary's site, and the document of each."""
+    check_model(store.provenance, dictionary.config["metadata"])
+    h = store[store.site(dictionary.site or site)].flatten(1).float()
+    return h, torch.tensor(store.index()["document"].to_numpy())
 
 
 def _on_rows(dictionary: Dictionary, h: Tensor, examples: Tensor, ratio: float | None) -> Tally:

@@ -104,7 +104,7 @@ class StreamFeed:
         self.capture, self.notes, self.site = capture, capture.text.notes, capture.sites[0].name
         self.width, self.identity = math.prod(capture.shapes[self.site]), identify(capture.model)
         self.options = capture.text.options | {"skip": capture.skip, "positions": capture.positions}
-        self.origin = _origin(self.identity, self.options, self.site)
+        self.origin = _origin(self.identity | {"data": capture.text.digest}, self.options, self.site)
         self.count = int(capture.counts.sum())
         self._held: tuple[list[int], Tensor] | None = None
 
@@ -175,5 +175,6 @@ def _origin(identity: dict[str, Any], options: dict[str, Any], site: str) -> dic
         "context_size": options.get("context"),
         "prepend_bos": options.get("bos"),
         "workbench_model": {name: identity.get(name) for name in ("model", "revision", "weights", "dtype")},
+        "workbench_text": identity["data"],
         "workbench_rows": {name: options.get(name) for name in ("skip", "positions")},
     }

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from workbench.activations.identity import identify
+from workbench.activations.identity import identify as module_identity
 from workbench.activations.store import Store
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.lens import load_sae
@@ -76,7 +77,7 @@ def place(
     if name is None:
         raise WorkbenchError("This dictionary does not say which site it is for. Name it with site=.")
     if isinstance(model, Model) or metadata.get("workbench_model"):
-        _check_model(model_identity(model), metadata)
+        check_model(model_identity(model), metadata)
     found = resolve_site(model, name)
     if site and dictionary.site and _stream(found) != _stream(resolve_site(model, dictionary.site)):
         raise WorkbenchError(
@@ -128,15 +129,18 @@ def as_atoms(atoms: Any, latents: int) -> list[int]:
     return list(dict.fromkeys(map(int, listed)))
 
 
-def tensor_digest(rows: Float[Tensor, "rows width"]) -> str:
-    digest = hashlib.sha256(str(tuple(rows.shape)).encode())
-    for part in rows.detach().split(16_384):
-        digest.update(part.cpu().float().contiguous().numpy().data)
+def tensor_digest(tensors: Tensor | Sequence[Tensor]) -> str:
+    """A hash of the shapes and the float32 values."""
+    digest = hashlib.sha256()
+    for tensor in [tensors] if isinstance(tensors, Tensor) else tensors:
+        digest.update(str(tuple(tensor.shape)).encode())
+        for part in torch.atleast_1d(tensor.detach()).split(16_384):
+            digest.update(part.cpu().float().contiguous().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
 def model_identity(model: AnyModel) -> dict[str, Any]:
-    return model.identity if isinstance(model, Model) else identify(model)
+    return model.identity if isinstance(model, Model) else module_identity(model)
 
 
 def _stream(site: Site) -> tuple[int | None, str]:
@@ -151,7 +155,7 @@ def _short(name: str) -> str:
     return _ALIASES.get(last, last)
 
 
-def _check_model(present: dict[str, Any], metadata: dict[str, Any]) -> None:
+def check_model(present: dict[str, Any], metadata: dict[str, Any]) -> None:
     """Weights decide where we know them at this precision; otherwise the name does."""
     name, known = metadata.get("model_name"), metadata.get("workbench_model") or {}
     fits = name is None or _short(name) == _short(present["model"])

@@ -50,7 +50,7 @@ def rank_atoms(
     table = attribution(task, at.dictionary, task.gradient())
     return AtomRanking(
         provenance=task.provenance({}),
-        notes=(*at.dictionary.notes, *task.notes),
+        notes=(*at.dictionary.caveats, *task.notes),
         table=table.iloc[np.argsort(-table["score"].abs(), kind="stable")].reset_index(drop=True),
         metric=task.label,
         baseline=mean_interval(task.baseline, task.groups),

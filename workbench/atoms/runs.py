@@ -99,7 +99,7 @@ class ModulePass:
 
     def finish(self, shift: Shift | None = None) -> Float[Tensor, "examples outputs"]:
         """The read-out, with `shift` added to `states`."""
-        calls = []
+        calls: list[bool] = []
 
         def edit(x: Tensor) -> Tensor | None:
             if calls:

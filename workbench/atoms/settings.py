@@ -49,7 +49,7 @@ def check_options(options: dict[str, Any]) -> None:
             check_count(name, options[name])
     for name, least in (("lr", 0), ("sparsity", 0), ("outlier_ratio", 1)):
         value = options[name]
-        if value is not None and not (isinstance(value, Real) and least < value < math.inf):
+        if value is not None and not (isinstance(value, Real) and least < float(value) < math.inf):
             raise WorkbenchError(f"{name} must be a number above {least}, not {value!r}.")
     used, unused = ("k", "sparsity") if architecture in FIXED_SPARSITY else ("sparsity", "k")
     if options[unused] is not None:

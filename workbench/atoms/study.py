@@ -66,7 +66,7 @@ def study_sae(
         leaders = np.random.default_rng(seed).permutation(live)[:atoms].tolist() or [0]
     contexts = held_out if store is None else store
     cards = atom_cards(model, dictionary, contexts, atoms=leaders, effects=parts.get("ablation"), seed=seed)
-    notes = [note for part in (evaluation, *parts.values()) for note in part.notes]
+    notes = [note for part in (dictionary, evaluation, *parts.values()) for note in part.notes]
     return SaeStudy(
         provenance=evaluation.provenance | {"training": dictionary.provenance["options"]},
         notes=tuple(dict.fromkeys(notes)),

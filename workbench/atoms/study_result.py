@@ -24,7 +24,7 @@ class SaeStudy(Result):
     """Each part is a result of its own. The study can be passed wherever a dictionary is wanted."""
 
     kind = "sae-study"
-    title = "Sparse autoencoder"
+    title = "SAE study"
 
     dictionary: Dictionary
     evaluation: SaeEvaluation

@@ -88,7 +88,7 @@ def train_sae(
     made_for = feed.origin.get("workbench_model") or {}
     return Dictionary(
         provenance=provenance(made_for, data=identity["data"], options=asdict(settings), seed=settings.seed),
-        notes=(*feed.notes, *notes),
+        notes=(*(f"In training: {note}" for note in feed.notes), *notes),
         config=config,
         weights={name: value.numpy() for name, value in weights.items()},
         log=log,

@@ -71,3 +71,8 @@ def rivals(scores: pd.Series, signs: Sequence[float], by_size: pd.Series) -> lis
         chosen.append(int((left * sign if sign else left.abs()).idxmax()))
         left = left.drop(chosen[-1])
     return chosen
+
+
+def strongest(effects: Sequence[Values]) -> float:
+    """The mean effect of the control that does most either way, which an average would cancel."""
+    return max((float(each.mean()) for each in effects), key=abs, default=float("nan"))
