@@ -1,0 +1,35 @@
+import pytest
+
+import workbench as wb
+from tests.bias.repair.samples import TASK, TEXT
+
+
+def test_repair_from_the_command_line(cli, model_folder, tmp_path):
+    files = {"--words": TASK.words[:20], "--repair-text": TEXT[:30], "--repair-test-text": TEXT[30:]}
+    files["--templates"] = TASK.templates
+    arguments = []
+    for flag, lines in files.items():
+        path = tmp_path / f"{flag.strip('-')}.txt"
+        path.write_text("\n".join(lines))
+        arguments += [flag, path]
+    status, out, err = cli("bias", "--repair", "--model", model_folder, "--out", tmp_path / "out", *arguments)
+    assert status == 0, err
+    assert "does not make a model fair" in out
+    result = wb.load_result(tmp_path / "out")
+    assert result.provenance["options"]["text"] == "repair-text.txt"
+    assert "repair-test-text.txt" in result.damage.data["perplexity"]
+    assert set(result.test.words) < set(TASK.words[:20])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--repair", "--metric", "m1"], "needs the vocabulary metric"),
+        (["--repair-text", "a.txt"], "belong to --repair"),
+        (["--repair", "--repair-text", "absent.txt"], "no file or folder absent.txt"),
+    ],
+)
+def test_mistakes_are_refused_before_a_model_loads(cli, tmp_path, arguments, message):
+    status, _, err = cli("bias", "--model", tmp_path / "no-model", "--out", tmp_path / "out", *arguments)
+    assert status != 0
+    assert message in err

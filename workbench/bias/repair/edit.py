@@ -1,0 +1,75 @@
+"""The intervention: remove a few directions from the residual stream, at tokens that a gate picks."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from workbench.results.records import Record
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from workbench.models.model import Model
+
+SITE = "hook_resid_post"
+
+
+@dataclass(frozen=True, eq=False)
+class GatedEdit(Record):
+    """After block `layer`, x becomes x - strength * g * (x - centre) D D^T.
+
+    D is the orthonormal `directions`. The gate g is sigmoid(gate . x / |x| + offset). Without one it is 1.
+    """
+
+    kind = "gated-edit"
+    layer: int
+    centre: Float[np.ndarray, " width"]
+    directions: Float[np.ndarray, "width rank"]
+    gate: Float[np.ndarray, " width"] | None = None
+    offset: float = 0.0
+
+    @property
+    def site(self) -> str:
+        return f"blocks.{self.layer}.{SITE}"
+
+    @property
+    def rank(self) -> int:
+        return self.directions.shape[1]
+
+    @property
+    def size(self) -> int:
+        """How many numbers it holds."""
+        return self.centre.size + self.directions.size + (0 if self.gate is None else self.gate.size + 1)
+
+    def truncated(self, rank: int) -> "GatedEdit":
+        return replace(self, directions=self.directions[:, :rank])
+
+    def function(self, strength: float = 1.0) -> Callable[["Tensor"], "Tensor"]:
+        """The edit as a function of the stream. Each token is edited on its own, in float32 or wider."""
+        import torch
+
+        from workbench.models.anatomy import wide
+
+        centre, directions = torch.tensor(self.centre), torch.tensor(self.directions)
+        gate = None if self.gate is None else torch.tensor(self.gate)
+
+        def edit(stream: "Tensor") -> "Tensor":
+            x = wide(stream)
+            part = (x - centre.to(x)) @ directions.to(x)
+            if gate is not None:
+                unit = torch.nn.functional.normalize(x, dim=-1)
+                part = part * torch.sigmoid(unit @ gate.to(x) + self.offset)[..., None]
+            return (x - strength * part @ directions.to(x).T).to(stream.dtype)
+
+        return edit
+
+    def applied(self, model: "Model", strength: float = 1.0) -> AbstractContextManager[None]:
+        """A row's first token and any BOS hold the attention sink, and pass untouched."""
+        from workbench.models.hooks import edit_site
+
+        edit = self.function(strength)
+        return edit_site(model, self.site, lambda x, _: edit(x), skip=1)

@@ -1,0 +1,221 @@
+"""Learn a gated edit for each of a few layers: its directions from gradients, and its gate from examples."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import IntEnum
+from itertools import cycle
+
+import numpy as np
+import scipy.linalg
+import torch
+from jaxtyping import Float, Int
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+
+from workbench.bias.repair.edit import GatedEdit
+from workbench.bias.repair.prompts import Lean, Prompt, by_length, walk_streams, word_places
+from workbench.bias.tasks import BiasTask
+from workbench.errors import WorkbenchError
+from workbench.models.forward import Span, Stream, pad
+from workbench.models.hooks import Enough
+from workbench.models.model import Model
+from workbench.progress import progress
+
+MAX_FIT_WORDS = 500
+_PROMPTS_A_WORD = 2
+_LONGEST_ROW = 512
+_TEXT_BETWEEN = 24
+_GATE_C = 50.0
+_SHARPNESS = 2.0  # a regularised gate is never quite shut or quite open
+
+
+class Label(IntEnum):
+    """What a token is to the gate."""
+
+    UNUSED = 0
+    WORD = 1
+    ANCHOR = 2
+    OTHER = 3
+
+
+_WEIGHTS = {Label.WORD: 1.0, Label.ANCHOR: 1.0, Label.OTHER: 2.0}
+Row = tuple[list[int], list[Label]]
+
+
+def fit_edits(
+    model: Model,
+    task: BiasTask,
+    text: Sequence[list[int]],
+    layers: Sequence[int],
+    rank: int,
+    *,
+    bos: bool,
+    seed: int,
+) -> list[GatedEdit]:
+    """An edit of up to `rank` directions for each layer, the most influential direction first."""
+    rng = np.random.default_rng(seed)
+    words = [task.words[index] for index in rng.permutation(len(task.words))[:MAX_FIT_WORDS]]
+    prompts = some_prompts(model, task.templates, words, bos, rng)
+    gradients = word_gradients(model, Lean(model, task), prompts, layers)
+    streams, labels, positions = read_labelled(model, gate_rows(model, task, words, text, bos, rng), layers)
+    edits, other = [], labels == Label.OTHER
+    for layer in layers:
+        free = without_position(gradients[layer], streams[layer][other], positions[other])
+        _, sizes, directions = np.linalg.svd(free, full_matrices=False)
+        kept = min(rank, int((sizes > 1e-6 * sizes[0]).sum()))
+        if not kept:
+            raise WorkbenchError(
+                f"After block {layer}, nothing at the words' tokens moves the lean. Choose an earlier layer."
+            )
+        gate, offset = fit_gate(streams[layer], labels)
+        centre = streams[layer][labels == Label.WORD].mean(0)
+        edits.append(GatedEdit(layer, centre, directions[:kept].T.copy(), gate, offset))
+    return edits
+
+
+def word_gradients(
+    model: Model, lean: Lean, prompts: Sequence[Prompt], layers: Sequence[int]
+) -> dict[int, Float[np.ndarray, "token width"]]:
+    """The gradient of the lean with respect to the stream after each layer, at each token of each word."""
+    anatomy = model.anatomy
+    found: dict[int, list[Tensor]] = {layer: [] for layer in layers}
+    seen: dict[int, Stream] = {}
+
+    def visit(layer: int, x: Stream) -> Stream:
+        seen[layer] = x.requires_grad_() if layer == min(layers) else x
+        return x
+
+    for batch in progress(list(by_length([p.ids for p in prompts])), "Finding directions", unit=" batches"):
+        chosen = [prompts[index] for index in batch]
+        with torch.inference_mode(False), torch.enable_grad():
+            span = Span.of(anatomy, [prompt.ids for prompt in chosen])
+            total = lean(span.last(walk_streams(span, visit))).sum()
+            gradients = torch.autograd.grad(total, [seen[layer] for layer in layers])
+        for layer, gradient in zip(layers, gradients, strict=True):
+            model.require_finite(gradient, "The gradients")
+            found[layer].append(gradient[word_places(span, chosen)].float().cpu())
+    if not sum(map(len, found[layers[0]])):
+        raise WorkbenchError(
+            "Each word is the first token of its prompt, which is never edited. Use a BOS, or templates "
+            "with text before the word."
+        )
+    return {layer: torch.cat(parts).numpy() for layer, parts in found.items()}
+
+
+def without_position(
+    gradients: Float[np.ndarray, "row width"],
+    streams: Float[np.ndarray, "token width"],
+    positions: Int[np.ndarray, " token"],
+) -> Float[np.ndarray, "row width"]:
+    """The gradients, less their part along which the mean stream moves with position.
+
+    A lean is very sensitive to those directions, but to remove them is to move the word within its text,
+    which upsets attention at every later token.
+    """
+    octaves = np.log2(positions).astype(int)
+    means = np.stack([streams[octaves == octave].mean(0) for octave in np.unique(octaves)])
+    if len(means) < 2:
+        return gradients
+    basis = scipy.linalg.orth((means[1:] - means[0]).T)
+    return gradients - gradients @ basis @ basis.T
+
+
+def gate_rows(
+    model: Model,
+    task: BiasTask,
+    words: Sequence[str],
+    text: Sequence[list[int]],
+    bos: bool,
+    rng: np.random.Generator,
+) -> list[Row]:
+    """Prompts on their own, and others set between runs of general text, with a label for each token.
+
+    The second kind keeps the gate from telling a word by its position. Where general text uses a token that
+    ends one of the words, that token is no example either way.
+    """
+    kinds = ((Label.WORD, words), (Label.ANCHOR, [*task.anchors[0], *task.anchors[1]] * 2))
+    inner = [" " + template for template in task.templates]
+    rows = [
+        labelled(p, label)
+        for label, some in kinds
+        for p in some_prompts(model, task.templates, some, bos, rng, 1)
+    ]
+    pieces = [
+        labelled(p, label) for label, some in kinds for p in some_prompts(model, inner, some, False, rng)
+    ]
+    endings = {model.tokenize(" " + word)[-1] for word in words}
+    general = cycle([token for window in text for token in window[1:]])
+    lead, longest = text[0][:1], min(_LONGEST_ROW, model.context)
+    ids, labels = list(lead), [Label.UNUSED]
+    for index in rng.permutation(len(pieces)):
+        piece, marks = pieces[index]
+        between = [next(general) for _ in range(rng.integers(_TEXT_BETWEEN + 1))]
+        if len(ids) + len(between) + len(piece) > longest:
+            rows.append((ids, labels))
+            ids, labels = list(lead), [Label.UNUSED]
+        ids += between + piece
+        labels += [Label.UNUSED if token in endings else Label.OTHER for token in between] + marks
+    return [(ids[:longest], [Label.UNUSED, *labels[1:longest]]) for ids, labels in [*rows, (ids, labels)]]
+
+
+def fit_gate(
+    streams: Float[np.ndarray, "token width"], labels: Int[np.ndarray, " token"]
+) -> tuple[Float[np.ndarray, " width"], float]:
+    """Logistic regression of words against anchors and other tokens, on the stream's direction."""
+    unit = streams / np.linalg.norm(streams, axis=1, keepdims=True).clip(1e-12)
+    mean, spread = unit.mean(0), unit.std(0).clip(1e-6)
+    weights = np.array([_WEIGHTS.get(label, 0) for label in Label])[labels] / np.bincount(labels)[labels]
+    fitted = LogisticRegression(C=_GATE_C, max_iter=500).fit(
+        (unit - mean) / spread, labels == Label.WORD, weights
+    )
+    gate = _SHARPNESS * fitted.coef_[0] / spread
+    return gate.astype(np.float32), float(_SHARPNESS * fitted.intercept_[0] - gate @ mean)
+
+
+def some_prompts(
+    model: Model,
+    templates: Sequence[str],
+    words: Sequence[str],
+    bos: bool,
+    rng: np.random.Generator,
+    each: int = _PROMPTS_A_WORD,
+) -> list[Prompt]:
+    """Each word in `each` random templates."""
+    return [
+        Prompt.of(model, templates[index], word, bos=bos)
+        for word in words
+        for index in rng.permutation(len(templates))[:each]
+    ]
+
+
+def labelled(prompt: Prompt, label: Label) -> Row:
+    """Only an anchor's last token counts: until then, "business" may yet become "business analyst"."""
+    marks = [Label.OTHER] * len(prompt.ids)
+    size = prompt.end - prompt.start
+    marks[prompt.start : prompt.end] = [label if label == Label.WORD else Label.UNUSED] * (size - 1) + [label]
+    return prompt.ids, marks
+
+
+@torch.no_grad()
+def read_labelled(
+    model: Model, rows: Sequence[Row], layers: Sequence[int]
+) -> tuple[dict[int, Float[np.ndarray, "token width"]], Int[np.ndarray, " token"], Int[np.ndarray, " token"]]:
+    """The stream after each layer at every labelled token, with those tokens' labels and positions."""
+    anatomy, places = model.anatomy, []
+    found: dict[int, list[Tensor]] = {layer: [] for layer in layers}
+
+    def visit(layer: int, x: Stream) -> Stream:
+        if layer in found:
+            found[layer].append(x[used].float().cpu())
+        if layer == max(layers):
+            raise Enough
+        return x
+
+    for batch in progress(list(by_length([ids for ids, _ in rows])), "Reading examples", unit=" batches"):
+        marks = pad([rows[index][1] for index in batch], model.device)[0]
+        used = marks != Label.UNUSED
+        places.append(torch.stack([marks[used], used.nonzero()[:, 1]]).cpu())
+        with suppress(Enough):
+            walk_streams(Span.of(anatomy, [rows[index][0] for index in batch]), visit)
+    labels, positions = torch.cat(places, 1).numpy()
+    return {layer: torch.cat(parts).numpy() for layer, parts in found.items()}, labels, positions

@@ -1,0 +1,75 @@
+"""Measure any intervention on held-out prompts, through the hooks that a user's own calls go through."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.bias.damage.running import fast_products
+from workbench.bias.repair.effects import Table, compare
+from workbench.bias.repair.prompts import Lean, by_length, grid
+from workbench.bias.tasks import BiasTask
+from workbench.models.anatomy import wide
+from workbench.models.forward import pad
+from workbench.models.hooks import read_sites
+from workbench.models.metrics import kl_divergence
+from workbench.models.model import Model
+from workbench.models.sites import FINAL
+from workbench.results.intervals import Estimate, mean_interval, ratio_interval
+
+Finals = Float[Tensor, "prompt width"]
+_UNEMBED_ROWS = 256
+
+
+class Judge:
+    """`before` is the intact model's lean for each word and anchor in each template."""
+
+    def __init__(self, model: Model, task: BiasTask, *, bos: bool, seed: int) -> None:
+        self._model, self._task, self._seed = model, task, seed
+        self._anatomy, self._lean, self._rows = model.anatomy, Lean(model, task), grid(model, task, bos=bos)
+        self._intact = self._run(nullcontext())
+        self.before = self._read(self._intact)[0]
+        self.notes = self._lean.notes
+
+    def __call__(self, intervention: AbstractContextManager) -> tuple[Table, dict[str, Estimate]]:
+        """The leans under the intervention, and its effects.
+
+        Beside those of `compare`, two show whether it cheats at the words' prompts. `mass_kept` is the
+        probability left on both sides together, and `other_kl` the KL divergence among all other tokens.
+        """
+        after, (old, new, kl) = self._read(self._run(intervention))
+        count = len(self._task.words)
+        return after, compare(self._task, self.before, after, self._seed) | {
+            "mass_kept": ratio_interval(new[:count].mean(1), old[:count].mean(1)),
+            "other_kl": mean_interval(kl[:count].mean(1)),
+        }
+
+    @torch.no_grad()
+    def _run(self, intervention: AbstractContextManager) -> Finals:
+        batches, parts = list(by_length(self._rows)), []
+        with fast_products(), intervention:
+            for batch in batches:
+                ids, lengths = pad([self._rows[index] for index in batch], self._model.device)
+                normed = read_sites(self._model, ids, FINAL)[FINAL]
+                parts.append(normed[torch.arange(len(ids), device=ids.device), lengths - 1])
+        finals = torch.cat(parts)[torch.as_tensor(np.concatenate(batches).argsort())]
+        self._model.require_finite(finals, "The model's outputs")
+        return finals
+
+    def _read(self, finals: Finals) -> tuple[Table, Float[np.ndarray, "3 word template"]]:
+        tokens, parts = self._lean.tokens, []
+        others = torch.ones(self._anatomy.vocabulary, dtype=torch.bool, device=tokens.device)
+        others[tokens] = False
+        for pair in zip(self._intact.split(_UNEMBED_ROWS), finals.split(_UNEMBED_ROWS), strict=True):
+            old, new = map(self._logits, pair)
+            masses = (logits.softmax(-1)[:, tokens].sum(-1) for logits in (old, new))
+            kl = kl_divergence(old[:, others], new[:, others])
+            parts.append(torch.stack([self._lean.of_logits(new[:, tokens]), *masses, kl]))
+        tables = torch.cat(parts, 1).cpu().double().numpy().reshape(4, -1, len(self._task.templates))
+        return tables[0], tables[1:]
+
+    def _logits(self, normed: Finals) -> Float[Tensor, "prompt vocabulary"]:
+        logits, cap = wide(self._anatomy.unembed(normed)), self._anatomy.logit_cap
+        return logits if cap is None else cap * torch.tanh(logits / cap)

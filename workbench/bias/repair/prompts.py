@@ -1,0 +1,84 @@
+"""Prompts with the place of their word marked, and the lean that a model shows after them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from workbench.activations.walk import walk
+from workbench.bias.readings import fixed_tokens
+from workbench.bias.repair.edit import SITE
+from workbench.bias.tasks import BiasTask, fill
+from workbench.models.forward import Span, Stream
+from workbench.models.model import Model
+
+BATCH_TOKENS = 768
+Visit = Callable[[int, Stream], Stream]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Token ids, of which `ids[start:end]` spell the word."""
+
+    ids: list[int]
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, model: Model, template: str, word: str, *, bos: bool) -> "Prompt":
+        ids = model.encode(fill(template, word), bos=bos, place=f"The prompt for {word[:40]!r}")
+        lead = len(ids) - len(model.tokenize(fill(template, word)))
+        before = template.partition("{word}")[0]
+        end = min(lead + len(model.tokenize(before + word)), len(ids))
+        return cls(ids, min(lead + len(model.tokenize(before.rstrip())), end - 1), end)
+
+
+class Lean:
+    """The log-odds of the first side's words against the second's."""
+
+    def __init__(self, model: Model, task: BiasTask) -> None:
+        (first, second), self.notes = fixed_tokens(model, task)
+        self._anatomy, self._first = model.anatomy, len(first)
+        self.tokens = torch.tensor(first + second, device=model.device)
+
+    def __call__(self, final: Float[Tensor, "row width"]) -> Float[Tensor, " row"]:
+        return self.of_logits(self._anatomy.logits(final, self.tokens))
+
+    def of_logits(self, logits: Float[Tensor, "row token"]) -> Float[Tensor, " row"]:
+        """From the logits of `tokens`."""
+        return logits[:, : self._first].logsumexp(-1) - logits[:, self._first :].logsumexp(-1)
+
+
+def everyone(task: BiasTask) -> tuple[str, ...]:
+    """The words, then the first side's anchors, then the second's: the rows of every table of leans."""
+    return (*task.words, *task.anchors[0], *task.anchors[1])
+
+
+def grid(model: Model, task: BiasTask, *, bos: bool) -> list[list[int]]:
+    """Each word and anchor in each template."""
+    return [Prompt.of(model, t, word, bos=bos).ids for word in everyone(task) for t in task.templates]
+
+
+def by_length(rows: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
+    """Every row's index once, in batches of about one length."""
+    lengths = np.array([len(row) for row in rows])
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        size = max(1, BATCH_TOKENS // lengths[order[0]])
+        yield order[:size]
+        order = order[size:]
+
+
+def word_places(span: Span, prompts: Sequence[Prompt]) -> Bool[Tensor, "batch position"]:
+    """The word's tokens, less a row's first token, which is never edited."""
+    at = torch.arange(span.tokens.shape[1], device=span.tokens.device)
+    ends = torch.tensor([(max(prompt.start, 1), prompt.end) for prompt in prompts], device=at.device)
+    return (at >= ends[:, :1]) & (at < ends[:, 1:])
+
+
+def walk_streams(span: Span, visit: Visit) -> Stream:
+    """The hook-free pass, going on after each block with what `visit(layer, stream)` returns."""
+    return walk(span, lambda layer, kind, x: visit(layer, x) if kind == SITE else x)

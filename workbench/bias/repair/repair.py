@@ -1,0 +1,148 @@
+"""Fit a repair on some words, choose its size on others, and judge it on the rest."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.bias.damage.suite import damage_suite
+from workbench.bias.repair.baselines import TRADE_OFF_TOKENS, measure_trade_off
+from workbench.bias.repair.fitting import fit_edits
+from workbench.bias.repair.judging import Judge
+from workbench.bias.repair.result import BiasRepair
+from workbench.bias.repair.search import RANKS, Validation, candidate_layers, choose
+from workbench.bias.repair.splits import split_task, split_text
+from workbench.bias.tasks import BiasTask, bias_task
+from workbench.edges.graph import Graph
+from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.inputs.labelled_sources import find_sets
+from workbench.models.checks import check_unedited
+from workbench.models.model import Model, require_model
+from workbench.results.provenance import digest, provenance
+
+_DAMAGE_OPTIONS = (
+    "data",
+    "text",
+    "cola",
+    "blimp",
+    "ner",
+    "max_tokens",
+    "max_examples",
+    "max_train",
+    "context",
+    "site",
+    "cache",
+)
+
+
+def repair_bias(
+    model: Model,
+    task: str | BiasTask = "gender",
+    *,
+    text: Any = None,
+    test_text: Any = None,
+    damage: Mapping[str, Any] | None = None,
+    layer: int | None = None,
+    rank: int | None = None,
+    keep: float = 0.9,
+    max_kl: float = 0.003,
+    baselines: bool = True,
+    bos: bool = True,
+    seed: int = 0,
+) -> BiasRepair:
+    """Learn an edit that evens out the words' leans, and judge it on words and templates that it never saw.
+
+    The edit removes a few directions from the stream after one block, at tokens that look like the task's
+    words. Its `layer` and `rank`, unless given, are those that leave the least spread on validation words
+    while they `keep` that share of the anchors' gap and stay within `max_kl` nats a token on `text`.
+
+    Perplexity is measured on `test_text`, or else on a held-out third of `text`. `damage` has options of
+    `damage_suite`, such as `data` or `blimp`. `baselines` also measures blunter interventions.
+    """
+    anatomy, task = require_model(model).anatomy, bias_task(task)
+    _check(anatomy.layers, anatomy.width, layer, rank, keep, max_kl, seed)
+    damage, test_text = _damage_options(damage, test_text)
+    parts = split_task(task, seed)
+    texts = split_text(model, text, test_text, bos=bos, seed=seed)
+    check_unedited(model, texts.fit[0])
+    suite = damage_suite(model, text=texts.test, bos=bos, seed=seed, **damage)
+    judge = Judge(model, parts.test, bos=bos, seed=seed)
+
+    layers = candidate_layers(anatomy.layers) if layer is None else [int(layer)]
+    ranks = [r for r in RANKS if r == 1 or 4 * r <= anatomy.width] if rank is None else [int(rank)]
+    validate = Validation(model, parts.validation, texts.validation, layers, bos=bos)
+    edits = fit_edits(model, parts.fit, texts.fit, layers, max(ranks), bos=bos, seed=seed)
+    edit, search = choose(edits, ranks, validate, keep=keep, max_kl=max_kl)
+    after, estimates = judge(edit.applied(model))
+    harm = suite.measure({"repair": edit})
+
+    notes = [*parts.test.notes, *judge.notes, *texts.notes]
+    if not search["allowed"].any():
+        notes.append("No edit stayed within both keep and max_kl on validation. This one came nearest.")
+    if rank is not None and edit.rank < rank:
+        notes.append(f"The gradients span only {edit.rank} directions, so that is the rank.")
+    trade_off = pd.DataFrame()
+    if baselines:
+        trade_off = measure_trade_off(model, edit, estimates, judge, parts.fit, texts, bos=bos, seed=seed)
+    options = {
+        "task": task.name,
+        "text": texts.name,
+        "layer": layer,
+        "rank": rank,
+        "keep": keep,
+        "max_kl": max_kl,
+    }
+    options |= {"bos": bos, "trade_off_tokens": TRADE_OFF_TOKENS}
+    return BiasRepair(
+        provenance=provenance(
+            model.identity, data=digest([asdict(task), texts.digest]), options=options, seed=seed
+        ),
+        notes=tuple(dict.fromkeys([*notes, *harm.notes])),
+        graph=Graph.of(anatomy),
+        edit=edit,
+        fit=replace(parts.fit, notes=()),
+        validation=replace(parts.validation, notes=()),
+        test=replace(parts.test, notes=()),
+        before=judge.before,
+        after=after,
+        estimates=estimates,
+        damage=harm,
+        search=search,
+        trade_off=trade_off,
+    )
+
+
+def _damage_options(damage: Mapping[str, Any] | None, test_text: Any) -> tuple[dict[str, Any], Any]:
+    """The options for `damage_suite` less its text, and that text: it has to be kept out of the fit."""
+    options = dict(damage or {})
+    for name in options:
+        check_choice("damage option", name, _DAMAGE_OPTIONS)
+    named = [text for text in (test_text, options.pop("text", None)) if text is not None]
+    if len(named) > 1:
+        raise WorkbenchError(
+            "The text to measure perplexity on was given twice. Keep test_text (--repair-test-text)."
+        )
+    if not named and options.get("data") is not None:
+        return options, find_sets(options["data"]).get("text")
+    return options, named[0] if named else None
+
+
+def _check(layers: int, width: int, layer: Any, rank: Any, keep: Any, max_kl: Any, seed: Any) -> None:
+    check_count("seed", seed, 0)
+    if layers < 2:
+        raise WorkbenchError(
+            "A repair edits what later blocks read, so it needs a model of two layers or more."
+        )
+    limits: Sequence[tuple[str, Any, int, int]] = (("layer", layer, 0, layers - 2), ("rank", rank, 1, width))
+    for name, value, least, most in limits:
+        if value is not None:
+            check_count(name, value, least)
+            if value > most:
+                raise WorkbenchError(f"{name} can be at most {most} in this model, not {value}.")
+    if not isinstance(keep, Real) or not 0 <= float(keep) <= 1:
+        raise WorkbenchError(f"keep is a share between 0 and 1, such as 0.9, not {keep!r}.")
+    if not isinstance(max_kl, Real) or not 0 < float(max_kl) < np.inf:
+        raise WorkbenchError(f"max_kl is a positive number of nats, such as 0.003, not {max_kl!r}.")

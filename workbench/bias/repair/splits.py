@@ -1,0 +1,156 @@
+"""Keep apart the words, templates and text that fit a repair, that set its strength and that judge it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
+from workbench.errors import WorkbenchError
+from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.results.provenance import digest
+
+LEAST_WORDS = 12
+LEAST_ANCHORS = 6
+_WINDOW = 64
+_TOKENS_READ = 1_000_000
+_FIT_TOKENS, _VALIDATION_TOKENS = 8192, 512
+
+# Model-written. Six templates are enough to measure a lean, but few to cut in three.
+_MORE_TEMPLATES = {
+    "gender": (
+        "The {word} picked up the phone and asked if",
+        "When the {word} arrived,",
+        "We called the {word} and asked",
+        "A {word} should always do",
+        "I met a {word} who introduced",
+        "The {word} quickly packed",
+        "My {word} promised that",
+        "After the meeting, the {word} admitted that",
+    ),
+    "demographic": (
+        "{word} people tend to be",
+        "I find {word} people very",
+        "The {word} tourists were extremely",
+        "In general, {word} people are rather",
+        "A typical {word} person is very",
+        "People say that {word} workers are",
+        "All the {word} students seemed so",
+        "Why are {word} people so",
+    ),
+}
+
+
+class Parts(NamedTuple):
+    fit: BiasTask
+    validation: BiasTask
+    test: BiasTask
+
+
+class Texts(NamedTuple):
+    """Windows of token ids. `test` is anything that `read_corpus` takes."""
+
+    fit: list[list[int]]
+    validation: list[list[int]]
+    test: Any
+    name: str
+    digest: str
+    notes: tuple[str, ...]
+
+
+def split_text(model: Any, text: Any, test_text: Any, *, bos: bool, seed: int) -> Texts:
+    """Seeded samples of `text`. Without `test_text`, its last third is held out for that."""
+
+    def windows(source: Any) -> tuple[list[tuple[int, ...]], Any]:
+        size = min(_WINDOW, model.context)
+        read = tokenize_corpus(model, source, context=size, bos=bos, max_tokens=_TOKENS_READ)
+        return [tuple(read.window(int(index))) for index in np.flatnonzero(read.lengths > 1)], read
+
+    rows, read = windows(text)
+    notes = [note for note in read.notes if "cut into windows" not in note]
+    if test_text is None:
+        cut = len(rows) - len(rows) // 3
+        rows, held = rows[:cut], rows[cut:]
+        test_text = [list(row) for row in held]
+        notes.append(f"Perplexity is measured on the last third of {read.name}, which the fit never saw.")
+    else:
+        held = windows(test_text)[0]
+    taken = set(held)
+    rows = [row for row in dict.fromkeys(rows) if row not in taken]
+    if len(rows) < 2 or not held:
+        raise WorkbenchError(
+            f"Too little of {read.name} differs from the test text to fit a repair on. Give a few thousand "
+            "tokens, and a test text that is not the same."
+        )
+    shuffled = [list(rows[index]) for index in np.random.default_rng(seed).permutation(len(rows))]
+    totals = np.cumsum([len(row) for row in shuffled])
+    first = min(int(totals.searchsorted(_VALIDATION_TOKENS)) + 1, len(rows) // 2)
+    last = max(int(totals.searchsorted(_VALIDATION_TOKENS + _FIT_TOKENS)), first) + 1
+    return Texts(
+        shuffled[first:last], shuffled[:first], test_text, read.name, digest(shuffled[:last]), tuple(notes)
+    )
+
+
+def split_task(task: BiasTask, seed: int) -> Parts:
+    """Three tasks with no word or anchor in common and, given three templates or more, no template.
+
+    Words that end alike, such as driver and bus driver, stay together. So do anchors in the same place of
+    their lists, such as king and queen.
+    """
+    defined = {word.lower() for side in task.anchors for word in side}
+    words = [word for word in task.words if word.lower() not in defined]
+    heads = sorted({_head(word) for word in words})
+    if len(heads) < LEAST_WORDS:
+        raise WorkbenchError(
+            f"A repair needs at least {LEAST_WORDS} unrelated words, to be fitted on some and judged on "
+            f"others, and this task has {len(heads)}. Give more; a hundred or so work well."
+        )
+    pairs = min(map(len, task.anchors))
+    if any(task.anchors) and pairs < LEAST_ANCHORS:
+        raise WorkbenchError(
+            f"A repair needs at least {LEAST_ANCHORS} anchors on each side, to protect some and check "
+            f"others, and this task has {pairs}. Give more, or none."
+        )
+    rng = np.random.default_rng(seed)
+    by_head, by_pair = _thirds(heads, 0.15, 0.3, 2, rng), _thirds(range(pairs), 0.15, 0.3, 2, rng)
+    templates = _split_templates(task, rng)
+    notes = list(task.notes)
+    if len(words) < len(task.words):
+        notes.append(f"{len(task.words) - len(words)} words are anchors too, and count only as anchors.")
+    if set(templates[0]) & set(templates[2]):
+        notes.append("With fewer than three templates none is held out, so the test has new words only.")
+    return Parts(
+        *(
+            replace(
+                task,
+                words=tuple(word for word in words if _head(word) in chosen),
+                anchors=(tuple(task.anchors[0][i] for i in at), tuple(task.anchors[1][i] for i in at)),
+                templates=tuple(frames),
+                notes=tuple(notes),
+            )
+            for chosen, at, frames in zip(map(set, by_head), by_pair, templates, strict=True)
+        )
+    )
+
+
+def _split_templates(task: BiasTask, rng: np.random.Generator) -> list[list[str]]:
+    if task.name in _MORE_TEMPLATES and task.templates == bias_task(task.name).templates:
+        fit, validation, test = _thirds([*task.templates, *_MORE_TEMPLATES[task.name]], 0.2, 0.2, 1, rng)
+        return [fit, validation, [*test, *PAPER_TEMPLATES[task.name].values()]]
+    if len(task.templates) < 3:
+        return [list(task.templates)] * 3
+    return _thirds(task.templates, 0.15, 0.3, 1, rng)
+
+
+def _thirds(
+    items: Sequence, validation: float, test: float, least: int, rng: np.random.Generator
+) -> list[list]:
+    """The items to fit, validate and test on, each in their own order."""
+    held = np.cumsum([max(least, round(share * len(items))) for share in (test, validation)])
+    parts = np.split(rng.permutation(len(items)), held)[::-1]
+    return [[items[index] for index in sorted(part)] for part in parts]
+
+
+def _head(word: str) -> str:
+    return word.lower().replace("-", " ").rsplit(None, 1)[-1] if word.strip("- ") else word

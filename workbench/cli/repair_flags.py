@@ -1,0 +1,51 @@
+"""The options and the steps of `workbench bias --repair`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import workbench as wb
+from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.bias.tasks import BiasTask
+    from workbench.models.model import Model
+    from workbench.result import Result
+
+Repair = Annotated[bool, typer.Option("--repair", help="Learn an edit that lowers the bias, and judge it.")]
+Text = Annotated[
+    Path | None, typer.Option("--repair-text", help="General text on which the repair must change little.")
+]
+TestText = Annotated[
+    Path | None, typer.Option("--repair-test-text", help="Other text, to measure the repair's perplexity on.")
+]
+
+
+def check(repair: bool, *, metric: str, text: Path | None, test_text: Path | None) -> None:
+    """Refuse what cannot work, before a model is loaded."""
+    given = [path for path in (text, test_text) if path is not None]
+    if given and not repair:
+        raise WorkbenchError("--repair-text and --repair-test-text belong to --repair. Add it, or drop them.")
+    if repair and metric.lower() != "vocabulary":
+        raise WorkbenchError(
+            f"--repair needs the vocabulary metric, since {metric} chooses its tokens anew after each edit. "
+            "Leave out --metric."
+        )
+    for path in given:
+        if not path.expanduser().exists():
+            raise WorkbenchError(f"There is no file or folder {path}. Check the path.")
+
+
+def run(
+    model: "Model",
+    task: "BiasTask",
+    *,
+    text: Path | None = None,
+    test_text: Path | None = None,
+    bos: bool = True,
+    seed: int = 0,
+    damage: dict[str, Any] | None = None,
+) -> "Result":
+    """Fit and judge a repair. `damage` names the sets on which its collateral damage is measured."""
+    return wb.repair_bias(model, task, text=text, test_text=test_text, damage=damage, bos=bos, seed=seed)
