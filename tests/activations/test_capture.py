@@ -296,3 +296,15 @@ def test_cuda_gives_the_cpus_store(sites):
     assert cpu.key == cuda.key
     for site in cpu.sites:
         torch.testing.assert_close(cuda[site], cpu[site], atol=1e-3, rtol=1e-3)
+
+
+def test_a_document_cut_short_by_max_tokens_gives_no_last_token():
+    rows = [[0, 5, 6, 7], [0, 8, 9, 10]]
+
+    def last(most):
+        return wb.cache(tiny.model(), rows, sites=SITE, positions=-1, max_tokens=most).index()["token"]
+
+    assert last(6).tolist() == [7]
+    assert last(8).tolist() == [7, 10]
+    with pytest.raises(wb.WorkbenchError, match="Raise max_tokens"):
+        last(3)

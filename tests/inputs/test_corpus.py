@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.inputs import corpus_files
 from workbench.inputs.corpus import read_corpus
 from workbench.inputs.corpus_tokens import tokenize_corpus
@@ -150,3 +150,60 @@ def test_token_ids_are_checked_and_max_tokens_ends_an_endless_source():
     for ids, reason in (([1] * 17, "over the model's limit"), ([200], "outside"), ([-1], "outside")):
         with pytest.raises(WorkbenchError, match=reason):
             tokenize_corpus(LETTERS, [ids])
+
+
+def test_a_list_of_file_names_is_never_read_as_text(tmp_path):
+    (tmp_path / "a.py").write_text("x = 1")
+    (tmp_path / "a.txt").write_text("one")
+    assert documents([str(tmp_path / "a.py")]) == ["x = 1"]
+    for names in ([str(tmp_path / "a.txt"), str(tmp_path / "b.txt")], ["train.txt", "test.txt"]):
+        with pytest.raises(WorkbenchError, match="There is no file"):
+            documents(names)
+    assert documents(["Open notes.txt"]) == ["Open notes.txt"]
+    assert documents([".", "and/or"]) == [".", "and/or"]
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
+    path = tmp_path / "chat.csv"
+    path.write_text("message,type\nHello there,text\nGoodbye,voice\n")
+    with pytest.raises(WorkbenchError, match="has the columns 'message', 'type'"):
+        documents(path)
+    assert documents(path, column="message") == ["Hello there", "Goodbye"]
+
+
+def test_an_empty_cell_of_a_one_column_table_keeps_its_number(tmp_path):
+    pd.DataFrame({"text": ["a", None, "b"]}).to_csv(tmp_path / "a.csv", index=False)
+    assert list(read_corpus(tmp_path / "a.csv")) == [(0, "a"), (2, "b")]
+
+
+def test_a_folder_that_mixes_tables_and_text_files_says_so(tmp_path):
+    FRAME.to_parquet(tmp_path / "train.parquet")
+    assert not read_corpus(tmp_path).notes
+    (tmp_path / "README.md").write_text("A data set.")
+    assert "README.md" in read_corpus(tmp_path).notes[0]
+
+
+def test_an_attention_mask_removes_padding_wherever_the_ids_are_kept(tmp_path):
+    columns = {"input_ids": [[5, 6, 1, 1], [1, 7, 8, 9]], "attention_mask": [[1, 1, 0, 0], [0, 1, 1, 1]]}
+    frame = pd.DataFrame(columns)
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    for source in (columns, frame, frame.to_dict("records"), tmp_path / "a.parquet", tmp_path / "a.jsonl"):
+        assert documents(source) == [[5, 6], [7, 8, 9]]
+    assert documents({"input_ids": [5, 6, 1], "attention_mask": [1, 1, 0]}) == [[5, 6]]
+    with pytest.raises(WorkbenchError, match="attention_mask"):
+        documents({"input_ids": [[5, 6, 1]], "attention_mask": [[1, 1]]})
+
+
+def test_token_ids_in_a_csv_are_not_tokenized_as_text(tmp_path):
+    pd.DataFrame({"input_ids": [[5, 6], [7]]}).to_csv(tmp_path / "a.csv")
+    with pytest.raises(WorkbenchError, match="JSON Lines or Parquet"):
+        documents(tmp_path / "a.csv")
+
+
+def test_padded_ids_with_no_mask_warn():
+    model = SimpleNamespace(config=LETTERS.config, tokenizer=SimpleNamespace(pad_token_id=1))
+    assert not tokenize_corpus(model, [[5, 6, 1], [1, 5, 5]]).notes
+    with pytest.warns(WorkbenchWarning, match="look padded: 2"):
+        text = tokenize_corpus(model, [[5, 6, 1, 1], [1, 1, 1, 7], [5, 6, 7, 8]])
+    assert "attention_mask" in text.notes[0]

@@ -20,12 +20,11 @@ from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.models.anatomy import wide
-from workbench.models.hooks import Positions, has_hooks
+from workbench.models.hooks import Positions, as_positions, has_hooks
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites
 from workbench.progress import progress
 from workbench.results.provenance import digest, provenance
-
 
 # A shard ends at whichever comes first, which bounds both memory and the work that a crash loses.
 SHARD_BYTES = 64 * 2**20
@@ -114,7 +113,8 @@ def plan(model: AnyModel, texts: Any, sites: SiteNames, reading: dict[str, Any],
         text.digest = digest([hashlib.sha256(bits.data).hexdigest(), inputs.shape, inputs.dtype])
         options["skip"] = 0
         return Capture(model, text, sites, **options, inputs=inputs)
-    text = tokenize_corpus(model, texts, **reading)
+    from_end = min(as_positions(positions) or [0]) < 0  # a window that is cut short has lost its end
+    text = tokenize_corpus(model, texts, **reading, whole_windows=from_end)
     if positions is not None and reading.get("context") is None and (np.diff(text.documents) == 0).any():
         raise WorkbenchError(
             f"Some documents are over {text.options['context']} tokens and would be cut into windows. Pass "

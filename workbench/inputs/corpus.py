@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError, check_choice, suggest
-from workbench.inputs.corpus_files import SUFFIXES, UNITS, file_cells, pick_column, record_cells, suffix_of
+from workbench.inputs.corpus_files import (
+    MASKED,
+    PLAIN_SUFFIXES,
+    SUFFIXES,
+    UNITS,
+    file_cells,
+    pick_column,
+    record_cells,
+    suffix_of,
+)
 from workbench.inputs.tables import is_blank
 
 Document = str | list[int]
@@ -87,10 +96,10 @@ def _is_id(value: Any) -> bool:
 
 
 def _is_listed_path(item: Any) -> bool:
-    """In a list, a string is a text unless it names a file that exists, as `glob` returns them."""
-    if isinstance(item, str):
-        return len(item) < 1000 and suffix_of(item) in SUFFIXES and os.path.isfile(item)
-    return isinstance(item, os.PathLike)
+    """In a list, a string is a text unless it names a file that exists, or is one word such as `a.txt`."""
+    if not isinstance(item, str) or len(item) >= 1000 or not suffix_of(item):
+        return isinstance(item, os.PathLike)
+    return os.path.isfile(item) or (suffix_of(item) in SUFFIXES and len(item.split()) == 1)
 
 
 def _names_a_path(text: str) -> bool:
@@ -136,18 +145,22 @@ def _folder_files(folder: Path, notes: list[str]) -> list[Path]:
         raise WorkbenchError(f"{folder} has no text files. Their names end in {', '.join(SUFFIXES)}.")
     if others := [path for path in visible if suffix_of(path) not in SUFFIXES]:
         notes.append(f"{len(others)} files of other types were left out, such as {others[0].name}.")
+    plain = [path for path in files if suffix_of(path) in PLAIN_SUFFIXES]
+    if 0 < len(plain) < len(files):
+        notes.append(f"Text files such as {plain[0].name} were read as well as the tables in {folder.name}.")
     return files
 
 
 def _from_memory(source: Any, column: str | None) -> Corpus:
     name = "the given text"
-    if isinstance(source, Mapping) and "attention_mask" in source and "input_ids" in source:
-        rows = zip(source["input_ids"], source["attention_mask"], strict=True)
-        source = [[int(t) for t, real in zip(ids, mask, strict=True) if real] for ids, mask in rows]
-    elif type(source).__name__.endswith("DatasetDict"):
+    if type(source).__name__.endswith("DatasetDict"):
         raise WorkbenchError(f"This dataset has the splits {', '.join(source)}. Pass one of them.")
-    elif isinstance(source, Mapping) or type(source).__name__ == "DataFrame":
-        source = source[pick_column(list(source), column, name)]
+    if isinstance(source, Mapping) or type(source).__name__ == "DataFrame":
+        masked = all(key in source for key in MASKED)
+        if masked and isinstance(source, Mapping):  # a tokenizer's output
+            column = column or "input_ids"
+        column = pick_column(list(source), column, name)
+        source = _masked_rows(source) if masked and column == "input_ids" else source[column]
     if isinstance(source, str):
         source = [source]
     if isinstance(source, bytes | set | frozenset) or not isinstance(source, Iterable):
@@ -160,6 +173,15 @@ def _from_memory(source: Any, column: str | None) -> Corpus:
         source = [source]
     streamed = type(source).__name__ == "IterableDataset"
     return Corpus(name, partial(record_cells, source, column, name), streamed=streamed)
+
+
+def _masked_rows(columns: Any) -> list[dict[str, Any]]:
+    """A record for each row of a tokenizer's output, which for a single text has no batch axis."""
+    ids, masks = (cells.tolist() if hasattr(cells, "tolist") else cells for cells in map(columns.get, MASKED))
+    if len(ids) != len(masks):
+        raise WorkbenchError("input_ids and attention_mask differ in length. Give them as tokenized.")
+    rows = [(ids, masks)] if all(map(_is_id, ids)) else zip(ids, masks, strict=True)
+    return [dict(zip(MASKED, row, strict=True)) for row in rows]
 
 
 def _hub_cells(name: str, subset: str | None, split: str, column: str | None) -> Iterator[Any]:

@@ -15,8 +15,10 @@ from workbench.inputs.tables import MAX_TITLE_ROWS, SEPARATORS, column_key, is_b
 from workbench.inputs.text import detect_encoding
 
 UNITS = ("line", "paragraph", "file")
-SUFFIXES = (".txt", ".text", ".md", ".raw", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+PLAIN_SUFFIXES = (".txt", ".text", ".md", ".raw")
+SUFFIXES = (*PLAIN_SUFFIXES, ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 TEXT_COLUMNS = ("text", "content", "document", "sentence", "prompt", "input_ids")
+MASKED = ("input_ids", "attention_mask")  # as a tokenizer returns them
 MAX_CHARACTERS = 20_000_000  # in one document
 
 
@@ -62,8 +64,20 @@ def record_cells(records: Iterable[Any], column: str | None, place: str) -> Iter
     for number, record in enumerate(records):
         if isinstance(record, Mapping) and record:
             column = pick_column(list(record), column, f"{place}, row {number + 1}")
-            record = record[column]
+            masked = column == "input_ids" and "attention_mask" in record
+            record = unpadded(record, f"{place}, row {number + 1}") if masked else record[column]
         yield None if isinstance(record, Mapping) and not record else record
+
+
+def unpadded(record: Mapping[str, Any], place: str) -> Any:
+    """One row's `input_ids` where its `attention_mask` is set."""
+    cells = (record[key] for key in MASKED)
+    ids, mask = (cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells)
+    if not isinstance(ids, list | tuple):
+        return ids
+    if not isinstance(mask, list | tuple) or len(mask) != len(ids):
+        raise WorkbenchError(f"{place}: its attention_mask needs one entry for each of its input_ids.")
+    return [token for token, real in zip(ids, mask, strict=True) if real]
 
 
 def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
@@ -155,6 +169,10 @@ def _separated_cells(path: Path, column: str | None, notes: list[str]) -> Iterat
     head = list(itertools.islice(lines, 2 * MAX_TITLE_ROWS))
     at, separator, header = _find_header(head, column, path)
     index = header.index(pick_column(header, column, path.name))
+    if column_key(header[index]) == "input_ids":
+        raise WorkbenchError(
+            f"{path.name} holds token ids, which a CSV keeps only as text. Save it as JSON Lines or Parquet."
+        )
     dialect: dict[str, Any] = {
         "delimiter": separator,
         "skipinitialspace": len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell),
@@ -180,7 +198,8 @@ def _separated_cells(path: Path, column: str | None, notes: list[str]) -> Iterat
                 f"{place} has more cells than the header's {width}. "
                 f'Put "double quotes" around text that contains {separator!r}.'
             )
-        if not all(map(is_blank, cells)) and (len(header) == 1 or cells != header):
+        # A table of one column writes an empty cell as `""`, which is a row. A blank line is none.
+        if cells == [""] or (not all(map(is_blank, cells)) and (len(header) == 1 or cells != header)):
             yield cells[index] if index < len(cells) else None
 
 
@@ -197,6 +216,10 @@ def _find_header(head: list[str], column: str | None, path: Path) -> tuple[int, 
     for at, separator, cells in found:
         cells = [re.sub(r'^(\s+)"(.*)"$', r"\1\2", cell) for cell in cells]
         if wanted & set(map(column_key, cells)):
+            above = (row for line, used, row in found if line < at and used == separator)
+            full = [row for row in above if len(row) == len(cells) > 1 and not any(map(is_blank, row[1:]))]
+            if full and not column:  # that is the header, and this a row in which a cell says "text"
+                pick_column(full[0], None, path.name)
             return at, separator, cells
     if not found:
         raise WorkbenchError(f"{path} is empty.")
@@ -215,7 +238,8 @@ def _parquet_cells(path: Path, column: str | None) -> Iterator[Any]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             name = pick_column(file.schema_arrow.names, column, path.name)
-            for batch in file.iter_batches(batch_size=256, columns=[name]):
-                yield from batch.column(0).to_pylist()
+            masked = name == "input_ids" and "attention_mask" in file.schema_arrow.names
+            batches = file.iter_batches(batch_size=256, columns=list(MASKED) if masked else [name])
+            yield from record_cells((row for batch in batches for row in batch.to_pylist()), name, path.name)
     except pyarrow.ArrowException as error:
         raise WorkbenchError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from error

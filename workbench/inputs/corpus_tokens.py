@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from workbench.errors import WorkbenchError, check_count
+from workbench.errors import WorkbenchError, check_count, warn
 from workbench.inputs.corpus import Corpus, Document, read_corpus
 from workbench.progress import progress
 
@@ -116,11 +116,13 @@ def tokenize_corpus(
     max_tokens: int | None = None,
     tokenizer: Any = None,
     watch: Callable[[int, int], None] | None = None,
+    whole_windows: bool = False,
 ) -> TokenizedText:
     """Read anything that `read_corpus` takes, once, for a model or for any module and a `tokenizer`.
 
     A long text is cut into windows of `context` tokens, each with its own BOS. Token ids get no BOS, and are
     cut only if `context` is given. `watch` is told the tokens and windows so far, and may raise to stop.
+    With `whole_windows`, the window in which `max_tokens` runs out is dropped rather than cut short.
     """
     if isinstance(texts, TokenizedText):
         return texts
@@ -139,10 +141,17 @@ def tokenize_corpus(
         )
     cutter = _Cutter(corpus, tokenizer, bos, context, limit, getattr(config, "vocab_size", 2**31))
     options = {"context": cutter.size, "bos": bos, "max_tokens": max_tokens}
-    text = TokenizedText(cutter.windows(max_tokens, watch), corpus.name, cutter.bos_id, options)
+    windows = cutter.windows(max_tokens, watch, whole_windows)
+    text = TokenizedText(windows, corpus.name, cutter.bos_id, options)
     notes = list(corpus.notes)
     if cut := len(np.unique(text.documents[1:][np.diff(text.documents) == 0])):
         notes.append(f"{cut:,} long documents were cut into windows of {cutter.size} tokens.")
+    if cutter.padded:
+        notes.append(
+            f"Rows of token ids that look padded: {cutter.padded:,}. The model read that padding as text. "
+            "Give the tokenizer's whole output, with its attention_mask, or rows without padding."
+        )
+        warn(notes[-1])
     text.notes = tuple(notes)
     return text
 
@@ -162,13 +171,21 @@ class _Cutter:
         self.size = int(context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
         self.bos_id: int | None = getattr(tokenizer, "bos_token_id", None)
         self.lead = [self.bos_id] if bos and self.bos_id is not None else []
+        self.pad_ids = [getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id")]
+        self.padded = 0  # documents of ids that start or end with two padding tokens
 
     def windows(
-        self, max_tokens: int | None, watch: Callable[[int, int], None] | None
+        self, max_tokens: int | None, watch: Callable[[int, int], None] | None, whole: bool
     ) -> Iterator[tuple[int, list[int]]]:
         total = count = 0
         for number, document in progress(self.corpus, "Reading text", unit=" documents"):
             for ids in self._cut(document, f"Document {number} of {self.corpus.name}"):
+                if whole and max_tokens is not None and total + len(ids) > max_tokens:
+                    if total:
+                        return
+                    raise WorkbenchError(
+                        f"The first window has {len(ids)} tokens, and its end is needed. Raise max_tokens."
+                    )
                 ids = ids[: None if max_tokens is None else max_tokens - total]
                 total, count = total + len(ids), count + 1
                 if ids != self.lead or not isinstance(document, str):
@@ -184,6 +201,7 @@ class _Cutter:
             ids = ids[len(lead) :] if ids[:1] == lead else ids
         else:
             ids, lead, size = document, [], self.context or len(document)
+            self.padded += any([pad, pad] in (ids[:2], ids[-2:]) for pad in self.pad_ids)
             if self.limit and size > self.limit:
                 raise WorkbenchError(
                     f"{place} has {size} tokens, over the model's limit of {self.limit}. Pass context=."
