@@ -157,3 +157,13 @@ def test_cuda_gives_the_cpus_edits_and_sweeps():
         sweeps = [sweep(model, tiny.PAIRS).effects for sweep in (wb.sweep_heads, wb.sweep_positions)]
         found.append([logits, *sweeps])
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3, equal_nan=True)
+
+
+def test_a_patch_takes_numpy_ids_and_names_a_source_that_is_no_prompt():
+    model, ids = tiny.model(), torch.tensor([0, 7, 300, 12])
+    with wb.patch(model, "blocks.0.hook_resid_pre", list(ids.numpy())):
+        patched = model([0, 1, 2, 3])
+    assert torch.allclose(patched, model(ids), atol=1e-5)
+    for source in (None, 7, wb.cache(model, [ids], sites="blocks.0.hook_resid_pre")):
+        with pytest.raises(wb.WorkbenchError, match="A source is"):
+            wb.patch(model, "blocks.0.hook_resid_pre", source)

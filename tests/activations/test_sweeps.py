@@ -89,3 +89,10 @@ def test_a_sweep_refuses_to_ignore_an_intervention():
     with wb.add_direction(model, "blocks.0.hook_mlp_out", torch.arange(32.0)):  # noqa: SIM117
         with pytest.raises(wb.WorkbenchError, match="would not see it"):
             wb.sweep_heads(model, tiny.PAIRS)
+
+
+def test_a_sweep_in_half_precision_refuses_a_small_intervention_too():
+    model = tiny.model("gpt2", "bfloat16")
+    with wb.zero_ablate(model, "blocks.1.mlp.hook_post", units=0):  # noqa: SIM117
+        with pytest.raises(wb.WorkbenchError, match="would not see it"):
+            wb.sweep_heads(model, tiny.PAIRS)

@@ -164,3 +164,18 @@ def test_a_plain_transformers_model_keeps_its_positions_while_generating():
     with edit_site(plain, "model.layers.0.self_attn", note, skip=1):
         plain.generate(IDS[:1, 1:4], max_new_tokens=3, min_new_tokens=3, do_sample=False)
     assert seen == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "layers"),
+    [
+        ("blocks.[0-11].hook_resid_post", range(12)),
+        ("blocks.[9-11].hook_resid_post", [9, 10, 11]),
+        ("blocks.[2, 10].hook_resid_post", [2, 10]),
+        ("blocks.[0-1,7].hook_out", [0, 1, 7]),
+        ("blocks.*.hook_out", range(12)),  # as `blocks.0.hook_out` does, and not the norms' `hook_out`
+    ],
+)
+def test_a_pattern_means_the_layers_and_the_site_that_it_names(pattern, layers):
+    sites = resolve_sites(tiny.model(num_hidden_layers=12), pattern)
+    assert [site.name for site in sites] == [f"blocks.{layer}.hook_resid_post" for layer in layers]

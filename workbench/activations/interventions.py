@@ -7,6 +7,7 @@ chooses among a site's heads, and `units` along its last axis.
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -149,7 +150,12 @@ def patch(
     else:
         if isinstance(model, Model):
             source = source.tolist() if hasattr(source, "tolist") else source
-            single = isinstance(source, str) or not source or isinstance(source[0], int)
+            if not isinstance(source, Sequence):
+                raise WorkbenchError(
+                    "A source is a prompt, a list of prompts or a dict of site to tensor, "
+                    f"not a {type(source).__name__}."
+                )
+            single = isinstance(source, str) or not source or isinstance(source[0], Integral)
             prompts = [model.encode(p, bos=bos, place="The source") for p in ([source] if single else source)]
             source, lengths = pad(prompts, model.device)
         with unedited():

@@ -91,8 +91,7 @@ def edit_site(
         return edited if chosen is None else torch.where(chosen[(..., *[None] * (x.ndim - 2))], edited, x)
 
     with ExitStack() as stack:
-        runner = model.bridge.original_model if isinstance(model, Model) else root_of(model)
-        stack.enter_context(runner.register_forward_pre_hook(tracker.begin, with_kwargs=True))
+        stack.enter_context(_runner(model).register_forward_pre_hook(tracker.begin, with_kwargs=True))
         for site in found:
             _check_editable(model, site)
             stack.enter_context(hooked(model, site, partial(apply, site)))
@@ -142,6 +141,16 @@ def has_hooks(model: AnyModel) -> bool:
     return False
 
 
+def check_no_intervention(model: AnyModel) -> None:
+    """Refuse a hook-free pass inside `edit_site`, even if the edit is too small or too late to show."""
+    owners = (getattr(hook, "__self__", None) for hook in _runner(model)._forward_pre_hooks.values())
+    if not _suspended.get() and any(isinstance(owner, _Tracker) for owner in owners):
+        raise WorkbenchError(
+            "An intervention is on this model, and this analysis would not see it. "
+            "Run it outside the `with` block."
+        )
+
+
 def as_positions(positions: Any, option: str = "positions") -> list[int] | None:
     if positions is None:
         return None
@@ -150,6 +159,11 @@ def as_positions(positions: Any, option: str = "positions") -> list[int] | None:
     if not listed or not all(isinstance(at, Integral) and not isinstance(at, bool) for at in listed):
         raise WorkbenchError(f"{option} takes a whole number or a list of them, not {positions!r}.")
     return sorted(set(map(int, listed)))
+
+
+def _runner(model: AnyModel) -> torch.nn.Module:
+    """The module that every call and every step of generation goes through."""
+    return model.bridge.original_model if isinstance(model, Model) else root_of(model)
 
 
 def _submodule(model: AnyModel, path: str) -> Any:

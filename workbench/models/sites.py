@@ -1,5 +1,6 @@
 """Names for the places where activations are read and edited."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -40,6 +41,7 @@ _POST_NORMED = {
 FINAL = "ln_final.hook_out"
 PATTERN = "attn.hook_pattern"
 HEAD_SITES = ("attn.hook_q", "attn.hook_k", "attn.hook_v", PATTERN, "attn.hook_z", "attn.hook_result")
+_NUMBERS = re.compile(r"\[(?=\d+ *[-,])(\d{1,4}(?: *- *\d{1,4})?(?: *, *\d{1,4}(?: *- *\d{1,4})?)*)\]")
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,7 @@ def resolve_sites(model: AnyModel, names: SiteNames) -> list[Site]:
     points = {site.path: site for site in reversed(known.values()) if site.kind != "hook_resid_mid"}
     found: list[Site] = []
     for name in asked:
-        exact = known.get(name) or points.get(name)
-        matches = [exact] if exact else [site for site in known.values() if fnmatchcase(site.name, name)]
+        matches = [site for pattern in _spelt_out(name) for site in _matches(pattern, known, points)]
         if not matches:
             raise WorkbenchError(f"This model has no site {name!r}.{_hint(model, name, known)}")
         found += matches
@@ -93,6 +94,31 @@ def resolve_site(model: AnyModel, name: str) -> Site:
     if len(sites) > 1:
         raise WorkbenchError(f"{name!r} means {len(sites)} sites. Name one, such as {sites[0].name!r}.")
     return sites[0]
+
+
+def _spelt_out(pattern: str) -> list[str]:
+    """`[9-11]` and `[2,10]` are whole numbers. As a glob's sets of digits they would choose other layers."""
+    if not (listed := _NUMBERS.search(pattern)):
+        return [pattern]
+    ranges = [list(map(int, part.split("-"))) for part in listed[1].split(",")]
+    return [
+        f"{pattern[: listed.start()]}{number}{rest}"
+        for ends in ranges
+        for number in range(ends[0], ends[-1] + 1)
+        for rest in _spelt_out(pattern[listed.end() :])
+    ]
+
+
+def _matches(pattern: str, known: dict[str, Site], points: dict[str, Site]) -> list[Site]:
+    if exact := known.get(pattern) or points.get(pattern):
+        return [exact]
+    # `blocks.*.hook_out` is `blocks.0.hook_out` in each layer, though `*` could also reach `ln1.hook_out`.
+    if parts := re.fullmatch(r"blocks\.([^.]+)\.(.+)", pattern):
+        layers = sorted({site.layer for site in known.values() if site.layer is not None})
+        names = [f"blocks.{layer}.{parts[2]}" for layer in layers if fnmatchcase(str(layer), parts[1])]
+        if pointed := [points[name] for name in names if name in points]:
+            return pointed
+    return [site for site in known.values() if fnmatchcase(site.name, pattern)]
 
 
 def _sites(model: AnyModel) -> dict[str, Site]:
