@@ -39,3 +39,12 @@ def test_two_models_make_a_scan(cli, model_folder, tmp_path):
         status, _, error = cli("gates", *models, "--out", tmp_path / "other", *option)
         assert status == 1
         assert "one --model" in error
+
+
+def test_a_tables_column_is_not_asked_of_a_plain_second_corpus(cli, model_folder, tmp_path):
+    first, second = tmp_path / "a.csv", tmp_path / "b.txt"
+    first.write_text("id,body\n1,The nurse said that she was kind\n2,The king gave the book to the queen\n")
+    second.write_text("When Mary and John met\nThe farmer was rude because\n")
+    options = ["--text", first, "--column", "body", "--against", second, "--skip", 2, "--no-edits"]
+    assert cli("gates", "--model", model_folder, "--out", tmp_path / "out", *options)[0] == 0
+    assert "shift" in wb.load_result(tmp_path / "out").tables

@@ -12,6 +12,7 @@ import workbench as wb
 from tests import tiny
 from tests.gates import plain
 from tests.gates.plain import SKIP
+from workbench.gates.verdicts import judge
 
 ROWS = plain.documents()
 FIXTURE = Path(__file__).parents[1] / "fixtures/gate-scan-v1"
@@ -132,3 +133,40 @@ def test_an_active_hook_and_a_nan_are_refused():
     model.anatomy.blocks[0].down.weight[0, 0] = torch.nan
     with pytest.raises(wb.WorkbenchError, match="NaN or infinite"):
         wb.decompose_gates(model, ROWS, skip=SKIP)
+
+
+def test_an_intervention_late_in_the_text_is_refused():
+    model, rows = tiny.model("gpt2"), [list(range(1, 50)), list(range(50, 99))]
+    with wb.zero_ablate(model, "blocks.0.hook_mlp_out", skip=40):  # noqa: SIM117
+        with pytest.raises(wb.WorkbenchError, match="would not see it"):
+            wb.decompose_gates(model, rows)
+
+
+def test_saving_over_a_result_leaves_none_of_its_tables(scan, tmp_path):
+    scan.save(tmp_path)
+    scan.results["llama"].save(tmp_path, overwrite=True)
+    (tmp_path / "mine.csv").write_text("a")
+    wb.decompose_gates(tiny.model("gpt2"), ROWS, skip=SKIP).save(tmp_path, overwrite=True)
+    assert {path.stem for path in tmp_path.glob("*.csv")} == {"layers", "gates", "writers", "mine"}
+
+
+def test_a_model_with_no_bias_is_not_said_to_outweigh_it(scan):
+    table = scan._comparison().set_index("")
+    rows = ["Share of gates where coupling outweighs bias", "Coupling over bias"]
+    assert table.loc[rows, "llama"].tolist() == ["no bias", "no bias"]
+
+
+def test_the_summary_says_how_many_documents_the_removal_ran_on():
+    for analysis in (wb.decompose_gates, wb.probe_gates):
+        result = analysis(tiny.model("gpt2"), ROWS, skip=SKIP, sample_tokens=60)
+        assert result.sampled_documents < result.documents
+        assert f"on {result.sampled_documents} sampled documents" in result.summary()
+
+
+def test_too_little_text_is_not_reported_as_absence():
+    row = wb.decompose_gates(plain.planted()[0], ROWS, skip=SKIP).to_frame().loc[1].to_dict()
+    assert judge(row)["mechanism"] == "present"
+    assert judge(row | {"held_off": 0.5, "held_off_low": 0.45})["mechanism"] == "absent"
+    unsure = judge(row | {"held_off": 0.9, "held_off_low": 0.45})
+    assert unsure["mechanism"] == "untested"
+    assert "90% of gates rest below zero (too uncertain" in unsure["evidence"]

@@ -17,7 +17,7 @@ def command(
     text: Text = None,
     against: Annotated[
         str | None,
-        typer.Option(help="A second corpus to compare with, read with the same --column and --unit."),
+        typer.Option(help="A second corpus to compare with. It shares --column and --unit, but not --split."),
     ] = None,
     column: Column = None,
     unit: Unit = None,
@@ -47,6 +47,7 @@ def command(
 ) -> None:
     """Find what sets the thresholds of a model's MLP gates, and test it."""
     import workbench as wb
+    from workbench.inputs.corpus_files import PLAIN_SUFFIXES, suffix_of
     from workbench.results.files import check_target
 
     check_target(out, overwrite=overwrite)
@@ -67,7 +68,8 @@ def command(
         "seed": seed,
     }
     if against is not None:
-        options["against"] = corpus_option(against, column=column, unit=unit)
+        plain = suffix_of(against) in PLAIN_SUFFIXES and suffix_of(text or "") not in PLAIN_SUFFIXES
+        options["against"] = corpus_option(against, column=None if plain else column, unit=unit)
     if edits:
         options |= {"edit_layers": edit_layer or None, "twin": twin}
     if len(model) > 1:

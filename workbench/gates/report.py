@@ -18,6 +18,8 @@ ALL = 1000  # rows: no layer is cut from a table
 
 def shown(row: Mapping[str, Any], name: str, spec: str = ".3g") -> str:
     """A cell with its interval, if it has one."""
+    if name in ("reference_dominant", "ratio") and pd.isna(row["ratio"]):
+        return "no bias"  # which every coupling would outweigh
     if pd.isna(row[name]):
         return "n/a"
     if f"{name}_low" not in row:
@@ -68,11 +70,18 @@ def findings(result: "Gates") -> list[str]:
         + ", ".join(f"{writer.writer} ({writer.share:.0%})" for writer in writers.itertuples())
         + ".",
     ]
+    sampled = f"on {result.sampled_documents:,} sampled document{'s' * (result.sampled_documents > 1)}"
+    if not edited and not pd.isna(row["release"]):
+        lines.append(
+            f"Removing the direction at layer {focus}, {sampled}, moves duty by "
+            f"{shown(row, 'release', '+.3f')} (control {shown(row, 'release_control', '+.3f')})."
+        )
     for layer in edited:
         removal, control = (edit_row(tables["edits"], layer, "dose", edit) for edit in ("mean", "random"))
         noise = edit_row(tables["edits"], layer, "noise")
         lines.append(
-            f"Removing the direction at layer {layer} moves duty by {shown(removal, 'duty_change', '+.3f')} "
+            f"Removing the direction at layer {layer}, {sampled}, moves duty by "
+            f"{shown(removal, 'duty_change', '+.3f')} "
             f"(control {shown(control, 'duty_change', '+.3f')}), multiplies firing by "
             f"{shown(removal, 'firing_multiple')} and costs {shown(removal, 'kl')} nats of KL (control "
             f"{shown(control, 'kl')}). Noise along it costs {shown(noise, 'kl_over_control')} times as much "

@@ -20,6 +20,7 @@ from workbench.gates.verdicts import judge
 from workbench.gates.writers import writer_table
 from workbench.inputs.corpus_tokens import TokenizedText
 from workbench.models.checks import check_unedited
+from workbench.models.hooks import check_no_intervention
 from workbench.models.model import Model
 from workbench.progress import progress
 from workbench.results.provenance import provenance
@@ -61,6 +62,7 @@ def study(
             f"Only one document of {text.name} is long enough, and each is edited along the mean of the "
             "others. Give two or more, such as the lines or paragraphs of the text."
         )
+    check_no_intervention(model)
     check_unedited(model, text.window(survey.windows[0])[:32])
 
     tables = _decompose(_run(model, survey, "Gates"), second and _run(model, second, "Second corpus"))
