@@ -82,6 +82,8 @@ def print_tables(study):
     winners = study.by_concept().query("significant > 0.5").groupby("family", sort=False)["concept"]
     print("Concepts that beat the null in most runs:", winners.agg(", ".join).to_dict())
     runs = study.runs
+    signed = runs[["r_chosen", "r_all", "r"]].mul(np.sign(runs["r_chosen"]), axis=0)
+    print("Mean r on the choosing half, on all points and held out:", signed.mean().round(2).tolist())
     print(
         f"Largest |r| of any run: {runs['r'].abs().max():.3f} held out, {runs['r_all'].abs().max():.3f} on "
         "all points"

@@ -120,8 +120,8 @@ class Study(Result):
             titles = (
                 row.concept,
                 f"atom {row.atom}: r {row.r:.2f}, p {row.p:.2g}",
-                f"its footprint: ESF80 {row.esf80:.2f}",
-                f"PCA footprint: ESF80 {row.pca_esf80:.2f}",
+                f"its footprint: ESF80 {row.esf80:.3f}",
+                f"PCA footprint: ESF80 {row.pca_esf80:.3f}",
             )
             for axes, image, title in zip(line, images, titles, strict=True):
                 axes.imshow(
