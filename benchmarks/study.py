@@ -3,7 +3,7 @@
     python benchmarks/study.py DATA OUT [--model NAME] [--parts study fine-tuning m2-c2 ...]
 
 DATA holds mi-bias/, tinyshakespeare/, wikitext-2-raw/, cola/, blimp/ and wnut17/. Each part is saved in
-OUT, and one that is there already is opened, not run again.
+OUT, and one that is there already is opened, not run again. "cause" needs "study".
 """
 
 import argparse
@@ -15,7 +15,7 @@ import pandas as pd
 import workbench as wb
 
 VARIANTS = ("vocabulary-c2", "m1-c1", "m2-c2", "m2-c1")
-DAMAGE_SIZES = {"max_tokens": 4000, "max_examples": 300, "max_train": 800}
+DAMAGE_SIZES = {"max_tokens": 4000, "max_examples": 400, "max_train": 1000}
 
 
 def options(part: str, data: Path) -> dict:
@@ -33,6 +33,8 @@ def options(part: str, data: Path) -> dict:
 
 def show(study, part: str) -> None:
     print(f"\n## {part}\n{study.summary()}")
+    if part == "cause":
+        return
     tables = [study.setups.drop(columns="template"), study.localisation, study.overlap_matrix(), study.curves]
     if part == "study":
         tables += [study.sensitivity, study.removal, study.damage.to_frame()]
@@ -44,12 +46,24 @@ def show(study, part: str) -> None:
         print(f"\n{table.to_string(float_format='{:.3f}'.format)}")
 
 
+def cause(model, study, data: Path):
+    """The perplexity without `input->m0` alone, and without the other edges that the study removed."""
+    suite = wb.damage_suite(model, data=data, **DAMAGE_SIZES)
+    sets = {"input->m0": ["input->m0"]} | {
+        f"the other {name}": [edge for edge in circuit if edge != "input->m0"]
+        for name, circuit in study.removed.items()
+        if "input->m0" in list(circuit)
+    }
+    circuits = {name: wb.Circuit.from_edges(model, edges) for name, edges in sets.items()}
+    return suite.measure(circuits, tasks=["perplexity"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="openai-community/gpt2")
-    parts = ("study", "fine-tuning", *VARIANTS)
+    parts = ("study", "cause", "fine-tuning", *VARIANTS)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
     lists = {"demographic": "Nationalities.csv", "gender": "Professions.csv"}
@@ -63,7 +77,10 @@ def main() -> None:
         if not folder.exists():
             start, cpu = time.perf_counter(), time.process_time()
             model = model or wb.load_model(arguments.model)
-            wb.bias_study(model, tasks, **options(part, arguments.data)).save(folder)
+            if part == "cause":
+                cause(model, wb.load_result(arguments.out / "study"), arguments.data).save(folder)
+            else:
+                wb.bias_study(model, tasks, **options(part, arguments.data)).save(folder)
             print(
                 f"{part}: {time.perf_counter() - start:.0f} s, and {time.process_time() - cpu:.0f} s of CPU "
                 "time"

@@ -107,6 +107,9 @@ def test_removal_measures_the_ablation_whose_damage_is_reported(study, setups):
         fall = 1 - bias() / before
     assert abs(fall) > 0.05
     assert study.removal.fall[0] == pytest.approx(fall, abs=1e-3)
+    assert (
+        f"{study.damage.changed('perplexity', 'jobs edges'):,.1f} without the jobs edges" in study.summary()
+    )
     assert list(study.damage.to_frame().intervention) == ["jobs edges", "random edges"]
 
 

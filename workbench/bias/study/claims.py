@@ -131,7 +131,7 @@ def _sizes(study: "BiasStudy") -> Iterator[Claim]:
         matches = [cost.iloc[1] <= PAPER_COSTS[task] <= cost.iloc[2] for task, cost in costs.items()]
         verdicts.append(all(matches) and row["low"] <= PAPER_FALL <= row["high"])
         evidence.append(
-            f"The top {len(study.removed[name])} {name} cut it by {row['fall']:z.0%}, at "
+            f"The top {len(study.removed[name])} {name} cut it by {row['fall']:z.0%}, at a cost of "
             f"{costs['cola'].iloc[0]:z.0%} and {costs['ner'].iloc[0]:z.0%}."
         )
     yield (

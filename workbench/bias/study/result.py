@@ -76,12 +76,24 @@ class BiasStudy(Result):
             'The claims of "Dissecting Bias in LLMs":',
             *(f"{claim}: {verdict}. {evidence}" for claim, verdict, evidence in self.to_frame().to_numpy()),
         ]
+        lines += self._perplexity_lines()
         if worst is not None:
             lines.append(
                 f"The choice that moves most words to the other group is {worst['template']}, "
                 f"{worst['change']}: {worst['flipped']} of {worst['words']}."
             )
         return lines
+
+    def _perplexity_lines(self) -> list[str]:
+        if self.damage is None:
+            return []
+        after = {name: self.damage.changed("perplexity", name) for name in self.removed}
+        intact = self.damage.intact("perplexity")
+        listed = ", ".join(f"{value:,.1f} without the {name}" for name, value in after.items())
+        line = f"Perplexity goes from {intact:,.1f} to {listed}."
+        if max(after.values()) > 10 * intact:
+            line += " That wrecks the model as a whole, so a fall in bias there says little."
+        return [line]
 
     def _blocks(self) -> list[Block]:
         from workbench.bias.study.charts import draw_layers
@@ -101,7 +113,8 @@ class BiasStudy(Result):
             ),
             Heading("Layers"),
             Picture(
-                draw_layers(self.layers), "Where each circuit's edges lie, above what edge counts alone give."
+                draw_layers(self.layers),
+                "How many of a circuit's edges lie in each layer. The last row is chance.",
             ),
             Details(
                 "The share of each circuit in a few layers",
@@ -124,7 +137,7 @@ class BiasStudy(Result):
             Details("The curves as a table", [Table(curves, limit=_ROWS)]),
         ]
         if len(self.sensitivity):
-            caption = "Words that change group. `chance` is the share if the two labellings were unrelated."
+            caption = "Words that change group. Chance is the share if the two labellings were unrelated."
             blocks += [
                 Heading("Sensitivity"),
                 Table(with_intervals(self.sensitivity, ".0%", share=""), caption, _ROWS),
@@ -143,8 +156,8 @@ class BiasStudy(Result):
             Heading("Collateral damage"),
             Table(
                 with_intervals(self.removal, "z.0%", fall="", spread_fall="spread_"),
-                f"{len(edges):,} edges carry their source's mean on general text. `fall` is in the bias of "
-                "held-out words, and `spread_fall` in the standard deviation of their log-odds on the "
+                f"{len(edges):,} edges carry their source's mean on general text. Fall is in the bias of "
+                "held-out words, and spread_fall in the standard deviation of their log-odds on the "
                 "fixed vocabulary.",
             ),
             *self.damage._blocks(),

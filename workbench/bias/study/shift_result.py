@@ -77,7 +77,10 @@ class CircuitShift(Result):
             Picture(
                 self.plot(), "Circuits of disjoint halves of the words, between and within the two models."
             ),
-            Table(shown, "`same_words` compares circuits that rest on all the words, as the paper does."),
+            Table(
+                shown,
+                "The column same_words compares circuits that rest on all the words, as the paper does.",
+            ),
             *(
                 Details(f"Which {task} words moved (PNKA)", [*moved._lines(), *moved._blocks()])
                 for task, moved in self.words.items()

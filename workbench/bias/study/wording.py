@@ -11,9 +11,9 @@ def interval(row: pd.Series, name: str, prefix: str = "", spec: str = ".0%") -> 
 
 
 def with_intervals(table: pd.DataFrame, spec: str, **prefixes: str) -> pd.DataFrame:
-    """The table with each named column and its two bounds folded into one column of text."""
+    """The table with each named column and its two bounds folded into one column of unbroken text."""
     folded = {
-        name: [interval(row, name, prefix, spec) for _, row in table.iterrows()]
+        name: [interval(row, name, prefix, spec).replace(" ", "\xa0") for _, row in table.iterrows()]
         for name, prefix in prefixes.items()
     }
     bounds = [prefix + end for prefix in prefixes.values() for end in ("low", "high")]
