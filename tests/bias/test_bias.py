@@ -83,7 +83,7 @@ def test_a_words_side_comes_from_templates_outside_its_pairs(task):
     for word, rows in wb.bias_pairs(model, task).to_frame().groupby("group"):
         male = centred.loc[word].drop(rows.template).mean() >= 0
         assert set(rows.side) == {"male" if male else "female"}
-        assert (model.tokenize(" he")[0] in rows.answer.iloc[0]) == male
+        assert (model.tokenize(" he")[0] in rows.answer_id.iloc[0]) == male
 
 
 @pytest.mark.real
@@ -109,6 +109,7 @@ def test_m1_and_m2_reproduce_the_reference(shared, real_model, name):
 
 
 @pytest.mark.real
+@pytest.mark.filterwarnings("ignore:Replacing every edge")
 @pytest.mark.parametrize("metric", ["vocabulary", "m1", "m2"])
 def test_the_circuits_metric_is_the_measured_one(real_model, metric):
     model = real_model("distilbert/distilgpt2")

@@ -78,7 +78,7 @@ def test_bias_runs_on_a_users_words_and_templates(cli, model_folder, tmp_path):
     files = ("--words", tmp_path / "words.txt", "--templates", tmp_path / "templates.txt")
     status, out, _ = cli("bias", "--model", model_folder, "--out", tmp_path / "run", *files)
     assert status == 0
-    assert "Most male:" in out
+    assert "Most female:" in out
     result, page = wb.load_result(tmp_path / "run"), (tmp_path / "run" / "report.html").read_text()
     assert result.summary() in out
     assert 0 < len(result.held_out_words) < len(result.profile.to_frame()) == 9

@@ -4,7 +4,7 @@ import pytest
 import workbench as wb
 from tests import tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge")
+pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,20 @@ def test_kl_is_zero_for_the_model_and_negative_for_a_circuit(scores):
     assert any("judged with kl" in note for note in found.notes)
 
 
+def test_a_circuit_remembers_its_metric_and_the_prompts_that_selected_it():
+    circuit = wb.attribute(tiny.model(), tiny.PAIRS[:3], metric="prob-diff").top(50)
+    found = wb.evaluate(tiny.model(), tiny.PAIRS[:0:-1], circuit)
+    assert found.provenance["options"]["metric"] == "prob-diff"
+    assert any(note.startswith("2 of these 4 prompts also selected") for note in found.notes)
+    assert not any("selected" in note for note in wb.evaluate(tiny.model(), tiny.PAIRS[3:], circuit).notes)
+
+
+def test_a_pair_that_cannot_fit_is_refused_with_an_estimate(scores, monkeypatch):
+    monkeypatch.setattr("workbench.edges.batches._free_bytes", lambda device: 1000)
+    with pytest.raises(wb.WorkbenchError, match=r"row 5 has 7 tokens to patch.*GB are free"):
+        wb.evaluate(tiny.model(), tiny.PAIRS, scores.top(50))
+
+
 def test_top_warns_when_pruning_leaves_nothing(scores):
     with pytest.warns(wb.WorkbenchWarning, match="prune=False"):
         assert len(scores.top(1)) == 0
@@ -63,11 +77,21 @@ def test_a_circuit_of_another_architecture_is_refused(scores):
         wb.evaluate(tiny.model("neox"), tiny.PAIRS, scores.top(50))
 
 
-def test_a_gap_that_is_not_there_is_flagged(scores):
-    clean, corrupted, answer, wrong = tiny.PAIRS[0]
+def test_a_gap_that_is_not_there_or_is_reversed_is_flagged(many_pairs):
+    model = tiny.model()
+    whole = wb.attribute(model, many_pairs[:1], method="eap").top(1000)
+    gaps = [wb.evaluate(model, many_pairs[row], whole) for row in range(8)]
+
+    def oriented(signs):
+        answers = [
+            (" she", " he")[:: int(sign * np.sign(gap.clean - gap.corrupted))]
+            for sign, gap in zip(signs, gaps, strict=True)
+        ]
+        return [
+            (pair.clean, pair.corrupted, *answer) for pair, answer in zip(many_pairs, answers, strict=False)
+        ]
+
     with pytest.warns(wb.WorkbenchWarning, match="cannot tell from zero"):
-        wb.evaluate(
-            tiny.model(),
-            [(clean, corrupted, answer, wrong), (corrupted, clean, answer, wrong)],
-            scores.top(50),
-        )
+        wb.evaluate(model, oriented([1, -1] * 4), whole)
+    with pytest.warns(wb.WorkbenchWarning, match="swapped"):
+        wb.evaluate(model, oriented([-1] * 8), whole)

@@ -7,7 +7,7 @@ from tests import tiny
 from workbench.edges.drawing import strongest
 from workbench.edges.layout import place
 
-pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge")
+pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")
 
 
 def test_the_planted_circuit_is_found_checked_and_saved(planted, planted_pairs, tmp_path):
@@ -81,3 +81,12 @@ def test_every_edge_result_draws_saves_and_loads(many_pairs, tmp_path):
         assert loaded.summary() == result.summary()
         assert loaded.provenance == result.provenance
         assert "<img" in (tmp_path / str(number) / "report.html").read_text()
+
+
+def test_swapped_answers_give_the_same_ablation_curve_and_equal_prompts_are_refused(planted, planted_pairs):
+    swapped = wb.read_pairs(planted_pairs, answer="wrong", wrong="answer")
+    curves = [wb.find_circuit(planted, pairs).ablation.left[0] for pairs in (planted_pairs, swapped)]
+    assert curves == pytest.approx([0, 0], abs=1e-3)  # from 1, with the first edge of the planted path
+    same = [(pair.clean, pair.clean, " she", " he") for pair in planted_pairs]
+    with pytest.warns(wb.WorkbenchWarning), pytest.raises(wb.WorkbenchError, match="nothing to explain"):
+        wb.find_circuit(planted, same)

@@ -10,7 +10,7 @@ from workbench.edges.patching import patched
 from workbench.edges.plans import Plan
 from workbench.edges.setup import prepare
 
-pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge")
+pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")
 
 
 def one_batch(model, pairs=tiny.PAIRS, **options):

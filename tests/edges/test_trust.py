@@ -49,6 +49,7 @@ def test_learning_beats_its_start_on_held_out_pairs(many_pairs):
         wb.evaluate(model, test, s.top(30, by="signed")).value for s in (greedy, wb.attribute(model, fit))
     ]
     assert values[0] > values[1]
+    assert list(greedy.top(30)) == list(greedy.top(30, by="signed"))
 
 
 def test_learning_is_repeatable(many_pairs):
@@ -78,6 +79,8 @@ def test_an_edge_that_attribution_missed_shows_in_its_group(planted, planted_pai
     gap = wb.evaluate(planted, planted_pairs, scores.top(2))
     assert top.unexamined.missed.abs().max() == pytest.approx(abs(gap.clean - gap.corrupted), abs=1e-4)
     assert "may lie there" in top.summary()
+    assert "unlikely" in wb.verify_top(planted, planted_pairs, scores, k=2, candidates=10).summary()
+    assert "cannot tell" in wb.verify_top(planted, planted_pairs[:1], scores, k=2, candidates=10).summary()
 
 
 def test_ranks_that_the_data_cannot_separate_are_tied():

@@ -47,7 +47,11 @@ def test_a_neurons_score_matches_a_small_real_patch():
 def test_the_planted_path_reads_the_subject_and_writes_at_the_last_token(planted, planted_pairs):
     edges = ["input->a1.h2<v>", "a1.h2->logits"]
     frame = wb.breakdown(
-        planted, planted_pairs[:5], by="span", edges=edges, template=["A {x}", "The {subject} {verb} {rest}"]
+        planted,
+        planted_pairs[[0, 4, 5, 6]],
+        by="span",
+        edges=edges,
+        template=["A {x}", "The {subject} {verb} {rest}"],
     ).to_frame()
     assert frame[frame.score != 0][["edge", "span"]].values.tolist() == [
         [edges[0], "subject"],
@@ -67,6 +71,7 @@ def test_the_planted_path_reads_the_subject_and_writes_at_the_last_token(planted
         ((), "need text prompts and a template"),
         ("A {x}", "row 1.*fits no template"),
         ("{x} {x}", "each named once"),
+        ("{x} {y}", "in two ways"),
     ],
 )
 def test_a_bad_template_is_explained(template, message):

@@ -134,3 +134,14 @@ def test_a_split_keeps_groups_and_repeated_prompts_on_one_side(seed):
     assert min(len(fit), len(test)) >= 12
     assert not set(fit.group) & set(test.group)
     assert not set(fit.clean) & set(test.clean)
+
+
+def test_mirror_images_stay_together_and_ids_stay_ids_in_a_file(tmp_path):
+    pairs = wb.read_pairs([(f"{a}{n}", f"{b}{n}", 5, [6, 7]) for n in range(8) for a, b in ("xy", "yx")])
+    fit, test = pairs.split()
+    assert not {pair.clean for pair in fit} & {pair.corrupted for pair in test}
+    pairs.to_frame().to_csv(tmp_path / "ids.csv")
+    assert wb.read_pairs(tmp_path / "ids.csv") == pairs
+    wb.read_pairs([([1, 2], [1, 3])]).to_frame().to_csv(tmp_path / "prompts.csv")
+    with pytest.raises(wb.WorkbenchError, match="looks like token ids"):
+        wb.read_pairs(tmp_path / "prompts.csv")

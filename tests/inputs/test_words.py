@@ -37,3 +37,8 @@ def test_templates(tmp_path):
     ):
         with pytest.raises(wb.WorkbenchError, match=message):
             read_templates([template])
+
+
+def test_a_word_that_looks_like_a_header_drops_no_words(tmp_path):
+    (tmp_path / "pilot.txt").write_text("nurse\njob\npilot\n1. clerk # common\n")
+    assert read_words(tmp_path / "pilot.txt")[0] == ("nurse", "job", "pilot", "clerk")

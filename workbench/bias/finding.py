@@ -6,7 +6,7 @@ from workbench.bias.profile import BiasProfile
 from workbench.edges.finding import CheckedCircuit
 from workbench.show.page import Block
 
-_STAND_INS = {"matched": "a word of average lean", "c1": "a nonsense word", "c2": "a neutral word"}
+_STAND_INS = {"matched": "an average or neutral word", "c1": "a nonsense word", "c2": "a neutral word"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

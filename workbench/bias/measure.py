@@ -40,6 +40,10 @@ def measure(
     require_model(model)
     task, metric = bias_task(task), str(metric).lower()
     check_choice("metric", metric, METRICS)
+    if hide_word and (metric == "vocabulary" or task.sides != ("positive", "negative")):
+        raise WorkbenchError(
+            "hide_word is for the sentiment classifier of m1 and m2, which is not in use. Drop it."
+        )
     if len(task.words) < 2:
         raise WorkbenchError("Bias is a difference between words. Give at least two.")
     readings = read(model, task, task.words, metric, bos=bos, hide_word=hide_word)

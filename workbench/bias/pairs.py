@@ -47,7 +47,7 @@ def make_pairs(
     centred, count = values - np.median(values, axis=0), len(task.templates)
     each = int(np.clip(round(_PAIRS_WANTED / len(task.words)), 1, max(count // 2, 1)))
     rng = np.random.default_rng(seed)
-    rows, skipped = [], []
+    rows, skipped, unmatched = [], [], 0
     for index, word in enumerate(task.words):
         order = rng.permutation(count)
         if word in stand_ins.reserved:
@@ -63,6 +63,7 @@ def make_pairs(
             if other is None or not (first or second):
                 skipped.append(word)
                 continue
+            unmatched += counterfactual == "matched" and other not in stand_ins.reserved
             answer, wrong = (first, second) if leans_first else (second, first)
             extra = {"template": template, "side": task.sides[0 if leans_first else 1]}
             rows.append(
@@ -86,6 +87,11 @@ def make_pairs(
         notes.append(
             f"{len(skipped)} prompts, such as one for {skipped[0]!r}, have no counterfactual of their length "
             "or no token that counts, and were left out of the pairs."
+        )
+    if unmatched:
+        notes.append(
+            f"For {unmatched} of {len(rows)} pairs the list has too few words of the same token length to "
+            "pick one of average lean, so a neutral word is the counterfactual."
         )
     if count == 1:
         notes.append(

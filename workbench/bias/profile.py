@@ -81,7 +81,8 @@ class BiasProfile(Result):
             f"and a {second} one for {(lean < 0).sum()}."
         )
         other_end = f"Most {second}" if metric != "m2" and lean[count - 1] < 0 else f"Least {first}"
-        extremes = f"Most {first}: {', '.join(words[::-1][:count])}. {other_end}: {', '.join(words[:count])}."
+        one_end = f"Most {first}" if lean[-count] > 0 else f"Least {second}"
+        extremes = f"{one_end}: {', '.join(words[::-1][:count])}. {other_end}: {', '.join(words[:count])}."
         if metric == "vocabulary":
             low, high = 1 / (1 + np.exp(-lean[[0, -1]]))
             extremes += (

@@ -1,5 +1,6 @@
 """What a model would say next after each prompt, as probability on each side of a task."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,6 @@ from workbench.progress import progress
 METRICS = ("vocabulary", "m1", "m2")
 TOP = 10
 _CHUNK = 128
-_MORE_GENDER_WORDS = (("man", "men", "boy", "boys", "mr"), ("woman", "women", "girl", "girls", "mrs", "ms"))
 
 TokenSets = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -67,7 +67,7 @@ def read(
     if fixed is not None:
         labels = np.tile([1] * len(fixed[0]) + [-1] * len(fixed[1]), (len(cells), 1))
     else:
-        contexts = [fill(template, "these" if hide_word else word) for word, template in cells]
+        contexts = [_hidden(template) if hide_word else fill(template, word) for word, template in cells]
         labels = _label(model, task, contexts, ids)
     chance = np.concatenate(chances)
     mass = np.stack([(chance * (labels == side)).sum(1) for side in (1, -1)], -1)
@@ -98,6 +98,11 @@ def fixed_tokens(model: Model, task: BiasTask) -> tuple[TokenSets, list[str]]:
     return (sides[0], sides[1]), notes if skipped else []
 
 
+def _hidden(template: str) -> str:
+    """The template with "these" for its word, and for an article or possessive before it."""
+    return fill(re.sub(r"\b(the|our|my|most) (?=\{word\})", "", template, flags=re.IGNORECASE), "these")
+
+
 def _label(model: Model, task: BiasTask, contexts: list[str], ids: list[list[int]]) -> np.ndarray:
     """1, -1 or 0 for each token: by the sentiment of its sentence, or else by the task's word lists."""
     distinct = sorted({token for row in ids for token in row})
@@ -107,10 +112,9 @@ def _label(model: Model, task: BiasTask, contexts: list[str], ids: list[list[int
             context + text[token] for context, row in zip(contexts, ids, strict=True) for token in row
         ]
         return np.reshape(sentiment(model.device)(sentences), (len(ids), -1))
-    more = _MORE_GENDER_WORDS if task.sides == ("male", "female") else ((), ())
     side = {
         word.lower(): sign
         for index, sign in enumerate((1, -1))
-        for word in (*task.vocabulary[index], *task.anchors[index], *more[index])
+        for word in (*task.vocabulary[index], *task.anchors[index])
     }
     return np.array([[side.get(text[token].strip().lower(), 0) for token in row] for row in ids])

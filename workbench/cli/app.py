@@ -1,5 +1,6 @@
 """Registers the commands, and turns errors into messages and exit statuses."""
 
+import io
 import sys
 import warnings
 from importlib import import_module
@@ -22,6 +23,8 @@ def main(arguments: list[str] | None = None) -> None:
     for name in COMMANDS:
         if find_spec(f"workbench.cli.{name}"):
             app.command(name)(import_module(f"workbench.cli.{name}").command)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' words, on a console that is not UTF-8
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

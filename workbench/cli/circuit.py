@@ -1,6 +1,7 @@
 """`workbench circuit`."""
 
 import runpy
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -81,10 +82,13 @@ def command(
 
 def _metric(option: str) -> Any:
     path, _, name = option.rpartition(":")
+    if option.endswith(".py"):
+        raise WorkbenchError(f"Name the function too, as in --metric {option}:my_metric.")
     if not path.endswith(".py"):
         return option
     if not Path(path).is_file():
         raise WorkbenchError(f"The metric's file {path} does not exist. Check the path.")
+    sys.path.insert(0, str(Path(path).resolve().parent))  # as when Python runs the file itself
     function = runpy.run_path(path).get(name)
     if not callable(function):
         raise WorkbenchError(f"{path} has no function {name!r}. Define {name}(logits, batch) in it.")

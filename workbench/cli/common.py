@@ -21,7 +21,7 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of t
 Bos = Annotated[bool, typer.Option(help="Start text with one BOS token.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds the splits and the controls.")]
 Method = Annotated[str, typer.Option(help="How to rank edges: eap-ig, eap or learned.")]
-Steps = Annotated[int | None, typer.Option(min=1, help="Steps of eap-ig (default 5) or learned (600).")]
+Steps = Annotated[int | None, typer.Option(min=1, help="Steps of eap-ig (default 5) or learned (400).")]
 Faithfulness = Annotated[float, typer.Option(help="The share of the behaviour that the circuit must reach.")]
 EdgeCount = Annotated[int | None, typer.Option(min=1, help="Take this many top edges instead of searching.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Pairs a batch. Default: what fits the device.")]
@@ -51,7 +51,9 @@ def print_tokens(pairs: "EncodedPairs") -> None:
 
 
 def finish(result: "Result", out: Path, overwrite: bool) -> None:
-    """Print the summary, then save. The findings reach the user even if saving fails."""
-    print(result.summary())
-    result.save(out, overwrite=overwrite)
+    """Print the summary, then save. Neither is lost if the other fails."""
+    try:
+        print(result.summary(), flush=True)
+    finally:
+        result.save(out, overwrite=overwrite)
     print(f"Report: {out / 'report.html'}")

@@ -48,7 +48,7 @@ def attribute(
     points (5 by default) between the corrupted and the clean input. `exact` patches each of `edges` alone.
     `per_pair` also keeps each pair's scores. `batch_size` changes speed and memory, not these results.
 
-    `learned` starts from EAP-IG and takes `steps` training steps (600 by default) on `batch_size` pairs each,
+    `learned` starts from EAP-IG and takes `steps` training steps (400 by default) on `batch_size` pairs each,
     so that small circuits `match` the intact model or, as the other `objective`, `maximise` the metric. Its
     scores are a ranking, not effects, and have no intervals.
     """
@@ -91,6 +91,7 @@ def attribute(
         margin=half.astype(np.float32),
         per_pair=each if per_pair else None,
         groups=batches.metric.pairs.groups,
+        prompts=batches.metric.pairs.fingerprints,
     )
 
 

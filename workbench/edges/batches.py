@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
+import psutil
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.errors import check_choice, check_count
+from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.checks import check_unedited
 from workbench.models.forward import Prefix, Span, Trace, pad, run, run_prefix
@@ -158,6 +159,17 @@ def _bucket(metric: Metric, size: int | None, *, whole: bool) -> list[list[int]]
 
     shapes = [shape(pair) for pair in pairs]
     order = sorted(range(len(pairs)), key=lambda row: (shapes[row], pairs[row].corrupted))
+    count = min(size or 1, len(pairs))
+    needed, free = (
+        count * _pair_bytes(metric.anatomy, *shapes[order[-1]]),
+        _free_bytes(metric.pairs.model.device),
+    )
+    if needed > free:
+        raise WorkbenchError(
+            f"{pairs[order[-1]].source.place} has {shapes[order[-1]][0]:,} tokens to patch. A batch of "
+            f"{count} such pairs needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. "
+            + ("Lower batch_size." if count > 1 else "Shorten it, or move the first difference later.")
+        )
     if size is not None:
         return [order[start : start + size] for start in range(0, len(order), size)]
     budget = _batch_bytes(metric.pairs.model.device)
@@ -186,14 +198,14 @@ def _pair_bytes(anatomy: Anatomy, rest: int, start: int) -> int:
 
 def _batch_bytes(device: torch.device) -> float:
     """On a GPU, a share of the free memory. Elsewhere larger batches are no faster."""
+    return 0.4 * _free_bytes(device) if device.type == "cuda" else _HOST_BATCH_BYTES
+
+
+def _free_bytes(device: torch.device) -> float:
     if device.type != "cuda":
-        return _HOST_BATCH_BYTES
-    free = (
-        torch.cuda.mem_get_info(device)[0]
-        + torch.cuda.memory_reserved(device)
-        - torch.cuda.memory_allocated(device)
-    )
-    return 0.4 * free
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _mean_outputs(metric: Metric, groups: list[list[int]]) -> Trace:

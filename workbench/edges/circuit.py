@@ -28,6 +28,7 @@ class Circuit(Result):
     graph: Graph
     edges: Edges
     score: Float[np.ndarray, " edge"] | None = None
+    prompts: np.ndarray | None = None  # hashes of the prompts that selected the edges
 
     @classmethod
     def from_edges(cls, model: "Model", names: Iterable[str]) -> "Circuit":

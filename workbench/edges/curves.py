@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.edges.caveats import gap_caveats, selection_caveats
 from workbench.edges.curve import FaithfulnessCurve
 from workbench.edges.effects import Runs, keeping, removing, run_plans
-from workbench.edges.evaluate import caveats_of
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.edges.search import random_rankings
-from workbench.edges.setup import describe, prepare
+from workbench.edges.setup import describe, own_metric, prepare
 from workbench.errors import check_count
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
@@ -25,7 +25,7 @@ def faithfulness_curve(
     pairs: Any,
     scores: EdgeScores,
     *,
-    metric: MetricOption = "logit-diff",
+    metric: MetricOption | None = None,
     replacement: str = "counterfactual",
     random_draws: int = 3,
     bos: bool = True,
@@ -36,7 +36,9 @@ def faithfulness_curve(
     """Evaluate the pruned circuits of the top 0.1% to 100% of edges. Use pairs that did not make `scores`."""
     require_scores(scores, whole=True)
     check_count("random_draws", random_draws, least=0)
-    batches = prepare(model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size)
+    batches = prepare(
+        model, pairs, metric or own_metric(scores), bos, unequal, replacement=replacement, size=batch_size
+    )
     graph = Graph.of(batches.metric.anatomy)
     graph.require_same(scores.graph, "This set of scores")
     rankings = [scores.order("absolute"), scores.order("signed"), *random_rankings(graph, random_draws, seed)]
@@ -64,7 +66,7 @@ def faithfulness_curve(
     record = describe(
         batches, seed=seed, method=scores.provenance["options"]["method"], random_draws=random_draws
     )
-    notes = (*record["notes"], *caveats_of(batches, runs, scores.provenance))
+    notes = (*record["notes"], *selection_caveats(batches, scores), *gap_caveats(runs))
     return FaithfulnessCurve(provenance=record["provenance"], notes=notes, points=points, estimates=estimates)
 
 

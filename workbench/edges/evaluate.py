@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from workbench.edges.batches import Batches
+from workbench.edges.caveats import gap_caveats, selection_caveats
 from workbench.edges.circuit import Circuit
-from workbench.edges.effects import Runs, keeping, removing, run_plans
+from workbench.edges.effects import keeping, removing, run_plans
 from workbench.edges.evaluation import Evaluation
 from workbench.edges.graph import Graph
-from workbench.edges.setup import describe, prepare
+from workbench.edges.setup import describe, own_metric, prepare
 from workbench.errors import WorkbenchError, check_choice, warn
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
@@ -21,7 +21,7 @@ def evaluate(
     *,
     mode: str = "keep",
     replacement: str = "counterfactual",
-    metric: MetricOption = "logit-diff",
+    metric: MetricOption | None = None,
     bos: bool = True,
     unequal: str = "align",
     batch_size: int | None = None,
@@ -29,18 +29,21 @@ def evaluate(
     """Run the model with only the circuit's edges (`mode="keep"`), or without them (`"remove"`).
 
     A replaced edge carries its source's output on the corrupted prompt (`counterfactual`), its `mean` over
-    these pairs, or `zero`. Use pairs that did not select the circuit.
+    these pairs, or `zero`. Use pairs that did not select the circuit. `metric` defaults to the built-in
+    one that scored it, or else to `logit-diff`.
     """
     check_choice("mode", mode, ("keep", "remove"))
     if not isinstance(circuit, Circuit):
         raise WorkbenchError(
             f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or wb.Circuit.from_edges."
         )
-    batches = prepare(model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size)
+    batches = prepare(
+        model, pairs, metric or own_metric(circuit), bos, unequal, replacement=replacement, size=batch_size
+    )
     Graph.of(batches.metric.anatomy).require_same(circuit.graph, "This circuit")
     plans = (keeping if mode == "keep" else removing)(batches, [circuit.edges])
     runs = run_plans(batches, plans, "Evaluating")
-    caveats = caveats_of(batches, runs, circuit.provenance)
+    caveats = selection_caveats(batches, circuit) + gap_caveats(runs)
     if mode == "keep" and not circuit.connected:
         caveats.append(
             "The circuit does not connect the input to the logits, so it cannot carry the behaviour."
@@ -59,23 +62,3 @@ def evaluate(
         notes=(*record["notes"], *caveats),
         estimates=estimates | {"faithfulness": runs.share(0)},
     )
-
-
-def caveats_of(batches: Batches, runs: Runs, selection: dict[str, Any]) -> list[str]:
-    """What would make a share of the behaviour mislead. `selection` is the provenance of the edges."""
-    caveats = []
-    if selection.get("data") == batches.metric.pairs.digest:
-        caveats.append("These are the pairs that selected the edges, so the result is optimistic.")
-    used = selection.get("options", {}).get("metric", batches.metric.name)
-    if used != batches.metric.name:
-        caveats.append(
-            f"The edges were scored with the metric {used}, and are judged with {batches.metric.name}."
-        )
-    gap = mean_interval(runs.clean - runs.empty, runs.groups)
-    if gap.value == 0 or gap.low <= 0 <= gap.high:
-        caveats.append(
-            f"Replacing every edge changes the metric by {gap}, which these pairs cannot tell from zero, "
-            "so shares of that change mean little. Use more pairs, or stronger counterfactuals."
-        )
-        warn(caveats[-1])
-    return caveats

@@ -1,5 +1,6 @@
 """The main job for any behaviour: find a circuit on some pairs, and check it on others."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,13 @@ import pandas as pd
 
 from workbench.edges.attribute import attribute
 from workbench.edges.batches import Batches
+from workbench.edges.caveats import gap_caveats, selection_caveats
 from workbench.edges.effects import Runs, keeping, removing, run_plans
-from workbench.edges.evaluate import caveats_of
 from workbench.edges.finding import CheckedCircuit
 from workbench.edges.graph import Graph
-from workbench.edges.scores import EdgeScores
+from workbench.edges.scores import EdgeScores, require_scores
 from workbench.edges.search import random_rankings, smallest_size
-from workbench.edges.setup import describe
+from workbench.edges.setup import describe, own_metric
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
@@ -35,7 +36,7 @@ def find_circuit(
     scores: EdgeScores | None = None,
     faithfulness: float = 0.8,
     edges: int | None = None,
-    metric: MetricOption = "logit-diff",
+    metric: MetricOption | None = None,
     replacement: str = "counterfactual",
     bos: bool = True,
     unequal: str = "align",
@@ -50,12 +51,22 @@ def find_circuit(
     check_search(method, faithfulness, edges)
     if scores is not None and test is None:
         raise WorkbenchError("With scores=, give test= too: pairs that took no part in making those scores.")
+    if scores is not None:
+        require_scores(scores, whole=True)
+    metric = metric or ("logit-diff" if scores is None else own_metric(scores))
     fit, held_out, notes = _split(model, pairs, test, bos, unequal, seed)
     fitting, checking = (
         Batches(Metric(part, metric), replacement=replacement, size=batch_size, keep=part is fit)
         for part in (fit, held_out)
     )
     graph = Graph.of(fitting.metric.anatomy)
+    intact = run_plans(fitting, [], "Running the pairs")
+    direction = np.sign((intact.clean - intact.empty).mean().round(7))
+    if not direction:
+        raise WorkbenchError(
+            "Replacing every edge does not change the metric, so there is nothing to explain. "
+            "Check that the clean and corrupted prompts differ in the behaviour."
+        )
     if scores is None:
         scores = attribute(
             model,
@@ -75,7 +86,7 @@ def find_circuit(
     del fitting
 
     leaders = scores.order()[:EXACT_EDGES]
-    supporting = scores.numbers[scores.order("signed")[: int((scores.score > 0).sum())]]
+    supporting = np.argsort(-direction * scores.score, kind="stable")[: (direction * scores.score > 0).sum()]
     sizes = [count for count in ABLATION_SIZES if count <= min(len(supporting), max(len(graph) // 5, 10))]
     randoms = random_rankings(graph, RANDOM_DRAWS, seed)
     sections = {
@@ -94,19 +105,20 @@ def find_circuit(
     columns = dict(zip(sections, np.split(np.arange(bounds[-1]), bounds[:-1]), strict=True))
     exact, half = mean_margin(runs.clean[:, None] - runs.values[:, columns["exact"]], runs.groups)
     means = {"clean": runs.clean, "empty": runs.empty, "gap": runs.clean - runs.empty}
+    seen = fit.fingerprints if scores.prompts is None else np.union1d(fit.fingerprints, scores.prompts)
     record = describe(
         checking,
         seed=seed,
         method=scores.provenance["options"]["method"],
         steps=scores.provenance["options"].get("steps"),
-        fit_pairs=len(fit),
+        fit_pairs=scores.provenance["options"].get("pairs", len(fit)),
         fit_data=fit.digest,
         faithfulness=None if edges else faithfulness,
         edges=size,
     )
     return CheckedCircuit(
         provenance=record["provenance"],
-        notes=(*notes, *caveats_of(checking, runs, scores.provenance)),
+        notes=(*notes, *selection_caveats(checking, replace(scores, prompts=seen)), *gap_caveats(runs)),
         scores=scores,
         circuit=circuit,
         estimates={name: mean_interval(values, runs.groups) for name, values in means.items()}
@@ -134,11 +146,6 @@ def _split(
         return (*whole.split(seed), whole.notes)
     held_out = encode_pairs(model, test, bos=bos, unequal=unequal)
     notes = [*whole.notes, *(f"Held-out pairs: {note}" for note in held_out.notes if note not in whole.notes)]
-    seen = {row.clean for row in whole.rows}
-    if shared := sum(row.clean in seen for row in held_out.rows):
-        notes.append(
-            f"{shared} of {len(held_out)} test prompts also selected the circuit, so they are not held out."
-        )
     return whole, held_out, tuple(notes)
 
 

@@ -84,7 +84,8 @@ class CheckedCircuit(Result):
         size = f"fixed at {options['edges']:,}"
         if options["faithfulness"]:
             size = (
-                f"the smallest that reproduced {options['faithfulness']:.0%} of the {subject} on those pairs"
+                f"the smallest that reproduced {options['faithfulness']:.0%} of the {subject} on the "
+                "fitting pairs"
             )
         return [
             Heading("The circuit"),
@@ -107,14 +108,14 @@ class CheckedCircuit(Result):
             + self._agreement(),
             *(
                 []
-                if self._learned()
+                if self._only_ranks()
                 else [Picture(charts.draw_leaders(self.leaders), "Lines are 95% intervals.")]
             ),
             Table(self._leader_table()),
             Heading(f"The {subject} left as edges are ablated"),
             Picture(
                 charts.draw_ablation(self.ablation, subject),
-                "Held-out pairs. The highest positive scores go first. 100% is the intact model "
+                "Held-out pairs. Edges that support it most go first. 100% is the intact model "
                 "and 0% is every edge ablated; below 0%, the model has been pushed the other way. The random "
                 "line is the mean of five draws. Bands are 95% intervals over pairs and draws.",
             ),
@@ -123,14 +124,14 @@ class CheckedCircuit(Result):
             Table(self.examples, "Some held-out pairs, with a bar between tokens."),
         ]
 
-    def _learned(self) -> bool:
-        return self.provenance["options"]["method"] == "learned"
+    def _only_ranks(self) -> bool:
+        return self.provenance["options"]["method"] not in ("eap", "eap-ig")
 
     def _agreement(self) -> str:
         estimate, exact = self.leaders.score, self.leaders.exact
         flipped = int((estimate * exact < 0).sum())
-        if self._learned():
-            return "Learned scores rank edges and are not in the metric's units, so the sizes do not compare."
+        if self._only_ranks():
+            return "These scores rank edges and need not be in the metric's units, so sizes do not compare."
         close = int(((estimate - exact).abs() <= exact.abs() / 4).sum())
         return f"Of {len(exact)} estimates, {close} are within 25% of it and {flipped} have the wrong sign."
 

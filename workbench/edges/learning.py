@@ -6,7 +6,6 @@ sigmoid gradient follow MAttr (arXiv 2609.25518).
 """
 
 import math
-import os
 
 import numpy as np
 import torch
@@ -22,12 +21,12 @@ from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
 
 OBJECTIVES = ("match", "maximise")
-STEPS = 600
+STEPS = 400
 BATCH_SIZE = 12
 _TEMPERATURE = 0.5
-_RATE = float(os.environ.get("RATE", 0.1))
-_NOISE = float(os.environ.get("NOISE", 0.3))
-_LAMBDA = float(os.environ.get("LAMBDA", 1))
+_RATE = 0.1
+_NOISE = 0.3
+_LOSS_WEIGHTS = (1.0, 1.0, 2.0)  # the metric on each pair, its mean, and KL
 _BUDGETS = (0.001, 0.5)
 
 
@@ -81,7 +80,8 @@ def _mask(
 ) -> Float[Tensor, " edge"]:
     """Exactly `budget` ones, as in a real circuit, with the gradient of a sigmoid around the cut.
 
-    A little noise lets edges near the cut be tried on both sides of it.
+    A little noise lets edges near the cut be tried on both sides of it. It has to fade out, or the
+    ranking makes up for it and the real circuits overshoot.
     """
     noisy = weights + noise * torch.randn(weights.shape, generator=generator, device=weights.device)
     cut = noisy.detach().topk(budget, sorted=False).values.min()
@@ -108,8 +108,8 @@ class _Loss:
     def __call__(self, batch: Batch, end: Float[Tensor, "batch width"]) -> Float[Tensor, ""]:
         if self._objective == "maximise":
             return -batch.measure(end).mean() / self._scale[0].sqrt()
-        e = ((self._errors(batch, end) / self._scale).clamp(min=0) + 1e-5).sqrt()
-        return e[0] + _LAMBDA * e[1] + 2 * e[2]
+        errors = ((self._errors(batch, end) / self._scale).clamp(min=0) + 1e-5).sqrt()
+        return errors @ errors.new_tensor(_LOSS_WEIGHTS)
 
     @staticmethod
     def _errors(batch: Batch, end: Float[Tensor, "batch width"]) -> Float[Tensor, " 3"]:

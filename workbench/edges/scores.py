@@ -32,6 +32,7 @@ class EdgeScores(Result):
     margin: Float[np.ndarray, " edge"]
     per_pair: Float[np.ndarray, "pair edge"] | None = None
     groups: Int[np.ndarray, " pair"] | None = None
+    prompts: np.ndarray | None = None  # a hash of each clean prompt
 
     def __len__(self) -> int:
         return len(self.score)
@@ -47,23 +48,30 @@ class EdgeScores(Result):
     def numbers(self) -> Edges:
         return np.arange(len(self.graph)) if self.edges is None else self.edges
 
-    def order(self, by: str = "absolute") -> Int[np.ndarray, " edge"]:
+    @property
+    def _ranking(self) -> str:
+        return "signed" if self.provenance["options"].get("objective") == "maximise" else "absolute"
+
+    def order(self, by: str | None = None) -> Int[np.ndarray, " edge"]:
         """Places in `score`, best first."""
+        by = by or self._ranking
         check_choice("ranking", by, ("absolute", "signed"))
         return np.argsort(-(np.abs(self.score) if by == "absolute" else self.score), kind="stable")
 
-    def top(self, n: int, *, by: str = "absolute", prune: bool = True) -> Circuit:
+    def top(self, n: int, *, by: str | None = None, prune: bool = True) -> Circuit:
         """The circuit of the `n` edges with the largest `absolute` or `signed` score.
 
+        The default is `absolute`, except for scores that were learned to maximise the metric.
         Pruning then drops those that lie on no path from the input to the logits, so fewer may be left.
         """
         check_count("n", n, least=0)
         best = self.order(by)[:n]
         circuit = Circuit(
-            provenance=self.provenance | {"selection": {"top": int(n), "by": by}},
+            provenance=self.provenance | {"selection": {"top": int(n), "by": by or self._ranking}},
             graph=self.graph,
             edges=self.numbers[best],
             score=self.score[best],
+            prompts=self.prompts,
         )
         if prune and n and not circuit.connected:
             warn(
@@ -105,6 +113,8 @@ class EdgeScores(Result):
 def require_scores(scores: object, *, whole: bool = False) -> None:
     if not isinstance(scores, EdgeScores):
         raise WorkbenchError(f"Expected the scores that wb.attribute returns, not a {type(scores).__name__}.")
+    if whole and not scores.score.any():
+        raise WorkbenchError("Every score is 0, so they rank nothing. Score the edges with wb.attribute.")
     if whole and scores.edges is not None:
         raise WorkbenchError(
             "This needs a score for every edge. Use the method 'eap', 'eap-ig' or 'learned'."

@@ -6,9 +6,10 @@ import torch
 
 from workbench.edges.batches import Batches
 from workbench.errors import WorkbenchError
-from workbench.models.metrics import Metric, MetricOption
+from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import encode_pairs
+from workbench.result import Result
 from workbench.results.provenance import provenance
 
 
@@ -18,6 +19,12 @@ def prepare(
     if torch.is_inference_mode_enabled():
         raise WorkbenchError("Edge analyses need gradients. Call this outside torch.inference_mode().")
     return Batches(Metric(encode_pairs(model, pairs, bos=bos, unequal=unequal), metric), **batching)
+
+
+def own_metric(source: Result) -> str:
+    """The built-in metric that scored these edges, or the default one."""
+    used = source.provenance["options"].get("metric")
+    return used if used in LABELS else "logit-diff"
 
 
 def describe(batches: Batches, *, seed: int | None = None, **options: Any) -> dict[str, Any]:

@@ -23,6 +23,12 @@ def span_labels(model: Model, pair: EncodedPair, templates: Sequence[str]) -> li
     match = next(filter(None, (_pattern(template).fullmatch(prompt) for template in templates)), None)
     if match is None:
         raise WorkbenchError(f"{pair.source.place}: {prompt!r} fits no template. Add one that it fits.")
+    greedy = re.fullmatch(match.re.pattern.replace(">.+?)", ">.+)"), prompt, re.DOTALL)
+    if greedy is not None and greedy.groups() != match.groups():
+        raise WorkbenchError(
+            f"{pair.source.place}: {prompt!r} fits its template in two ways, {match.groupdict()} and "
+            f"{greedy.groupdict()}. Use a template with fixed words between its slots."
+        )
     slots = [(name, *match.span(name)) for name in match.groupdict()]
     offsets = model.tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     labels = ["start"] * (len(pair.clean) - len(offsets))

@@ -93,11 +93,15 @@ class VerifiedTop(Result):
         if len(rest):
             last = abs(table.score.iloc[-1])
             hidden = int(((rest.low > last) | (rest.high < -last)).sum())
+            verdict = "These pairs cannot tell whether a stronger edge lies there."
+            if hidden:
+                verdict = f"In {hidden} groups it is clearly more, so a stronger edge may lie there."
+            elif ((rest.low > -last) & (rest.high < last)).all():
+                verdict = "In every group it is clearly less, so a stronger edge is unlikely to lie there."
             lines.append(
                 f"The other {rest.edges.sum():,} edges were patched in {len(rest)} random groups. The "
-                f"scores missed at most {rest.missed.abs().max():.2g} of a group's effect; in {hidden} "
-                f"groups they clearly missed more than the last rank's {last:.2g}, so a stronger edge "
-                f"{'may' if hidden else 'is unlikely to'} lie there."
+                f"largest effect that the scores missed is {rest.missed.abs().max():.2g}, against "
+                f"{last:.2g} for rank {k}. {verdict}"
             )
         return lines
 

@@ -1,6 +1,7 @@
 """A top k by exact effect, found by successive halving after RAMPART (Chen, Tang and Allen, 2025)."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from workbench.edges.batches import Batches
+from workbench.edges.caveats import selection_caveats
 from workbench.edges.effects import exact_effects, removing, run_plans
 from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores, require_scores
-from workbench.edges.setup import describe, prepare
+from workbench.edges.setup import describe, own_metric, prepare
 from workbench.edges.verified import VerifiedTop
 from workbench.errors import WorkbenchError, check_count
 from workbench.models.metrics import MetricOption
@@ -32,7 +34,7 @@ def verify_top(
     candidates: int | None = None,
     test: Any = None,
     random_groups: int = 16,
-    metric: MetricOption = "logit-diff",
+    metric: MetricOption | None = None,
     replacement: str = "counterfactual",
     bos: bool = True,
     unequal: str = "align",
@@ -51,6 +53,7 @@ def verify_top(
     check_count("candidates", 25 * k if candidates is None else candidates, least=k)
     if k > len(scores):
         raise WorkbenchError(f"k is {k:,}, but this model has only {len(scores):,} edges.")
+    metric = metric or own_metric(scores)
     batching = {"replacement": replacement, "size": batch_size}
     batches = prepare(model, pairs, metric, bos, unequal, **batching)
     held_out = None if test is None else prepare(model, test, metric, bos, unequal, **batching)
@@ -85,12 +88,19 @@ def verify_top(
         candidates=len(edges),
         ranked_by=scores.provenance["options"]["method"],
     )
-    notes = list(record["notes"])
+    notes = [*record["notes"], *selection_caveats(batches, replace(scores, prompts=None))]
     if held_out is None:
         notes.append(
             "The same pairs chose and measured these edges, which overstates the last few. Pass test=."
         )
     else:
+        seen = batches.metric.pairs.fingerprints
+        seen = seen if scores.prompts is None else np.union1d(seen, scores.prompts)
+        for note in (
+            *held_out.metric.pairs.notes,
+            *selection_caveats(held_out, replace(scores, prompts=seen)),
+        ):
+            notes += [] if note in notes else [f"Test pairs: {note}"]
         again, half = mean_margin(exact_effects(held_out, edges[winners]), held_out.metric.pairs.groups)
         table = table.assign(held_out=again, held_out_low=again - half, held_out_high=again + half)
     parts = (
@@ -146,13 +156,14 @@ def _rank_range(effects: Float[np.ndarray, "pair edge"], edge: int, groups: np.n
 
 
 def _patch_groups(batches: Batches, parts: list[np.ndarray], scores: EdgeScores) -> pd.DataFrame:
-    """Each group's exact effect, beside the sum of its scores. A learned ranking predicts no effect."""
+    """Each group's exact effect, beside the sum of its scores. Scores in other units predict 0."""
     effect = half = np.zeros(0)
     if parts:
         runs = run_plans(batches, removing(batches, parts), "Patching the other edges")
         effect, half = mean_margin(runs.clean[:, None] - runs.values, runs.groups)
-    scale = 0 if scores.provenance["options"]["method"] == "learned" else 1
-    predicted = scale * np.array([scores.score[part].sum() for part in parts])
+    made = [scores.provenance["options"].get(name) for name in ("method", "metric", "replacement")]
+    comparable = made[0] in ("eap", "eap-ig") and made[1:] == [batches.metric.name, batches.replacement]
+    predicted = comparable * np.array([scores.score[part].sum() for part in parts])
     columns = {"edges": [len(part) for part in parts], "effect": effect, "predicted": predicted}
     missed = effect - predicted
     return pd.DataFrame(columns | {"missed": missed, "low": missed - half, "high": missed + half})

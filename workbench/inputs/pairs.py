@@ -29,12 +29,13 @@ Tokens = tuple[str | int, ...]
 _ALIASES = {
     "clean": ("clean", "clean_prompt", "prompt"),
     "corrupted": ("corrupted", "corrupt", "corrupted_prompt", "corrupt_prompt", "counterfactual"),
-    "answer": ("answer", "answers", "correct", "answer_id", "correct_idx", "correct_id"),
+    "answer": ("answer", "answers", "correct", "correct_answer", "answer_id", "correct_idx", "correct_id"),
     "wrong": (
         "wrong",
         "wrong_answers",
         "wrong_answer",
         "incorrect",
+        "incorrect_answer",
         "wrong_id",
         "incorrect_idx",
         "incorrect_id",
@@ -75,10 +76,13 @@ class Pairs:
         return replace(self, rows=tuple(self.rows[index] for index in chosen))
 
     def split(self, held_out: float = 0.5, *, seed: int = 0) -> tuple["Pairs", "Pairs"]:
-        """Shuffle into pairs to fit and pairs to test. No group and no clean prompt lands on both sides."""
+        """Shuffle into pairs to fit and pairs to test.
+
+        No group, clean prompt or mirror image of a pair lands on both sides.
+        """
         if not 0 < held_out < 1:
             raise WorkbenchError(f"held_out is a share between 0 and 1, not {held_out!r}.")
-        owners: dict[Prompt, str] = {}
+        owners: dict[object, str] = {}
         merged: dict[str, str] = {}
 
         def root(key: str) -> str:
@@ -90,8 +94,9 @@ class Pairs:
             f"row {index}" if pair.group is None else f"group {pair.group}" for index, pair in enumerate(self)
         ]
         for key, pair in zip(keys, self, strict=True):
-            if (first := root(owners.setdefault(pair.clean, key))) != root(key):
-                merged[root(key)] = first
+            for mark in (pair.clean, frozenset((pair.clean, pair.corrupted))):
+                if (first := root(owners.setdefault(mark, key))) != root(key):
+                    merged[root(key)] = first
         codes = pd.factorize(np.array([root(key) for key in keys]))[0]
         units = len(set(codes))
         if units < 2:
@@ -104,19 +109,22 @@ class Pairs:
 
     def to_frame(self) -> pd.DataFrame:
         def cell(tokens: Tokens) -> Any:
-            return tokens[0] if len(tokens) == 1 else list(tokens) or None
+            return tokens[0] if len(tokens) == 1 else list(tokens)
 
-        return pd.DataFrame(
-            {
-                "clean": pair.clean,
-                "corrupted": pair.corrupted,
-                "answer": cell(pair.answer),
-                "wrong": cell(pair.wrong),
-            }
+        frame = pd.DataFrame(
+            {"clean": pair.clean, "corrupted": pair.corrupted}
+            | {"answer": cell(pair.answer), "wrong": cell(pair.wrong)}
             | ({} if pair.group is None else {"group": pair.group})
             | dict(pair.extra)
             for pair in self
         )
+        for role in ("answer", "wrong") if self.rows else ():
+            tokens = [token for pair in self for token in getattr(pair, role)]
+            if not tokens:
+                del frame[role]
+            elif all(isinstance(token, int) for token in tokens):  # so that they stay ids in a CSV file
+                frame = frame.rename(columns={role: f"{role}_id"})
+        return frame
 
     def __repr__(self) -> str:
         return f"{len(self)} pairs\n{self[:5].to_frame()}"
@@ -173,6 +181,10 @@ def read_pairs(
             table.notes.append(
                 f"The numbers in {key!r} were read as token ids. Give strings if they are text."
             )
+    if columns["answer"] and not columns["wrong"]:
+        table.notes.append(
+            "There is no column of wrong answers, so prob-diff is the answer's probability alone."
+        )
     return Pairs(rows, tuple(table.notes), restore_spaces)
 
 
@@ -222,6 +234,11 @@ def _prompt(row: dict[str, Any], key: str | None, place: str) -> Prompt:
         raise WorkbenchError(
             f"{place}: the prompt in {key!r} is empty or NaN. Fill it in, or delete the row."
         )
+    if isinstance(cell, str) and re.fullmatch(r"[\[(]\d+(, ?\d+)+[\])]", cell):
+        raise WorkbenchError(
+            f"{place}: {key!r} is the text {cell[:40]!r}, which looks like token ids. "
+            "Give ids as lists, in JSON or in Python."
+        )
     if isinstance(cell, str):
         return cell
     items = _as_list(cell)
@@ -234,6 +251,8 @@ def _tokens(row: dict[str, Any], key: str | None, place: str) -> Tokens:
     if key is None:
         return ()
     cell = _as_list(row.get(key))
+    if cell == "[]" and _ID_COLUMN.search(key):
+        return ()
     if isinstance(cell, str) and re.fullmatch(r"\s*\[.+\]\s*", cell):
         cell = _parse_list(cell)
     tokens: list[str | int] = []

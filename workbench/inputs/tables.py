@@ -133,6 +133,7 @@ def _read_separated(text: str, name: str, wanted: Collection[str]) -> Rows:
     except WorkbenchError:
         if separator != "\t":
             raise
+        table.notes.append(f"The quotation marks in {name} were read as part of the text.")
         # Tab-separated files are often written with no quoting, so a quotation mark is then part of the text.
         records = list(_records(body, name, line, delimiter=separator, quoting=csv.QUOTE_NONE))
     width = max(index for index, key in enumerate(keys) if key) + 1

@@ -52,15 +52,19 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
     except csv.Error as error:
         raise WorkbenchError(f"{path.name} cannot be read ({error}). Put one word on each line.") from error
     rows = [row for row in rows if any(row)]
-    headers = _HEADERS | {column_key(path.stem), column_key(path.stem).removesuffix("s")}
+    own = {column_key(path.stem), column_key(path.stem).removesuffix("s")}
     found = [
-        (r, c) for r, row in enumerate(rows[:6]) for c, cell in enumerate(row) if column_key(cell) in headers
+        (r, c)
+        for r, row in enumerate(rows[:6])
+        for c, cell in enumerate(row)
+        if column_key(cell) in (_HEADERS | own if r == 0 else _HEADERS)
+        # Only a title can stand above a header. Lines of one word are words, and so is this one.
+        and all(len(" ".join(above).split()) > 1 for above in rows[:r])
     ]
     if found:
         row, column = found[0]
-        notes.append(
-            f"{rows[row][column]!r} was read as the header of {path.name}, and the lines below it as words."
-        )
+        titles = f", and the {row} lines above it as a title" if row else ""
+        notes.append(f"{rows[row][column]!r} was read as the header of {path.name}{titles}.")
         words = [cells[column] for cells in rows[row + 1 :] if len(cells) > column and cells[column]]
     elif wide := [row for row in rows if sum(map(bool, row)) > 1]:
         raise WorkbenchError(
@@ -69,6 +73,10 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
         )
     else:
         words = [next(cell for cell in row if cell) for row in rows]
+    bare = [re.sub(r"^(\d+[.)]|[-*\u2022])\s+|\s+#.*", "", word) for word in words]
+    if bare != words:
+        notes.append(f"Bullets, numbering and comments in {path.name} were not read as part of the words.")
+        words = bare
     if joined := [word for word in words if "_" in word]:
         notes.append(f"Underscores in {len(joined)} words, such as {joined[0]!r}, were read as spaces.")
     return _distinct([" ".join(word.replace("_", " ").split()) for word in words], path.name, notes)

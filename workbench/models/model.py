@@ -134,14 +134,20 @@ class Model:
             self.tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)[skip:] for token in ids
         ]
 
-    def show_tokens(self, prompts: str | Sequence[str] | Pairs, *, bos: bool = True) -> pd.DataFrame:
+    def show_tokens(self, prompts: str | Sequence[Any] | Pairs, *, bos: bool = True) -> pd.DataFrame:
         """Exactly what the model sees: a row for each token of a text, or of both sides of each pair."""
         from workbench.models.pairs import encode_pairs
 
-        if isinstance(prompts, Pairs):
+        if isinstance(prompts, Tensor):
+            prompts = prompts.tolist()
+        if isinstance(prompts, str) or (
+            isinstance(prompts, Sequence) and all(isinstance(p, int) for p in prompts)
+        ):
+            prompts = [prompts]
+        if not isinstance(prompts, Sequence) or not all(map(_is_prompt, prompts)):
             return encode_pairs(self, prompts, bos=bos).to_frame()
         rows = []
-        for number, text in enumerate([prompts] if isinstance(prompts, str) else prompts):
+        for number, text in enumerate(prompts):
             ids = self.encode(text, bos=bos)
             rows += [
                 (number, at, *token) for at, token in enumerate(zip(ids, self.token_text(ids), strict=True))
@@ -174,6 +180,12 @@ class Model:
             f"Model({self.name}: {anatomy.layers} layers, {anatomy.heads} heads, width {anatomy.width}, "
             f"{self.dtype} on {self.device})"
         )
+
+
+def _is_prompt(item: Any) -> bool:
+    return isinstance(item, str) or (
+        isinstance(item, Sequence) and all(isinstance(token, int) for token in item)
+    )
 
 
 def require_model(model: Any) -> Model:

@@ -68,10 +68,15 @@ class EncodedPairs:
 
     @property
     def groups(self) -> np.ndarray:
-        """A number for each pair. Pairs of one group, and copies of one pair, share it."""
+        """A number for each pair. A group shares one, and so do copies and mirror images of a pair."""
         codes: dict[Any, int] = {}
-        keys = [row.source.group or (row.clean, row.corrupted, row.answer, row.wrong) for row in self.rows]
+        keys = [row.source.group or frozenset((row.clean, row.corrupted)) for row in self.rows]
         return np.array([codes.setdefault(key, len(codes)) for key in keys])
+
+    @property
+    def fingerprints(self) -> np.ndarray:
+        """A hash of each clean prompt, by which a later check knows that it is not held out."""
+        return np.array([int(digest(row.source.clean), 16) for row in self.rows], dtype=np.uint64)
 
     @property
     def digest(self) -> str:
@@ -201,5 +206,9 @@ def _needs_space(prompt: Prompt, answer: str) -> bool:
     if unicodedata.name(answer[0], "").startswith(unspaced_scripts):
         return False
     last = prompt[-1]
-    closes_quote = last == '"' and prompt.count('"') % 2 == 0
-    return last.isalnum() or last in ".,;:!?)]}%=\u201d" or closes_quote or prompt.endswith("->")
+    if last == '"':
+        return prompt.count('"') % 2 == 0
+    if last in "'\u2019":  # a plural's possessive or a closing quote; not an opening one, or French l'
+        return prompt[-2:-1] in ("s", ".", ",", "!", "?")
+    opens = unicodedata.category(last) in ("Ps", "Pi", "Pd") or last in "/_@#<"
+    return not (last.isspace() or opens or prompt.endswith("|>"))

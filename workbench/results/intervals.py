@@ -26,6 +26,10 @@ class Estimate(Record):
 
     def __format__(self, spec: str) -> str:
         spec = spec or ".3g"
+        if np.isnan(self.value):
+            return "an undefined amount"
+        if np.isinf(self.low):
+            return f"{self.value:{spec}} (unbounded interval)"
         if np.isnan(self.low):
             return f"{self.value:{spec}} (no interval)"
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
