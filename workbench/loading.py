@@ -2,7 +2,6 @@
 
 import os
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +32,8 @@ def _find_kind(kind: str) -> type[Record]:
     """A file can name only the classes that a package lists in its `KINDS`."""
     places = {"estimate": "results.intervals:Estimate"}
     for package in _PACKAGES:
-        if find_spec(f"workbench.{package}"):
-            kinds = getattr(import_module(f"workbench.{package}"), "KINDS", {})
-            places |= {name: f"{package}.{place}" for name, place in kinds.items()}
+        kinds = import_module(f"workbench.{package}").KINDS
+        places |= {name: f"{package}.{place}" for name, place in kinds.items()}
     if kind not in places:
         raise WorkbenchError(f"This release knows no result of kind {kind!r}. Upgrade circuit-workbench.")
     module, name = places[kind].split(":")

@@ -1,17 +1,5 @@
 """Sparse autoencoders, and the causal effects of their atoms. The only importer of sae_lens."""
 
-EXPORTS = {
-    "ablate_atoms": "ablation",
-    "align_atoms": "alignment",
-    "atom_cards": "cards",
-    "atom_footprints": "footprints",
-    "dose_atoms": "doses",
-    "edit_atoms": "edits",
-    "evaluate_sae": "evaluation",
-    "load_sae": "lens",
-    "rank_atoms": "ranking",
-    "train_sae": "train",
-}
 KINDS = {
     "atom-ablation": "ablation_result:AtomAblation",
     "atom-alignment": "alignment_result:Alignment",

@@ -4,7 +4,6 @@ import io
 import sys
 import warnings
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -21,8 +20,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     app.callback()(_options)
     for name in COMMANDS:
-        if find_spec(f"workbench.cli.{name}"):
-            app.command(name)(import_module(f"workbench.cli.{name}").command)
+        app.command(name)(import_module(f"workbench.cli.{name}").command)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' words, on a console that is not UTF-8
     with warnings.catch_warnings():

@@ -1,19 +1,5 @@
 """Edges between heads and MLPs: their scores, circuits made of them, and the checks on those circuits."""
 
-EXPORTS = {
-    "attribute": "attribute",
-    "evaluate": "evaluate",
-    "Circuit": "circuit",
-    "find_circuit": "find",
-    "faithfulness_curve": "curves",
-    "verify_top": "verify",
-    "breakdown": "views",
-    "read_mib": "exchange",
-    "write_mib": "exchange",
-    "task_pairs": "tasks",
-    "overlap": "overlap",
-    "stability": "stability",
-}
 KINDS = {
     "graph": "graph:Graph",
     "circuit": "circuit:Circuit",

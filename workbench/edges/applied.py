@@ -23,7 +23,7 @@ from workbench.inputs.labelled_samples import sample_windows
 from workbench.kernels import linear
 from workbench.models.anatomy import wide
 from workbench.models.forward import Span, Stream, run
-from workbench.models.hooks import _submodule, _suspended, _Tracker
+from workbench.models.hooks import PositionTracker, interventions_suspended, submodule_at
 from workbench.models.model import Model, require_model
 from workbench.models.sites import resolve_site, resolve_sites
 from workbench.progress import progress
@@ -127,7 +127,7 @@ class EdgePatch:
         if self.model in _patched_models:
             raise WorkbenchError("This model's edges are patched already. Put all the edges in one circuit.")
         self._plan = Plan.sparse(self.graph, self.edges, self.shares, replaces_rest=False)
-        self._tracker = _Tracker(self.model, None, self.skip)
+        self._tracker = PositionTracker(self.model, None, self.skip)
         runner, stack = self.model.bridge.original_model, self._entered
         stack.enter_context(runner.register_forward_pre_hook(self._begin, with_kwargs=True))
         stack.enter_context(runner.register_forward_hook(lambda *_: self._call.close(), always_call=True))
@@ -142,7 +142,7 @@ class EdgePatch:
     def _begin(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Hooks go on afresh for each call, so that they read a source after every other edit of it."""
         self._call.close()
-        if _suspended.get():
+        if interventions_suspended.get():
             return
         for option in ("use_split_qkv_input", "use_attn_in"):
             if getattr(self.model.bridge.cfg, option, False):
@@ -174,7 +174,7 @@ class _Call:
             self._on("ln_final.hook_in", partial(self._add, 2 * graph.layers))
 
     def _part(self, path: str) -> Any:
-        return _submodule(self.patch.model, path)
+        return submodule_at(self.patch.model, path)
 
     def _on(self, target: Any, function: Callable[[Tensor], Tensor | None]) -> None:
         module = self._part(target) if isinstance(target, str) else target

@@ -9,7 +9,7 @@ from torch import Tensor
 from workbench.errors import WorkbenchError
 from workbench.models.anatomy import wide
 from workbench.models.forward import Span, run
-from workbench.models.hooks import has_hooks
+from workbench.models.hooks import check_no_intervention, has_hooks
 from workbench.models.model import Model
 
 
@@ -58,6 +58,7 @@ def check_model(
 @torch.no_grad()
 def check_unedited(model: Model, prompt: Sequence[int]) -> None:
     """Refuse to run the hook-free passes while a hook changes the model, since they would leave it out."""
+    check_no_intervention(model)
     if not has_hooks(model):
         return
     anatomy = model.anatomy

@@ -35,7 +35,7 @@ _PLUMBING = (
     "transformer_lens.model_bridge.generalized_components.",
     "transformer_lens.model_bridge.component_setup",
 )
-_suspended: ContextVar[bool] = ContextVar("suspended", default=False)
+interventions_suspended: ContextVar[bool] = ContextVar("suspended", default=False)
 
 
 class Enough(Exception):
@@ -58,7 +58,7 @@ def hooked(model: AnyModel, site: str | Site, function: Hook) -> Iterator[None]:
     with ExitStack() as stack:
         if isinstance(model, Model):
             function = _in_our_layout(model, site, function, stack)
-        module = _submodule(model, site.path)
+        module = submodule_at(model, site.path)
         stack.enter_context(module.register_forward_hook(partial(_on_output, site, function)))
         yield
 
@@ -78,10 +78,10 @@ def edit_site(
     end of the prompt. To skip any is to skip every BOS. What is not chosen passes bit for bit.
     """
     check_count("skip", skip, 0)
-    found, tracker = resolve_sites(model, sites), _Tracker(model, as_positions(positions), skip)
+    found, tracker = resolve_sites(model, sites), PositionTracker(model, as_positions(positions), skip)
 
     def apply(site: Site, x: Tensor) -> Tensor:
-        if _suspended.get():
+        if interventions_suspended.get():
             return x
         place, chosen = tracker.locate(site, x)
         edited = edit(x, place)
@@ -103,11 +103,11 @@ def edit_site(
 @contextmanager
 def unedited() -> Iterator[None]:
     """Switch off every enclosing `edit_site`, to make a reference run."""
-    token = _suspended.set(True)
+    token = interventions_suspended.set(True)
     try:
         yield
     finally:
-        _suspended.reset(token)
+        interventions_suspended.reset(token)
 
 
 @torch.no_grad()
@@ -144,7 +144,7 @@ def has_hooks(model: AnyModel) -> bool:
 def check_no_intervention(model: AnyModel) -> None:
     """Refuse a hook-free pass inside `edit_site`, even if the edit is too small or too late to show."""
     owners = (getattr(hook, "__self__", None) for hook in _runner(model)._forward_pre_hooks.values())
-    if not _suspended.get() and any(isinstance(owner, _Tracker) for owner in owners):
+    if not interventions_suspended.get() and any(isinstance(owner, PositionTracker) for owner in owners):
         raise WorkbenchError(
             "An intervention is on this model, and this analysis would not see it. "
             "Run it outside the `with` block."
@@ -166,7 +166,7 @@ def _runner(model: AnyModel) -> torch.nn.Module:
     return model.bridge.original_model if isinstance(model, Model) else root_of(model)
 
 
-def _submodule(model: AnyModel, path: str) -> Any:
+def submodule_at(model: AnyModel, path: str) -> Any:
     module: Any = root_of(model)
     for name in path.split("."):
         module = module._modules[name]
@@ -204,7 +204,9 @@ def _in_our_layout(model: Model, site: Site, function: Hook, stack: ExitStack) -
     def remember(module: Any, inputs: Any, stream: Tensor) -> None:
         entering[0] = stream
 
-    stack.enter_context(_submodule(model, f"blocks.{site.layer}.ln1.hook_in").register_forward_hook(remember))
+    stack.enter_context(
+        submodule_at(model, f"blocks.{site.layer}.ln1.hook_in").register_forward_hook(remember)
+    )
 
     def adapted(raw: Tensor) -> Tensor | None:
         if site.kind == PATTERN:
@@ -227,7 +229,7 @@ def _in_our_layout(model: Model, site: Site, function: Hook, stack: ExitStack) -
     return adapted
 
 
-class _Tracker:
+class PositionTracker:
     """Follows the model's calls, to know which token each column of an activation belongs to."""
 
     def __init__(self, model: AnyModel, positions: list[int] | None, skip: int) -> None:
@@ -241,7 +243,7 @@ class _Tracker:
         self.touched: Tensor | bool = False
 
     def begin(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if _suspended.get():
+        if interventions_suspended.get():
             return
         cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
         self.ids = kwargs.get("input_ids", args[0] if args else None)

@@ -1,4 +1,3 @@
 """A learned edit that lowers a bias, and how it compares with blunter ones."""
 
-EXPORTS = {"repair_bias": "repair"}
 KINDS = {"bias-repair": "result:BiasRepair", "gated-edit": "edit:GatedEdit"}
