@@ -57,9 +57,9 @@ class Result(Record, ABC):
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a folder that `load_result` opens, with `report.html` in it: all of it, or nothing."""
         with atomic_folder(path, overwrite=overwrite) as folder:
-            write_record(self, folder)
             self._write_extras(folder)
             (folder / REPORT).write_text(self._page(whole=True), encoding="utf-8", errors="replace")
+            write_record(self, folder)
         return Path(path).expanduser()
 
     def _page(self, *, whole: bool) -> str:

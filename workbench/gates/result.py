@@ -1,8 +1,5 @@
 """The result of `decompose_gates` and `probe_gates`."""
 
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +10,6 @@ from jaxtyping import Float
 
 from workbench.errors import WorkbenchError, check_choice
 from workbench.gates import report
-from workbench.loading import load_result
 from workbench.result import Result
 from workbench.show.page import Block
 
@@ -68,11 +64,6 @@ class Gates(Result):
         self._table(table)
         return FIGURES[table](self.tables)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write a folder that `load_result` opens, with `report.html` and each table as CSV."""
-        with replacing_tables(path, self.tables):
-            return super().save(path, overwrite=overwrite)
-
     def _table(self, name: str) -> pd.DataFrame:
         check_choice("table", name, _SOURCES)
         if name not in self.tables:
@@ -88,18 +79,3 @@ class Gates(Result):
     def _write_extras(self, folder: Path) -> None:
         for name, table in self.tables.items():
             table.to_csv(folder / f"{name}.csv", index=False, float_format="%.6g")
-
-
-@contextmanager
-def replacing_tables(path: str | os.PathLike[str], written: Iterable[str]) -> Iterator[None]:
-    """After a save, delete the CSV files of the result that it replaced. They would pass for its own."""
-    earlier: set[str] = set()
-    with suppress(WorkbenchError):
-        old = load_result(path)
-        if isinstance(old, Gates):
-            earlier = set(old.tables)
-        elif old.kind == "gate-scan":
-            earlier = {"models"}
-    yield
-    for name in earlier.intersection([*_SOURCES, "models"]).difference(written):
-        (Path(path).expanduser() / f"{name}.csv").unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """The result of `scan_gates`: several models side by side."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench.gates.report import edit_row, shown, verdict_line
-from workbench.gates.result import Gates, replacing_tables
+from workbench.gates.result import Gates
 from workbench.result import Result
 from workbench.show.page import Block, Details, Picture, Table
 
@@ -60,11 +59,6 @@ class GateScan(Result):
                 for name, result in self.results.items()
             }
         )
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write a folder that `load_result` opens, with `report.html` and `models.csv`."""
-        with replacing_tables(path, ["models"]):
-            return super().save(path, overwrite=overwrite)
 
     def _comparison(self) -> pd.DataFrame:
         """The table as people read it: a column for each model, and one for the paper."""

@@ -1,5 +1,6 @@
 """Writes that either finish or leave everything as it was."""
 
+import json
 import os
 import shutil
 import uuid
@@ -46,9 +47,13 @@ def atomic_folder(
         scratch.mkdir(parents=True)
         yield scratch
         check_target(path, overwrite=overwrite, marker=marker)
+        outdated = _own_files(target / marker) - {entry.name for entry in scratch.iterdir()}
         if target == Path.cwd().resolve():  # renaming it would leave the user's shell in a deleted folder
             for entry in sorted(scratch.iterdir(), key=lambda entry: entry.name == marker):
                 entry.replace(target / entry.name)
+            for entry in target.iterdir():
+                if entry.name in outdated and entry.is_file():
+                    entry.unlink()
         elif target.exists():
             target.rename(old)
             try:
@@ -57,7 +62,7 @@ def atomic_folder(
                 old.rename(target)
                 raise
             for entry in old.iterdir():
-                if not os.path.lexists(target / entry.name):
+                if entry.name not in outdated and not os.path.lexists(target / entry.name):
                     entry.rename(target / entry.name)
             shutil.rmtree(old)
         else:
@@ -84,6 +89,14 @@ def atomic_file(path: str | os.PathLike[str], *, overwrite: bool = False) -> Ite
     finally:
         if os.path.lexists(scratch):
             scratch.unlink()
+
+
+def _own_files(manifest: Path) -> set[str]:
+    """The files that an earlier result wrote. Left behind, they would pass for the new result's."""
+    try:
+        return set(json.loads(manifest.read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
 
 
 def _beside(target: Path, suffix: str) -> Path:

@@ -42,12 +42,14 @@ class Record:
 
 
 def write_record(record: Record, folder: Path) -> None:
+    """Write this last: the manifest lists the folder's files as the result's own."""
     arrays: dict[str, np.ndarray] = {}
     body = _encode(record, arrays, "")
     blob = safetensors.numpy.save(arrays)
     (folder / ARRAYS).write_bytes(blob)
     digest = hashlib.sha256(blob).hexdigest()
-    manifest = {"format": FORMAT, "version": VERSION, "arrays_sha256": digest, "result": body}
+    files = sorted(entry.name for entry in folder.iterdir())
+    manifest = {"format": FORMAT, "version": VERSION, "files": files, "arrays_sha256": digest, "result": body}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
