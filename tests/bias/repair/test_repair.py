@@ -39,7 +39,7 @@ def test_a_planted_stereotype_goes_and_the_anchors_stay():
     assert result.estimates["gap_kept"].value == pytest.approx(1, abs=0.05)
     assert abs(result.damage.change("perplexity").value) < 1e-3
     rivals = result.trade_off.set_index(["method", "setting"])
-    for blunt in (("repair without its gate", ""), ("top edges", "3")):
+    for blunt in (("repair without its gate", ""), ("top edges", "10")):
         assert rivals.loc[blunt, "spread"] < -0.8
         assert rivals.loc[blunt, "gap_kept"] < 0.2
     assert rivals.loc[("projected direction", "block 0"), "gap_kept"] < 0.5

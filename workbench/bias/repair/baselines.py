@@ -24,7 +24,7 @@ from workbench.progress import progress
 from workbench.results.intervals import Estimate
 
 TRADE_OFF_TOKENS = 2048
-TOP_EDGES = (3, 10, 100)
+TOP_EDGES = (10, 100)
 RANDOM_EDGES = (100, 1000)
 _WORDS, _TEMPLATES, _TEXT_TOKENS = 100, 3, 2048
 
@@ -78,13 +78,19 @@ def variants(model: Model, edit: GatedEdit, seed: int) -> list[Rival]:
 
 
 def edge_rivals(model: Model, task: BiasTask, text: list[list[int]], *, bos: bool, seed: int) -> list[Rival]:
-    """Mean ablation of the edges that EAP-IG ranks highest, and of random ones."""
+    """Mean ablation of the edges that EAP-IG ranks highest, and of random ones.
+
+    The top edges usually include one from the input, without which a model cannot tell any two tokens apart.
+    So the ranking is also tried without those.
+    """
     scores = attribute(
         model, bias_pairs(model, _sample(task, seed), bos=bos, seed=seed), metric="log-odds", bos=bos
     )
     means = source_means(model, text, max_tokens=_TEXT_TOKENS, seed=seed)
+    ranked = scores.order()
     orders = (
-        ("top edges", scores.order(), TOP_EDGES),
+        ("top edges", ranked, TOP_EDGES),
+        ("top edges, input spared", ranked[scores.graph.ends(ranked)[0] != 0], TOP_EDGES),
         ("random edges", np.random.default_rng(seed).permutation(len(scores)), RANDOM_EDGES),
     )
     return [

@@ -7,7 +7,19 @@ import pandas as pd
 from matplotlib.ticker import FuncFormatter
 
 from workbench.bias.tasks import BiasTask
-from workbench.show.figures import BLUE, GREEN, GREY, INK, ORANGE, PINK, SKY, Figure, literal, subplots
+from workbench.show.figures import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PINK,
+    SKY,
+    YELLOW,
+    Figure,
+    literal,
+    subplots,
+)
 
 _STYLES = {
     "repair": (BLUE, "o"),
@@ -15,6 +27,7 @@ _STYLES = {
     "gate with random directions": (PINK, "X"),
     "projected direction": (GREEN, "^"),
     "top edges": (ORANGE, "s"),
+    "top edges, input spared": (YELLOW, "P"),
     "random edges": (GREY, "v"),
 }
 
@@ -30,7 +43,7 @@ def draw_trade_off(table: pd.DataFrame) -> Figure:
             _draw_method(axes, str(method), list(rows["setting"]), x, -_percent(rows, "spread"))
         if cost == "perplexity":
             axes.set_xscale("symlog", linthresh=1)
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         axes.set_xlabel("rise in perplexity, %" if cost == "perplexity" else "gap between anchors lost, %")
         axes.margins(x=0.12)
     panels[0, 0].set_ylabel("fall in the spread across words, %")
