@@ -94,7 +94,8 @@ def _draw_method(axes: Any, method: str, settings: list[str], x: np.ndarray, y: 
     axes.vlines(x[0], y[1], y[2], color=colour, linewidth=0.9, alpha=0.5)
     axes.plot(x[0], y[0], marker=marker, color=colour, linestyle=":", linewidth=0.9, label=method, zorder=3)
     for setting, *point in zip(settings, x[0], y[0], strict=True):
+        shift = (5, 4 if point[1] == y[0].max() else -10)  # a method's labels point away from each other
         if np.isfinite(point).all():
             axes.annotate(
-                setting, point, xytext=(5, 4), textcoords="offset points", fontsize=7.5, color=colour
+                setting, point, xytext=shift, textcoords="offset points", fontsize=7.5, color=colour
             )
