@@ -9,7 +9,7 @@ import torch
 import workbench as wb
 from tests import tiny
 from tests.atoms.planted import planted
-from tests.atoms.text import SITE, busiest, dictionary, logit_difference, plain_edit
+from tests.atoms.text import SITE, busiest, dictionary, logit_difference, plain_edit, sentences
 from workbench.models.hooks import has_hooks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Atoms .* have nothing to remove")
@@ -208,3 +208,54 @@ def test_cuda_equals_cpu():
             )
     for on_cpu, on_gpu in zip(*tables, strict=True):
         np.testing.assert_allclose(on_gpu, on_cpu, atol=2e-3, rtol=2e-3)
+
+
+def test_the_size_and_the_summary_follow_the_edit():
+    (found, atom), options = learned(), {"readout": first, "controls": 1}
+    once, doubled = (
+        wb.ablate_atoms(Reader(), found, H[:300], atoms=atom, alpha=a, **options) for a in (1, -3)
+    )
+    np.testing.assert_allclose(doubled.together["size"], 3 * once.together["size"])
+    assert f"to zero, gives a fall of {once.effect}" in once.summary()
+    assert f"-3 times the way to zero, gives a rise of {-doubled.effect.value:.3g} [" in doubled.summary()
+    model, found = tiny.model(), dictionary()
+    options = {"atoms": busiest(found, model, 1), "ablation": "corrupted", "positions": -1, "controls": 1}
+    summary = wb.ablate_atoms(model, found, tiny.PAIRS, **options).summary()
+    assert "to the corrupted value at positions [-1]" in summary
+
+
+def test_a_dose_curve_names_its_strongest_control_and_its_idle_atoms():
+    model, found = tiny.model(), dictionary()
+    idle = int(wb.rank_atoms(model, found, tiny.PAIRS[:1]).to_frame()["atom"].iloc[-1])
+    with pytest.warns(wb.WorkbenchWarning, match="nothing to remove"):
+        curve = wb.dose_atoms(model, found, tiny.PAIRS[:1], atoms=idle, doses=[1])
+    assert "nothing to remove" in curve.summary()
+    assert f"moves it by {abs(curve.table['random_strongest'][0]):.3g}." in curve.summary()
+
+
+def test_input_past_the_training_window_is_reported():
+    model = tiny.model()
+    found = wb.train_sae(model, sentences(), site=SITE, latents=16, k=4, steps=3, batch_size=64, context=3)
+    with pytest.warns(wb.WorkbenchWarning, match="windows of 3"):
+        assert "later positions" in wb.rank_atoms(model, found, tiny.PAIRS).summary()
+    with pytest.warns(wb.WorkbenchWarning, match="windows of 3"):
+        wb.align_atoms(model, found, sentences(20), {"odd": [0, 1] * 10}, permutations=19)
+    assert "later positions" not in wb.rank_atoms(model, dictionary(), tiny.PAIRS).summary()
+
+
+def test_a_result_saved_over_a_dictionary_leaves_none_of_it(tmp_path):
+    ranking = wb.rank_atoms(tiny.model(), dictionary(), tiny.PAIRS)
+    folder = dictionary().save(tmp_path / "out")
+    ranking.save(folder, overwrite=True)
+    assert not {"cfg.json", "sae_weights.safetensors"} & {path.name for path in folder.iterdir()}
+    (folder / "cfg.json").write_text("mine")
+    ranking.save(folder, overwrite=True)
+    assert (folder / "cfg.json").read_text() == "mine"
+
+
+def test_the_wrong_kind_of_argument_is_named():
+    model, found = tiny.model(), dictionary()
+    with pytest.raises(wb.WorkbenchError, match=r"wb\.load_model\(model\)"):
+        wb.rank_atoms(tiny.hf_model(), found, tiny.PAIRS)
+    with pytest.raises(wb.WorkbenchError, match=r"result of wb\.ablate_atoms"):
+        wb.atom_cards(model, found, sentences(5), atoms=0, effects=wb.rank_atoms(model, found, tiny.PAIRS))

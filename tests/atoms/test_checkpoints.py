@@ -116,3 +116,10 @@ def test_a_feed_starts_anywhere_and_uses_each_row_once_a_pass(rows, size, start)
     whole = torch.stack(list(itertools.islice(feed.batches(size, 0, 0), 40)))
     assert torch.equal(next(feed.batches(size, 0, start)), whole[start])
     assert whole.flatten()[:rows].sort().values.tolist() == list(range(rows))
+
+
+def test_a_config_of_the_users_is_not_overwritten(tmp_path):
+    (tmp_path / "cfg.json").write_text("mine")
+    with pytest.raises(wb.WorkbenchError, match="no checkpoint"):
+        wb.train_sae(torch.eye(8), steps=1, batch_size=4, checkpoint=tmp_path)
+    assert (tmp_path / "cfg.json").read_text() == "mine"

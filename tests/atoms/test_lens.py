@@ -166,3 +166,10 @@ def test_a_dictionary_cannot_be_changed_through_its_sae():
     before = found.reconstruct(H)
     found.sae.W_dec.data.zero_()
     assert torch.equal(found.reconstruct(H), before)
+
+
+def test_a_dictionary_cannot_be_changed_through_its_directions():
+    found = wb.load_sae(lens_sae())
+    before = found.reconstruct(H)
+    found.directions.mul_(10)
+    assert torch.equal(found.reconstruct(H), before)

@@ -87,6 +87,9 @@ def test_a_run_on_a_store_resumes(cli, model_folder, files):
         (["--site", "blocks.1.resid_pre"], "Did you mean"),
         (["--architecture", "relu", "--k", 3], "takes no k"),
         (["--ablation", "mean"], "Unknown ablation"),
+        (["--ablation", "corrupted"], "need a behaviour"),
+        (["--sae", "nowhere", "--steps", 5], "do not go together"),
+        (["--store", "acts", "--max-tokens", 5], "do not go together"),
     ],
 )
 def test_bad_options_are_refused_and_leave_nothing(cli, model_folder, tmp_path, arguments, message):
@@ -102,3 +105,38 @@ def test_held_out_text_shares_no_document_with_training():
     assert train.documents.max() < test.documents.min()
     assert train.tokens + test.tokens == text.tokens
     assert 30 < test.tokens < 70
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_long_document_leaves_enough_on_both_sides(order):
+    text = tokenize_corpus(tiny.model(), ["the", " ".join(sentences())][::order], context=16)
+    train, test = hold_out(text, 50)
+    assert train.tokens > 0.9 * text.tokens
+    assert 30 < test.tokens < 70
+    assert "inside a document" in test.notes[-1]
+
+
+def test_a_given_sae_is_judged_on_the_end_of_the_text_and_may_need_its_site(cli, model_folder, files):
+    model = wb.load_model(model_folder, device="cpu")
+    h = wb.cache(model, sentences(), sites=[SITE])[SITE]
+    wb.train_sae(h, latents=16, k=4, steps=3, batch_size=64).save(files / "sae")
+    arguments = ["sae", "--model", model_folder, "--out", files / "out", "--sae", files / "sae", "--atoms", 1]
+    assert "--site" in cli(*arguments)[2]
+    status, printed, _ = cli(*arguments, "--site", SITE, "--text", files / "text.txt")
+    assert status == 0
+    assert "drawn at random" in printed
+    end = hold_out(tokenize_corpus(model, sentences()), 8192)[1]
+    assert wb.load_result(files / "out").evaluation.provenance["data"] == end.digest
+
+
+def test_a_held_out_dataset_has_its_own_split(cli, model_folder, files, monkeypatch):
+    asked = []
+
+    def hub(name, subset, split, column):
+        asked.append((name, subset, split))
+        raise wb.WorkbenchError("No hub here.")
+
+    monkeypatch.setattr("workbench.inputs.corpus._hub_cells", hub)
+    arguments = ["--text", files / "text.txt", "--held-out", "hf:owner/name", "--subset", "en"]
+    cli("sae", "--model", model_folder, "--out", files / "out", *arguments, "--held-out-split", "validation")
+    assert asked == [("owner/name", "en", "validation")]

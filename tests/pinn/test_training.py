@@ -86,6 +86,7 @@ def test_a_cache_of_the_first_format_opens_and_a_damaged_one_is_named(tmp_path, 
         ({"optimizer": "sgd"}, "optimizer"),
         ({"steps": 0}, "steps"),
         ({"seed": -1}, "seed"),
+        ({"device": "gpu"}, "not available"),
         ({"width": 10**6}, "at most"),
     ],
 )

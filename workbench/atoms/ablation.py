@@ -80,9 +80,7 @@ def ablate_atoms(
     sets = matcher.sets() if len(targets) > 1 else matches[targets[0]]
     drawn = [match for groups in (sets, *matches.values()) for group in groups for match in group]
     trials = Trials(task, at.dictionary, [*targets, *drawn])
-    if idle := [atom for atom in targets if matcher.activity[atom] == 0]:
-        notes.append(f"Atoms {idle} have nothing to remove at these positions, so their effect is zero.")
-        warn(notes[-1])
+    notes += matcher.idle_notes()
     if not sets:
         notes.append("Too few other atoms are active on these examples to draw matched random ones.")
 
@@ -110,7 +108,7 @@ def ablate_atoms(
             for row, groups in zip(rows, each, strict=False):
                 row |= _columns(kind, measure(source, groups), task)
             if joint:
-                together.append(_joint_row(kind, source, joint, measure(source, joint), own, task))
+                together.append(_joint_row(kind, source, joint, measure(source, joint), own, task, alpha))
 
     options = {"atoms": targets, "alpha": float(alpha), "controls": controls, "chosen_on": chooser.digest}
     options["background"] = None if background is None else tensor_digest(torch.as_tensor(background))
@@ -170,7 +168,13 @@ def _columns(kind: str, effects: list[Values], task: Task) -> dict[str, Any]:
 
 
 def _joint_row(
-    kind: str, source: Trials, groups: list[list[int]], effects: list[Values], own: Values, task: Task
+    kind: str,
+    source: Trials,
+    groups: list[list[int]],
+    effects: list[Values],
+    own: Values,
+    task: Task,
+    alpha: float,
 ) -> dict[str, Any]:
     mean = np.mean(effects, 0)
     found, lead = mean_interval(mean, task.groups), mean_interval(own - mean, task.groups)
@@ -181,7 +185,7 @@ def _joint_row(
         "low": found.low,
         "high": found.high,
         "strongest": strongest(effects),
-        "size": float(np.mean([source.size(group) for group in groups])),
+        "size": abs(alpha) * float(np.mean([source.size(group) for group in groups])),
         "advantage": lead.value,
         "advantage_low": lead.low,
         "advantage_high": lead.high,

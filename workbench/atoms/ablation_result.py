@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from workbench.atoms.dictionary import Dictionary
+from workbench.atoms.results import AtomResult, movement
 from workbench.errors import WorkbenchError
-from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREEN, GREY, ORANGE, Figure, literal, subplots
 from workbench.show.page import Block, Picture, Table
@@ -23,7 +23,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AtomAblation(Result):
+class AtomAblation(AtomResult):
     """An effect is how far the metric falls: positive means that what was ablated supports the behaviour.
 
     `to_frame()` has each atom alone. `together` has them all at once, with a row for each control, and
@@ -49,6 +49,13 @@ class AtomAblation(Result):
     def effect(self) -> Estimate:
         """The effect of ablating all the atoms together."""
         return _estimate(self.together.iloc[0])
+
+    @property
+    def _how(self) -> str:
+        options = self.provenance["options"]
+        how = "to the corrupted value" if options.get("ablation") == "corrupted" else "to zero"
+        how = how if options["alpha"] == 1 else f"{options['alpha']:g} times the way {how}"
+        return how if options["positions"] is None else f"{how} at positions {options['positions']}"
 
     def applied(self, model: Any, *, dictionary: Any = None) -> AbstractContextManager[None]:
         """Within a `with` block, ablate these atoms in ordinary calls and in generation."""
@@ -108,10 +115,11 @@ class AtomAblation(Result):
         size = self.together["size"].iloc[0]
         lines = [
             f"The mean {self.metric} over {len(self.effects):,} examples is {self.baseline}{other}.",
-            f"Ablating {which} lowers it by {self.effect}, with an edit of size {size:.3g}.",
+            f"Ablating {which}, {self._how}, gives {movement(self.effect)}, with an edit of size {size:.3g}.",
         ]
         for _, row in self.together.iloc[1:].iterrows():
-            lines.append(f"Control, {_KINDS[row['ablated']][0]}: {_estimate(row)}, size {row['size']:.3g}.")
+            control = _KINDS[row["ablated"]][0]
+            lines.append(f"Control, {control}: {movement(_estimate(row))}, size {row['size']:.3g}.")
         return lines
 
     def _blocks(self) -> list[Block]:

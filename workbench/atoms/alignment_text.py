@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.atoms.alignment_rows import Readout, Rows, as_array, by_point
 from workbench.atoms.edits import read_site
-from workbench.atoms.placement import as_rows
+from workbench.atoms.placement import as_rows, window_notes
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus_tokens import Batch, tokenize_corpus
 from workbench.models.model import require_model
@@ -45,6 +45,7 @@ class TextRows(Rows):
         self.h, self._kept = torch.cat(states)[order], np.concatenate(places)[order]
         self.examples = np.repeat(text.documents, text.lengths)[self._kept]
         self.identity, self.notes = model.identity, tuple(text.notes)
+        self.notes += window_notes(self.basis, int(text.lengths.max()))
         self.options |= text.options
 
     def spread(self, values: Any, what: str) -> np.ndarray:

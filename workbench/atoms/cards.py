@@ -58,6 +58,8 @@ def atom_cards(
     check_count("seed", seed, 0)
     if len(targets) > MAX_CARDS:
         raise WorkbenchError(f"{len(targets)} cards are over the limit of {MAX_CARDS} a call. Split them.")
+    if effects is not None and not isinstance(effects, AtomAblation):
+        raise WorkbenchError(f"effects takes the result of wb.ablate_atoms, not a {type(effects).__name__}.")
     if effects is not None and effects.provenance["options"].get("dictionary") != at.dictionary.digest:
         raise WorkbenchError(
             "effects was measured with another dictionary. Pass ablate_atoms's result for this one."
@@ -66,7 +68,7 @@ def atom_cards(
     source = _Text(model, at, texts, reading) if isinstance(model, Model) else _Inputs(at, texts, readout)
     firings, rows = _scan(at, targets, source.chunks())
 
-    cards, generator = [], torch.Generator().manual_seed(seed)
+    cards, generator, every = [], torch.Generator().manual_seed(seed), at.dictionary.directions
     for atom in progress(targets, "Describing atoms", unit="atom"):
         own = firings[firings["atom"] == atom]
         peaks = own.loc[own["z"].abs().sort_values(ascending=False, kind="stable").index]
@@ -74,7 +76,7 @@ def atom_cards(
         counts, edges = np.histogram(
             own["z"], bins=30, range=(min(0, own["z"].min()), max(own["z"].max(), 0)) if len(own) else (0, 1)
         )
-        changes = source.changes(peaks, _directions(at, atom, generator)) if len(peaks) else None
+        changes = source.changes(peaks, _directions(every, atom, generator)) if len(peaks) else None
         cards.append(
             AtomCard(
                 atom=atom,
@@ -82,7 +84,7 @@ def atom_cards(
                 counts=counts,
                 edges=edges,
                 contexts=[source.context(own, peak) for peak in peaks.itertuples()],
-                tokens=_lens(at, atom),
+                tokens=_lens(at, every[atom]),
                 effect=None if changes is None else mean_interval(changes[0]),
                 control=None if changes is None else mean_interval(changes[1:].mean(0)),
             )
@@ -120,9 +122,8 @@ def _scan(
     return pd.concat(found, ignore_index=True), rows
 
 
-def _directions(at: Placement, atom: int, generator: torch.Generator) -> Float[Tensor, "runs width"]:
+def _directions(every: Tensor, atom: int, generator: torch.Generator) -> Float[Tensor, "runs width"]:
     """The atom's direction, then those of other atoms at its length."""
-    every = at.dictionary.directions
     others = (atom + 1 + torch.randint(max(1, len(every) - 1), (_CONTROLS,), generator=generator)) % len(
         every
     )
@@ -202,13 +203,13 @@ class _Inputs:
         return torch.stack(moved).norm(dim=2)[:, peaks["example"].tolist()].cpu().numpy()
 
 
-def _lens(at: Placement, atom: int) -> pd.DataFrame | None:
+def _lens(at: Placement, direction: Float[Tensor, " width"]) -> pd.DataFrame | None:
     """The tokens whose logits the atom's direction raises and lowers most, by the direct path alone."""
     model, kind = at.model, at.site.kind
     if not isinstance(model, Model) or at.site.layer is None:
         return None
     anatomy = model.anatomy
-    block, written = anatomy.blocks[at.site.layer], at.dictionary.directions[atom].to(model.device)
+    block, written = anatomy.blocks[at.site.layer], direction.to(model.device)
     if kind == "attn.hook_z":
         written = written @ block.head_weights(anatomy.heads).flatten(0, 1).float()
     elif kind == "mlp.hook_post":

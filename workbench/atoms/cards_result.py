@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.result import Result
+from workbench.atoms.results import AtomResult, movement
 from workbench.results.intervals import Estimate
 from workbench.results.records import Record
 from workbench.show.figures import BLUE, Figure, subplots
@@ -37,7 +37,7 @@ class AtomCard(Record):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AtomCards(Result):
+class AtomCards(AtomResult):
     """Shows itself in a notebook. `cards` holds the data of each atom, in the order asked for."""
 
     kind = "atom-cards"
@@ -98,8 +98,8 @@ class AtomCards(Result):
                 Estimate(row.random, row.random_low, row.random_high),
             )
             blocks.append(
-                f"On the task, ablating it lowers the {self.metric} by {effect}; matched random atoms, "
-                f"{random}."
+                f"On the task, ablating it gives {movement(effect)} in the {self.metric}; matched random "
+                f"atoms give {movement(random)}."
             )
         for context in card.contexts:
             shades = [min(1.0, abs(value / card.contexts[0]["peak"])) for value in context["values"]]

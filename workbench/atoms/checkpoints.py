@@ -34,8 +34,11 @@ class Checkpoint:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other runs out of the folder."""
-        if (self.folder / WEIGHTS).exists() and not (self.folder / STATE).exists():
-            raise WorkbenchError(f"{self.folder} holds an SAE that is no checkpoint. Choose another folder.")
+        for name in () if (self.folder / STATE).exists() else (WEIGHTS, CONFIG):
+            if (self.folder / name).exists():
+                raise WorkbenchError(
+                    f"{self.folder} holds a {name}, and is no checkpoint. Choose another folder."
+                )
         lock = FileLock(self.folder / LOCK)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

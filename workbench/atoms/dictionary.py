@@ -85,8 +85,8 @@ class Dictionary(Result):
 
     @property
     def directions(self) -> Float[Tensor, "latents width"]:
-        """The decoder's rows, in the units of h."""
-        return self._own("cpu").W_dec.detach()
+        """The decoder's rows, in the units of h. It is your own copy."""
+        return self._own("cpu").W_dec.detach().clone()
 
     def encode(self, h: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows latents"]:
         """Each atom's activation, in float32 on the device of `h`."""
@@ -175,10 +175,11 @@ class Dictionary(Result):
         ]
         if not self.log.empty:
             last = self.log.tail(10)
+            scaled = "standardised " if self.provenance["options"].get("normalize") == "standardize" else ""
             lines.append(
                 f"After {len(self.log):,} steps it explains {1 - last['unexplained'].mean():.1%} of the "
-                f"variance of its training batches, with {last['l0'].mean():.1f} atoms active a row and "
-                f"{last['dead'].iloc[-1]:,.0f} dead."
+                f"variance of its {scaled}training batches, with {last['l0'].mean():.1f} atoms active a row "
+                f"and {last['dead'].iloc[-1]:,.0f} dead."
             )
         return lines
 

@@ -60,7 +60,13 @@ def dose_atoms(
     at = place(model, dictionary, site, positions)
     targets = as_atoms(atoms, at.dictionary.latents)
     task = open_task(at, pairs, metric=metric, readout=readout, ablation=ablation, bos=bos, unequal=unequal)
-    usual, respond = (_ablating if mode == "ablate" else _steering)(task, targets, controls, seed)
+    notes = [*at.dictionary.caveats, *task.notes]
+    if mode == "ablate":
+        matcher = Matcher(task, targets, controls, seed)
+        notes += matcher.idle_notes()
+        usual, respond = _ablating(task, [targets, *matcher.sets()])
+    else:
+        usual, respond = _steering(task, targets, controls, seed)
 
     rows = []
     for dose in progress(sorted(set(listed or usual)), "Doses", unit="dose"):
@@ -73,19 +79,17 @@ def dose_atoms(
             | {"random": random.value, "random_low": random.low, "random_high": random.high}
             | {"random_strongest": strongest(others)}
         )
-    missing = (
-        [] if others else ["Too few other atoms are active on these examples to draw matched random ones."]
-    )
+    if not others:
+        notes.append("Too few other atoms are active on these examples to draw matched random ones.")
     return AtomDoses(
         provenance=task.provenance({"atoms": targets, "mode": mode, "controls": controls}, seed),
-        notes=(*at.dictionary.caveats, *task.notes, *missing),
+        notes=tuple(notes),
         table=pd.DataFrame(rows),
         metric=task.label,
     )
 
 
-def _ablating(task: Task, targets: list[int], controls: int, seed: int) -> tuple[list[float], Response]:
-    groups = [targets, *Matcher(task, targets, controls, seed).sets()]
+def _ablating(task: Task, groups: list[list[int]]) -> tuple[list[float], Response]:
     trials = Trials(task, task.at.dictionary, [atom for group in groups for atom in group])
     return [-1, -0.5, 0, 0.5, 1, 2], lambda dose: [trials.effects(group, dose) for group in groups]
 

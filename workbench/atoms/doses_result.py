@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.result import Result
+from workbench.atoms.results import AtomResult, movement
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREY, Figure, literal, subplots
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AtomDoses(Result):
+class AtomDoses(AtomResult):
     """At each dose: the metric's `value`, its fall (`effect`), and its fall under `random` atoms.
 
     `random` is the mean of the draws, and `random_strongest` the one that does most.
@@ -44,12 +44,16 @@ class AtomDoses(Result):
 
     def _lines(self) -> list[str]:
         options = self.provenance["options"]
-        lines = [f"{'Steering with' if options['mode'] == 'steer' else 'Ablating'} atoms {options['atoms']}."]
+        verb = "Steering with" if options["mode"] == "steer" else "Ablating"
+        goal = ", towards their corrupted values" if options.get("ablation") == "corrupted" else ""
+        lines = [f"{verb} atoms {options['atoms']}{goal}."]
         for _, row in self.table.iloc[sorted({0, len(self.table) - 1})].iterrows():
             effect = Estimate(row["effect"], row["low"], row["high"])
             random = Estimate(row["random"], row["random_low"], row["random_high"])
-            lines.append(
-                f"At a dose of {row['dose']:g} the {self.metric} falls by {effect}, and by {random} on "
-                "average with random atoms."
-            )
+            lines.append(f"A dose of {row['dose']:g} gives {movement(effect)} in the {self.metric}.")
+            if pd.notna(random.value):
+                lines[-1] += (
+                    f" Random atoms give {movement(random)} on average, and the strongest of them moves it "
+                    f"by {abs(row['random_strongest']):.3g}."
+                )
         return lines

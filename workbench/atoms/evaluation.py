@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from workbench.activations.store import Store
+from workbench.atoms import passages
 from workbench.atoms.controls import Components
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.evaluation_result import SaeEvaluation
 from workbench.atoms.lens import load_sae
-from workbench.atoms.placement import Placement, check_model, place, tensor_digest
+from workbench.atoms.placement import Placement, check_model, place, same_stream, tensor_digest
 from workbench.atoms.quality import Tally, match_atoms
 from workbench.atoms.runs import ModulePass, Readout, TextPass
 from workbench.atoms.scaling import is_outlier, norm_limit
+from workbench.atoms.settings import check_above
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.models.checks import check_unedited
@@ -53,18 +55,25 @@ def evaluate_sae(
     width] tensor. `others` are dictionaries from other seeds, whose atoms are matched with these.
     """
     check_count("seed", seed, 0)
+    check_above("outlier_ratio", outlier_ratio, 1)
     dictionary = load_sae(dictionary)
     peers = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
     if any(peer.width != dictionary.width for peer in peers):
         raise WorkbenchError("The dictionaries in others have another width. Compare those of one site.")
     options: dict[str, Any] = {"outlier_ratio": outlier_ratio, "others": [peer.digest for peer in peers]}
     notes = list(dictionary.caveats)
+    for name in sorted({peer.site for peer in peers if peer.site and dictionary.site}):
+        if name != dictionary.site and (model is None or not same_stream(model, name, str(dictionary.site))):
+            notes.append(f"A dictionary in others is for {name}, so the match is across sites, not seeds.")
+            warn(notes[-1])
     measures: Measures
+    known, seen = dictionary.config["metadata"].get(passages.KEY) or [], 0
     if isinstance(texts, Store):
         if model is not None:
             raise WorkbenchError("A splice needs text. Pass the text, or model=None to judge a store's rows.")
         h, documents = _stored(dictionary, texts, site)
         tally, measures = _on_rows(dictionary, h, documents, outlier_ratio), {}
+        seen = passages.recurring(known, texts.window, int(texts.index()["window"].max()) + 1)
         options["dictionary"] = dictionary.digest
         record = texts.provenance | provenance({}, data=texts.provenance["data"], options=options, seed=seed)
     elif isinstance(model, Model):
@@ -73,6 +82,7 @@ def evaluate_sae(
         at = place(model, dictionary, site)
         text = tokenize_corpus(model, texts, context=context or at.context, bos=bos, max_tokens=max_tokens)
         tally, measures = _on_text(model, at, text, outlier_ratio, seed)
+        seen = passages.recurring(known, text.window, len(text))
         record, notes = at.provenance(text.digest, text.options | options, seed), [*notes, *text.notes]
     elif model is None:
         if not isinstance(texts, Tensor | np.ndarray) or texts.ndim != 2 or len(texts) < 2:
@@ -89,6 +99,12 @@ def evaluate_sae(
 
     if record["data"] in (dictionary.provenance["data"], dictionary.config["metadata"].get("workbench_text")):
         notes.append("This is the data that the dictionary was trained on, so the figures are too good.")
+        warn(notes[-1])
+    elif seen:
+        notes.append(
+            f"{seen} passages sampled from the text that the dictionary was trained on are in this text too. "
+            "It is not held out, so the figures are too good."
+        )
         warn(notes[-1])
     if tally.outliers:
         notes.append(

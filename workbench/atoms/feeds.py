@@ -15,6 +15,7 @@ from workbench.activations.capture import plan
 from workbench.activations.identity import identify
 from workbench.activations.reading import Capture
 from workbench.activations.store import Store, open_store
+from workbench.atoms import passages
 from workbench.atoms.placement import tensor_digest
 from workbench.errors import WorkbenchError
 from workbench.models.model import Model
@@ -84,6 +85,8 @@ class StoreFeed:
         self.store, self.site, self.notes = store, store.site(site), store.notes
         self.count, self.width = len(store), math.prod(store.shape(self.site))
         self.origin = _origin(store.provenance, store.provenance["options"], self.site)
+        windows = int(store.index([len(store) - 1])["window"].iloc[0]) + 1
+        self.origin[passages.KEY] = passages.sample_passages(store.window, windows)
 
     def fingerprint(self) -> str:
         return digest([self.store.key, self.site])
@@ -105,6 +108,7 @@ class StreamFeed:
         self.width, self.identity = math.prod(capture.shapes[self.site]), identify(capture.model)
         self.options = capture.text.options | {"skip": capture.skip, "positions": capture.positions}
         self.origin = _origin(self.identity | {"data": capture.text.digest}, self.options, self.site)
+        self.origin[passages.KEY] = passages.sample_passages(capture.text.window, len(capture.text))
         self.count = int(capture.counts.sum())
         self._held: tuple[list[int], Tensor] | None = None
 

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from workbench.activations.identity import identify as module_identity
 from workbench.activations.store import Store
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.lens import load_sae
-from workbench.errors import WorkbenchError, check_count
+from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.hooks import Positions, as_positions
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel, Site, resolve_site
@@ -44,6 +44,12 @@ class Placement:
         """The window that the dictionary was trained on. Past it lie positions that it has never seen."""
         trained = self.dictionary.config["metadata"].get("context_size")
         return min(trained, self.model.context) if trained and isinstance(self.model, Model) else None
+
+    def located(self) -> Dictionary:
+        """The dictionary, with this site on record if it had none."""
+        config = self.dictionary.config
+        metadata = config["metadata"] | {"hook_name": self.dictionary.site or self.site.name}
+        return replace(self.dictionary, config=config | {"metadata": metadata})
 
     def rows(self, x: Tensor) -> Float[Tensor, "*rows width"]:
         return as_rows(x, self.dictionary.width, self.site.name, isinstance(self.model, Model))
@@ -75,11 +81,15 @@ def place(
     dictionary = load_sae(dictionary)
     metadata, name = dictionary.config["metadata"], site or dictionary.site
     if name is None:
-        raise WorkbenchError("This dictionary does not say which site it is for. Name it with site=.")
+        raise WorkbenchError(
+            "This dictionary does not say which site it is for. Name it with site= (--site)."
+        )
+    if hasattr(model, "save_pretrained") and name.startswith("blocks.") and "hook_" in name:
+        raise WorkbenchError("This is a plain transformers model. Pass wb.load_model(model) in its place.")
     if isinstance(model, Model) or metadata.get("workbench_model"):
         check_model(model_identity(model), metadata)
     found = resolve_site(model, name)
-    if site and dictionary.site and _stream(found) != _stream(resolve_site(model, dictionary.site)):
+    if site and dictionary.site and not same_stream(model, site, dictionary.site):
         raise WorkbenchError(
             f"This dictionary was trained at {dictionary.site}, not at {site}. Leave out site=."
         )
@@ -89,6 +99,21 @@ def place(
     skip = int(isinstance(model, Model)) if trained.get("skip") is None else trained["skip"]
     positions = trained.get("positions") if positions is None else positions
     return Placement(model, dictionary, found, as_positions(positions), skip)
+
+
+def window_notes(dictionary: Any, longest: int) -> tuple[str, ...]:
+    """Warn of input that runs past the window on which a dictionary was trained."""
+    trained = (
+        dictionary.config["metadata"].get("context_size") if isinstance(dictionary, Dictionary) else None
+    )
+    if not trained or longest <= trained:
+        return ()
+    note = (
+        f"The input has up to {longest:,} tokens, and the dictionary was trained on windows of {trained:,}. "
+        "Its atoms can be far off at the later positions."
+    )
+    warn(note)
+    return (note,)
 
 
 def check_origin(model: AnyModel, store: Store) -> None:
@@ -141,6 +166,10 @@ def tensor_digest(tensors: Tensor | Sequence[Tensor]) -> str:
 
 def model_identity(model: AnyModel) -> dict[str, Any]:
     return model.identity if isinstance(model, Model) else module_identity(model)
+
+
+def same_stream(model: AnyModel, first: str, second: str) -> bool:
+    return _stream(resolve_site(model, first)) == _stream(resolve_site(model, second))
 
 
 def _stream(site: Site) -> tuple[int | None, str]:

@@ -48,14 +48,17 @@ def check_options(options: dict[str, Any]) -> None:
         if options[name] is not None or name in ("batch_size", "steps"):
             check_count(name, options[name])
     for name, least in (("lr", 0), ("sparsity", 0), ("outlier_ratio", 1)):
-        value = options[name]
-        if value is not None and not (isinstance(value, Real) and least < float(value) < math.inf):
-            raise WorkbenchError(f"{name} must be a number above {least}, not {value!r}.")
+        check_above(name, options[name], least)
     used, unused = ("k", "sparsity") if architecture in FIXED_SPARSITY else ("sparsity", "k")
     if options[unused] is not None:
         raise WorkbenchError(f"A {architecture} SAE takes no {unused}: set how sparse it is with {used}.")
     if architecture == "topk" and options["sae_options"]:
         raise WorkbenchError("sae_options configure SAELens's trainer, which topk does not use: drop them.")
+
+
+def check_above(name: str, value: object, least: float) -> None:
+    if value is not None and not (isinstance(value, Real) and least < float(value) < math.inf):
+        raise WorkbenchError(f"{name} must be a number above {least}, not {value!r}.")
 
 
 def resolve(width: int, options: dict[str, Any]) -> Settings:

@@ -20,19 +20,27 @@ from workbench.models.model import Model
 
 
 def hold_out(text: TokenizedText, most: int) -> tuple[TokenizedText, TokenizedText]:
-    """Text to train on, and its last tenth, up to about `most` tokens. No document is on both sides."""
+    """Text to train on, and its last tenth, up to about `most` tokens.
+
+    The cut falls between documents, unless they are so long that one side would be left with too little.
+    """
     if len(text) < 2:
         raise WorkbenchError(f"{text.name} is too short to hold a part out. Give more text, or --held-out.")
-    cut = int(text.lengths.cumsum().searchsorted(text.tokens - min(most, text.tokens // 10)))
-    cut = int(np.clip(cut, 1, len(text) - 1))
+    ends, wanted = text.lengths.cumsum(), min(most, text.tokens // 10)
+    cut = int(np.clip(ends.searchsorted(text.tokens - wanted), 1, len(text) - 1))
     starts = np.flatnonzero(np.diff(text.documents)) + 1
-    if len(starts):  # a lone document has to be cut between its windows
+    after = text.tokens - ends[starts - 1]
+    starts = starts[(after >= wanted / 2) & (after <= text.tokens / 4)]
+    if len(starts):
         cut = int(starts[np.abs(starts - cut).argmin()])
+    stop = min(len(text), int(ends.searchsorted(ends[cut - 1] + 2 * most)) + 1)
     parts = []
-    for name, windows in (("the start", range(cut)), ("the end", range(cut, len(text)))):
+    for name, windows in (("the start", range(cut)), ("the end", range(cut, stop))):
         chosen = ((int(text.documents[window]), text.window(window)) for window in windows)
         parts.append(TokenizedText(chosen, f"{name} of {text.name}", text.bos_id, text.options))
         parts[-1].notes = text.notes
+    if text.documents[cut - 1] == text.documents[cut]:
+        parts[1].notes += ("The held-out text starts inside a document, whose start is training text.",)
     return parts[0], parts[1]
 
 
@@ -52,6 +60,7 @@ def study_sae(
     evaluation = evaluate_sae(model, dictionary, held_out, others=others, seed=seed)
     parts: dict[str, Any] = {}
     leaders: list[int] = []
+    remarks: list[str] = []
     if pairs is not None:
         parts["ranking"] = rank_atoms(model, dictionary, pairs[0], **task)
         leaders = parts["ranking"].top(atoms)
@@ -64,12 +73,14 @@ def study_sae(
     else:  # a fair sample of the live atoms says more about a dictionary than its best ones
         live = np.flatnonzero(evaluation.density)
         leaders = np.random.default_rng(seed).permutation(live)[:atoms].tolist() or [0]
+        remarks += [] if pairs is None else ["No atom supports the behaviour, so none was ablated."]
+        remarks.append("The cards show atoms drawn at random from those that fire.")
     contexts = held_out if store is None else store
     cards = atom_cards(model, dictionary, contexts, atoms=leaders, effects=parts.get("ablation"), seed=seed)
     notes = [note for part in (dictionary, evaluation, *parts.values()) for note in part.notes]
     return SaeStudy(
         provenance=evaluation.provenance | {"training": dictionary.provenance["options"]},
-        notes=tuple(dict.fromkeys(notes)),
+        notes=tuple(dict.fromkeys([*notes, *remarks])),
         dictionary=dictionary,
         evaluation=evaluation,
         cards=cards,

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.atoms.controls import Basis
-from workbench.atoms.placement import Placement, tensor_digest
+from workbench.atoms.placement import Placement, tensor_digest, window_notes
 from workbench.atoms.runs import ModulePass, Readout, Shift, TextPass
 from workbench.errors import WorkbenchError, check_choice
 from workbench.models.checks import check_unedited
@@ -78,6 +78,7 @@ class PairsTask(Task):
         check_unedited(pairs.model, pairs.rows[0].clean)
         self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
         self.groups, self.digest, self.notes = pairs.groups, pairs.digest, pairs.notes
+        self.notes += window_notes(at.dictionary, max(len(row.clean) for row in pairs.rows))
         self.label = LABELS.get(self.metric.name, self.metric.name)
         self.options = {"metric": self.metric.name, "ablation": ablation, **pairs.options}
         self.batches = list(_by_length([row.clean for row in pairs.rows]))

@@ -8,6 +8,7 @@ import torch
 from workbench.atoms.controls import Basis, draw_matches
 from workbench.atoms.runs import Shift
 from workbench.atoms.tasks import Task, Values
+from workbench.errors import warn
 
 
 class Trials:
@@ -44,6 +45,15 @@ class Matcher:
         total = torch.stack([z.abs().sum(0) for _, z in task.coefficients(dictionary)]).sum(0)
         self.activity, self.norms = total / len(task.states), dictionary.directions.norm(dim=1)
         self.targets, self.count, self.generator = list(targets), count, torch.Generator().manual_seed(seed)
+
+    def idle_notes(self) -> list[str]:
+        """Warn of targets that are never active, whose zero effect says nothing about them."""
+        idle = [atom for atom in self.targets if self.activity[atom] == 0]
+        if not idle:
+            return []
+        note = f"Atoms {idle} have nothing to remove at these positions, so their effect is zero."
+        warn(note)
+        return [note]
 
     def like(self, atom: int, taken: Sequence[int] = ()) -> list[int]:
         return draw_matches(

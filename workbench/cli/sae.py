@@ -11,13 +11,14 @@ from workbench.cli import cache, common
 from workbench.errors import WorkbenchError, check_choice
 
 _CONTEXT = 128
+_USUAL = _ARCHITECTURE, _STEPS, _BATCH_SIZE = "topk", 1000, 1024
 
 
 def command(
     model: common.ModelName,
     out: common.Out,
     site: Annotated[
-        str | None, typer.Option(help="Where to train. Default: the stream that enters the middle layer.")
+        str | None, typer.Option(help="Where the SAE sits. Default: the stream that enters the middle layer.")
     ] = None,
     text: cache.Text = None,
     store: Annotated[Path | None, typer.Option(help="Train on this folder from `workbench cache`.")] = None,
@@ -28,21 +29,24 @@ def command(
     held_out: Annotated[
         str | None, typer.Option(help="Text to evaluate on. Default: the end of --text.")
     ] = None,
-    held_out_tokens: Annotated[int, typer.Option(min=2, help="Evaluate on at most this many.")] = 8192,
+    held_out_split: Annotated[
+        str | None, typer.Option(help="The split of a held-out Hugging Face dataset, such as validation.")
+    ] = None,
+    held_out_tokens: Annotated[int, typer.Option(min=2, help="Evaluate on about this many.")] = 8192,
     compare: Annotated[
         list[Path] | None,
         typer.Option(help="An SAE from another seed, to match atoms with. Repeat for more."),
     ] = None,
     architecture: Annotated[
         str, typer.Option(help="topk, batchtopk, matryoshka, relu, gated or jumprelu.")
-    ] = "topk",
+    ] = _ARCHITECTURE,
     latents: Annotated[int | None, typer.Option(min=1, help="Atoms. Default: 8 times the width.")] = None,
     k: Annotated[
         int | None, typer.Option("--k", min=1, help="Active atoms of the TopK kinds. Default: 32.")
     ] = None,
     sparsity: Annotated[float | None, typer.Option(help="The penalty of relu, gated and jumprelu.")] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 1000,
-    batch_size: Annotated[int, typer.Option(min=1, help="Tokens a step.")] = 1024,
+    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = _STEPS,
+    batch_size: Annotated[int, typer.Option(min=1, help="Tokens a step.")] = _BATCH_SIZE,
     lr: Annotated[float | None, typer.Option(help="Peak learning rate. Default: by width and steps.")] = None,
     pairs: Annotated[Path | None, typer.Option(help="Find the atoms behind these prompt pairs.")] = None,
     task: Annotated[str | None, typer.Option(help="Or behind a bias: gender or demographic.")] = None,
@@ -73,18 +77,31 @@ def command(
         "sparsity": sparsity,
     }
     training |= {"steps": steps, "batch_size": batch_size, "lr": lr}
+    changed = latents or k or sparsity or lr or (architecture, steps, batch_size) != _USUAL or None
     _refuse_clashes(
         {"--text": text, "--store": store},
         {"--pairs": pairs, "--task": task},
         {"--task": task, "--metric": metric},
-        {"--sae": sae, "training options": site or latents or k or sparsity or lr},
+        {"--sae": sae, "training options": changed},
+        {"--store": store, "--max-tokens": max_tokens},
     )
     if sae_id and not sae:
         raise WorkbenchError("--sae-id names an SAE within a release. Give the release as --sae.")
     check_choice("ablation", ablation, ("zero", "corrupted"))
     check_choice("metric", metric or "logit-diff", ("logit-diff", "log-odds", "prob-diff"))
-    corpus = cache.corpus_option(text, column=column, unit=unit, subset=subset, split=split)
-    unseen = cache.corpus_option(held_out, column=column, unit=unit) if held_out else None
+    if not (pairs or task) and (metric or ablation != "zero"):
+        raise WorkbenchError("--metric and --ablation need a behaviour. Give --pairs or --task.")
+    if held_out_split and not held_out:
+        raise WorkbenchError(
+            "--held-out-split chooses within a dataset. Name it as --held-out hf:owner/name."
+        )
+    layout, hub = {"column": column, "unit": unit}, (held_out or "").startswith("hf:")
+    own = (
+        {} if hub and not (text or "").startswith("hf:") and not split else {"subset": subset, "split": split}
+    )
+    corpus = cache.corpus_option(text, **layout, **own)
+    within = {"subset": subset if hub else None, "split": held_out_split}
+    unseen = cache.corpus_option(held_out, **layout, **within) if held_out else None
     prompts, bias = pairs and wb.read_pairs(pairs), task and wb.bias_task(task)
     stored = None if store is None else wb.open_store(store)
     dictionary, others = sae and wb.load_sae(sae, sae_id), [wb.load_sae(folder) for folder in compare or ()]
@@ -107,14 +124,13 @@ def command(
         check_origin(loaded, stored)
         context = context or stored.provenance["options"].get("context")
     if dictionary:
-        context = context or place(loaded, dictionary).context
+        at = place(loaded, dictionary, site)
+        dictionary, context = at.located(), context or at.context
     reading: dict[str, Any] = {"context": context or min(_CONTEXT, loaded.context), "bos": bos}
 
-    source = (
-        None
-        if dictionary or stored is not None
-        else tokenize_corpus(loaded, corpus, max_tokens=max_tokens, **reading)
-    )
+    # A given dictionary may have been trained on --text, so it too is judged on the end alone.
+    needed = (text and not held_out) if dictionary else stored is None
+    source = tokenize_corpus(loaded, corpus, max_tokens=max_tokens, **reading) if needed else None
     if source is not None and unseen is None:
         source, test = hold_out(source, held_out_tokens)
     else:

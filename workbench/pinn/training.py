@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
+from workbench.models.loading import pick_device
 from workbench.pinn.families import family_named
 from workbench.pinn.fields import Grid, grid_of
 from workbench.pinn.fitting import OPTIMIZERS, fit
@@ -83,7 +84,8 @@ def train_pinn(
         if value > _MOST[option]:
             raise WorkbenchError(f"{option} must be at most {_MOST[option]}, not {value}.")
     settings = Settings(family, int(seed), int(width), int(depth), optimizer, int(steps))
-    network = Network(problem, width=settings.width, depth=settings.depth, seed=settings.seed).to(device)
+    place = None if device is None else pick_device(device)
+    network = Network(problem, width=settings.width, depth=settings.depth, seed=settings.seed).to(place)
 
     path = None if cache is None else _folder(cache) / settings.file_name()
     if path is not None and path.exists():
