@@ -21,7 +21,9 @@ def planted(edges, strength=10.0, seed=0):
     sums = np.random.default_rng(seed).normal(size=(FOLDS, len(GRAPH))).astype(np.float32)
     sums[:, edges] += strength
     total = sums.sum(0)
-    return Scored(EdgeScores(provenance={}, graph=GRAPH, edges=None, score=total, margin=0 * total), sums)
+    return Scored(
+        EdgeScores(provenance={"options": {}}, graph=GRAPH, edges=None, score=total, margin=0 * total), sums
+    )
 
 
 def circuits(**scored):
