@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from workbench.atoms.dictionary import Dictionary
-from workbench.atoms.results import AtomResult, movement
+from workbench.atoms.wording import movement
 from workbench.errors import WorkbenchError
+from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREEN, GREY, ORANGE, Figure, literal, subplots
 from workbench.show.page import Block, Picture, Table
@@ -23,7 +24,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AtomAblation(AtomResult):
+class AtomAblation(Result):
     """An effect is how far the metric falls: positive means that what was ablated supports the behaviour.
 
     `to_frame()` has each atom alone. `together` has them all at once, with a row for each control, and

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from workbench.atoms.results import AtomResult
+from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREY, INK, Figure, literal, subplots
 from workbench.show.page import Block, Heading, Picture, Table
@@ -19,7 +19,7 @@ MOST_SHOWN = 30  # concepts or atoms in a summary or a figure; the tables hold a
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Alignment(AtomResult):
+class Alignment(Result):
     """The leading atoms of each concept, and its bilateral pair.
 
     `correlations` is [concept, atom] over all rows, with 0 for an atom that never varies. `null_maxima` is

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.atoms.results import AtomResult, movement
+from workbench.atoms.wording import movement
+from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.results.records import Record
 from workbench.show.figures import BLUE, Figure, subplots
@@ -37,7 +38,7 @@ class AtomCard(Record):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AtomCards(AtomResult):
+class AtomCards(Result):
     """Shows itself in a notebook. `cards` holds the data of each atom, in the order asked for."""
 
     kind = "atom-cards"

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.atoms.results import AtomResult, movement
+from workbench.atoms.wording import movement
+from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREY, Figure, literal, subplots
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AtomDoses(AtomResult):
+class AtomDoses(Result):
     """At each dose: the metric's `value`, its fall (`effect`), and its fall under `random` atoms.
 
     `random` is the mean of the draws, and `random_strongest` the one that does most.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from workbench.atoms.results import AtomResult
 from workbench.errors import check_choice
+from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREY, Figure, subplots
 from workbench.show.page import Block, Picture, Table
@@ -32,7 +32,7 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class SaeEvaluation(AtomResult):
+class SaeEvaluation(Result):
     """`evaluation["l0"]` is one measure with its interval. `density` is each atom's share of the rows."""
 
     kind = "sae-evaluation"

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from workbench.atoms.alignment_result import MOST_SHOWN
-from workbench.atoms.results import AtomResult
 from workbench.errors import WorkbenchError
+from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, PALETTE, Figure, literal, subplots
 from workbench.show.page import Block, Picture, Table
@@ -20,7 +20,7 @@ _MOST_FIELDS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Footprints(AtomResult):
+class Footprints(Result):
     """How local each atom's effect is, beside its controls.
 
     `chosen[target]` lists the indices that were ablated, by basis and under "matched". `fields` is

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.atoms.results import AtomResult
 from workbench.errors import WorkbenchError, check_count, warn
+from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREY, Figure, literal, subplots
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AtomRanking(AtomResult):
+class AtomRanking(Result):
     """Atoms by the size of their score: the first-order estimate of the metric's fall on ablation."""
 
     kind = "atom-ranking"

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from workbench.atoms.footprints_result import LINEAR_NOTE
-from workbench.atoms.results import AtomResult
 from workbench.errors import WorkbenchError
+from workbench.result import Result
 from workbench.results.intervals import Estimate, mean_interval
 from workbench.results.records import Record
 from workbench.show.figures import DIVERGING, ORANGE, PALETTE, Figure, subplots
@@ -33,7 +33,7 @@ class Fields(Record):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Study(AtomResult):
+class Study(Result):
     """`pinns` has a row for each PINN, `dictionaries` for each SAE, and `runs` for each SAE and concept."""
 
     kind = "physsae"
