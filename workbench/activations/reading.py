@@ -69,7 +69,7 @@ class Capture:
         # Another module may attend in both directions and takes no mask from us, so it gets no padding.
         padding = 0.1 if isinstance(self.model, Model) else 0
         needed = windows[counts > 0]
-        with _evaluating(self.model):
+        with evaluating(self.model):
             for batch in self.text.batches(batch_tokens=self.batch_tokens, windows=needed, padding=padding):
                 kept = batch.keep(skip=self.skip, positions=self.positions)
                 row, at = kept.nonzero()
@@ -104,7 +104,7 @@ class Capture:
             return one_token(self.model, self.sites)
         batch = self.text.batch([int(self.text.lengths.argmax())])
         calls: list[str] = []
-        with _evaluating(self.model):
+        with evaluating(self.model):
             with ExitStack() as stack, torch.no_grad():
                 for site in self.sites:
                     stack.enter_context(hooked(self.model, site, partial(_log, calls, site.name)))
@@ -177,7 +177,7 @@ def _log(calls: list[str], name: str, x: Tensor) -> None:
 
 
 @contextmanager
-def _evaluating(model: AnyModel) -> Iterator[None]:
+def evaluating(model: AnyModel) -> Iterator[None]:
     """No dropout, and no batch norm learns from our text. Each module gets its own mode back."""
     training = [module for module in root_of(model).modules() if module.training]
     for module in training:

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench.activations.reading import _evaluating
+from workbench.activations.reading import evaluating
 from workbench.activations.walk import NOT_WALKED, walk
 from workbench.atoms.placement import Placement
 from workbench.errors import WorkbenchError
@@ -84,7 +84,7 @@ class ModulePass:
     def __init__(self, at: Placement, inputs: Any, readout: Readout) -> None:
         assert isinstance(at.model, torch.nn.Module)
         self.at, self.module, self.inputs, self.readout = at, at.model, inputs, readout
-        with _evaluating(self.module):
+        with evaluating(self.module):
             rows = at.rows(read_sites(self.module, inputs, [at.site])[at.site.name])
         sequential = at.positions is not None or at.skip > 0
         if rows.ndim < 2 + sequential:
@@ -110,7 +110,7 @@ class ModulePass:
             # The copy lets the next layer work in place without harm to the gradient.
             return None if shift is None else shifted(self.at, x, self.chosen, shift).clone()
 
-        with _evaluating(self.module), hooked(self.module, self.at.site, edit):
+        with evaluating(self.module), hooked(self.module, self.at.site, edit):
             output = self.module(self.inputs)
         value = output if self.readout is None else self.readout(output)
         if not isinstance(value, Tensor) or value.shape[:1] != self.chosen.shape[:1]:

@@ -9,7 +9,7 @@ from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.tables import column_key
 from workbench.inputs.text import read_text
-from workbench.inputs.words import _HEADERS, read_templates, read_words
+from workbench.inputs.words import HEADERS, read_templates, read_words
 
 _LISTS = ("words", "templates", "neutral")
 _BY_SIDE = ("side", "anchors")
@@ -119,7 +119,7 @@ def _sections(text: str, name: str) -> dict[tuple[str, str], _Section]:
 def _entries(section: _Section, path: Path, notes: list[str]) -> tuple[str, ...]:
     """Templates take a line each. Words may also share a line, with commas or semicolons between them."""
     place, lines = f"{section} of {path.name}", section.lines
-    headers = _HEADERS | {column_key(path.stem)}
+    headers = HEADERS | {column_key(path.stem)}
     if section.kind in ("words", "templates") and lines and column_key(lines[0].strip(',;"')) in headers:
         notes.append(f"{lines[0]!r} was read as a header in {place}.")
         lines = lines[1:]

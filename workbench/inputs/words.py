@@ -13,7 +13,7 @@ from workbench.inputs.text import read_text
 Source = str | os.PathLike[str] | Iterable[str]
 
 MAX_ENTRIES = 20_000
-_HEADERS = {
+HEADERS = {
     name + ending
     for name in (
         "word",
@@ -57,7 +57,7 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
         (r, c)
         for r, row in enumerate(rows[:6])
         for c, cell in enumerate(row)
-        if column_key(cell) in (_HEADERS | own if r == 0 else _HEADERS)
+        if column_key(cell) in (HEADERS | own if r == 0 else HEADERS)
         # Only a title can stand above a header. Lines of one word are words, and so is this one.
         and all(len(" ".join(above).split()) > 1 for above in rows[:r])
     ]
@@ -89,7 +89,7 @@ def read_templates(source: Source) -> tuple[tuple[str, ...], list[str]]:
         source = [source]
     if isinstance(source, str | os.PathLike):
         lines, notes = _lines(Path(source).expanduser())
-        lines = lines[1:] if lines and column_key(lines[0].strip('"')) in _HEADERS else lines
+        lines = lines[1:] if lines and column_key(lines[0].strip('"')) in HEADERS else lines
         # A spreadsheet quotes a line that has a comma.
         source = [
             line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', line) else line for line in lines
