@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,18 @@ def test_doing_nothing_changes_nothing_and_says_so(suite):
     found = suite.measure(nullcontext())
     assert (found.to_frame()[["change", "low", "high"]] == 0).all(axis=None)
     assert any("changed no score" in note for note in found.notes)
+
+
+@pytest.mark.parametrize("task", ["perplexity", "blimp"])
+def test_a_model_that_gives_nan_gets_no_score(suite, task):
+    with pytest.raises(wb.WorkbenchError, match="NaN or infinite"):
+        suite.measure(edit_site(suite.model, "ln_final.hook_out", lambda x, _: x * torch.nan), tasks=task)
+
+
+def test_a_small_change_in_perplexity_is_not_rounded_away(suite):
+    found = suite.measure(nullcontext(), tasks="perplexity")
+    small = replace(found, table=found.table.assign(change=0.00014, low=-0.00017, high=0.00043))
+    assert "+0.01 [-0.02, +0.04] per cent" in small.summary()
 
 
 def test_every_form_of_one_intervention_agrees(suite):

@@ -66,6 +66,14 @@ def test_a_second_model_of_another_width():
     np.testing.assert_allclose(table["pnka"][texts], by_definition(*means), atol=1e-4)
 
 
+def test_groups_as_a_dict():
+    model, other, groups = tiny.model(), tiny.model(seed=1), dict(zip(WORDS[:6], "aabbbb", strict=True))
+    table = wb.representation_shift(model, other, WORDS[5::-1], groups=groups).to_frame()
+    assert dict(zip(table["input"], table["group"], strict=True)) == groups
+    with pytest.raises(wb.WorkbenchError, match="no label for"):
+        wb.representation_shift(model, other, WORDS[:7], groups=groups)
+
+
 def test_opens_the_first_format():
     stored = wb.load_result(Path(__file__).parents[2] / "fixtures" / "representation-shift-v1")
     assert stored.by_group()["inputs"].tolist() == [5]

@@ -157,6 +157,34 @@ def test_a_task_without_anchors_and_with_one_template(tmp_path):
     result.save(tmp_path / "repair")
 
 
+def test_a_rival_that_fails_does_not_lose_the_repair(repair, monkeypatch):
+    def fail(*_, **__):
+        raise wb.WorkbenchError("No pairs.")
+
+    monkeypatch.setattr("workbench.bias.repair.baselines.bias_pairs", fail)
+    result = wb.repair_bias(tiny.model(), TASK, text=TEXT, rank=4, keep=0, max_kl=100)
+    assert "could not be measured. No pairs." in result.summary()
+    assert np.array_equal(result.after, repair.after)
+
+
+def test_a_test_text_that_can_be_read_once():
+    listed, once = (
+        wb.repair_bias(tiny.model(), TASK, rank=1, test_text=make(TEXT[:12]), **QUICK)
+        for make in (list, iter)
+    )
+    assert once.damage.to_frame().equals(listed.damage.to_frame())
+
+
+def test_words_that_all_end_on_one_side_are_reported(repair):
+    count = len(repair.test.words)
+    before = np.ones_like(repair.before)
+    before[:2] = -1
+    for sign, side, was in ((1, "male", count - 2), (-1, "female", 2)):
+        summary = replace(repair, before=before, after=sign * np.abs(before)).summary()
+        assert f"All {count} now lean {side}, where {was} did before" in summary
+    assert "now lean" not in replace(repair, before=before, after=before / 2).summary()
+
+
 def test_limits_that_no_edit_meets_are_reported():
     assert "No edit stayed within" in wb.repair_bias(tiny.model(), TASK, max_kl=1e-12, **QUICK).summary()
 
@@ -170,6 +198,8 @@ def test_limits_that_no_edit_meets_are_reported():
         ({"keep": 90}, "share between 0 and 1"),
         ({"max_kl": 0}, "positive number"),
         ({"damage": {"blimps": "x"}}, "Did you mean 'blimp'"),
+        ({"damage": "evaluation/"}, "dict of options"),
+        ({"damage": True}, "dict of options"),
         ({"test_text": TEXT}, "differs from the test text"),
         ({"test_text": TEXT[:5], "damage": {"text": TEXT[:5]}}, "given twice"),
     ],

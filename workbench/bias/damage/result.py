@@ -83,9 +83,10 @@ class CollateralDamage(Result):
             task, found = row["task"], Estimate(*(100 * row[end] for end in ("change", "low", "high")))
             lead = f"{row['intervention']}: " if len(self.interventions) > 1 else ""
             what, unit = ("", "per cent") if task == "perplexity" else (f" {row['metric']}", "points")
+            spec = "+z.2f" if task == "perplexity" and abs(found.value) < 1 else "+z.1f"
             lines.append(
                 f"{lead}{NAMES[task]}{what} goes from {row['intact']:.3f} to {row['changed']:.3f}, "
-                f"a change of {found:+.1f} {unit}."
+                f"a change of {found:{spec}} {unit}."
             )
         for task in self.tasks:
             if self._row(task, self.interventions[0])["intact_low"] <= _FLOORS.get(task, 0):

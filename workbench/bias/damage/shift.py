@@ -1,7 +1,7 @@
 """Which inputs an intervention or a fine-tune moved."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,17 @@ def representation_shift(
     """Each input's PNKA between the intact and the changed model. The lowest moved most.
 
     `intervention` and `control` are anything that `DamageSuite.measure` takes, such as a second model.
-    `inputs` are texts, or words for the `{}` of `template`, and `groups` gives each a label. An input is
-    represented at `site` by its `"last"` token, or by the `"mean"` of its tokens after the first.
+    `inputs` are texts, or words for the `{}` of `template`, and `groups` gives each a label, in order or as
+    a dict. An input is represented at `site` by its `"last"` token, or by the `"mean"` of its tokens after
+    the first.
     """
     check_choice("position", position, ("last", "mean"))
     place = resolve_site(require_model(model), site)
     words = [] if isinstance(inputs, str) else list(inputs)
+    if isinstance(groups, Mapping):
+        if missing := [word for word in words if word not in groups]:
+            raise WorkbenchError(f"groups has no label for {missing[0]!r}. Map each input to its label.")
+        groups = [groups[word] for word in words]
     labels = ["all"] * len(words) if groups is None else [str(group) for group in groups]
     if not all(isinstance(word, str) for word in words) or len(set(words)) < 3:
         raise WorkbenchError("PNKA places each input among the others. Give a list of three or more texts.")

@@ -86,7 +86,10 @@ def repair_bias(
         notes.append(f"The gradients span only {edit.rank} directions, so that is the rank.")
     trade_off = pd.DataFrame()
     if baselines:
-        trade_off = measure_trade_off(model, edit, estimates, judge, parts.fit, texts, bos=bos, seed=seed)
+        try:
+            trade_off = measure_trade_off(model, edit, estimates, judge, parts.fit, texts, bos=bos, seed=seed)
+        except WorkbenchError as error:  # the repair is fitted and judged by now, and worth keeping
+            notes.append(f"The blunter interventions could not be measured. {error}")
     options = {
         "task": task.name,
         "text": texts.name,
@@ -117,6 +120,11 @@ def repair_bias(
 
 def _damage_options(damage: Mapping[str, Any] | None, test_text: Any) -> tuple[dict[str, Any], Any]:
     """The options for `damage_suite` less its text, and that text: it has to be kept out of the fit."""
+    if damage is not None and not isinstance(damage, Mapping):
+        raise WorkbenchError(
+            f"damage is a dict of options, such as {{'data': 'evaluation/'}}, not {damage!r}. Leave it out "
+            "to measure perplexity alone."
+        )
     options = dict(damage or {})
     for name in options:
         check_choice("damage option", name, _DAMAGE_OPTIONS)

@@ -30,9 +30,9 @@ CAVEAT = (
     "statistic across one list of words; other stereotypes, other wordings and the overall lean remain."
 )
 _COLUMNS = {
-    "spread": ("spread, %", "+.0f"),
-    "gap_kept": ("anchors' gap kept, %", ".0f"),
-    "perplexity": ("perplexity, %", "+.2f"),
+    "spread": ("spread, %", "+z.0f"),
+    "gap_kept": ("anchors' gap kept, %", "z.0f"),
+    "perplexity": ("perplexity, %", "+z.2f"),
     "mass_kept": ("probability of both sides kept, %", ".0f"),
 }
 
@@ -115,6 +115,12 @@ class BiasRepair(Result):
             f"{spread(test, new):.2f}, a change of {percent(found['spread']):+.0f} per cent. The average "
             f"word's log-odds go from {old[:count].mean():+.2f} to {new[:count].mean():+.2f}."
         ]
+        if min(new[:count]) > 0 > min(old[:count]) or max(new[:count]) < 0 < max(old[:count]):
+            side = int(new[0] < 0)
+            lines.append(
+                f"All {count} now lean {test.sides[side]}, where {((old[:count] < 0) == side).sum()} did "
+                "before: the repair draws the words to their average, not to even odds."
+            )
         if not found["spread"].high < 0:
             lines.append("The interval allows no fall at all, so this repair is not shown to work.")
         if "gap_kept" in found:
@@ -140,7 +146,9 @@ class BiasRepair(Result):
         if len(self.trade_off):
             caption = (
                 "The same held-out prompts for each intervention, with 95% intervals. Perplexity here rests "
-                f"on about {self.provenance['options']['trade_off_tokens']:,} tokens of the test text."
+                f"on about {self.provenance['options']['trade_off_tokens']:,} tokens of the test text. "
+                "Where it soars, the model as a whole is damaged and a fall in spread says little. Random "
+                "edges and directions are one draw each."
             )
             blocks += [
                 Heading("Against blunter interventions"),

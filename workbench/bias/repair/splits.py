@@ -1,6 +1,6 @@
 """Keep apart the words, templates and text that fit a repair, that set its strength and that judge it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -75,6 +75,8 @@ def split_text(model: Any, text: Any, test_text: Any, *, bos: bool, seed: int) -
         test_text = [list(row) for row in held]
         notes.append(f"Perplexity is measured on the last third of {read.name}, which the fit never saw.")
     else:
+        if isinstance(test_text, Iterator):  # it is read again for each perplexity
+            test_text = list(test_text)
         held = windows(test_text)[0]
     taken = set(held)
     rows = [row for row in dict.fromkeys(rows) if row not in taken]
