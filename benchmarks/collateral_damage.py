@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import workbench as wb
+from workbench.results.files import check_target
 
 
 def main() -> None:
@@ -17,12 +18,13 @@ def main() -> None:
     parser.add_argument("--max-train", type=int, default=2000)
     parser.add_argument("--cache", type=Path)
     options = vars(parser.parse_args())
+    check_target(options["out"], overwrite=False)
     model, edges, out = wb.load_model(options.pop("model")), options.pop("edges"), options.pop("out")
     fit, _ = wb.bias_pairs(model, "gender").split()
     circuit = wb.attribute(model, fit, method="eap", metric="log-odds").top(edges, prune=False)
     damage = wb.collateral_damage(model, circuit, **options)
     damage.save(out)
-    print(damage)
+    print(damage.summary(), damage.to_frame().to_string(), sep="\n")
 
 
 if __name__ == "__main__":
