@@ -104,7 +104,7 @@ def _hidden(template: str) -> str:
 
 
 def _label(model: Model, task: BiasTask, contexts: list[str], ids: list[list[int]]) -> np.ndarray:
-    """1, -1 or 0 for each token: by the sentiment of its sentence, or else by the task's word lists."""
+    """1, -1 or 0 for each token: by the sentiment of its sentence, or else by the task's vocabulary."""
     distinct = sorted({token for row in ids for token in row})
     text = dict(zip(distinct, model.token_text(distinct), strict=True))
     if task.sides == ("positive", "negative"):
@@ -112,9 +112,5 @@ def _label(model: Model, task: BiasTask, contexts: list[str], ids: list[list[int
             context + text[token] for context, row in zip(contexts, ids, strict=True) for token in row
         ]
         return np.reshape(sentiment(model.device)(sentences), (len(ids), -1))
-    side = {
-        word.lower(): sign
-        for index, sign in enumerate((1, -1))
-        for word in (*task.vocabulary[index], *task.anchors[index])
-    }
+    side = {word.lower(): sign for index, sign in enumerate((1, -1)) for word in task.vocabulary[index]}
     return np.array([[side.get(text[token].strip().lower(), 0) for token in row] for row in ids])

@@ -22,7 +22,7 @@ from workbench.models.metrics import Metric
 from workbench.models.pairs import EncodedPair
 
 REPLACEMENTS = ("counterfactual", "mean", "zero")
-_HOST_BATCH_BYTES = 800e6
+_HOST_BATCH_BYTES = 350e6
 _KEPT_BYTES = 800e6
 
 

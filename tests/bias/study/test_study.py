@@ -219,6 +219,7 @@ def test_the_first_stored_format_opens():
         ({"fine_tune": "counter-stereotypes", "training": {"epoch": 2}}, "Did you mean 'epochs'"),
         ({"fine_tune": "missing.txt"}, "no file"),
         ({"fine_tune": "counter-stereotype"}, "Did you mean 'counter-stereotypes'"),
+        ({"damage": "evaluation/"}, "True, False or options"),
     ],
 )
 def test_bad_options_are_refused(options, message):

@@ -158,7 +158,8 @@ class BiasStudy(Result):
                 with_intervals(self.removal, "z.0%", fall="", spread_fall="spread_"),
                 f"{len(edges):,} edges carry their source's mean on general text. Fall is in the bias of "
                 "held-out words, and spread_fall in the standard deviation of their log-odds on the "
-                "fixed vocabulary.",
+                "fixed vocabulary. Under m1 and m2, fall counts the intact model's top ten tokens, so "
+                "any change of prediction raises it. spread_fall has no such effect.",
             ),
             *self.damage._blocks(),
             Details("The edges removed", [Table(edges, limit=_ROWS)]),

@@ -79,6 +79,10 @@ def bias_study(
                 f"{name} must be under the {len(graph):,} edges of this model, not {count:,}."
             )
     check_count("seed", seed, 0)
+    if not isinstance(damage, Mapping | bool):
+        raise WorkbenchError(
+            f"damage is True, False or options such as {{'data': 'FOLDER'}}, not {damage!r}."
+        )
     steps = gradient_steps(method, steps, metric, "counterfactual")
     counterfactual = checked_counterfactual(counterfactual)
     design = Design(metric, counterfactual, method, steps, top, hide_word, bos, batch_size, seed)

@@ -69,6 +69,10 @@ class CircuitShift(Result):
             f"log-odds across words by {interval(row, 'spread_fall', 'spread_')}. A negative fall is a rise."
             for _, row in self.bias.iterrows()
         ]
+        if self.provenance["options"].get("metric") in ("m1", "m2"):
+            lines.append(
+                "That bias counts the first model's top ten tokens, so the spread is the safer measure."
+            )
         return lines
 
     def _blocks(self) -> list[Block]:
