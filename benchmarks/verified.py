@@ -19,7 +19,7 @@ if __name__ == "__main__":
     pairs = wb.read_pairs(options.pairs, corrupted=options.corrupted)[: options.count]
     scores = wb.attribute(model, pairs)
     start = time.process_time()
-    top = wb.verify_top(model, pairs, scores, k=20)
+    top = wb.verify_top(model, pairs, scores, k=20, random_groups=0)
     middle = time.process_time()
     print(top, flush=True)
     candidates = scores.top(top.provenance["options"]["candidates"], prune=False)
@@ -29,7 +29,4 @@ if __name__ == "__main__":
         f"verified: {len(exhaustive & set(top.circuit))} of 20; EAP-IG alone: "
         f"{len(exhaustive & set(scores.top(20, prune=False)))}"
     )
-    print(
-        f"cost: {top.cost:.1%} of the runs; {middle - start:.0f} s of CPU, random groups included, against "
-        f"{end - middle:.0f} s"
-    )
+    print(f"cost: {top.cost:.1%} of the runs; {middle - start:.0f} s of CPU, against {end - middle:.0f} s")
