@@ -99,6 +99,7 @@ def command(
         pairs = wb.bias_pairs(loaded, tasks[0], **measuring, **shared)
         common.print_tokens(encode_pairs(loaded, pairs, bos=bos))
         return
+    result: Any
     if study:
         result = wb.bias_study(
             loaded,

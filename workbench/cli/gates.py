@@ -72,6 +72,7 @@ def command(
         options["against"] = corpus_option(against, column=None if plain else column, unit=unit)
     if edits:
         options |= {"edit_layers": edit_layer or None, "twin": twin}
+    result: Any
     if len(model) > 1:
         result = wb.scan_gates(model, corpus, device=device, dtype=dtype, **options)
     else:
