@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--keep", type=Path, required=True)
     parser.add_argument("--fit-only", action="store_true")
+    parser.add_argument("--swap", action="store_true", help="exchange the fitting and the test pairs")
     options = parser.parse_args()
     warnings.simplefilter("ignore", wb.WorkbenchWarning)
     model, metric = wb.load_model(MODEL), METRICS[options.task]
@@ -58,8 +59,10 @@ def main() -> None:
             else wb.task_pairs(model, options.task, n=400)
         )
         fit, test = pairs[:200], pairs[200:400]
+    if options.swap:
+        fit, test = test, fit
     for name in options.methods:
-        folder = options.keep / f"{options.task}-{name}"
+        folder = options.keep / f"{options.task}-{name}{'-swapped' * options.swap}"
         if not folder.exists():
             fitted(model, fit, metric, name).save(folder)
         if not options.fit_only:

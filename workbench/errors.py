@@ -1,6 +1,9 @@
 """The one exception and the one warning that the workbench raises on purpose."""
 
 import difflib
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Collection, Iterable
 
@@ -14,7 +17,12 @@ class WorkbenchWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, WorkbenchWarning, stacklevel=3)
+    """Warn at the user's own line, however deep in the package the cause was found."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(
+        lambda frame: frame.f_globals.get("__name__", "").startswith("workbench."), frames
+    )
+    warnings.warn(message, WorkbenchWarning, stacklevel=1 + sum(1 for _ in inside))
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

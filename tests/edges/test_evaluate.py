@@ -66,8 +66,9 @@ def test_a_pair_that_cannot_fit_is_refused_with_an_estimate(scores, monkeypatch)
 
 
 def test_top_warns_when_pruning_leaves_nothing(scores):
-    with pytest.warns(wb.WorkbenchWarning, match="prune=False"):
+    with pytest.warns(wb.WorkbenchWarning, match="prune=False") as caught:
         assert len(scores.top(1)) == 0
+    assert caught[0].filename == __file__
     assert list(scores.top(1, prune=False)) == [scores.to_frame().edge[0]]
     assert scores.top(10, by="signed", prune=False).score.min() > 0
 

@@ -15,6 +15,7 @@ from workbench.show.figures import BLUE, DIVERGING, GREEN, GREY, INK, ORANGE, Fi
 def draw_estimates(estimates: Mapping[str, Estimate], label: str) -> Figure:
     figure, axes = subplots(size=(6, 1.2 + 0.24 * len(estimates)))
     value, low, high = np.array([(e.value, e.low, e.high) for e in estimates.values()]).T
+    axes.axvline(0, color=GREY, lw=0.8)
     dots(axes, np.arange(len(value)), value, low, high, BLUE)
     axes.set_yticks(range(len(value)), list(estimates))
     axes.set(xlabel=literal(label), ylim=(len(value) - 0.5, -0.5))
@@ -149,7 +150,9 @@ def draw_matrix(table: pd.DataFrame, label: str, *, signed: bool = False) -> Fig
     """A heat map, with its numbers written in where they fit."""
     rows, columns = table.shape
     values = table.to_numpy(dtype=float)
-    figure, axes = subplots(size=(min(3.6 + 0.55 * columns, 12), 1.8 + (0.26 if signed else 0.42) * rows))
+    figure, axes = subplots(
+        size=(min(3.6 + 0.55 * columns, 12), max(3.4, 1.8 + (0.26 if signed else 0.42) * rows))
+    )
     top = (np.nanmax(np.abs(values)) or 1) if signed else 1
     image = axes.imshow(
         values, cmap=DIVERGING if signed else "Blues", vmin=-top if signed else 0, vmax=top, aspect="auto"
