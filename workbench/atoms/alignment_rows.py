@@ -17,6 +17,7 @@ from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.edits import atoms_ablated, read_site
 from workbench.atoms.placement import as_rows, module_identity, place, tensor_digest
 from workbench.errors import WorkbenchError
+from workbench.models.anatomy import wide
 from workbench.progress import progress
 from workbench.results.provenance import provenance
 
@@ -86,15 +87,15 @@ class Rows(ABC):
         sizes: list[np.ndarray] = []
         starts, subset = [], _Subset(basis, list(atoms))
         for run, first_rows in progress(self.readouts(readout), "Footprints", unit="batch"):
-            before, changes = _wide(run()), []
-            if not sizes and (_wide(run()) - before).norm() > 1e-5 * before.norm():
+            before, changes = _flat(run()), []
+            if not sizes and (_flat(run()) - before).norm() > 1e-5 * before.norm():
                 raise WorkbenchError(
                     "Two runs on the same input gave different outputs, and that noise would pass for a "
                     "footprint. Call model.eval(), and use a read-out that draws no random numbers."
                 )
             for number in range(len(atoms)):
                 with atoms_ablated(self.model, subset, [number], alpha=alpha, **self.where):
-                    changes.append((_wide(run()) - before).norm(dim=1))
+                    changes.append((_flat(run()) - before).norm(dim=1))
             sizes.append(torch.stack(changes).cpu().double().numpy())
             starts.append(first_rows)
         order = np.argsort(np.concatenate(starts))
@@ -205,5 +206,5 @@ def as_array(values: Any, what: str) -> np.ndarray:
         raise WorkbenchError(f"{what} is not an array of values ({error}).") from error
 
 
-def _wide(value: Tensor) -> Float[Tensor, "points values"]:
-    return value.reshape(len(value), -1).to(torch.promote_types(value.dtype, torch.float32))
+def _flat(value: Tensor) -> Float[Tensor, "points values"]:
+    return wide(value.reshape(len(value), -1))

@@ -12,7 +12,7 @@ from workbench.activations.reading import evaluating
 from workbench.activations.walk import NOT_WALKED, walk
 from workbench.atoms.placement import Placement
 from workbench.errors import WorkbenchError
-from workbench.models.anatomy import Anatomy
+from workbench.models.anatomy import Anatomy, wide
 from workbench.models.forward import Span, Stream
 from workbench.models.hooks import Enough, hooked, read_sites
 from workbench.models.sites import FINAL
@@ -119,4 +119,4 @@ class ModulePass:
                 f"The read-out gave {found} for {len(self.chosen)} examples. Pass a readout= that turns the "
                 "model's output into a tensor with an entry for each example."
             )
-        return value.reshape(len(value), -1).to(torch.promote_types(value.dtype, torch.float32))
+        return wide(value.reshape(len(value), -1))

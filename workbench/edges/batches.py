@@ -96,7 +96,9 @@ class Batch:
 
     def measure(self, end: Float[Tensor, "batch width"]) -> Float[Tensor, " batch"]:
         """The metric of a run whose last token ended in this residual stream."""
-        return self.metric(end, self.rows, self.clean_end if self.metric.needs_clean else None)
+        if self.metric.needs_clean:
+            return self.metric.from_logits(self.metric.anatomy.logits(end), self.rows, self.clean_logits)
+        return self.metric(end, self.rows)
 
 
 class Batches:

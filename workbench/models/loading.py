@@ -2,8 +2,6 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +116,8 @@ def _wrap(module: Any, tokenizer: Any, name: str, revision: str | None) -> Model
     tokens = probe_tokens(config.vocab_size, config.max_position_embeddings)
     with torch.no_grad():
         expected = module(tokens.to(module.device), use_cache=False).logits
-    with quiet_transformers(), _same_random_state():
+    # The bridge initialises layers before it fills them, which would move a seeded script's generator.
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
         from transformer_lens.model_bridge.sources import build_bridge_from_module
 
         bridge = build_bridge_from_module(
@@ -131,10 +130,3 @@ def _wrap(module: Any, tokenizer: Any, name: str, revision: str | None) -> Model
     model = Model(bridge, config, tokenizer, name, revision)
     check_model(model, tokens, expected)
     return model
-
-
-@contextmanager
-def _same_random_state() -> Iterator[None]:
-    """The bridge initialises layers before it fills them, which would move a seeded script's generator."""
-    with torch.random.fork_rng(devices=[]):
-        yield

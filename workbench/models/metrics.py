@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_choice, suggest
+from workbench.models.anatomy import wide
 from workbench.models.forward import pad
 from workbench.models.pairs import EncodedPairs
 
@@ -63,7 +64,7 @@ class Metric:
         return self.from_logits(self.anatomy.logits(stream), rows, reference)
 
     def from_logits(self, logits: Logits, rows: Sequence[int], clean: Logits | None = None) -> Values:
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = wide(logits)
         if callable(self.option):
             return self._custom(self.option, logits, rows)
         if self.needs_clean:
