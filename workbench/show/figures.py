@@ -8,6 +8,8 @@ import matplotlib as mpl
 import matplotlib.figure
 from matplotlib.rcsetup import cycler
 
+from workbench.errors import check_choice
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, PINK, SKY, YELLOW = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#E69F00"
 GREY, INK = "#8a8f98", "#1f2328"
@@ -22,6 +24,12 @@ _STYLE: Any = {
     "axes.labelsize": 9.5,
     "xtick.labelsize": 9,
     "ytick.labelsize": 9,
+}
+_SAVING: Any = {"svg.hashsalt": "workbench", "pdf.fonttype": 42}  # journals refuse the default Type 3 fonts
+_METADATA: dict[str, Any] = {
+    "svg": {"Date": None, "Creator": None},
+    "pdf": {"CreationDate": None, "Creator": None, "Producer": None},
+    "png": {"Software": None},
 }
 
 
@@ -47,10 +55,10 @@ def literal(text: object, limit: int = 40) -> str:
 
 
 def render(figure: matplotlib.figure.Figure, file_type: str) -> bytes:
-    """The figure as `svg` or `png`; the same figure always gives the same bytes."""
+    """The figure as `svg`, `pdf` or `png`; the same figure always gives the same bytes."""
+    check_choice("file type", file_type, tuple(_METADATA))
     buffer = io.BytesIO()
-    metadata: Any = {"Date": None, "Creator": None} if file_type == "svg" else {"Software": None}
-    with mpl.rc_context({"svg.hashsalt": "workbench"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(buffer, format=file_type, dpi=110, metadata=metadata)
+    with mpl.rc_context(_SAVING), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        figure.savefig(buffer, format=file_type, dpi=110, metadata=_METADATA[file_type])
     return buffer.getvalue()
