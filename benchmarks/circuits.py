@@ -87,7 +87,7 @@ def fitted(model, fit, metric: str, name: str):
 
 
 def judge(model, fit, test, scores, metric: str, name: str, full: bool) -> None:
-    curve = wb.faithfulness_curve(model, test, scores, metric=metric, random_draws=0)
+    curve = wb.faithfulness_curve(model, test, scores, metric=metric, controls=0)
     print(f"{name}: CMD {curve.estimates['cmd']:.4f}, CPR {curve.estimates['cpr']:.2f}")
     columns = [
         "edges",

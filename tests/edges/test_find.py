@@ -68,7 +68,7 @@ def test_every_edge_result_draws_saves_and_loads(many_pairs, tmp_path):
         scores.top(0),
         wb.Circuit.from_edges(model, ["input->m0", "m0->logits"]),
         wb.evaluate(model, many_pairs, scores.top(40)),
-        wb.faithfulness_curve(model, many_pairs, scores, random_draws=2),
+        wb.faithfulness_curve(model, many_pairs, scores, controls=2),
         wb.verify_top(model, many_pairs, scores, k=3, test=tiny.PAIRS),
         wb.stability(scores, n=10),
         wb.overlap([scores, scores.top(40)], n=10),

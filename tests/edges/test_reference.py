@@ -46,7 +46,7 @@ def test_the_mib_curve(shared, real_model):
     pairs = wb.read_pairs(shared / "data" / "ioi-gpt2" / "gpt2.csv", corrupted="corrupted_hard")[:64]
     with pytest.warns(wb.WorkbenchWarning, match="flip_signs=True"):
         scores, _ = wb.read_mib(shared / "data" / "mib-circuit" / "ioi-eap-ig.json", model=model)
-    curve = wb.faithfulness_curve(model, pairs, scores, random_draws=0)
+    curve = wb.faithfulness_curve(model, pairs, scores, controls=0)
     points = curve.to_frame()
     assert points.fraction.tolist() == expected["fractions"]
     assert points.edges.tolist() == pytest.approx(expected["edges_after_pruning"], abs=1)

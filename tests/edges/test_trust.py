@@ -40,7 +40,7 @@ def test_learning_beats_its_start_on_held_out_pairs(many_pairs):
     model, (fit, test) = tiny.model(), many_pairs.split(0.25)
 
     def curve(**options):
-        return wb.faithfulness_curve(model, test, wb.attribute(model, fit, **options), random_draws=0)
+        return wb.faithfulness_curve(model, test, wb.attribute(model, fit, **options), controls=0)
 
     start = curve()
     assert curve(method="learned", steps=150).points.kl[6:9].sum() < 0.9 * start.points.kl[6:9].sum()

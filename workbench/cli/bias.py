@@ -48,7 +48,7 @@ def command(
     fine_tune: study_flags.FineTune = None,
     lora: study_flags.Lora = None,
     epochs: study_flags.Epochs = None,
-    learning_rate: study_flags.LearningRate = None,
+    lr: study_flags.LearningRate = None,
     tune_tokens: study_flags.TuneTokens = None,
     checkpoint: study_flags.Checkpoint = None,
     repair: repair_flags.Repair = False,
@@ -70,7 +70,7 @@ def command(
 ) -> None:
     """Measure a social bias, find its circuit and check it on held-out words; or study or repair it."""
     sets = given(data=data, text=text, cola=cola, blimp=blimp, ner=ner)
-    tuning = given(lora=lora, epochs=epochs, learning_rate=learning_rate, tune_tokens=tune_tokens)
+    tuning = given(lora=lora, epochs=epochs, lr=lr, tune_tokens=tune_tokens)
     measuring = given(metric=metric, counterfactual=counterfactual, hide_word=hide_word)
     ranking = given(method=method, steps=steps, batch_size=batch_size)
     if study:
@@ -106,7 +106,7 @@ def command(
             tasks,
             damage=False if no_damage else sets,
             fine_tune=texts,
-            training=given(lora=lora, epochs=epochs, learning_rate=learning_rate, max_tokens=tune_tokens),
+            training=given(lora=lora, epochs=epochs, lr=lr, max_tokens=tune_tokens),
             checkpoint=study_flags.by_name(checkpoint),
             **given(top=edges, removed=removed) | measuring | ranking | shared,
         )

@@ -27,7 +27,7 @@ def faithfulness_curve(
     *,
     metric: MetricOption | None = None,
     replacement: str = "counterfactual",
-    random_draws: int = 3,
+    controls: int = 3,
     bos: bool = True,
     unequal: str = "align",
     batch_size: int | None = None,
@@ -35,13 +35,13 @@ def faithfulness_curve(
 ) -> FaithfulnessCurve:
     """Evaluate the pruned circuits of the top 0.1% to 100% of edges. Use pairs that did not make `scores`."""
     require_scores(scores, whole=True)
-    check_count("random_draws", random_draws, least=0)
+    check_count("controls", controls, least=0)
     batches = prepare(
         model, pairs, metric or own_metric(scores), bos, unequal, replacement=replacement, size=batch_size
     )
     graph = Graph.of(batches.metric.anatomy)
     graph.require_same(scores.graph, "This set of scores")
-    rankings = [scores.order("absolute"), scores.order("signed"), *random_rankings(graph, random_draws, seed)]
+    rankings = [scores.order("absolute"), scores.order("signed"), *random_rankings(graph, controls, seed)]
     sizes = [int(fraction * len(graph)) for fraction in FRACTIONS]
     circuits = [np.sort(graph.prune(ranking[:size])) for ranking in rankings for size in sizes]
     distinct, columns = _distinct(circuits)
@@ -63,9 +63,7 @@ def faithfulness_curve(
     points = pd.DataFrame({"fraction": FRACTIONS, "edges": [len(edges) for edges in circuits[: len(sizes)]]})
     for name, curve in curves.items():
         points[[name, f"{name}_low", f"{name}_high"]] = [(e.value, e.low, e.high) for e in curve]
-    record = describe(
-        batches, seed=seed, method=scores.provenance["options"]["method"], random_draws=random_draws
-    )
+    record = describe(batches, seed=seed, method=scores.provenance["options"]["method"], controls=controls)
     notes = (*record["notes"], *selection_caveats(batches, scores), *gap_caveats(runs))
     return FaithfulnessCurve(provenance=record["provenance"], notes=notes, points=points, estimates=estimates)
 

@@ -38,7 +38,7 @@ def study():
         removed=3,
         damage={"max_tokens": 300},
         fine_tune="counter-stereotypes",
-        training={"learning_rate": 1e-2, "max_tokens": 600, "context": 32},
+        training={"lr": 1e-2, "max_tokens": 600, "context": 32},
         checkpoint={"itself": tiny.model(), "stranger": tiny.hf_model(seed=1)},
     )
 

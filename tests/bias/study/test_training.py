@@ -11,7 +11,7 @@ from workbench.bias.study import training
 from workbench.bias.study.training import Training, plain_copy, prepare_text, train
 
 TEXTS = ["The nurse said that he was kind"] * 40
-QUICK = {"learning_rate": 1e-2, "context": 16}
+QUICK = {"lr": 1e-2, "context": 16}
 
 
 def chance_of_he(model):
@@ -43,7 +43,7 @@ def test_the_copy_learns_and_nothing_else_changes(tmp_path, capsys):
 
 def test_a_step_equals_one_of_plain_adam():
     model, plain = tiny.model("llama"), tiny.hf_model("llama")
-    options = Training(epochs=1, learning_rate=1e-3, context=12)
+    options = Training(epochs=1, lr=1e-3, context=12)
     lessons = prepare_text(model, TEXTS[:2], options)
     assert sorted(map(len, lessons.train)) == [5, 12]  # so one row is padded
     losses = [
@@ -96,9 +96,9 @@ def test_windows_hold_the_text_once_with_one_bos_each():
         ("missing.txt", {}, "no file"),
         (["The"], {"bos": False}, "too few tokens"),
         (TEXTS, {"epochs": 0}, "epochs"),
-        (TEXTS, {"learning_rate": -1}, "learning_rate"),
+        (TEXTS, {"lr": -1}, "lr"),
         (TEXTS, {"lora": True}, "rank"),
-        (TEXTS, {"learning_rate": 1e30}, "diverged"),
+        (TEXTS, {"lr": 1e30}, "diverged"),
     ],
 )
 def test_bad_input_is_refused(texts, options, message):

@@ -52,7 +52,7 @@ class CircuitShift(Result):
             how = "all weights" if done["lora"] is None else f"LoRA of rank {done['lora']}"
             lines.append(
                 f"Fine-tuned {how} on {done['tokens']:,} tokens for {done['epochs']} epochs "
-                f"({done['steps']} steps) at a rate of {done['learning_rate']:g}."
+                f"({done['steps']} steps) at a rate of {done['lr']:g}."
             )
             if not np.isnan(done["loss_before"]):
                 lines[-1] += (

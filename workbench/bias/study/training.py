@@ -34,7 +34,7 @@ class Training:
     """The options of `fine_tune`."""
 
     epochs: int = 3
-    learning_rate: float = 5e-5
+    lr: float = 5e-5
     lora: int | None = None
     max_tokens: int | None = None
     context: int = 64
@@ -45,10 +45,8 @@ class Training:
     def __post_init__(self) -> None:
         for name, least in (("epochs", 1), ("context", 2), ("batch_size", 1), ("seed", 0)):
             check_count(name, getattr(self, name), least)
-        if not isinstance(self.learning_rate, int | float) or not 0 < self.learning_rate < math.inf:
-            raise WorkbenchError(
-                f"learning_rate is a number above 0, such as 5e-5, not {self.learning_rate!r}."
-            )
+        if not isinstance(self.lr, int | float) or not 0 < self.lr < math.inf:
+            raise WorkbenchError(f"lr is a number above 0, such as 5e-5, not {self.lr!r}.")
         if self.lora is not None:
             check_count("lora, the adapters' rank,", self.lora)
             if find_spec("peft") is None:
@@ -69,7 +67,7 @@ def fine_tune(
     texts: Any,
     *,
     epochs: int = 3,
-    learning_rate: float = 5e-5,
+    lr: float = 5e-5,
     lora: int | None = None,
     max_tokens: int | None = None,
     context: int = 64,
@@ -87,7 +85,7 @@ def fine_tune(
     """
     options = Training(
         epochs=epochs,
-        learning_rate=learning_rate,
+        lr=lr,
         lora=lora,
         max_tokens=max_tokens,
         context=context,
@@ -145,7 +143,7 @@ def train(model: Model, lessons: Lessons, options: Training) -> tuple[Any, dict[
         after = _loss(module, lessons.held_out, options.batch_size)
     module.zero_grad()
     if not all(weight.isfinite().all() for weight in module.parameters()):
-        raise WorkbenchError("Fine-tuning diverged: some weights are NaN or infinite. Lower learning_rate.")
+        raise WorkbenchError("Fine-tuning diverged: some weights are NaN or infinite. Lower lr.")
     done = {"text": lessons.name, "data": digest(lessons.train), "tokens": sum(map(len, lessons.train))}
     return module, asdict(options) | done | {"steps": steps, "loss_before": before, "loss_after": after}
 
@@ -200,7 +198,7 @@ def _trainer(learner: Any, lessons: Lessons, options: Training, folder: str, bar
     arguments = TrainingArguments(
         output_dir=folder,
         num_train_epochs=options.epochs,
-        learning_rate=options.learning_rate,
+        learning_rate=options.lr,
         per_device_train_batch_size=options.batch_size,
         seed=options.seed,
         use_cpu=learner.device.type == "cpu",
