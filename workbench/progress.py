@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from workbench import ranks
+
 
 def progress(items: Iterable[Any] | None, label: str, *, total: int | None = None, unit: str = "it") -> Any:
     """A tqdm bar that appears after a second of work, and never in a pipe or a log.
 
-    `WORKBENCH_PROGRESS=0` hides it everywhere and `WORKBENCH_PROGRESS=1` shows it everywhere.
+    `WORKBENCH_PROGRESS=0` hides it everywhere and `WORKBENCH_PROGRESS=1` shows it everywhere. Of several
+    ranks, only the main one shows it.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # without ipywidgets, tqdm warns and draws a text bar
@@ -18,4 +21,5 @@ def progress(items: Iterable[Any] | None, label: str, *, total: int | None = Non
 
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     shown = {"0": False, "1": True}.get(os.environ.get("WORKBENCH_PROGRESS", ""), watched)
+    shown = shown and ranks.is_main()
     return tqdm(items, desc=label, total=total, unit=unit, delay=1, leave=False, disable=not shown)
