@@ -20,6 +20,7 @@ from workbench.inputs.corpus_files import (
     record_cells,
     suffix_of,
 )
+from workbench.inputs.hub_datasets import HubDataset, dataset_errors, hub_dataset
 from workbench.inputs.tables import is_blank
 
 Document = str | list[int]
@@ -38,6 +39,7 @@ class Corpus:
     cells: Callable[[], Iterable[Any]] = field(repr=False)
     notes: list[str] = field(default_factory=list)
     streamed: bool = False  # of unknown size, perhaps endless
+    hub_dataset: HubDataset | None = None
 
     def __iter__(self) -> Iterator[tuple[int, Document]]:
         """An empty row is left out but keeps its number, so that numbers match the user's rows."""
@@ -69,17 +71,17 @@ def read_corpus(
 
     With no source, the built-in model-written sample. `column` names a table's text. `unit` is what makes a
     document in a text file: `"line"` (the default), `"paragraph"`, or `"file"` (the default in a folder).
-    `subset` and `split` choose within a Hugging Face dataset.
+    `subset` and `split` choose within a Hugging Face dataset, as does `"hf:owner/name:subset:split"`.
     """
     if unit is not None:
         check_choice("unit", unit, UNITS)
-    if isinstance(source, str) and source.startswith("hf:"):
-        name = source.removeprefix("hf:")
-        return Corpus(source, partial(_hub_cells, name, subset, split or "train", column), streamed=True)
+    if isinstance(source, Corpus) and not (subset or split):
+        return source
+    if not isinstance(source, Corpus) and (dataset := hub_dataset(source, subset=subset, split=split)):
+        rows = partial(_hub_cells, dataset.name, dataset.subset, dataset.split or "train", column)
+        return Corpus(str(dataset), rows, streamed=True, hub_dataset=dataset)
     if subset or split:
         raise WorkbenchError("subset and split choose within a dataset. Name it as 'hf:owner/name'.")
-    if isinstance(source, Corpus):
-        return source
     if source is None:
         builtin = Path(__file__).with_name("builtin_text.txt")
         cells = partial(file_cells, builtin, None, "line", [])
@@ -185,16 +187,6 @@ def _masked_rows(columns: Any) -> list[dict[str, Any]]:
 
 
 def _hub_cells(name: str, subset: str | None, split: str, column: str | None) -> Iterator[Any]:
-    import datasets
-
-    try:
-        yield from record_cells(
-            datasets.load_dataset(name, subset, split=split, streaming=True), column, name
-        )
-    except WorkbenchError:
-        raise
-    except Exception as error:  # datasets raises a different type for each cause
-        raise WorkbenchError(
-            f"Cannot stream the dataset {name!r}: {str(error)[:300]} Check its name, subset and split, and "
-            "your connection."
-        ) from error
+    dataset = HubDataset(name, subset, split)
+    with dataset_errors(dataset):
+        yield from record_cells(dataset.stream(), column, name)

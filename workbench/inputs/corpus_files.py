@@ -1,6 +1,5 @@
 """The text in one file, a document at a time, so that the file may be larger than memory."""
 
-import csv
 import gzip
 import itertools
 import json
@@ -11,7 +10,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from workbench.errors import WorkbenchError, suggest
-from workbench.inputs.tables import MAX_TITLE_ROWS, SEPARATORS, column_key, is_blank, read_rows
+from workbench.inputs.nesting import check_nesting, too_deep
+from workbench.inputs.separated import (
+    MAX_CHARACTERS,
+    Header,
+    column_key,
+    find_header,
+    first_lines,
+    split_line,
+)
+from workbench.inputs.tables import is_blank, read_rows
 from workbench.inputs.text import detect_encoding
 
 UNITS = ("line", "paragraph", "file")
@@ -19,7 +27,6 @@ PLAIN_SUFFIXES = (".txt", ".text", ".md", ".raw")
 SUFFIXES = (*PLAIN_SUFFIXES, ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 TEXT_COLUMNS = ("text", "content", "document", "sentence", "prompt", "input_ids")
 MASKED = ("input_ids", "attention_mask")  # as a tokenizer returns them
-MAX_CHARACTERS = 20_000_000  # in one document
 
 
 def suffix_of(path: Path | str) -> str:
@@ -142,10 +149,7 @@ def _json_records(path: Path, notes: list[str]) -> Iterator[Any]:
         yield from _whole_json(path, "".join(line for _, line in itertools.islice(head, 2)), lines)
         return
     for number, line in itertools.chain(head, lines):
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise WorkbenchError(f"{path.name}, line {number}: not valid JSON. Mend or remove it.") from error
+        record = _parse(line, f"{path.name}, line {number}")
         listed = isinstance(record, list) and record and not isinstance(record[0], int)
         yield from record if listed and not one_a_line else [record]
 
@@ -158,77 +162,50 @@ def _whole_json(path: Path, start: str, rest: Iterator[tuple[int, str]]) -> Iter
     for _, line in rest:
         parts.append(line)
         _check_size(size := size + len(line), path)
+    return _parse("".join(parts), path.name)
+
+
+def _parse(text: str, place: str) -> Any:
     try:
-        return json.loads("".join(parts))
-    except (ValueError, RecursionError) as error:
-        raise WorkbenchError(f"{path.name} is not valid JSON ({error}). Mend it.") from error
+        value = json.loads(text)
+    except RecursionError as error:
+        raise too_deep(place) from error
+    except ValueError as error:
+        raise WorkbenchError(f"{place}: not valid JSON ({str(error)[:100]}). Mend or remove it.") from error
+    check_nesting(value, place)
+    return value
 
 
 def _separated_cells(path: Path, column: str | None, notes: list[str]) -> Iterator[str | None]:
     lines = _lines(path, notes)
-    head = list(itertools.islice(lines, 2 * MAX_TITLE_ROWS))
-    at, separator, header = _find_header(head, column, path)
-    index = header.index(pick_column(header, column, path.name))
-    if column_key(header[index]) == "input_ids":
+    head = first_lines(lines)
+    header = _text_header(head, column, path.name)
+    index = header.cells.index(pick_column(header.cells, column, path.name))
+    if header.keys[index] == "input_ids":
         raise WorkbenchError(
             f"{path.name} holds token ids, which a CSV keeps only as text. Save it as JSON Lines or Parquet."
         )
-    dialect: dict[str, Any] = {
-        "delimiter": separator,
-        "skipinitialspace": len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell),
-    }
-    width = max(place for place, name in enumerate(header) if name.strip()) + 1
-    reader = csv.reader(itertools.chain(head[at + 1 :], lines), strict=True, **dialect)
-    while True:
-        place = f"{path.name}, line {at + reader.line_num + 2}"
-        limit = csv.field_size_limit(MAX_CHARACTERS)
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise WorkbenchError(
-                f"{place} cannot be read ({error}). A cell with a quotation mark goes in double quotes, "
-                "with the inner ones doubled."
-            ) from error
-        finally:
-            csv.field_size_limit(limit)
-        if cells is None:
-            return
-        if any(cell.strip() for cell in cells[width:]):
-            raise WorkbenchError(
-                f"{place} has more cells than the header's {width}. "
-                f'Put "double quotes" around text that contains {separator!r}.'
-            )
+    for _, cells in header.rows(itertools.chain(head[header.line :], lines)):
         # A table of one column writes an empty cell as `""`, which is a row. A blank line is none.
-        if cells == [""] or (not all(map(is_blank, cells)) and (len(header) == 1 or cells != header)):
+        if cells == [""] or not all(map(is_blank, cells)):
             yield cells[index] if index < len(cells) else None
 
 
-def _find_header(head: list[str], column: str | None, path: Path) -> tuple[int, str, list[str]]:
-    """The first line that names the text's column. What stands above it is a title."""
+def _text_header(head: list[str], column: str | None, name: str) -> Header:
+    """The first line that names the text's column."""
     wanted = {column_key(column)} if column else set(TEXT_COLUMNS)
-    separators = sorted(SEPARATORS, key=lambda separator: (separator == "\t") != (suffix_of(path) == ".tsv"))
-    found = [
-        (at, separator, next(csv.reader([line[:100_000].rstrip("\n")], delimiter=separator)))
-        for at, line in enumerate(head)
-        for separator in separators
-        if line.strip(" \n,;|\t")
-    ]
-    for at, separator, cells in found:
-        cells = [re.sub(r'^(\s+)"(.*)"$', r"\1\2", cell) for cell in cells]
-        if wanted & set(map(column_key, cells)):
-            above = (row for line, used, row in found if line < at and used == separator)
-            full = [row for row in above if len(row) == len(cells) > 1 and not any(map(is_blank, row[1:]))]
-            if full and not column:  # that is the header, and this a row in which a cell says "text"
-                pick_column(full[0], None, path.name)
-            return at, separator, cells
-    if not found:
-        raise WorkbenchError(f"{path} is empty.")
-    header = max(found[: len(separators)], key=lambda candidate: len(candidate[2]))[2]
-    pick_column(header, column, path.name)
-    raise WorkbenchError(
-        f"{path.name} starts with {header[0][:40]!r}. If that is its header, pass it as column= (--column); "
-        "if not, add the header 'text'."
-    )
+    header = find_header(head, name, wanted, enough=1)
+    if not wanted & set(header.keys):
+        pick_column(header.cells, column, name)
+        raise WorkbenchError(
+            f"{name} starts with {header.cells[0][:40]!r}. If that is its header, pass it as column= "
+            "(--column); if not, add the header 'text'."
+        )
+    above = (split_line(line, name, 0, header.separator).cells for line in head[: header.line - 1])
+    full = [row for row in above if len(row) == len(header.cells) > 1 and not any(map(is_blank, row[1:]))]
+    if full and not column:  # that is the header, and this a row in which a cell says "text"
+        pick_column(full[0], None, name)
+    return header
 
 
 def _parquet_cells(path: Path, column: str | None) -> Iterator[Any]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.tables import MAX_TITLE_ROWS, SEPARATORS, Rows, column_key, is_blank, read_rows
+from workbench.inputs.separated import MAX_TITLE_ROWS, SEPARATORS, column_key
+from workbench.inputs.tables import Rows, is_blank, read_rows
 from workbench.inputs.text import read_text
 
 Entity = tuple[int, int, str]  # first word, one past the last word, type

@@ -28,9 +28,10 @@ def sample_windows(
 
 def sample_rows(groups: list[str], limit: int | None, seed: int) -> Int[np.ndarray, " row"]:
     """Up to `limit` random rows, with each group in proportion to its size."""
-    rng, names = np.random.default_rng(seed), np.array(groups, dtype=object)
-    turn = np.empty(len(groups))
-    for group in dict.fromkeys(groups):
-        members = np.flatnonzero(names == group)
+    rng, turn = np.random.default_rng(seed), np.empty(len(groups))
+    rows: dict[str, list[int]] = {}
+    for row, group in enumerate(groups):
+        rows.setdefault(group, []).append(row)
+    for members in rows.values():
         turn[members] = (rng.permutation(len(members)) + rng.random()) / len(members)
     return np.sort(np.argsort(turn, kind="stable")[:limit])

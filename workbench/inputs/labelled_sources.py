@@ -3,12 +3,13 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.inputs.hub_datasets import dataset_errors, hub_dataset
 from workbench.inputs.labelled import LabelledSet, read_minimal_pairs
 from workbench.inputs.labelled_samples import sample_rows
 from workbench.inputs.tables import Rows, from_columns, from_mappings, numbered
@@ -43,10 +44,10 @@ def read_splits(
     source: Any, reader: Reader, tests: Sequence[str], seed: int
 ) -> tuple[LabelledSet, LabelledSet]:
     """Examples to fit a probe on, and others to score it on. One set alone is split four to one."""
-    if _is_hub(source):
-        splits = _hub_splits(source)
-        parts = [(_pick(list(splits), wanted, source), splits) for wanted in (("train",), tests)]
-        train, test = (_read(splits[name], reader, f"{source} ({name})") for name, splits in parts)
+    if (dataset := hub_dataset(source)) and not dataset.split:
+        splits = dataset.stream()
+        names = [_pick(list(splits), wanted, str(dataset)) for wanted in (("train",), tests)]
+        train, test = (_read(splits[name], reader, f"{dataset} ({name})") for name in names)
     elif isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
         train, test = (_read(_file_for(folder, wanted), reader) for wanted in (("train",), tests))
     elif isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], Mapping):
@@ -66,27 +67,28 @@ def read_splits(
 
 def read_all_pairs(source: Any) -> LabelledSet:
     """Minimal pairs from one source or several, a folder, or every subset of a dataset."""
-    if _is_hub(source):
-        sets = []
-        for subset in _hub_subsets(source):
-            splits = _hub_splits(subset)
-            sets.append(
-                _read(splits[_pick(list(splits), ("test", "train"), subset)], read_minimal_pairs, subset)
-            )
+    if dataset := hub_dataset(source):
+        name, sets = str(dataset), []
+        for subset in dataset.subsets():
+            rows = subset.stream()
+            rows = rows if subset.split else rows[_pick(list(rows), ("test", "train"), str(subset))]
+            # The name ends in the subset, which is the paradigm of rows that name none.
+            sets.append(_read(rows, read_minimal_pairs, f"hf:{subset.name}:{subset.subset}"))
     elif isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
         files = [
             path for path in _files(folder) if path.suffix.lower() in (".jsonl", ".json", ".csv", ".tsv")
         ]
-        sets = [_read(path, read_minimal_pairs) for path in files]
-    elif isinstance(source, list | tuple) and all(isinstance(part, str | os.PathLike) for part in source):
-        sets = [read_all_pairs(part) for part in source]
+        name, sets = folder.name, [_read(path, read_minimal_pairs) for path in files]
+    elif isinstance(source, list | tuple) and all(map(_is_named, source)):
+        name, sets = "the given files", [read_all_pairs(part) for part in source]
     else:
         return _read(source, read_minimal_pairs)
-    name = Path(source).name if isinstance(source, str | os.PathLike) else "the given files"
     examples = [example for part in sets for example in part.examples]
-    return LabelledSet(
-        source if _is_hub(source) else name, examples, [n for part in sets for n in part.notes]
-    )
+    return LabelledSet(name, examples, [note for part in sets for note in part.notes])
+
+
+def _is_named(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) or hub_dataset(source) is not None
 
 
 def _without(train: LabelledSet, test: Iterable[Any]) -> LabelledSet:
@@ -100,6 +102,12 @@ def _without(train: LabelledSet, test: Iterable[Any]) -> LabelledSet:
 
 
 def _read(source: Any, reader: Reader, name: str = "the given rows") -> LabelledSet:
+    if dataset := hub_dataset(source):
+        if not dataset.split:
+            raise WorkbenchError(
+                f"{dataset} names no split. Add one, as in '{replace(dataset, split='train')}'."
+            )
+        source, name = dataset.stream(), str(dataset)
     if isinstance(source, str | os.PathLike):
         return reader(Path(source).expanduser(), Path(source).name)
     if type(source).__name__ == "DataFrame":
@@ -108,7 +116,7 @@ def _read(source: Any, reader: Reader, name: str = "the given rows") -> Labelled
         return reader(from_columns(source, name), name)
     if not isinstance(source, Iterable):
         raise WorkbenchError(f"Cannot read examples from a {type(source).__name__}. Give a file or a table.")
-    with _hub_errors(name):
+    with dataset_errors(name):
         table = from_mappings(itertools.islice(source, MAX_ROWS + 1), numbered(name))
     if len(table.rows) > MAX_ROWS:
         raise WorkbenchError(f"{name} is over the limit of {MAX_ROWS:,} rows. Use a sample of them.")
@@ -137,37 +145,3 @@ def _pick(names: list[str], wanted: Sequence[str], place: str) -> str:
         if matches:
             return matches[0]
     raise WorkbenchError(f"{place} has nothing named like {' or '.join(wanted)}. Name the files to use.")
-
-
-def _is_hub(source: Any) -> bool:
-    return isinstance(source, str) and source.startswith("hf:")
-
-
-def _hub_subsets(source: str) -> list[str]:
-    import datasets
-
-    if source.count(":") > 1:
-        return [source]
-    with _hub_errors(source):
-        return [f"{source}:{subset}" for subset in datasets.get_dataset_config_names(source[3:])]
-
-
-def _hub_splits(source: str) -> Mapping[str, Any]:
-    import datasets
-
-    name, _, subset = source[3:].partition(":")
-    with _hub_errors(source):
-        return datasets.load_dataset(name, subset or None, streaming=True)
-
-
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except WorkbenchError:
-        raise
-    except Exception as error:  # datasets raises a different type for each cause
-        raise WorkbenchError(
-            f"Cannot read {name}: {str(error)[:300]} A dataset is named as 'hf:owner/name' or "
-            "'hf:owner/name:subset'; check that, and your connection."
-        ) from error

@@ -13,9 +13,10 @@ import numpy as np
 import pandas as pd
 
 from workbench.errors import WorkbenchError, suggest
+from workbench.inputs.separated import column_key
 from workbench.inputs.tables import (
     Rows,
-    column_key,
+    check_cells,
     from_columns,
     from_mappings,
     is_blank,
@@ -72,6 +73,8 @@ class Pairs:
         return iter(self.rows)
 
     def __getitem__(self, rows: int | slice | Sequence[int] | np.ndarray) -> "Pairs":
+        if isinstance(rows, int | slice):
+            return replace(self, rows=self.rows[rows] if isinstance(rows, slice) else (self.rows[rows],))
         chosen = np.atleast_1d(np.arange(len(self))[rows])
         return replace(self, rows=tuple(self.rows[index] for index in chosen))
 
@@ -87,6 +90,9 @@ class Pairs:
 
         def root(key: str) -> str:
             while key in merged:
+                merged[key] = merged.get(
+                    merged[key], merged[key]
+                )  # keeps long chains from being walked again
                 key = merged[key]
             return key
 
@@ -155,6 +161,7 @@ def read_pairs(
     if not table.rows:
         raise WorkbenchError("There are no pairs to read. Give at least one row below the header.")
     present = table.columns
+    check_cells(len(table.rows), len(present), "The table of pairs")
     columns = {role: _find_column(role, name, present) for role, name in named.items()}
     extras = {
         key: _typed([row.get(key) for row in table.rows]) for key in present if key not in columns.values()
@@ -293,7 +300,7 @@ def _as_list(cell: Any) -> Any:
 
 def _typed(cells: list[Any]) -> list[Any]:
     """An extra column's cells, as numbers when every one of them is a number."""
-    for pattern, convert in ((r"[-+]?\d{1,18}", int), (r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", float)):
+    for pattern, convert in ((r"[-+]?\d{1,18}", int), (r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", float)):
         if all(isinstance(cell, str) and re.fullmatch(pattern, cell.strip()) for cell in cells):
             return [convert(cell) for cell in cells]
     return cells

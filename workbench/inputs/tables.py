@@ -1,20 +1,21 @@
 """CSV, TSV, JSON and JSON Lines as rows of cells. Cells are never retyped or trimmed."""
 
-import csv
 import io
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.inputs.nesting import check_nesting, too_deep
+from workbench.inputs.separated import QuotingError, column_key, find_header, first_lines
 from workbench.inputs.text import read_text
 
-SEPARATORS = (",", "\t", ";", "|")
-MAX_TITLE_ROWS = 30
+MAX_CELLS = 20_000_000  # rows times columns, counting those that a row leaves out
 
 
 @dataclass
@@ -28,11 +29,6 @@ class Rows:
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
-
-
-def column_key(name: object) -> str:
-    """A header without its case and spacing: "Correct Idx" is `correct_idx`."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
 def read_rows(path: Path, wanted: Collection[str]) -> Rows:
@@ -54,9 +50,10 @@ def from_mappings(items: Iterable[Any], places: Iterable[str]) -> Rows:
     for item, place in zip(items, places, strict=False):
         if not isinstance(item, Mapping):
             raise WorkbenchError(f"{place}: expected named fields, found {str(item)[:40]!r}.")
-        _check_unique([column_key(name) for name in item], place)
+        keys = [column_key(name) for name in item]
+        _check_columns(keys, place)
         if not all(is_blank(cell) for cell in item.values()):
-            table.rows.append({column_key(name): cell for name, cell in item.items()})
+            table.rows.append(dict(zip(keys, item.values(), strict=True)))
             table.places.append(place)
     return table
 
@@ -84,8 +81,18 @@ def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and cell != cell) or type(cell).__name__ == "NAType"
 
 
-def _check_unique(keys: list[str], place: str) -> None:
-    if repeated := {key for key in keys if key and keys.count(key) > 1}:
+def check_cells(rows: int, columns: int, name: str) -> None:
+    if rows * columns > MAX_CELLS:
+        raise WorkbenchError(
+            f"{name} has {rows:,} rows of {columns:,} columns, over the limit of {MAX_CELLS:,} cells. "
+            "Keep only the rows and columns that you need."
+        )
+
+
+def _check_columns(keys: list[str], place: str) -> None:
+    if len(set(keys)) == len(keys):
+        return
+    if repeated := [key for key, count in Counter(keys).items() if key and count > 1]:
         raise WorkbenchError(f"{place}: the column {min(repeated)!r} appears twice. Rename one of them.")
 
 
@@ -99,10 +106,15 @@ def _read_json(text: str, name: str) -> Rows:
             value, at = decoder.raw_decode(text, at)
             values.append(value)
             places.append(f"{name}, line {line}")
+            check_nesting(value, places[-1])
     except json.JSONDecodeError as error:
         raise WorkbenchError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from error
-    except (RecursionError, ValueError) as error:
-        raise WorkbenchError(f"{name} is nested too deeply, or has a number that is too long.") from error
+    except WorkbenchError:
+        raise
+    except RecursionError as error:
+        raise too_deep(f"{name}, line {line}") from error
+    except ValueError as error:
+        raise WorkbenchError(f"{name}, line {line} has a number that is too long. Correct it.") from error
     if len(values) > 1:
         return from_mappings(values, places)
     document = values[0]
@@ -119,62 +131,22 @@ def _read_json(text: str, name: str) -> Rows:
 
 
 def _read_separated(text: str, name: str, wanted: Collection[str]) -> Rows:
-    separator, line, header = _find_header(text, name, wanted)
-    keys = [column_key(cell) for cell in header]
-    _check_unique(keys, f"{name}, line {line}")
+    header = find_header(first_lines(io.StringIO(text)), name, wanted)
+    _check_columns(header.keys, f"{name}, line {header.line}")
     table = Rows([], [])
-    # A header typed as "clean, corrupted" shows that the space belongs to the separator.
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
-    if spaced:
+    if header.spaced:
         table.notes.append(f"{name} has spaces after its separators; they were not read as part of the text.")
-    body = text.split("\n", line)[line] if text.count("\n") >= line else ""
     try:
-        records = list(_records(body, name, line, delimiter=separator, skipinitialspace=spaced))
-    except WorkbenchError:
-        if separator != "\t":
+        records = list(header.rows(itertools.islice(io.StringIO(text), header.line, None)))
+    except QuotingError:
+        if header.separator != "\t":
             raise
         table.notes.append(f"The quotation marks in {name} were read as part of the text.")
         # Tab-separated files are often written with no quoting, so a quotation mark is then part of the text.
-        records = list(_records(body, name, line, delimiter=separator, quoting=csv.QUOTE_NONE))
-    width = max(index for index, key in enumerate(keys) if key) + 1
+        records = list(header.rows(itertools.islice(io.StringIO(text), header.line, None), quoted=False))
+    check_cells(len(records), len(header.keys), name)
     for place, cells in records:
-        if all(map(is_blank, cells)) or [column_key(cell) for cell in cells] == keys:
-            continue
-        if any(cell.strip() for cell in cells[width:]):
-            raise WorkbenchError(
-                f"{place} has more cells than the header's {width}. "
-                f'Put "double quotes" around text that contains {separator!r}.'
-            )
-        table.rows.append({key: cell for key, cell in itertools.zip_longest(keys, cells) if key})
-        table.places.append(place)
+        if not all(map(is_blank, cells)):
+            table.rows.append({key: cell for key, cell in itertools.zip_longest(header.keys, cells) if key})
+            table.places.append(place)
     return table
-
-
-def _find_header(text: str, name: str, wanted: Collection[str]) -> tuple[str, int, list[str]]:
-    """The separator and the line that give the most wanted columns. What stands above is a title."""
-    lines = (pair for pair in enumerate(io.StringIO(text), 1) if pair[1].strip(" \n,;|\t"))
-    found = []
-    for number, line in itertools.islice(lines, MAX_TITLE_ROWS + 1):
-        for separator in SEPARATORS:
-            cells = next(csv.reader([line[:100_000].rstrip("\n")], delimiter=separator))
-            cells = [re.sub(r'^(\s+)"(.*)"$', r"\1\2", cell) for cell in cells]
-            matches = len({column_key(cell) for cell in cells} & set(wanted))
-            found.append(((matches, -number, len(cells)), separator, number, cells))
-    if not found:
-        raise WorkbenchError(f"{name} has only empty rows.")
-    return max(found, key=lambda candidate: candidate[0])[1:]
-
-
-def _records(body: str, name: str, offset: int, **dialect: Any) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(io.StringIO(body), strict=True, **dialect)
-    while True:
-        place = f"{name}, line {offset + reader.line_num + 1}"
-        try:
-            yield place, next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise WorkbenchError(
-                f"{place} cannot be read ({error}). Check its quotation marks: a cell that has one "
-                "goes in double quotes, with the inner ones doubled."
-            ) from error

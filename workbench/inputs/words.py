@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.tables import SEPARATORS, column_key, is_blank
+from workbench.inputs.separated import SEPARATORS, column_key
+from workbench.inputs.tables import is_blank
 from workbench.inputs.text import read_text
 
 Source = str | os.PathLike[str] | Iterable[str]
 
+MAX_BYTES = 10 * 2**20
 MAX_ENTRIES = 20_000
 HEADERS = {
     name + ending
@@ -73,7 +75,7 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
         )
     else:
         words = [next(cell for cell in row if cell) for row in rows]
-    bare = [re.sub(r"^(\d+[.)]|[-*\u2022])\s+|\s+#.*", "", word) for word in words]
+    bare = [re.sub(r"^(\d+[.)]|[-*\u2022])\s+|(?<!\s)\s+#.*", "", word) for word in words]
     if bare != words:
         notes.append(f"Bullets, numbering and comments in {path.name} were not read as part of the words.")
         words = bare
@@ -108,7 +110,7 @@ def read_templates(source: Source) -> tuple[tuple[str, ...], list[str]]:
 
 
 def _lines(path: Path) -> tuple[list[str], list[str]]:
-    text, notes = read_text(path)
+    text, notes = read_text(path, MAX_BYTES)
     if re.match(r'\s*(\[\s*["{]|\{\s*")', text):
         raise WorkbenchError(f"{path.name} looks like JSON. Save it with one entry on each line.")
     lines = [
