@@ -18,6 +18,12 @@ def circuit(edges=(0, 5), **provenance):
     return Circuit(provenance=provenance, graph=Graph(1, 1, False, 4), edges=np.array(edges))
 
 
+def unchecked(data):
+    return json.dumps(
+        {key: value for key, value in json.loads(data).items() if key != "result_sha256"}
+    ).encode()
+
+
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
 VALUES = st.recursive(
     LEAVES,
@@ -84,7 +90,13 @@ def test_a_failed_save_leaves_the_old_result_and_nothing_else(tmp_path, monkeypa
         ("result.json", lambda data: data[:50], "damaged or cut short"),
         ("arrays.safetensors", lambda data: data[:-1] + b"\x01", "arrays.safetensors is damaged"),
         ("result.json", lambda data: json.dumps(json.loads(data) | {"version": 2}).encode(), "Upgrade"),
-        ("result.json", lambda data: data.replace(b'"circuit"', b'"os:system"'), "no result of kind"),
+        ("result.json", lambda data: data.replace(b'"width": 4', b'"width": 5'), "checksum does not match"),
+        (
+            "result.json",
+            lambda data: unchecked(data).replace(b'"circuit"', b'"os:system"'),
+            "no result of kind",
+        ),
+        ("result.json", lambda data: unchecked(data).replace(b'"notes"', b'"more"'), "newer release"),
     ],
 )
 def test_a_damaged_or_newer_result_is_explained(tmp_path, name, damage, message):

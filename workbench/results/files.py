@@ -1,16 +1,31 @@
-"""Writes that either finish or leave everything as it was."""
+"""Writes that either finish or leave everything as it was, even if the process is killed.
 
+Everything is first written to a hidden scratch place and flushed to the disk. One rename then commits it.
+A new folder is the scratch folder, renamed. In a folder that exists, the scratch folder is renamed to
+`.incoming`, and its files are moved into place from there: the user's own files never move, and whoever next
+opens or writes the folder finishes a move that a crash cut short.
+"""
+
+import errno
 import json
 import os
+import re
 import shutil
+import socket
 import uuid
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from workbench.errors import WorkbenchError
 
 MANIFEST = "result.json"
+INCOMING = ".incoming"
+_PLAN = ".plan.json"
+_SCRATCH = re.compile(r"\..*\.(?P<host>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]{8}\.partial")
 _OVERWRITE = "pass overwrite=True (--overwrite on the command line)"
 
 
@@ -19,17 +34,25 @@ def check_target(path: str | os.PathLike[str], *, overwrite: bool = False, marke
 
     Even with `overwrite`, only a folder that holds `marker` is written into.
     """
-    target = Path(path).expanduser().resolve()
-    if target.exists() and not target.is_dir():
-        raise WorkbenchError(f"{path} is a file, and a result is a folder. Choose another name.")
-    if target.is_dir() and any(target.iterdir()):
-        if not (target / marker).is_file():
-            raise WorkbenchError(f"{path} holds files that are not a result. Choose a new or empty folder.")
-        if not overwrite:
-            raise WorkbenchError(f"{path} already holds a result. Choose another folder, or {_OVERWRITE}.")
-    parent = next(folder for folder in target.parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        raise WorkbenchError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+    with _write_errors(path):
+        target = Path(path).expanduser().resolve()
+        if target.exists() and not target.is_dir():
+            raise WorkbenchError(f"{path} is a file, and a result is a folder. Choose another name.")
+        finish_saving(target)
+        if target.is_dir() and not all(_SCRATCH.fullmatch(entry.name) for entry in target.iterdir()):
+            if not (target / marker).is_file():
+                raise WorkbenchError(
+                    f"{path} holds files that are not a result. Choose a new or empty folder."
+                )
+            if not overwrite:
+                raise WorkbenchError(
+                    f"{path} already holds a result. Choose another folder, or {_OVERWRITE}."
+                )
+        nearest = next(folder for folder in (target, *target.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise WorkbenchError(
+            f"Cannot write {path}: {nearest} is not a writable folder. Choose another place."
+        )
     return target
 
 
@@ -37,38 +60,32 @@ def check_target(path: str | os.PathLike[str], *, overwrite: bool = False, marke
 def atomic_folder(
     path: str | os.PathLike[str], *, overwrite: bool = False, marker: str = MANIFEST
 ) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `path` once the block has finished.
+    """Yield a scratch folder whose contents become those of `path` once the block has finished.
 
     When it replaces an earlier result, the user's other files in that folder are kept.
     """
     target = check_target(path, overwrite=overwrite, marker=marker)
-    scratch, old = _beside(target, "partial"), _beside(target, "old")
+    # Inside a folder that exists, since that may be a mounted disk, or the only place that can be written.
+    scratch = (target if target.is_dir() else target.parent) / _scratch_name(target)
     try:
-        scratch.mkdir(parents=True)
-        yield scratch
-        check_target(path, overwrite=overwrite, marker=marker)
-        outdated = _own_files(target / marker) - {entry.name for entry in scratch.iterdir()}
-        if target == Path.cwd().resolve():  # renaming it would leave the user's shell in a deleted folder
-            for entry in sorted(scratch.iterdir(), key=lambda entry: entry.name == marker):
-                entry.replace(target / entry.name)
-            for entry in target.iterdir():
-                if entry.name in outdated and entry.is_file():
-                    entry.unlink()
-        elif target.exists():
-            target.rename(old)
+        with _write_errors(path):
+            for folder in (target, target.parent):
+                _remove_abandoned(folder)
+            scratch.mkdir(parents=True)
+            yield scratch
+            check_target(path, overwrite=overwrite, marker=marker)
+            replacing = target.is_dir()
+            if replacing:
+                _write_plan(scratch, target, marker)
+            for entry in (*scratch.rglob("*"), scratch):
+                _flush(entry)
             try:
-                scratch.rename(target)
-            except BaseException:
-                old.rename(target)
+                scratch.rename(target / INCOMING if replacing else target)
+                _flush(target if replacing else target.parent)
+                finish_saving(target)
+            except KeyboardInterrupt:
+                finish_saving(target)
                 raise
-            for entry in old.iterdir():
-                if entry.name not in outdated and not os.path.lexists(target / entry.name):
-                    entry.rename(target / entry.name)
-            shutil.rmtree(old)
-        else:
-            scratch.rename(target)
-    except OSError as error:
-        raise _cannot_write(path, error) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -76,34 +93,143 @@ def atomic_folder(
 @contextmanager
 def atomic_file(path: str | os.PathLike[str], *, overwrite: bool = False) -> Iterator[Path]:
     """Yield a scratch path that becomes the file `path` once the block has finished."""
-    target = Path(path).expanduser().resolve()
-    if target.exists() and not overwrite:
-        raise WorkbenchError(f"{path} already exists. Choose another name, or {_OVERWRITE}.")
-    scratch = _beside(target, "partial")
+    with _write_errors(path):
+        target = Path(path).expanduser().resolve()
+        if target.exists() and not overwrite:
+            raise WorkbenchError(f"{path} already exists. Choose another name, or {_OVERWRITE}.")
+        scratch = target.parent / _scratch_name(target)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            _flush(scratch)
+            scratch.replace(target)
+        finally:
+            if os.path.lexists(scratch):
+                scratch.unlink()
+
+
+def finish_saving(folder: Path) -> None:
+    """Move a committed save into place, if `folder` has one. Every step is safe to repeat."""
+    incoming = folder / INCOMING
+    if not os.path.isfile(incoming / _PLAN):
+        with suppress(OSError):
+            incoming.rmdir()
+        return
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        scratch.replace(target)
-    except OSError as error:
-        raise _cannot_write(path, error) from error
-    finally:
-        if os.path.lexists(scratch):
-            scratch.unlink()
+        plan = json.loads((incoming / _PLAN).read_bytes())
+        for name in filter(lambda name: _is_inside(folder, name), plan["remove"]):
+            _remove(folder, name)
+        for name in sorted(set(files_in(incoming)) - {_PLAN}, key=lambda name: name == plan["marker"]):
+            if not _is_inside(folder, name):
+                raise ValueError(f"{name} leads out of the folder")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # another process is finishing it too
+                (incoming / name).replace(folder / name)
+        _flush(folder)
+        shutil.rmtree(incoming, ignore_errors=True)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        if os.path.exists(incoming / _PLAN):
+            raise WorkbenchError(
+                f"A save into {folder} is unfinished ({error}). The rest of it waits in {INCOMING}. "
+                "Close any program that has these files open, or copy the folder to a writable place, and "
+                "open it again."
+            ) from error
+
+
+def files_in(folder: Path) -> list[str]:
+    """Every file in a folder and its subfolders, as a relative path with forward slashes."""
+    return sorted(entry.relative_to(folder).as_posix() for entry in folder.rglob("*") if not entry.is_dir())
+
+
+def _write_plan(scratch: Path, target: Path, marker: str) -> None:
+    new = files_in(scratch)
+    for name in new:
+        above = (target / parent for parent in Path(name).parents)
+        blocked = any(os.path.lexists(parent) and not parent.is_dir() for parent in above)
+        if blocked or (target / name).is_dir() or not _is_inside(target, name):
+            raise WorkbenchError(
+                f"Cannot write {target / name}: a file, folder or link of yours is in the way. Move it, or "
+                "choose another folder."
+            )
+    plan = {"marker": marker, "remove": sorted(_own_files(target / marker) - {*new, marker})}
+    (scratch / _PLAN).write_bytes(json.dumps(plan).encode())
 
 
 def _own_files(manifest: Path) -> set[str]:
     """The files that an earlier result wrote. Left behind, they would pass for the new result's."""
     try:
-        return set(json.loads(manifest.read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
+        return {name for name in json.loads(manifest.read_bytes())["files"] if isinstance(name, str)}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return set()
 
 
-def _beside(target: Path, suffix: str) -> Path:
-    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.{suffix}")
+def _is_inside(folder: Path, name: str) -> bool:
+    """Whether a name stays within the folder, through no link. A manifest may come from anyone."""
+    parent = Path(name).parent
+    if "\0" in name or parent.is_absolute() or ".." in Path(name).parts:
+        return False
+    return (folder / parent).resolve() == folder.resolve() / parent
 
 
-def _cannot_write(path: str | os.PathLike[str], error: OSError) -> WorkbenchError:
-    return WorkbenchError(
-        f"Could not write {path}: {error.strerror or error}. Free some space or choose another place."
-    )
+def _remove(folder: Path, name: str) -> None:
+    """Remove one file, and the subfolders that this leaves empty."""
+    if os.path.isfile(folder / name):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (folder / parent).rmdir()
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _scratch_name(target: Path) -> str:
+    return f".{target.name[:40]}.{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial"
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the scratch folders of processes on this machine that were killed while they wrote."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            owner = _SCRATCH.fullmatch(name)
+            if owner and owner["host"] == _host() and not psutil.pid_exists(int(owner["process"])):
+                # Renamed first: were its owner alive after all, it would fail rather than commit a part.
+                claimed = (folder / name).rename(folder / _scratch_name(folder))
+                shutil.rmtree(claimed) if claimed.is_dir() else claimed.unlink()
+
+
+def _flush(path: Path) -> None:
+    """Put a file or a folder's listing on the disk, so that a power cut cannot undo it after the rename."""
+    try:
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+    except OSError as error:
+        # A network disk may report that it is full only now. Other errors mean that it has no flushing.
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
+
+
+@contextmanager
+def _write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except WorkbenchError:
+        raise
+    except Exception as error:
+        if (cause := disk_error(error)) is None:
+            raise
+        full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = "Free some space or choose another place" if full else "Choose another place"
+        raise WorkbenchError(f"Could not write {path}: {cause.strerror or cause}. {fix}.") from error
+
+
+def disk_error(error: BaseException) -> OSError | None:
+    """The system's error behind `error`. safetensors and tokenizers give it only in the text of their own."""
+    if isinstance(error, OSError):
+        return error
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    return OSError(int(found[1]), os.strerror(int(found[1]))) if found else None

@@ -11,9 +11,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import safetensors.numpy
+from safetensors import SafetensorError
 
-from workbench.errors import WorkbenchError
-from workbench.results.files import MANIFEST
+from workbench.errors import WorkbenchError, warn
+from workbench.inputs.nesting import check_nesting, too_deep
+from workbench.results.files import MANIFEST, files_in, finish_saving
 
 FORMAT = "circuit-workbench/result"
 VERSION = 1
@@ -44,40 +46,81 @@ class Record:
 def write_record(record: Record, folder: Path) -> None:
     """Write this last: the manifest lists the folder's files as the result's own."""
     arrays: dict[str, np.ndarray] = {}
-    body = _encode(record, arrays, "")
+    try:
+        body = _encode(record, arrays, "")
+    except RecursionError as error:
+        raise too_deep("This result") from error
+    check_nesting(body, "This result")
     blob = safetensors.numpy.save(arrays)
     (folder / ARRAYS).write_bytes(blob)
-    digest = hashlib.sha256(blob).hexdigest()
-    files = sorted(entry.name for entry in folder.iterdir())
-    manifest = {"format": FORMAT, "version": VERSION, "files": files, "arrays_sha256": digest, "result": body}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "files": files_in(folder),
+        "arrays_sha256": hashlib.sha256(blob).hexdigest(),
+        "result_sha256": _checksum(body),
+        "result": body,
+    }
+    text = json.dumps(manifest, indent=1, allow_nan=False) + "\n"
+    (folder / MANIFEST).write_text(text, encoding="utf-8")
+    if len(text) > MAX_MANIFEST_BYTES:
+        warn(
+            f"This result's {MANIFEST} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB, so load_result "
+            "will refuse it. Keep its tables with to_frame()."
+        )
 
 
 def read_record(folder: Path, find_kind: Callable[[str], type[Record]]) -> Record:
+    """Open what `write_record` wrote. `find_kind` gives the class for each kind that the file names."""
+    finish_saving(folder)
     path = folder / MANIFEST
-    if not path.is_file():
-        raise WorkbenchError(f"{folder} has no {MANIFEST}. Give the folder that save() or --out wrote.")
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise WorkbenchError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB for a manifest.")
     try:
-        manifest = json.loads(path.read_bytes())
-        if manifest.get("format") != FORMAT:
-            raise WorkbenchError(f"{path} was not written by circuit-workbench.")
-        if manifest["version"] > VERSION:
-            raise WorkbenchError(
-                f"{path} has format version {manifest['version']}, and this release reads up to {VERSION}. "
-                "Upgrade circuit-workbench."
-            )
+        manifest = _read_manifest(path)
         blob = (folder / ARRAYS).read_bytes()
         if hashlib.sha256(blob).hexdigest() != manifest["arrays_sha256"]:
             raise WorkbenchError(f"{folder / ARRAYS} is damaged or cut short. Copy it again, or rerun.")
-        return _decode(manifest["result"], safetensors.numpy.load(blob), find_kind)
+        body = manifest["result"]
+        check_nesting(body, str(path))
+        if "result_sha256" in manifest and manifest["result_sha256"] != _checksum(body):
+            raise WorkbenchError(
+                f"{path} is damaged or was edited: its checksum does not match. Copy it again, or rerun. "
+                "If you edited it on purpose, delete its line 'result_sha256'."
+            )
+        record = _decode(body, safetensors.numpy.load(blob), find_kind)
+        if not isinstance(record, Record):
+            raise ValueError("it holds no record")
+        return record
     except WorkbenchError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except RecursionError as error:
+        raise too_deep(str(path)) from error
+    except PermissionError as error:
+        raise WorkbenchError(f"Cannot read {error.filename}: {error.strerror}. Ask for access.") from error
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
         raise WorkbenchError(
             f"The result in {folder} is damaged or cut short ({error}). Copy it again, or rerun."
         ) from error
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise WorkbenchError(f"{path.parent} has no {MANIFEST}. Give the folder that save() or --out wrote.")
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise WorkbenchError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB for a manifest.")
+    manifest = json.loads(path.read_bytes())
+    if manifest.get("format") != FORMAT:
+        raise WorkbenchError(f"{path} was not written by circuit-workbench.")
+    if manifest["version"] > VERSION:
+        raise WorkbenchError(
+            f"{path} has format version {manifest['version']}, and this release reads up to {VERSION}. "
+            "Upgrade circuit-workbench."
+        )
+    return manifest
+
+
+def _checksum(body: Any) -> str:
+    """Of the values rather than the bytes, so that other line ends or indentation do no harm."""
+    return hashlib.sha256(json.dumps(body, separators=(",", ":")).encode()).hexdigest()
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray], key: str) -> Any:
@@ -95,11 +138,14 @@ def _encode(value: Any, arrays: dict[str, np.ndarray], key: str) -> Any:
         return {"$": "record", "kind": value.kind, "fields": fields}
     if isinstance(value, np.ndarray):
         if value.dtype.kind not in "biuf":
-            return {"$": "objects", "items": _encode(value.tolist(), arrays, key)}
+            shape = {} if value.ndim == 1 else {"shape": list(value.shape)}
+            return {"$": "objects", "items": _encode(value.ravel().tolist(), arrays, key), **shape}
         name = f"{len(arrays)}{key}"
         arrays[name] = np.array(value, order="C")
         return {"$": "array", "key": name}
     if isinstance(value, pd.DataFrame):
+        if value.columns.has_duplicates:
+            raise TypeError(f"Cannot save a table with two columns of one name (at {key}).")
         columns = {name: value[name].to_numpy() for name in value.columns}
         return {"$": "table", "columns": _encode(columns, arrays, key)}
     if isinstance(value, list | tuple):
@@ -128,7 +174,7 @@ def _decode(value: Any, arrays: dict[str, np.ndarray], find_kind: Callable[[str]
         case "array":
             return arrays[value["key"]]
         case "objects":
-            return np.fromiter(inner(value["items"]), dtype=object)
+            return np.fromiter(inner(value["items"]), dtype=object).reshape(value.get("shape", -1))
         case "tuple":
             return tuple(inner(value["items"]))
         case "dict":
