@@ -1,5 +1,6 @@
 """Fetch from the Hugging Face hub or a folder, with errors that say what to do."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.results.files import disk_error, finish_saving
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
 @contextmanager
@@ -27,14 +31,16 @@ def quiet_transformers() -> Iterator[None]:
 
 def load_pretrained(loader: Any, name: str, **options: Any) -> Any:
     """`loader.from_pretrained`, without running a repository's own code."""
-    from safetensors import SafetensorError
-
     if not os.path.isdir(name) and (os.path.isabs(name) or name.startswith(".") or os.path.exists(name)):
         raise WorkbenchError(f"{name} is not a folder. Give the folder that save_pretrained wrote.")
+    if os.path.isdir(name):
+        finish_saving(Path(name))
     try:
-        with quiet_transformers():
+        with quiet_transformers(), _no_conversion():
             return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # the hub's client, tokenizers and safetensors each have types of their own
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            raise
         raise WorkbenchError(f"Cannot load {name!r}: {_cause(name, error)}") from error
 
 
@@ -48,14 +54,63 @@ def revision_of(name: str, revision: str | None) -> str | None:
     return Path(cached).parent.name if isinstance(cached, str) else revision
 
 
+@contextmanager
+def _no_conversion() -> Iterator[None]:
+    """Given only pickled weights, transformers would ask a web service to convert the model."""
+    switch = "DISABLE_SAFETENSORS_CONVERSION"
+    before = os.environ.get(switch)
+    os.environ[switch] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(switch, None)
+        else:
+            os.environ[switch] = before
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
 def _cause(name: str, error: Exception) -> str:
-    text = " ".join(str(error).split())
-    if "gated" in text:
+    """transformers wraps most errors in a long OSError, so the cause is read from what it wrapped."""
+    text, chain = " ".join(str(error).split()), _chain(error)
+    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
+    refusals = [cause for cause in map(disk_error, chain) if cause and cause.errno in _DISK_ERRORS]
+    if "GatedRepoError" in kinds:
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    if "RepositoryNotFoundError" in kinds or "HFValidationError" in kinds:
+        return (
+            "there is no such folder, and no such model on the hub. Check the name (such as "
+            "'openai-community/gpt2'); for a private model, run `hf auth login`."
+        )
+    if "RevisionNotFoundError" in kinds:
+        return "it has no such revision. Give one of its branches, tags or commits."
+    if refusals and os.path.isdir(name):
+        return f"its files cannot be read ({refusals[0].strerror}). Ask for access."
+    if refusals:
+        return f"the download cannot be kept ({refusals[0].strerror}). Set HF_HOME to another folder."
     if "model.safetensors" in text and ("no file named" in text or "does not appear" in text):
-        return "it has no safetensors weights, and pickled ones are never read. Save it with save_pretrained."
+        return (
+            "it has no safetensors weights, and pickled ones are never read. Save it with save_pretrained."
+            if os.path.isdir(name)
+            else "it has no safetensors weights, or the hub could not be reached to fetch them. Pickled ones "
+            "are never read: load those with transformers yourself, and pass the model."
+        )
+    if "allocate" in text or "out of memory" in text:
+        return f"it does not fit in memory ({text[:200]}). Use dtype='bfloat16', or a smaller model."
+    if "trust_remote_code" in text or "does not recognize this architecture" in text:
+        return "its architecture is not built into transformers, and a repository's own code is never run."
     if os.path.isdir(name):
         return f"the folder is incomplete or damaged ({text[:200]}). Save or download it again."
-    if "connect" in text.lower() or "offline" in text:
-        return "it is not downloaded yet and huggingface.co did not send it. Check the name and the network."
+    if kinds & {"LocalEntryNotFoundError", "TransportError", "HfHubHTTPError"} or "connect" in text.lower():
+        return (
+            "it is not downloaded yet, and the hub did not send it. Check the name, the network and "
+            "HF_HUB_OFFLINE, or give a folder."
+        )
     return f"{text[:200]} Check the name (such as 'openai-community/gpt2') and that you have access."
