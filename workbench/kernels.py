@@ -1,4 +1,4 @@
-"""The matrix product that the hot loops share."""
+"""The matrix product and the copy to a device that the hot loops share."""
 
 from typing import Any
 
@@ -8,6 +8,11 @@ from torch import Tensor
 
 # Below this many multiplications, choosing a oneDNN kernel costs more than it saves.
 _WORTH_ONEDNN = 1 << 22
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A list or an array as a tensor on `device`. `torch.tensor(device=)` would wait for the GPU's queue."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 def linear(

@@ -16,6 +16,12 @@ ModelName = Annotated[str, typer.Option("--model", help="A Hugging Face name, or
 Out = Annotated[Path, typer.Option("--out", help="The folder for the result and its report.html.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in that folder.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, mps... Default: the best one present.")]
+DeviceMap = Annotated[
+    str | None, typer.Option(help="Spread the model over GPUs: auto, or their numbers, such as 0,1.")
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print the memory estimate, and stop. Reads no weights.")
+]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
 Bos = Annotated[bool, typer.Option(help="Start text with one BOS token.")]

@@ -1,7 +1,8 @@
 """One description of a transformer's parts, read from the bridge, for every analysis.
 
 The parts hold views of the model's own weights, as `x @ weight`. They fire no hooks. Whatever the weights'
-precision, they take and return a residual stream in float32 or wider.
+precision, they take and return a residual stream in float32 or wider. A part takes its input from any device,
+and answers on its own.
 """
 
 from collections.abc import Callable
@@ -34,7 +35,7 @@ class Linear:
     bias: Float[Tensor, " outer"] | None
 
     def __call__(self, x: Float[Tensor, "*rows inner"]) -> Float[Tensor, "*rows outer"]:
-        return linear(x.to(self.weight.dtype), self.weight, self.bias)
+        return linear(x.to(self.weight), self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,16 @@ class Norm:
     centred: bool
 
     def __call__(self, x: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
+        x = wide(x.to(self.gain.device))
         if self.centred:
-            return F.layer_norm(wide(x), self.gain.shape, self.gain, self.bias, self.eps)
-        return F.rms_norm(wide(x), self.gain.shape, self.gain, self.eps)
+            return F.layer_norm(x, self.gain.shape, self.gain, self.bias, self.eps)
+        return F.rms_norm(x, self.gain.shape, self.gain, self.eps)
 
     def standardise(
         self, x: Float[Tensor, "*rows width"]
     ) -> tuple[Float[Tensor, "*rows width"], Float[Tensor, "*rows 1"]]:
         """The norm's output before gain and bias, and the factor that scaled each row."""
-        x = wide(x)
+        x = wide(x.to(self.gain.device))
         if self.centred:
             x = x - x.mean(-1, keepdim=True)
         factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
@@ -84,6 +86,10 @@ class Block:
     activation: Callable[[Tensor], Tensor]
     mlp_post_norm: Norm | None
 
+    @property
+    def device(self) -> torch.device:
+        return self.o.weight.device
+
     def mlp(self, stream: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
         """What the MLP adds to the residual stream when it reads `stream`."""
         return self.mlp_out(self.neurons(stream))
@@ -108,7 +114,7 @@ class Block:
         if self.attn_post_norm is None:
             return out, z
         unit, factor = self.attn_post_norm.standardise(out)
-        return unit * self.attn_post_norm.gain, z * factor[..., None]
+        return unit * self.attn_post_norm.gain, z.to(self.device) * factor[..., None]
 
     def head_weights(self, heads: int) -> Float[Tensor, "head d_head width"]:
         """Each head's map from the `z` that `attn_out` returned to its share of the stream."""
@@ -132,6 +138,15 @@ class Anatomy:
     final_norm: Norm
     unembed: Linear
     logit_cap: float | None
+
+    @property
+    def device(self) -> torch.device:
+        """Where the embeddings, the final norm and the unembedding are."""
+        return self.unembed.weight.device
+
+    def reader(self, layer: int) -> torch.device:
+        """The device that reads the stream entering `layer`. After the last layer, that is the logits'."""
+        return self.blocks[layer].device if layer < self.layers else self.device
 
     @property
     def layers(self) -> int:

@@ -36,7 +36,7 @@ def check_model(
     total = trace.streams[0]
     for block, z, mlp in zip(anatomy.blocks, trace.z, trace.mlp, strict=True):
         heads = torch.einsum("bphe,hew->bpw", wide(z), wide(block.head_weights(anatomy.heads)))
-        total = total + heads + mlp + (0 if block.o.bias is None else block.o.bias)
+        total = total.to(block.device) + heads + mlp + (0 if block.o.bias is None else block.o.bias)
     comparisons = {
         "transformer-lens does not reproduce its logits": (wrapped, expected),
         "its residual stream is not the sum of its embeddings, heads and MLPs": (total, finals[0]),

@@ -1,6 +1,6 @@
 """A hook-free forward pass over the anatomy, which can continue from a prefix that has already run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from workbench.kernels import upload
+from workbench.memory import halving
 from workbench.models.anatomy import Anatomy, Block, Norm, wide
 
 Heads = Float[Tensor, "batch position head d_head"]
@@ -33,11 +35,12 @@ class Span:
     positions: Int[Tensor, "batch position"]
     prefix: Prefix | None
     rotation: tuple[Tensor, Tensor] | None
-    _hidden: dict[int | None, Tensor] = field(default_factory=dict)
+    _hidden: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
+    _turns: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, anatomy: Anatomy, rows: Sequence[Sequence[int]], prefix: Prefix | None = None) -> "Span":
-        gain = anatomy.blocks[0].attn_norm.gain
+        gain = anatomy.final_norm.gain
         tokens, lengths = pad(rows, gain.device)
         # Padding repeats the last real position, so that it never runs past the model's context.
         positions = torch.arange(tokens.shape[1], device=gain.device).minimum(
@@ -53,10 +56,10 @@ class Span:
         return torch.arange(self.tokens.shape[1], device=self.tokens.device) < self.lengths[:, None]
 
     def embed(self) -> Stream:
-        return self.anatomy.embed(self.tokens, self.positions)
+        return self.anatomy.embed(self.tokens, self.positions).to(self.anatomy.reader(0))
 
     def last(self, stream: Stream) -> Float[Tensor, "batch width"]:
-        return stream[torch.arange(len(stream), device=stream.device), self.lengths - 1]
+        return stream[torch.arange(len(stream), device=stream.device), self.lengths.to(stream.device) - 1]
 
     def project(self, block: Block, stream: Stream) -> tuple[Heads, Heads, Heads]:
         """Queries, keys and values, before any per-head norm or rotation."""
@@ -77,12 +80,20 @@ class Span:
         if norm is not None:
             x = norm(x)
         if self.rotation is not None:
-            cos, sin = (part[:, :, None] for part in self.rotation)
+            cos, sin = self._turn(x.device)
             size = cos.shape[-1]
-            first, second = x[..., :size].chunk(2, -1)
-            turned = x[..., :size] * cos + torch.cat([-second, first], -1) * sin
+            turned = torch.addcmul(x[..., :size] * cos, x[..., :size].roll(size // 2, -1), sin)
             x = turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
         return x.to(dtype).transpose(1, 2)
+
+    def _turn(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The cosines, and the sines with the sign that swapping a head's two halves needs."""
+        if device not in self._turns:
+            assert self.rotation is not None
+            cos, sin = (part[:, :, None].to(device) for part in self.rotation)
+            first, second = sin.chunk(2, -1)
+            self._turns[device] = cos, torch.cat([-first, second], -1)
+        return self._turns[device]
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
         block = self.anatomy.blocks[layer]
@@ -94,11 +105,11 @@ class Span:
         scores = wide(self.position(q, block.q_norm)) @ wide(keys).mT * block.score_scale
         if block.score_cap is not None:
             scores = block.score_cap * torch.tanh(scores / block.score_cap)
-        pattern = scores.masked_fill(self._unseen(block.window), -torch.inf).softmax(-1)
+        pattern = scores.masked_fill(self._unseen(block.window, block.device), -torch.inf).softmax(-1)
         return (pattern.to(values.dtype) @ values).transpose(1, 2)
 
-    def _unseen(self, window: int | None) -> Bool[Tensor, "batch 1 query key"]:
-        if window not in self._hidden:
+    def _unseen(self, window: int | None, device: torch.device) -> Bool[Tensor, "batch 1 query key"]:
+        if (window, device) not in self._hidden:
             places = self.positions
             order = torch.arange(places.shape[1], device=places.device)
             unseen = (order > order[:, None]).expand(len(places), -1, -1)
@@ -110,13 +121,16 @@ class Span:
                 unseen, places = torch.cat([padding, unseen], -1), torch.cat([before, places], -1)
             if window is not None:
                 unseen = unseen | (self.positions[:, :, None] - places[:, None] >= window)
-            self._hidden[window] = unseen[:, None]
-        return self._hidden[window]
+            self._hidden[window, device] = unseen[:, None].to(device)
+        return self._hidden[window, device]
 
 
 @dataclass(frozen=True)
 class Trace:
-    """What one run wrote to the residual stream. `streams[layer]` enters that layer; the last one leaves."""
+    """What one run wrote to the residual stream. `streams[layer]` enters that layer; the last one leaves.
+
+    Each tensor is on its layer's device, and the last stream on the logits'.
+    """
 
     streams: list[Stream]
     z: list[Heads]
@@ -128,8 +142,8 @@ def pad(
 ) -> tuple[Int[Tensor, "batch position"], Int[Tensor, " batch"]]:
     """Token ids padded on the right with zeros, and each row's length."""
     longest = max(map(len, rows))
-    tokens = torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], device=device)
-    return tokens, torch.tensor([len(row) for row in rows], device=device)
+    tokens = upload([[*row, *[0] * (longest - len(row))] for row in rows], device, torch.long)
+    return tokens, upload([len(row) for row in rows], device)
 
 
 def run(span: Span) -> Trace:
@@ -141,7 +155,7 @@ def run(span: Span) -> Trace:
         middle = stream + written
         trace.z.append(z)
         trace.mlp.append(block.mlp(stream if anatomy.parallel else middle))
-        trace.streams.append(middle + trace.mlp[-1])
+        trace.streams.append((middle + trace.mlp[-1]).to(anatomy.reader(layer + 1)))
     return trace
 
 
@@ -151,27 +165,47 @@ def run_prefix(anatomy: Anatomy, rows: Sequence[Sequence[int]]) -> Prefix | None
         return None
     distinct = {row: index for index, row in enumerate(dict.fromkeys(map(tuple, rows)))}
     span = Span.of(anatomy, list(distinct))
-    device, (batch, longest) = span.tokens.device, span.tokens.shape
-    owner = torch.tensor([distinct[tuple(row)] for row in rows], device=device)
-    real = torch.tensor(
-        [i * longest + j for i, row in enumerate(distinct) for j in range(len(row))], device=device
+    batch, longest = span.tokens.shape
+    owner = upload([distinct[tuple(row)] for row in rows], anatomy.device)
+    real = upload(
+        [i * longest + j for i, row in enumerate(distinct) for j in range(len(row))], anatomy.device
     )
+    padded, repeated = len(real) < batch * longest, batch < len(rows)
 
     def spread(x: Tensor) -> Tensor:
-        return (
-            x.new_zeros(batch * longest, *x.shape[1:]).index_copy_(0, real, x).unflatten(0, (batch, longest))
-        )
+        if padded:
+            x = x.new_zeros(batch * longest, *x.shape[1:]).index_copy_(0, real.to(x.device), x)
+        return x.unflatten(0, (batch, longest))
 
-    prefix = Prefix([], [], span.lengths[owner])
-    stream = span.embed().flatten(0, 1)[real]
+    def pack(x: Tensor) -> Tensor:
+        return x.flatten(0, 1)[real.to(x.device)] if padded else x.flatten(0, 1)
+
+    def per_row(x: Tensor) -> Tensor:
+        return x[owner.to(x.device)] if repeated else x
+
+    prefix = Prefix([], [], per_row(span.lengths))
+    stream = pack(span.embed())
     for layer, block in enumerate(anatomy.blocks):
+        stream = stream.to(block.device)
         q, k, v = map(spread, span.project(block, stream))
-        prefix.keys.append(span.position(k, block.k_norm)[owner])
-        prefix.values.append(v.transpose(1, 2)[owner])
+        prefix.keys.append(per_row(span.position(k, block.k_norm)))
+        prefix.values.append(per_row(v.transpose(1, 2)))
         if layer + 1 < anatomy.layers:
-            middle = stream + block.attn_out(span.attend(layer, q, k, v).flatten(0, 1)[real])[0]
+            middle = stream + block.attn_out(pack(span.attend(layer, q, k, v)))[0]
             stream = middle + block.mlp(stream if anatomy.parallel else middle)
     return prefix
+
+
+def by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
+    """Row numbers in batches of like length, each of at most `tokens` with its padding, or of one row."""
+    batch: list[int] = []
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[row] > tokens:
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
 
 
 @torch.no_grad()
@@ -179,11 +213,10 @@ def final_streams(
     anatomy: Anatomy, rows: Sequence[Sequence[int]], tokens: int = 1024
 ) -> Float[Tensor, "row width"]:
     """The residual stream at each prompt's last token, running about `tokens` tokens at a time."""
-    order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
-    size = max(1, tokens // len(rows[order[-1]]))
-    parts = []
-    for start in range(0, len(order), size):
-        span = Span.of(anatomy, [rows[index] for index in order[start : start + size]])
-        parts.append(span.last(run(span).streams[-1]))
-    streams = torch.cat(parts)
-    return streams[torch.tensor(order, device=streams.device).argsort()]
+
+    def ends(batch: list[int]) -> Tensor:
+        span = Span.of(anatomy, [rows[row] for row in batch])
+        return span.last(run(span).streams[-1])
+
+    batches, parts = zip(*halving(by_length([len(row) for row in rows], tokens), ends), strict=True)
+    return torch.cat(parts)[upload([row for batch in batches for row in batch], anatomy.device).argsort()]

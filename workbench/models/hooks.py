@@ -31,6 +31,7 @@ Positions = int | Sequence[int] | None
 _PLUMBING = (
     "transformers.",
     "accelerate.",
+    "workbench.models.placement",
     "torch.nn.utils.",
     "transformer_lens.model_bridge.generalized_components.",
     "transformer_lens.model_bridge.component_setup",

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_choice, suggest
+from workbench.kernels import upload
 from workbench.models.anatomy import wide
 from workbench.models.forward import pad
 from workbench.models.pairs import EncodedPairs
@@ -50,6 +51,9 @@ class Metric:
                 )
         self._answer = self._token_sets([row.answer for row in pairs.rows])
         self._wrong = self._token_sets([row.wrong for row in pairs.rows])
+        self._single = {
+            side: all(len(getattr(row, side)) == 1 for row in pairs.rows) for side in ("answer", "wrong")
+        }
 
     def __call__(
         self,
@@ -64,7 +68,7 @@ class Metric:
         return self.from_logits(self.anatomy.logits(stream), rows, reference)
 
     def from_logits(self, logits: Logits, rows: Sequence[int], clean: Logits | None = None) -> Values:
-        logits = wide(logits)
+        logits = wide(logits).to(self.anatomy.device)
         if callable(self.option):
             return self._custom(self.option, logits, rows)
         if self.needs_clean:
@@ -77,10 +81,10 @@ class Metric:
         self, sets: list[tuple[int, ...]]
     ) -> tuple[Int[Tensor, "pair token"], Bool[Tensor, "pair token"]]:
         ids, sizes = pad(sets, self.pairs.model.device)
-        return ids.long(), torch.arange(ids.shape[1], device=ids.device) < sizes[:, None]
+        return ids, torch.arange(ids.shape[1], device=ids.device) < sizes[:, None]
 
     def _difference(self, read: Callable[[Tensor], Tensor], rows: Sequence[int]) -> Values:
-        index = torch.as_tensor(rows, device=self._answer[0].device)
+        index = upload(rows, self.anatomy.device)
         sides = []
         for ids, real in (self._answer, self._wrong):
             values, real = read(ids[index]), real[index]
@@ -93,15 +97,15 @@ class Metric:
     def _custom(self, function: Callable[..., Any], logits: Logits, rows: Sequence[int]) -> Values:
         pairs = [self.pairs.rows[index] for index in rows]
         batch = _Batch(clean=[p.source.clean for p in pairs], corrupted=[p.source.corrupted for p in pairs])
-        for side, (ids, real) in (("answer", self._answer), ("wrong", self._wrong)):
-            if ids.shape[1] == 1 and bool(real.all()):
-                batch[side] = ids[list(rows), 0]
+        for side, (ids, _) in (("answer", self._answer), ("wrong", self._wrong)):
+            if self._single[side]:
+                batch[side] = ids[upload(rows, ids.device), 0]
             elif ids.shape[1]:
                 batch[side] = [list(getattr(pair, side)) for pair in pairs]
         for name in pairs[0].source.extra:
             cells = [pair.source.extra[name] for pair in pairs]
             numeric = all(isinstance(cell, int | float) for cell in cells)
-            batch[name] = torch.tensor(cells, device=logits.device) if numeric else cells
+            batch[name] = upload(cells, logits.device) if numeric else cells
         values = function(logits, batch)
         if not isinstance(values, Tensor) or values.shape != (len(pairs),):
             found = (

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -11,7 +12,14 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.inputs.pairs import Pairs
+from workbench.memory import MemoryPlan, batch_budget
 from workbench.models.anatomy import Anatomy, read_anatomy
+from workbench.models.placement import Placement
+from workbench.models.shapes import Shape
+
+SMALLER = (
+    "Load the model with dtype='bfloat16', spread it over GPUs with device_map='auto', or free some memory."
+)
 
 
 class Model:
@@ -31,7 +39,32 @@ class Model:
 
     @property
     def device(self) -> torch.device:
+        """Where token ids go in and logits come out. Under a `device_map`, layers may be elsewhere."""
         return self.bridge.embed.original_component.weight.device
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.device, tuple(next(block.parameters()).device for block in self.bridge.blocks))
+
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape.of(self.config)
+
+    @property
+    def _pending(self) -> dict[torch.device, int]:
+        """The bytes of weights that have yet to be loaded."""
+        return {}
+
+    def memory_plan(self, title: str, fix: str = SMALLER) -> MemoryPlan:
+        """A plan that holds whatever weights have yet to be loaded, for a job to add its own needs to."""
+        plan = MemoryPlan(title, fix)
+        for device, size in self._pending.items():
+            plan.add(f"weights in {str(self.dtype).removeprefix('torch.')}", size, device)
+        return plan
+
+    def batch_budget(self) -> float:
+        """The bytes that one batch should take on the fullest of this model's devices."""
+        return batch_budget(self.placement.devices, self._pending)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -46,13 +79,13 @@ class Model:
     def identity(self) -> dict[str, Any]:
         """Name, revision and precision, with a hash of evenly spaced samples of every weight."""
         samples = [
-            weight.detach().flatten()[:: max(1, weight.numel() // 251) | 1].float().cpu()
+            weight.detach().flatten()[:: max(1, weight.numel() // 251) | 1].to(self.device)
             for weight in self.bridge.parameters()
         ]
         return {
             "model": self.name,
             "revision": self.revision,
-            "weights": hashlib.sha256(torch.cat(samples).numpy().tobytes()).hexdigest()[:16],
+            "weights": hashlib.sha256(torch.cat(samples).float().cpu().numpy().tobytes()).hexdigest()[:16],
             "dtype": str(self.dtype).removeprefix("torch."),
         }
 
@@ -175,11 +208,45 @@ class Model:
             )
 
     def __repr__(self) -> str:
-        anatomy = self.anatomy
+        shape, devices = self.shape, ", ".join(map(str, self.placement.devices))
         return (
-            f"Model({self.name}: {anatomy.layers} layers, {anatomy.heads} heads, width {anatomy.width}, "
-            f"{self.dtype} on {self.device})"
+            f"Model({self.name}: {shape.layers} layers, {shape.heads} heads, width {shape.width}, "
+            f"{self.dtype} on {devices})"
         )
+
+
+class Outline(Model):
+    """A model before its weights are read. It can tokenize and plan, but it cannot run."""
+
+    def __init__(
+        self,
+        source: Any,
+        config: Any,
+        tokenizer: Any,
+        name: str,
+        revision: str | None,
+        shape: Shape,
+        placement: Placement,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(None, config, tokenizer, name, revision)
+        self.source, self.shape, self._placement, self._dtype = source, shape, placement, dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._placement.home
+
+    @property
+    def placement(self) -> Placement:
+        return self._placement
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def _pending(self) -> dict[torch.device, int]:
+        return self._placement.weight_bytes(self.shape, self._dtype)
 
 
 def _is_prompt(item: Any) -> bool:

@@ -1,0 +1,157 @@
+"""Which device holds each part of a model.
+
+Layers stay whole. The embeddings, the final norm and the unembedding share the *home* device, so token ids go
+in and logits come out in one place, and tied weights are never split.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from workbench.errors import WorkbenchError
+from workbench.memory import free_memory
+from workbench.models.shapes import Shape
+
+Place = int | str | torch.device
+DeviceMapOption = str | Sequence[Place] | Mapping[str, Place]
+
+_NO_OFFLOAD = (
+    "Offloaded weights exist only while their own module runs, and the analyses read them at other times. "
+    "Use more GPUs, dtype='bfloat16', or device='cpu' for the whole model."
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    home: torch.device
+    layers: tuple[torch.device, ...]
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        return tuple(dict.fromkeys((self.home, *self.layers)))
+
+    def weight_bytes(self, shape: Shape, dtype: torch.dtype) -> dict[torch.device, int]:
+        counts = Counter({self.home: shape.other_weights})
+        for device in self.layers:
+            counts[device] += shape.layer_weights
+        return {device: count * dtype.itemsize for device, count in counts.items()}
+
+    def by_module(self, shape: Shape) -> dict[str, torch.device]:
+        """As Accelerate and transformers take it."""
+        layers = {f"{shape.layers_path}.{number}": device for number, device in enumerate(self.layers)}
+        return dict.fromkeys(shape.other_paths, self.home) | layers
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    """The device asked for, once it is known to work, or else the best one present.
+
+    Under a launcher, each process takes its own GPU unless it is given a numbered one.
+    """
+    if device is None:
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.get_default_device()
+    if str(device) == "cuda" and "LOCAL_RANK" in os.environ and (gpus := _own_gpus()):
+        device = gpus[0]
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise WorkbenchError(
+            f"The device {str(device)!r} is not available here ({str(error).splitlines()[0][:120]}). "
+            "Leave it out to use the best one present."
+        ) from error
+
+
+def place(
+    shape: Shape, dtype: torch.dtype, device: str | torch.device | None, device_map: DeviceMapOption | None
+) -> Placement:
+    if device_map is None:
+        return _spread(shape, dtype, [pick_device(device)])
+    if device is not None:
+        raise WorkbenchError("Give device or device_map, not both: a device map places every part.")
+    if isinstance(device_map, Mapping):
+        return _follow_map(shape, device_map)
+    if device_map in ("auto", "balanced"):
+        return _spread(shape, dtype, _own_gpus() or [pick_device(None)])
+    listed = device_map.split(",") if isinstance(device_map, str) else device_map
+    if not isinstance(listed, Sequence) or not listed:
+        raise WorkbenchError(
+            f"device_map is 'auto', GPUs such as [0, 1], or a dict from module to GPU, not {device_map!r}."
+        )
+    return _spread(shape, dtype, list(dict.fromkeys(_devices(listed))))
+
+
+def follow(module: torch.nn.Module, device: torch.device) -> RemovableHandle:
+    """Bring a module's inputs to its device, ahead of any other hook."""
+    return module.register_forward_pre_hook(_Bring(device), with_kwargs=True, prepend=True)
+
+
+@dataclass(frozen=True)
+class _Bring:
+    device: torch.device
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        from accelerate.utils import recursively_apply
+
+        # Only tensors: a key-value cache keeps each layer's entries where that layer made them.
+        return recursively_apply(partial(torch.Tensor.to, device=self.device), (args, kwargs))
+
+
+def _own_gpus() -> list[torch.device]:
+    """This process's share of the machine's GPUs. With more processes than GPUs, some share one."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    rank, processes = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    each = min(count, max(1, count // processes))
+    return [torch.device("cuda", (rank * each + number) % count) for number in range(each)]
+
+
+def _devices(places: Sequence[Place]) -> list[torch.device]:
+    names = [str(place).strip() for place in places]
+    names = [f"cuda:{name}" if name.isdigit() else name for name in names]
+    kinds = {name.partition(":")[0] for name in names}
+    if kinds & {"disk", "meta"} or ("cpu" in kinds and len(kinds) > 1):
+        raise WorkbenchError(f"This device_map offloads weights to the disk or the CPU. {_NO_OFFLOAD}")
+    if unknown := kinds - {"cuda", "cpu", "mps"}:
+        raise WorkbenchError(
+            f"device_map has {min(unknown)!r}, which is no GPU. Give 'auto', or GPUs such as '0,1'."
+        )
+    return [pick_device(name) for name in names]
+
+
+def _spread(shape: Shape, dtype: torch.dtype, devices: list[torch.device]) -> Placement:
+    """Consecutive layers on each device, in proportion to the room that it has."""
+    if len(devices) == 1:
+        return Placement(devices[0], (devices[0],) * shape.layers)
+    room = np.array([free_memory(device) for device in devices], dtype=float)
+    room[0] -= shape.other_weights * dtype.itemsize
+    ends = room.clip(min=1).cumsum()
+    owners = np.searchsorted(ends / ends[-1], (np.arange(shape.layers) + 0.5) / shape.layers)
+    return Placement(devices[0], tuple(devices[owner] for owner in owners))
+
+
+def _follow_map(shape: Shape, device_map: Mapping[str, Place]) -> Placement:
+    entries = dict(zip(device_map, _devices(list(device_map.values())), strict=True))
+
+    def device_of(path: str) -> torch.device:
+        inside = {device for name, device in entries.items() if name.startswith(f"{path}.")}
+        above = sorted((name for name in entries if not name or f"{path}.".startswith(f"{name}.")), key=len)
+        found = inside | {entries[name] for name in above[-1:]}
+        if not found:
+            raise WorkbenchError(f"device_map does not place {path}. Add it, or use device_map='auto'.")
+        if len(found) > 1:
+            raise WorkbenchError(f"device_map splits {path} between devices. Keep each layer on one.")
+        return found.pop()
+
+    layers = [f"{shape.layers_path}.{number}" for number in range(shape.layers)]
+    for name in filter(None, entries):
+        known = (f"{path}." for path in (*layers, *shape.other_paths))
+        if not any(path.startswith(f"{name}.") or name.startswith(path) for path in known):
+            raise WorkbenchError(
+                f"device_map names {name!r}, which this model lacks. Its layers are {layers[0]} to {layers[-1]}."
+            )
+    return Placement(device_of(shape.other_paths[0]), tuple(map(device_of, layers)))

@@ -1,0 +1,57 @@
+"""A model's sizes, from its configuration alone."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from workbench.models.hub import quiet_transformers
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    heads: int
+    kv_heads: int
+    d_head: int
+    width: int
+    neurons: int
+    gated: bool
+    parallel: bool
+    vocabulary: int
+    layer_weights: int  # numbers held for each layer
+    other_weights: int  # embeddings, final norm and unembedding
+    layers_path: str  # the transformers model's list of layers
+    other_paths: tuple[str, ...]  # its other modules
+
+    @classmethod
+    def of(cls, config: Any) -> "Shape":
+        from transformers import AutoModelForCausalLM
+
+        with torch.device("meta"), quiet_transformers():
+            empty = AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager")
+        path, layers = next((n, m) for n, m in empty.named_modules() if isinstance(m, torch.nn.ModuleList))
+        family, width, heads = config.model_type, config.hidden_size, config.num_attention_heads
+        in_layer = sum(weight.numel() for weight in layers[0].parameters())
+        sizes = (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim", "n_inner"))
+        return cls(
+            layers=len(layers),
+            heads=heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+            d_head=getattr(config, "head_dim", None) or width // heads,
+            width=width,
+            neurons=next(filter(None, sizes), 4 * width),
+            gated=any("gate_proj" in name for name, _ in layers[0].named_modules()),
+            parallel=family == "phi" or (family == "gpt_neox" and config.use_parallel_residual),
+            vocabulary=config.vocab_size,
+            # transformer-lens splits a fused q, k and v into copies, and the original stays.
+            layer_weights=in_layer + (3 * width * (width + 1) if family in ("gpt2", "gpt_neox") else 0),
+            other_weights=sum(weight.numel() for weight in empty.parameters()) - len(layers) * in_layer,
+            layers_path=path,
+            other_paths=tuple(
+                name
+                for name, module in empty.named_modules()
+                if not list(module.children()) and not name.startswith(f"{path}.")
+            ),
+        )
