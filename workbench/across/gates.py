@@ -1,0 +1,89 @@
+"""From a circuit to gates: which gates the prompts flip, and how much of an edge runs along the mean."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.across.crossings import Crossings
+from workbench.across.directions import Projections, direction_parts, mean_directions, null_table
+from workbench.across.gates_result import GateTrace
+from workbench.across.setup import POOLED, EdgeChoice, Halves, choose_edges, for_each_pair, mean_over_pairs
+from workbench.across.tables import WHOLE, by_edge, edge_caveats, look_up, part_table, pooled_shares
+from workbench.errors import check_count
+from workbench.gates.analyses import Layers
+from workbench.gates.study import choose_layers
+from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.models.metrics import MetricOption
+from workbench.models.model import Model, require_model
+
+
+def trace_gates(
+    model: Model,
+    pairs: Any,
+    *,
+    edges: EdgeChoice,
+    texts: Any = None,
+    test: Any = None,
+    top: int = 3,
+    gates: int = 20,
+    layers: Layers = None,
+    controls: int = 5,
+    steps: int = 3,
+    skip: int = 16,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    metric: MetricOption | None = None,
+    bos: bool = True,
+    unequal: str = "align",
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> GateTrace:
+    """Find the gates that the clean prompts flip, and each edge's effect along the mean direction.
+
+    Up to `gates` gates of `layers` are chosen on `pairs`, for each value of their column `side` in turn, and
+    judged on `test` or, without it, on a random half of `pairs`. `edges` is a name, a list of names, or a
+    circuit, of which the `top` strongest are traced. The mean direction comes from `texts`, with `skip`,
+    `context` and `max_tokens` as in `decompose_gates`. Each patch has `controls` random counterparts.
+    """
+    for option, value in (("gates", gates), ("controls", controls), ("steps", steps)):
+        check_count(option, value)
+    check_count("skip", skip, 0)
+    searched = choose_layers("layers", layers, require_model(model).anatomy.layers)
+    chosen = choose_edges(model, edges, top)
+    halves = Halves(model, pairs, test, chosen, metric, bos, unequal, batch_size, seed)
+    crossings = Crossings(model.anatomy, searched, halves, gates)
+    text = tokenize_corpus(model, texts, context=context, max_tokens=max_tokens, bos=bos)
+
+    means = mean_directions(model, text, {route.layer for route in chosen.routes}, skip)
+    projections = Projections(chosen.routes, means, controls, steps, seed)
+    fitted = mean_over_pairs(halves.fit, "Choosing gates", crossings.survey)
+    choice = crossings.choose(fitted, controls, np.random.default_rng(seed))
+    found = for_each_pair(
+        halves.test,
+        "Checking on held-out pairs",
+        lambda batch: crossings.check(choice, batch) | projections.check(batch),
+    )
+
+    groups, sides = halves.groups, halves.test_sides
+    table, rates = crossings.judge(choice, found["crossings"])
+    setting = part_table(crossings.parts(found), groups, sides, POOLED)
+    parts = {route.name: direction_parts(found, route.name) for route in chosen.routes}
+    notes = [*halves.notes, *text.notes, *edge_caveats(parts, groups)]
+    if (gap := look_up(setting, WHOLE, share=False)).low <= 0 <= gap.high:
+        notes.append(
+            f"The clean and corrupted prompts differ in the metric by {gap}, which these pairs cannot tell "
+            "from zero, so shares of that gap mean little."
+        )
+    source = {"text": text.name, "text_data": text.digest, "skip": skip, **text.options}
+    return GateTrace(
+        provenance=halves.provenance(**source, gates=gates, layers=searched, controls=controls, steps=steps),
+        notes=tuple(notes),
+        estimates=rates
+        | {name: look_up(setting, name) for name in ("set", "random set", "advantage")}
+        | pooled_shares(parts, groups),
+        table=table,
+        setting=setting,
+        parts=by_edge({edge: part_table(one, groups, sides, POOLED) for edge, one in parts.items()}),
+        nulls=null_table(found, chosen.routes, groups),
+        control_size=choice.selection.size,
+    )

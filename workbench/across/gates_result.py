@@ -1,0 +1,140 @@
+"""The gates that prompts flip, and edges' effects along the mean direction."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from workbench.across.charts import draw_crossings, draw_patches, printed, split_by
+from workbench.across.tables import WHOLE, look_up
+from workbench.result import Result
+from workbench.results.intervals import Estimate
+from workbench.show.figures import Figure, subplots
+from workbench.show.page import Block, Details, Heading, Picture, Table
+
+_SETTING = {WHOLE: "the corrupted prompt", "set": "the chosen gates", "random set": "matched random gates"}
+_SUM = {
+    "along": "along the mean direction",
+    "across": "across it",
+    "missed": "missed by the split",
+    WHOLE: "exact effect",
+}
+_PATCHES = {
+    WHOLE: "the whole edge",
+    "patched": "only along the mean",
+    "rest patched": "only across the mean",
+    "random patched": "only along a random direction",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GateTrace(Result):
+    """What `trace_gates` returns. An effect is how far the metric falls on held-out pairs.
+
+    `setting` has the effect of giving the chosen gates (`set`) or matched ones (`random set`) their corrupted
+    values, beside the gap between the prompts (`whole`). In `parts`, each edge's `along`, `across` and
+    `missed` add up to its `whole`; `patched`, `rest patched` and `random patched` are real interventions.
+    `nulls` sets `along` against many random directions. `estimates` has the mean `crossing` and
+    `random crossing` rates, `setting` as shares of the gap, and `parts` as shares of the summed effects.
+    """
+
+    kind = "gate-trace"
+    title = "Edges traced to gates"
+
+    estimates: dict[str, Estimate]
+    table: pd.DataFrame
+    setting: pd.DataFrame
+    parts: pd.DataFrame
+    nulls: pd.DataFrame
+    control_size: float  # the length of the random gates' change, as a share of the chosen gates'
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each chosen gate: its side, the way it is turned, and how often on held-out pairs."""
+        return self.table.copy()
+
+    def plot(self) -> Figure:
+        """The real interventions on the gates and on the edges, beside their controls."""
+        sides, edges = split_by(self.setting, "side"), split_by(self.parts, "edge")
+        heights = [0.7 + 0.5 * min(len(rows), 6) for rows in (sides, edges)]
+        figure, (above, below) = subplots(2, size=(7.5, 0.8 + sum(heights)), height_ratios=heights)
+        metric = self.provenance["options"]["metric"]
+        draw_patches(above, sides, _SETTING, "Gates set to their corrupted values, by side", metric)
+        draw_patches(below, edges, _PATCHES, "Edges patched along the mean direction", metric)
+        return figure
+
+    def _lines(self) -> list[str]:
+        options, found = self.provenance["options"], self.estimates
+        lines = ["No gate crosses its threshold more often one way than the other on the fitting pairs."]
+        if len(self.table):
+            lines = [
+                f"Of {len(self.table)} gates chosen on {options['fit_pairs']:,} pairs for crossing their "
+                f"threshold, {self.table['confirmed'].sum()} are confirmed on {options['pairs']:,} held-out "
+                f"pairs. They cross in a net {found['crossing']:z.0%} of their side's pairs, and matched "
+                f"random gates in {found['random crossing']:z.0%}. Brackets are 95% intervals.",
+                f"Setting them to their corrupted values removes {found['set']:z.1%} of the gap of "
+                f"{look_up(self.setting, WHOLE, share=False):z.3f} in the metric ({options['metric']}), and "
+                f"setting matched random gates {found['random set']:z.1%}.",
+            ]
+        for edge, table in split_by(self.parts, "edge").items():
+            lines.append(
+                f"{edge} has an effect of {look_up(table, WHOLE, share=False):z.3f}, of which "
+                f"{look_up(table, 'along'):z.1%} runs along the mean direction. Patching only that component "
+                f"gives {look_up(table, 'patched'):z.1%}, and only that along a random direction "
+                f"{look_up(table, 'random patched'):z.1%}."
+            )
+        return lines
+
+    def _blocks(self) -> list[Block]:
+        options = self.provenance["options"]
+        blocks: list[Block] = [
+            Picture(
+                self.plot(),
+                "Held-out pairs. Lines are 95% intervals. A random mark is the mean of "
+                f"{options['controls']} draws.",
+            )
+        ]
+        if len(self.table):
+            blocks += self._gate_blocks()
+        patches = {part: f"patched: {label}" for part, label in _PATCHES.items() if part != WHOLE}
+        return [
+            *blocks,
+            Heading("Edges along the mean direction"),
+            "An edge's message is what its source writes on the corrupted prompt, less what it writes on the "
+            "clean one. The mean direction is that of the residual stream entering the destination's layer, "
+            f"on {options['text']}. The mean gradient along the message splits the edge's effect between "
+            "the component along that direction and the rest.",
+            *(
+                Table(printed(table, _SUM | patches), edge)
+                for edge, table in split_by(self.parts, "edge").items()
+            ),
+            Table(
+                self.nulls,
+                "Energy is the share of the message's squared length that lies along the mean. 95% of random "
+                "directions carry an effect smaller than random_95, and p is the share that carry as much as "
+                "the mean direction, of either sign. The sized columns are the stricter control: the amount "
+                "that lies along the mean is sent along each random direction.",
+            ),
+        ]
+
+    def _gate_blocks(self) -> list[Block]:
+        return [
+            Heading("Gates that cross their threshold"),
+            "A gate is on where its pre-activation is above zero. A pair turns it on if it is on at more "
+            "positions of the clean prompt than of the corrupted one. Each side chose its own gates. A gate "
+            "that moves the same way on the other sides responds to something else than the side.",
+            Picture(draw_crossings(self.table), "Held-out pairs. Lines are 95% intervals."),
+            Table(
+                printed(self.setting, _SETTING | {"advantage": "chosen less random"}),
+                "The effect of setting gates to their corrupted values. Random gates are of the same layers, "
+                f"and their change is {self.control_size:.0%} as long as the chosen gates'.",
+            ),
+            Details(
+                "The gates",
+                [
+                    Table(
+                        self.table,
+                        "Rates count in the direction of turned. Fit is the rate on the pairs that chose the "
+                        "gate. p is from a sign test over held-out groups, times the number of gates.",
+                    )
+                ],
+            ),
+        ]

@@ -1,0 +1,161 @@
+"""What both traces start from: the edges, the two halves of the pairs, and passes over them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.across.routes import Route
+from workbench.edges.batches import Batch, Batches
+from workbench.edges.caveats import selection_caveats
+from workbench.edges.circuit import Circuit
+from workbench.edges.find import _split
+from workbench.edges.finding import CheckedCircuit
+from workbench.edges.graph import Graph
+from workbench.edges.setup import describe, own_metric
+from workbench.errors import WorkbenchError, check_count, warn
+from workbench.models.metrics import Metric, MetricOption
+from workbench.models.model import Model
+from workbench.progress import progress
+
+EdgeChoice = str | Iterable[str] | Circuit | CheckedCircuit
+Step = Callable[[Batch], dict[Any, Tensor]]
+
+MAX_EDGES = 50
+MAX_SIDES = 8
+POOLED = "all"
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The edges to trace, and the circuit that they came from."""
+
+    routes: list[Route]
+    circuit: Circuit | None
+    notes: tuple[str, ...] = ()
+
+
+def choose_edges(
+    model: Model, edges: EdgeChoice, top: int, objection: Callable[[Route], str | None] = lambda _: None
+) -> Chosen:
+    """All named edges, or a circuit's `top` strongest. `objection` says why an edge cannot be traced."""
+    check_count("top", top)
+    graph = Graph.of(model.anatomy)
+    circuit = edges.circuit if isinstance(edges, CheckedCircuit) else edges
+    if isinstance(circuit, Circuit):
+        _check_size(min(top, len(circuit)))
+        return _strongest(graph, circuit, top, objection)
+    if not isinstance(circuit, Iterable):
+        raise WorkbenchError(
+            f"edges takes an edge's name, a list of names or a circuit, not a {type(edges).__name__}. "
+            "From scores, take scores.top(n)."
+        )
+    numbers = Circuit.unique(graph.index(circuit))
+    _check_size(len(numbers))
+    routes = [Route.of(graph, int(number)) for number in numbers]
+    for route in routes:
+        if reason := objection(route):
+            raise WorkbenchError(reason)
+    return Chosen(routes, None)
+
+
+def _check_size(count: int) -> None:
+    if not 1 <= count <= MAX_EDGES:
+        raise WorkbenchError(f"A trace takes 1 to {MAX_EDGES} edges, not {count:,}. Change edges= or top=.")
+
+
+def _strongest(graph: Graph, circuit: Circuit, top: int, objection: Callable[[Route], str | None]) -> Chosen:
+    graph.require_same(circuit.graph, "This circuit")
+    strength = np.zeros(len(circuit)) if circuit.score is None else np.abs(circuit.score)
+    routes: list[Route] = []
+    passed_over: list[Route] = []
+    for number in circuit.edges[np.argsort(-strength, kind="stable")]:
+        route = Route.of(graph, int(number))
+        (passed_over if objection(route) else routes).append(route)
+        if len(routes) == top:
+            break
+    if not routes:
+        raise WorkbenchError(f"No edge of this circuit can be traced. {objection(passed_over[0])}")
+    notes = []
+    if passed_over:
+        notes.append(
+            f"The dictionary's site is not on the way of {len(passed_over):,} of the circuit's first "
+            f"{len(passed_over) + len(routes):,} edges, such as {passed_over[0].name}. They were passed over."
+        )
+    if circuit.score is None and len(routes) + len(passed_over) < len(circuit):
+        notes.append(f"The circuit has no scores, so these are its first {top} edges, not its strongest.")
+    return Chosen(routes, circuit, tuple(notes))
+
+
+class Halves:
+    """Pairs that choose, and pairs that judge. `*_sides` has each pair's side, or `POOLED` for all."""
+
+    def __init__(
+        self,
+        model: Model,
+        pairs: Any,
+        test: Any,
+        chosen: Chosen,
+        metric: MetricOption | None,
+        bos: bool,
+        unequal: str,
+        batch_size: int | None,
+        seed: int,
+    ) -> None:
+        check_count("seed", seed, 0)
+        if torch.is_inference_mode_enabled():
+            raise WorkbenchError("A trace needs gradients. Call this outside torch.inference_mode().")
+        metric = metric or ("logit-diff" if chosen.circuit is None else own_metric(chosen.circuit))
+        fit, held_out, notes = _split(model, pairs, test, bos, unequal, seed)
+        self.fit, self.test = (Batches(Metric(part, metric), size=batch_size) for part in (fit, held_out))
+        self.groups, self.notes = held_out.groups, [*notes, *chosen.notes]
+        self._chosen, self._seed = chosen, seed
+
+        sides = np.array([str(row.source.extra.get("side", POOLED)) for row in (*fit.rows, *held_out.rows)])
+        if (count := len(set(sides))) > MAX_SIDES:
+            self.notes.append(f"The column 'side' has {count} values, over {MAX_SIDES}, so it was ignored.")
+            sides = np.full(len(sides), POOLED)
+        self.fit_sides, self.test_sides = np.split(sides, [len(fit)])
+
+        if chosen.circuit is not None:
+            self.notes += selection_caveats(self.test, chosen.circuit)
+        if seen := int(np.isin(held_out.fingerprints, fit.fingerprints).sum()):
+            self.notes.append(
+                f"{seen} of the {len(held_out)} test prompts are also among the pairs that made the choice. "
+                "They are not held out, so the result is optimistic."
+            )
+            warn(self.notes[-1])
+        if len(set(self.groups)) < 2:
+            self.notes.append("The test rests on one pair or group, so nothing has an interval. Use more.")
+
+    def provenance(self, **options: Any) -> dict[str, Any]:
+        fit, names = self.fit.metric.pairs, [route.name for route in self._chosen.routes]
+        options |= {"edges": names, "fit_pairs": len(fit), "fit_data": fit.digest}
+        return describe(self.test, seed=self._seed, **options)["provenance"]
+
+
+@torch.no_grad()
+def mean_over_pairs(batches: Batches, label: str, step: Step) -> dict[Any, np.ndarray]:
+    """The mean over all pairs of what `step` sums over each batch."""
+    pairs = batches.metric.pairs
+    totals: dict[Any, Tensor] = {}
+    for number in progress(range(len(batches)), label, unit="batch"):
+        totals = {key: totals.get(key, 0) + sums for key, sums in step(batches[number]).items()}
+    for total in totals.values():
+        pairs.model.require_finite(total, "The activations or the metric")
+    return {key: total.cpu().double().numpy() / len(pairs) for key, total in totals.items()}
+
+
+@torch.no_grad()
+def for_each_pair(batches: Batches, label: str, step: Step) -> dict[Any, np.ndarray]:
+    """What `step` gives for each pair of a batch, for all pairs in their order."""
+    parts = [step(batches[number]) for number in progress(range(len(batches)), label, unit="batch")]
+    order = np.argsort(np.concatenate(batches.groups))
+    tables = {key: torch.cat([part[key] for part in parts]).cpu().double()[order] for key in parts[0]}
+    for table in tables.values():
+        if table.numel():
+            batches.metric.require_finite(table)
+    return {key: table.numpy() for key, table in tables.items()}
