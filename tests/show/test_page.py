@@ -1,7 +1,12 @@
 import html
+from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
+import pytest
+from matplotlib.mathtext import MathTextParser
 
+from workbench.edges.charts import draw_matrix
 from workbench.show.figures import literal, render, subplots
 from workbench.show.page import Details, Heading, Highlight, Note, Picture, Table, render_page
 
@@ -27,3 +32,27 @@ def test_a_label_is_not_read_as_maths_and_a_page_needs_no_network():
     axes.set_title(literal("$\\notacommand{$ 日本\n"))
     assert render(figure, "png").startswith(b"\x89PNG")
     assert "://" not in render_page("title", [Picture(figure)])
+
+
+@pytest.mark.parametrize(("file_type", "start"), [("svg", b"<?xml"), ("pdf", b"%PDF"), ("png", b"\x89PNG")])
+def test_any_text_renders_and_always_to_the_same_bytes(file_type, start, monkeypatch):
+    monkeypatch.setattr(MathTextParser, "parse", lambda *_, **__: pytest.fail("read as maths"))
+    texts = [
+        "</script>",
+        "$x$",
+        r"\$x\$ $",
+        "=1+1",
+        "שלום עולם",
+        "مرحبا",
+        "日本語",
+        "हिन्दी",
+        "🙂",
+        "\u202eab\x00",
+    ]
+    table = pd.DataFrame(np.eye(10)[:, :2], index=texts)
+    figure = draw_matrix(table, "share")
+    first = render(figure, file_type)
+    assert first.startswith(start)
+    assert first == render(figure, file_type) == render(draw_matrix(table, "share"), file_type)
+    if file_type == "svg":
+        assert not [element for element in ElementTree.fromstring(first).iter() if "script" in element.tag]

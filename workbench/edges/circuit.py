@@ -10,8 +10,10 @@ import pandas as pd
 from jaxtyping import Float
 
 from workbench.edges.graph import Edges, Graph
+from workbench.edges.ranking import name_column
 from workbench.result import Result
 from workbench.results.provenance import provenance
+from workbench.show.page import Block, Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,6 +30,7 @@ class Circuit(Result):
     graph: Graph
     edges: Edges
     score: Float[np.ndarray, " edge"] | None = None
+    margin: Float[np.ndarray, " edge"] | None = None  # half the width of each score's 95% interval
     prompts: np.ndarray | None = None  # hashes of the prompts that selected the edges
 
     @classmethod
@@ -62,7 +65,8 @@ class Circuit(Result):
     def pruned(self) -> "Circuit":
         """Without the edges that lie on no path from the input to the logits."""
         kept = np.isin(self.edges, self.graph.prune(self.edges))
-        return replace(self, edges=self.edges[kept], score=None if self.score is None else self.score[kept])
+        score, margin = (None if values is None else values[kept] for values in (self.score, self.margin))
+        return replace(self, edges=self.edges[kept], score=score, margin=margin)
 
     def applied(self, model: "Model", **options: Any) -> AbstractContextManager[Any]:
         """Ablate these edges in ordinary calls and in generation, for the length of a `with` block.
@@ -74,13 +78,22 @@ class Circuit(Result):
         return ablated(model, self, **options)
 
     def to_frame(self) -> pd.DataFrame:
+        """Columns edge, source and destination and, where the edges have them, score, low and high."""
         sources, destinations = self.graph.node_ends(self.edges)
+        nodes = pd.Series(self.graph.nodes.tolist()).array
         columns = {
-            "edge": self.graph.names(self.edges),
-            "source": self.graph.nodes[sources],
-            "destination": self.graph.nodes[destinations],
+            "edge": name_column(self.graph, self.edges),
+            "source": nodes.take(sources),
+            "destination": nodes.take(destinations),
         }
-        return pd.DataFrame(columns if self.score is None else columns | {"score": self.score})
+        return pd.DataFrame(columns | self._numbers())
+
+    def _numbers(self) -> dict[str, np.ndarray]:
+        if self.score is None:
+            return {}
+        if self.margin is None or np.isnan(self.margin).all():
+            return {"score": self.score}
+        return {"score": self.score, "low": self.score - self.margin, "high": self.score + self.margin}
 
     def plot(self, edges: int = 30) -> "Figure":
         """A layered drawing of up to `edges` of the strongest edges."""
@@ -91,3 +104,8 @@ class Circuit(Result):
     def _lines(self) -> list[str]:
         path = "" if self.connected else " They do not connect the input to the logits."
         return [f"{len(self):,} of {len(self.graph):,} edges, between {len(self.nodes)} nodes.{path}"]
+
+    def _blocks(self) -> list[Block]:
+        from workbench.edges.diagram import circuit_diagram
+
+        return [circuit_diagram(self), Table(self.to_frame(), limit=20)]

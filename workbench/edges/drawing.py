@@ -7,23 +7,24 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch
 
 from workbench.edges.graph import Edges, Graph
-from workbench.edges.layout import curve, place
+from workbench.edges.layout import curve
+from workbench.edges.sketch import FILLS, SIGNS, Sketch, by_strength
 from workbench.errors import WorkbenchError, check_count
 from workbench.show.figures import BLUE, GREY, INK, ORANGE, Figure, subplots
 
 MAX_EDGES = 300
 _HALF_WIDTH, _HALF_HEIGHT = 0.36, 0.24
 _PORTS = {"<q>": -0.24, "<k>": 0.0, "<v>": 0.24, "": 0.0}
-_FILLS = {"a": "#e3f0fa", "m": "#e4f4ec"}
+_DASHES = (0, (3, 1.5))  # for negative scores, so that the sign does not rest on colour alone
 
 
 def strongest(graph: Graph, edges: Edges, score: np.ndarray | None, limit: int) -> np.ndarray:
     """Places of up to `limit` leading edges: those that form paths to the logits, if enough of them do."""
-    order = np.arange(len(edges)) if score is None else np.argsort(-np.abs(score), kind="stable")
+    order = by_strength(edges, score, 4 * limit)
     if len(order) <= limit:
         return order
     best = order[:0]
-    for count in range(limit, min(len(order), 4 * limit) + 1):
+    for count in range(limit, len(order) + 1):
         connected = order[:count][np.isin(edges[order[:count]], graph.prune(edges[order[:count]]))]
         if len(connected) > limit:
             break
@@ -35,17 +36,18 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
     check_count("edges", limit)
     if limit > MAX_EDGES:
         raise WorkbenchError(f"A drawing shows at most {MAX_EDGES} edges. Use to_frame() for more.")
-    shown = strongest(graph, edges, score, limit)[::-1]  # the strongest last, so on top
-    sources, destinations = graph.node_ends(edges[shown])
-    nodes = np.union1d([0, len(graph.nodes) - 1], [sources, destinations]).astype(int)
-    is_mlp = (nodes % (graph.heads + 1) == 0) & (nodes > 0) & (not graph.parallel)
-    rows = np.unique(2 * graph.node_layers[nodes] + is_mlp, return_inverse=True)[1]
-    links = np.searchsorted(nodes, np.stack([sources, destinations], 1))
-    x = place(rows, np.unique(links, axis=0))
-    x -= (x.min() + x.max()) / 2
+    return draw_sketch(Sketch.of(graph, edges, strongest(graph, edges, score, limit)), score, len(edges))
+
+
+def draw_sketch(sketch: Sketch, score: np.ndarray | None, total: int) -> Figure:
+    graph, nodes, rows = sketch.graph, sketch.nodes, sketch.rows
+    shown, links = sketch.places[::-1], sketch.links[::-1]  # the strongest last, so on top
+    x = sketch.x - (sketch.x.min() + sketch.x.max()) / 2
     reach = max(x.max(), 3) + 0.6
 
-    figure, axes = subplots(size=(0.9 + 1.6 * reach, 0.9 + 0.43 * (rows.max() + 1)))
+    figure, axes = subplots(
+        size=(0.9 + 1.6 * reach, 0.9 + np.clip(11 / (rows.max() + 1), 0.3, 0.43) * (rows.max() + 1))
+    )
     layers = graph.node_layers[nodes]
     for number, layer in enumerate(np.unique(layers[1:-1])):
         low, high = rows[layers == layer].min() - 0.5, rows[layers == layer].max() + 0.5
@@ -62,7 +64,7 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
     weights = np.zeros(len(shown)) if score is None else score[shown]
     largest = np.abs(weights).max(initial=0)
     along = np.linspace(0, 1, 40)
-    ports = graph.ports[graph.ends(edges[shown])[1]]
+    ports = graph.ports[graph.ends(sketch.edges[::-1])[1]]
     for (start, end), port, weight in zip(links, ports, weights, strict=True):
         bottom, top = rows[start] + _HALF_HEIGHT, rows[end] - _HALF_HEIGHT
         axes.plot(
@@ -70,6 +72,7 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
             bottom + (top - bottom) * along,
             color=GREY if score is None else ORANGE if weight < 0 else BLUE,
             lw=0.5 + 4.5 * (abs(weight) / largest) ** 0.7 if largest else 1.3,
+            ls=_DASHES if weight < 0 else "-",
             alpha=0.7,
             solid_capstyle="butt",
         )
@@ -87,7 +90,7 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
         )
     for name, column, row in zip(graph.nodes[nodes], x, rows, strict=True):
         corner = (column - _HALF_WIDTH, row - _HALF_HEIGHT)
-        style: dict[str, Any] = {"fc": _FILLS.get(name[0], "#fff3d6"), "ec": INK, "lw": 0.6, "zorder": 3}
+        style: dict[str, Any] = {"fc": FILLS[name[0]], "ec": INK, "lw": 0.6, "zorder": 3}
         axes.add_patch(
             FancyBboxPatch(
                 corner, 2 * _HALF_WIDTH, 2 * _HALF_HEIGHT, "round,pad=0,rounding_size=0.06", **style
@@ -97,16 +100,17 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
     axes.set(xlim=(-reach, reach), ylim=(-0.5, rows.max() + 0.5))
     axes.axis("off")
     if score is not None:
-        keys = [Line2D([], [], color=colour, lw=3, alpha=0.7) for colour in (BLUE, ORANGE)]
+        keys = [Line2D([], [], color=c, ls=ls, lw=2, alpha=0.7) for c, ls in ((BLUE, "-"), (ORANGE, _DASHES))]
         figure.legend(
             keys,
-            ["supports the behaviour", "opposes it"],
+            SIGNS,
             loc="outside lower center",
             ncols=2,
             frameon=False,
             fontsize=9,
         )
+    among = f"{total:,}" if score is None else "the strongest"
     axes.set_title(
-        f"{len(shown)} edges" if len(shown) == len(edges) else f"{len(shown)} of the strongest edges", size=10
+        f"{len(shown)} edges" if len(shown) == total else f"{len(shown)} of {among} edges", size=10
     )
     return figure

@@ -1,8 +1,8 @@
 """The circuit JSON of the EAP-IG library and the MIB benchmark."""
 
 import json
-import math
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +13,7 @@ from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.text import read_text
+from workbench.progress import progress
 from workbench.results.files import atomic_file
 from workbench.results.provenance import digest, provenance
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 400 * 2**20
 MAX_EDGES = 50_000_000
+_AT_ONCE = 20_000  # the format has an object for each edge, so it is written in parts
 _SIZES = ("n_layers", "n_heads", "d_model")
 
 
@@ -51,7 +53,7 @@ def read_mib(
         value = entry.get("score", 0) if isinstance(entry, dict) else None
         if (
             not isinstance(value, int | float)
-            or not math.isfinite(value)
+            or not abs(value) <= sys.float_info.max
             or entry.get("in_graph", False) not in (0, 1)
         ):
             raise WorkbenchError(
@@ -109,8 +111,7 @@ def write_mib(
         nodes.update(circuit.nodes)
     if scores is not None:
         score[scores.numbers] = scores.score
-    rows = zip(graph.names(np.arange(len(graph))), score.tolist(), inside.tolist(), strict=True)
-    document = {
+    head = {
         "cfg": {
             "n_layers": graph.layers,
             "n_heads": graph.heads,
@@ -118,10 +119,15 @@ def write_mib(
             "d_model": graph.width,
         },
         "nodes": {name: {"in_graph": name in nodes} for name in graph.nodes},
-        "edges": {name: {"score": value, "in_graph": kept} for name, value, kept in rows},
     }
-    with atomic_file(path, overwrite=overwrite) as scratch:
-        scratch.write_text(json.dumps(document), encoding="utf-8")
+    with atomic_file(path, overwrite=overwrite) as scratch, scratch.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(head)[:-1] + ', "edges": {')
+        for start in progress(range(0, len(graph), _AT_ONCE), "Writing edges", unit="part"):
+            part = np.arange(start, min(start + _AT_ONCE, len(graph)))
+            rows = zip(graph.names(part), score[part].tolist(), inside[part].tolist(), strict=True)
+            entries = {name: {"score": value, "in_graph": kept} for name, value, kept in rows}
+            file.write((", " if start else "") + json.dumps(entries)[1:-1])
+        file.write("}}")
 
 
 def _graph(document: Any, name: str) -> Graph:

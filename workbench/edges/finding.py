@@ -1,6 +1,6 @@
 """A circuit with its checks, and the report that explains them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -93,9 +93,7 @@ class CheckedCircuit(Result):
             "the MLP of layer 0, and q, k and v are a head's query, key and value. "
             f"The edges were ranked by {options['method']} on {options['fit_pairs']:,} pairs. The size was "
             f"{size}, and edges on no path from the input to the logits were then dropped.",
-            Picture(
-                self.plot(), "The strongest connected edges, read upwards. Wider lines have larger scores."
-            ),
+            self._diagram(),
             Heading("Where its edges lie"),
             Picture(
                 charts.draw_layers(self.circuit),
@@ -123,6 +121,22 @@ class CheckedCircuit(Result):
             Heading("What the model saw"),
             Table(self.examples, "Some held-out pairs, with a bar between tokens."),
         ]
+
+    def _diagram(self) -> Picture:
+        from workbench.edges.diagram import MAX_EDGES, circuit_diagram
+
+        scores, circuit, total = self.scores, self.circuit, None
+        if not len(circuit):
+            circuit, total = scores.top(MAX_EDGES, prune=False), len(scores)
+        elif circuit.margin is None:  # a result that was saved without them
+            margin = np.full(len(scores.graph), np.nan)
+            margin[scores.numbers] = scores.margin
+            circuit = replace(circuit, margin=margin[circuit.edges])
+        notes = {
+            row.edge: f"Exact effect, held out: {Estimate(row.exact, row.exact_low, row.exact_high):z.3g}"
+            for row in self.leaders.itertuples()
+        }
+        return circuit_diagram(circuit, total=total, notes=notes, remark="Scores are from the fitting pairs.")
 
     def _only_ranks(self) -> bool:
         return self.provenance["options"]["method"] not in ("eap", "eap-ig")

@@ -4,6 +4,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 COLUMNS = 9
+_WORK = 8_000_000  # comparisons for crossings in one round, which keeps a layout under a second
+_CAREFUL = 80  # past this many links, keeping clear of them all is hopeless
 
 
 def curve(start: np.ndarray, end: np.ndarray, along: np.ndarray) -> np.ndarray:
@@ -11,31 +13,62 @@ def curve(start: np.ndarray, end: np.ndarray, along: np.ndarray) -> np.ndarray:
     return start + (end - start) * along**2 * (3 - 2 * along)
 
 
-def place(
-    rows: Int[np.ndarray, " node"], links: Int[np.ndarray, "link 2"], rounds: int = 4
-) -> Float[np.ndarray, " node"]:
+def place(rows: Int[np.ndarray, " node"], links: Int[np.ndarray, "link 2"]) -> Float[np.ndarray, " node"]:
     """A column for each node, so that links are upright, cross little and keep clear of other nodes.
 
-    Nodes move one at a time to their best column, from a few seeded starts.
+    Nodes move one at a time to their best column, from a few seeded starts: fewer in a larger drawing.
     """
     columns = max(COLUMNS, int(np.bincount(rows).max()))
     rng = np.random.default_rng(0)
-    quick = len(links) > 80
+    work = len(rows) * columns * len(links) ** 2 * (rows.max() + 1)
+    crossings = work <= _WORK
     best, best_cost = np.zeros(len(rows)), np.inf
-    for _ in range(1 if quick else 6):
+    for _ in range(int(np.clip(_WORK // max(work, 1), 1, 6))):
         x = np.zeros(len(rows))
         for row in np.unique(rows):
             x[rows == row] = rng.permutation(columns)[: (rows == row).sum()]
-        for _ in range(1 if quick else rounds):
+        for _ in range(4):
+            before = x
             for node in rng.permutation(len(rows)):
                 options = np.tile(x, (columns, 1))
                 taken = (rows == rows[node]) & (options == np.arange(columns)[:, None])
                 options[taken] = x[node]  # whoever has that column swaps with the node
                 options[:, node] = np.arange(columns)
-                x = options[_cost(options, rows, links, crossings=not quick).argmin()]
-        if (cost := _cost(x[None], rows, links, crossings=not quick)[0]) < best_cost:
+                x = options[_cost(options, rows, links, crossings=crossings).argmin()]
+            if (x == before).all():
+                break
+        if (cost := _cost(x[None], rows, links, crossings=crossings)[0]) < best_cost:
             best, best_cost = x, cost
     return best
+
+
+def extend(
+    x: Float[np.ndarray, " node"], rows: Int[np.ndarray, " node"], links: Int[np.ndarray, "link 2"]
+) -> Float[np.ndarray, " node"]:
+    """Give a column to each node whose `x` is NaN, in the order of `links`, and move none that has one.
+
+    So a drawing can gain edges without its nodes changing places. It stays as narrow as its fullest row.
+    """
+    x = x.copy()
+    width = max(COLUMNS, int(np.bincount(rows).max()), int(np.nanmax(x) - np.nanmin(x)) + 1)
+    columns = np.nanmin(x) - (width - 1 - np.nanmax(x) + np.nanmin(x)) // 2 + np.arange(width)
+    nodes, first = np.unique(links, return_index=True)
+    for node, link in zip(nodes[first.argsort()], np.sort(first) // 2, strict=True):
+        if not np.isnan(x[node]):
+            continue
+        free = columns[~np.isin(columns, x[rows == rows[node]])]
+        cost = 0.1 * np.abs(free - columns.mean()) + 0.5 * (
+            free[:, None] == x[abs(rows - rows[node]) < 4]
+        ).sum(1)
+        x[node] = 0
+        if link < _CAREFUL:
+            known = np.flatnonzero(~np.isnan(x))
+            drawn = links[: link + 1][np.isin(links[: link + 1], known).all(1)]
+            options = np.where(known == node, free[:, None], x[known])
+            levels = np.unique(rows[known], return_inverse=True)[1]
+            cost += _cost(options, levels, np.searchsorted(known, drawn), crossings=False)
+        x[node] = free[cost.argmin()]
+    return x
 
 
 def _cost(

@@ -13,6 +13,7 @@ from workbench.edges.circuit import Circuit
 from workbench.edges.resampling import leaders, reweighted, split_halves
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
+from workbench.progress import progress
 from workbench.result import Result
 from workbench.results.provenance import digest, provenance
 
@@ -111,7 +112,7 @@ class _Side:
         edges = item.edges if isinstance(item, Circuit) else item.numbers
         score = np.full(len(item.graph), np.nan)
         score[edges] = np.nan if item.score is None else item.score
-        return cls(edges if isinstance(item, Circuit) else edges[item.order()[:n]], score)
+        return cls(edges if isinstance(item, Circuit) else edges[item._best(n)], score)
 
     def weights(self) -> np.ndarray:
         weights = np.zeros(len(self.score))
@@ -123,10 +124,11 @@ def _compare(a: _Side, b: _Side) -> dict[str, float]:
     shared = len(np.intersect1d(a.top, b.top))
     both = ~np.isnan(a.score + b.score)
     varies = both.sum() > 2 and np.ptp(a.score[both]) > 0 and np.ptp(b.score[both]) > 0
+    weights = a.weights(), b.weights()
     return {
         "shared": shared,
         "jaccard": shared / max(len(a.top) + len(b.top) - shared, 1),
-        "weighted": np.minimum(a.weights(), b.weights()).sum() / np.maximum(a.weights(), b.weights()).sum(),
+        "weighted": np.minimum(*weights).sum() / np.maximum(*weights).sum(),
         "spearman": spearmanr(a.score[both], b.score[both]).statistic if varies else np.nan,
     }
 
@@ -137,7 +139,7 @@ def _ceiling(item: Circuit | EdgeScores, n: int, seed: int) -> dict[str, float]:
         return dict.fromkeys(names, np.nan)
     rng = np.random.default_rng(seed)
     splits = []
-    for _ in range(_SPLITS):
+    for _ in progress(range(_SPLITS), "Splitting the pairs", unit="split"):
         halves = reweighted(item.per_pair, split_halves(item.groups, rng))
         splits.append(_compare(*(_Side(leaders(half, n), half) for half in halves)))
     table = pd.DataFrame(splits)

@@ -9,9 +9,10 @@ from jaxtyping import Float, Int
 
 from workbench.edges.circuit import Circuit
 from workbench.edges.graph import Edges, Graph
+from workbench.edges.ranking import largest, name_column
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.result import Result
-from workbench.show.page import Block, Picture, Table
+from workbench.show.page import Block, Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,9 +55,12 @@ class EdgeScores(Result):
 
     def order(self, by: str | None = None) -> Int[np.ndarray, " edge"]:
         """Places in `score`, best first."""
+        return self._best(len(self), by)
+
+    def _best(self, n: int, by: str | None = None) -> Int[np.ndarray, " n"]:
         by = by or self._ranking
         check_choice("ranking", by, ("absolute", "signed"))
-        return np.argsort(-(np.abs(self.score) if by == "absolute" else self.score), kind="stable")
+        return largest(np.abs(self.score) if by == "absolute" else self.score, n)
 
     def top(self, n: int, *, by: str | None = None, prune: bool = True) -> Circuit:
         """The circuit of the `n` edges with the largest `absolute` or `signed` score.
@@ -65,12 +69,13 @@ class EdgeScores(Result):
         Pruning then drops those that lie on no path from the input to the logits, so fewer may be left.
         """
         check_count("n", n, least=0)
-        best = self.order(by)[:n]
+        best = self._best(n, by)
         circuit = Circuit(
             provenance=self.provenance | {"selection": {"top": int(n), "by": by or self._ranking}},
             graph=self.graph,
             edges=self.numbers[best],
             score=self.score[best],
+            margin=self.margin[best],
             prompts=self.prompts,
         )
         if prune and n and not circuit.connected:
@@ -86,15 +91,16 @@ class EdgeScores(Result):
 
     def rows(self, places: Int[np.ndarray, " edge"]) -> pd.DataFrame:
         score, margin = self.score[places], self.margin[places]
-        names = self.graph.names(self.numbers[places])
+        names = name_column(self.graph, self.numbers[places])
         return pd.DataFrame({"edge": names, "score": score, "low": score - margin, "high": score + margin})
 
     def plot(self, edges: int = 30) -> "Figure":
         """A layered drawing of the strongest edges."""
+        check_count("edges", edges)
         return self.top(100 * edges, prune=False).plot(edges)
 
     def _lines(self) -> list[str]:
-        options, best = self.provenance["options"], self.rows(self.order()[:1]).iloc[0]
+        options, best = self.provenance["options"], self.rows(self._best(1)).iloc[0]
         source = (
             f"{options['method']} on {options['pairs']:,} pairs" if "pairs" in options else options["method"]
         )
@@ -104,10 +110,14 @@ class EdgeScores(Result):
         ]
 
     def _blocks(self) -> list[Block]:
-        return [
-            Picture(self.plot(), "The strongest edges."),
-            Table(self.rows(self.order()[:20]), "The largest scores, with 95% intervals over pairs."),
-        ]
+        from workbench.edges.diagram import MAX_EDGES, circuit_diagram
+
+        leaders = self.rows(self._best(20))
+        if leaders.low.isna().all():
+            table = Table(leaders[["edge", "score"]], "The largest scores. They have no intervals.")
+        else:
+            table = Table(leaders, "The largest scores, with 95% intervals over pairs.")
+        return [circuit_diagram(self.top(MAX_EDGES, prune=False), total=len(self)), table]
 
 
 def require_scores(scores: object, *, whole: bool = False) -> None:

@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.edges.resampling import bootstrap_counts, leaders, reweighted
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
+from workbench.progress import progress
 from workbench.result import Result
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def stability(scores: EdgeScores, *, n: int = 100, draws: int = 200, seed: int =
         raise WorkbenchError("These scores rest on one pair or group, which cannot be resampled. Use more.")
     counts = bootstrap_counts(scores.groups, draws, np.random.default_rng(seed))
     selected = np.zeros(len(scores))
-    for start in range(0, draws, _DRAWS_AT_ONCE):
+    for start in progress(range(0, draws, _DRAWS_AT_ONCE), "Resampling", unit="batch"):
         for sample in reweighted(scores.per_pair, counts[start : start + _DRAWS_AT_ONCE]):
             selected[leaders(sample, n)] += 1
     order = scores.order()

@@ -31,9 +31,12 @@ class VerifiedTop(Result):
     @property
     def circuit(self) -> Circuit:
         """These edges, unpruned."""
-        edges = self.graph.index(self.table.edge)
         return Circuit(
-            provenance=self.provenance, graph=self.graph, edges=edges, score=self.table.score.to_numpy()
+            provenance=self.provenance,
+            graph=self.graph,
+            edges=self.graph.index(self.table.edge),
+            score=self.table.score.to_numpy(),
+            margin=(self.table.high - self.table.score).to_numpy(),
         )
 
     def to_frame(self) -> pd.DataFrame:
@@ -106,12 +109,15 @@ class VerifiedTop(Result):
         return lines
 
     def _blocks(self) -> list[Block]:
+        from workbench.edges.diagram import circuit_diagram
+
         return [
             Picture(
                 self.plot(),
                 "Lines are 95% intervals. Comparisons of ranks are not corrected for their number.",
             ),
             Table(self.table),
+            circuit_diagram(self.circuit, remark="Scores are exact effects."),
             Table(
                 self.unexamined,
                 "Random groups of the other edges. Effects of opposite sign can cancel in a group.",

@@ -58,7 +58,11 @@ def render(figure: matplotlib.figure.Figure, file_type: str) -> bytes:
     """The figure as `svg`, `pdf` or `png`; the same figure always gives the same bytes."""
     check_choice("file type", file_type, tuple(_METADATA))
     buffer = io.BytesIO()
+    before = [(axes, axes.get_position(original=True), axes.get_in_layout()) for axes in figure.axes]
     with mpl.rc_context(_SAVING), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         figure.savefig(buffer, format=file_type, dpi=110, metadata=_METADATA[file_type])
+    for axes, position, laid_out in before:  # a layout starts from where the last one left the axes
+        axes.set_position(position)
+        axes.set_in_layout(laid_out)
     return buffer.getvalue()

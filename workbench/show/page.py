@@ -11,6 +11,8 @@ import jinja2
 import numpy as np
 import pandas as pd
 
+from workbench.show import diagram
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -41,6 +43,25 @@ class Picture:
     raster: bool = False  # for dense images, which are large as SVG
 
 
+@dataclass(frozen=True, kw_only=True)
+class Diagram(Picture):
+    """A layered graph that the reader can explore. `figure` stands in wherever scripts do not run.
+
+    `nodes` has the columns name, short (for tight spaces), row, column, band and fill. Complete paths lead
+    from its first node to its last. `edges`, strongest first, has source and target (places in `nodes`, the
+    target in a higher row) and port (one of `ports`, or empty), and may have score, low, high and note.
+    The view opens on the first `count`, and with `complete` on only those of them that form complete paths.
+    """
+
+    nodes: pd.DataFrame
+    edges: pd.DataFrame
+    count: int
+    total: int  # the number of edges that these were the strongest of
+    complete: bool = False
+    ports: tuple[str, ...] = ()
+    signs: tuple[str, str] = ("positive", "negative")
+
+
 @dataclass(frozen=True)
 class Highlight:
     """Tokens in a line, each shaded by a weight between 0 and 1."""
@@ -63,7 +84,7 @@ Block = str | Heading | Note | Table | Picture | Highlight | Details
 
 def render_page(title: str, blocks: Sequence[Block], *, whole: bool = True) -> str:
     """A complete document or, with `whole=False`, a fragment for a notebook cell."""
-    return _template().render(title=title, blocks=blocks, whole=whole)
+    return _template().render(title=title, blocks=blocks, whole=whole, policy=diagram.policy())
 
 
 @cache
@@ -74,7 +95,14 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters: dict[str, Any] = {"kind": lambda block: type(block).__name__, "cell": _cell, "source": _source}
+    filters: dict[str, Any] = {
+        "kind": lambda block: type(block).__name__,
+        "cell": _cell,
+        "source": _source,
+        "document": lambda block: diagram.document(block, environment),
+        "height": diagram.height,
+    }
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(filters)
     environment.tests["numeric"] = lambda value: isinstance(value, int | float | np.number)
     return environment.get_template("page.html")

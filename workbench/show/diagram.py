@@ -1,0 +1,62 @@
+"""The interactive view of a `Diagram`: a page of its own, which a report holds in a sandboxed frame."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import pandas as pd
+
+if TYPE_CHECKING:
+    from workbench.show.page import Diagram
+
+_SCRIPTS = ("diagram_graph.js", "diagram_canvas.js", "diagram_controls.js")
+_DIGITS = 6
+
+
+@cache
+def script() -> str:
+    return "\n".join((files("workbench.show") / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+
+
+@cache
+def policy() -> str:
+    """The content security policy: no network, and no script but the view's. A frame inherits its page's."""
+    digest = base64.b64encode(hashlib.sha256(script().encode()).digest()).decode()
+    return (
+        f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; "
+        "base-uri 'none'; form-action 'none'"
+    )
+
+
+def document(diagram: "Diagram", environment: jinja2.Environment) -> str:
+    data = {
+        "nodes": _columns(diagram.nodes),
+        "edges": _columns(diagram.edges),
+        "ports": list(diagram.ports),
+        "count": diagram.count,
+        "complete": diagram.complete,
+        "total": diagram.total,
+    }
+    names = diagram.nodes["name"]
+    return environment.get_template("diagram.html").render(
+        data=data, script=script(), policy=policy(), signs=diagram.signs, example=names.iloc[len(names) // 2]
+    )
+
+
+def height(diagram: "Diagram") -> int:
+    """Pixels for the frame, which cannot resize itself: enough for every row, within a screen or so."""
+    return min(max(130 + 40 * diagram.nodes["row"].nunique(), 400), 720 if len(diagram.nodes) < 300 else 940)
+
+
+def _columns(frame: pd.DataFrame) -> dict[str, list[Any]]:
+    """Columns for JSON, which has no NaN. Numbers are shortened to keep the page small."""
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, float):
+            return value
+        return float(f"{value:.{_DIGITS}g}") if abs(value) < float("inf") else None
+
+    return {str(name): [plain(value) for value in frame[name].tolist()] for name in frame.columns}
