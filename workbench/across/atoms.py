@@ -12,13 +12,15 @@ from torch import Tensor
 
 from workbench.across.atoms_result import AtomTrace
 from workbench.across.matching import Selection, with_controls
+from workbench.across.passes import Key, Values, for_each_pair, mean_over_pairs
 from workbench.across.routes import Channel, Route, dot
-from workbench.across.setup import POOLED, EdgeChoice, Halves, choose_edges, for_each_pair, mean_over_pairs
+from workbench.across.setup import POOLED, EdgeChoice, Halves, choose_edges
 from workbench.across.sites import Lens
 from workbench.across.tables import WHOLE, Parts, by_edge, edge_caveats, part_table, pooled_shares
 from workbench.atoms.placement import place, window_notes
 from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError, check_count
+from workbench.kernels import linear, upload
 from workbench.models.forward import Stream
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
@@ -60,21 +62,24 @@ def trace_atoms(
     halves = Halves(model, pairs, test, chosen, metric, bos, unequal, batch_size, seed)
     longest = max(len(row.clean) for half in (halves.fit, halves.test) for row in half.metric.pairs.rows)
     notes = [*halves.notes, *at.dictionary.caveats, *window_notes(at.dictionary, longest)]
+    where = {"dictionary": at.dictionary.digest, "latents": at.dictionary.latents, "site": at.site.name}
+    record = halves.provenance(**where, atoms=atoms, controls=controls, steps=steps)
 
     tracer = _Tracer(lens, chosen.routes, steps)
-    fitted = mean_over_pairs(halves.fit, "Choosing atoms", tracer.survey)
+    fitted = mean_over_pairs(halves.fit, "Choosing atoms", tracer.survey, record)
     selections = {
         route.name: _select(fitted, route, atoms, controls, np.random.default_rng([seed, route.carrier]))
         for route in chosen.routes
     }
-    found = for_each_pair(halves.test, "Checking on held-out pairs", partial(tracer.check, selections))
+    found = for_each_pair(
+        halves.test, "Checking on held-out pairs", partial(tracer.check, selections), record
+    )
 
     parts = {edge: _parts(found, edge) for edge in selections}
     notes += edge_caveats(parts, halves.groups)
     notes += [f"No atom carries any of {edge}." for edge, one in selections.items() if not len(one.chosen)]
-    where = {"dictionary": at.dictionary.digest, "latents": at.dictionary.latents, "site": at.site.name}
     return AtomTrace(
-        provenance=halves.provenance(**where, atoms=atoms, controls=controls, steps=steps),
+        provenance=record,
         notes=tuple(notes),
         estimates=pooled_shares(parts, halves.groups),
         table=by_edge(
@@ -100,10 +105,10 @@ class _Split:
     directions: Float[Tensor, "latents width"]
 
     def effects(self) -> Float[Tensor, "batch latents"]:
-        return (self.moves * (self.slope.to(self.moves) @ self.directions.T)).sum(1).to(self.slope)
+        return (self.moves * linear(self.slope.to(self.moves), self.directions.T)).sum(1).to(self.slope)
 
     def part(self, atoms: np.ndarray) -> Stream:
-        index = torch.as_tensor(atoms, device=self.moves.device)
+        index = upload(atoms, self.moves.device)
         return (self.moves[..., index] @ self.directions[index]).to(self.slope)
 
 
@@ -119,16 +124,16 @@ class _Tracer:
             channel, channel.slope(self.steps), self.lens.moves(channel), self._directions[route.source]
         )
 
-    def survey(self, batch: Batch) -> dict[Any, Tensor]:
-        sums = {}
+    def survey(self, batch: Batch) -> dict[Key, Tensor]:
+        found = {}
         for route in self.routes:
             split = self.split(batch, route)
-            sums[route.name, WHOLE] = dot(split.slope, split.channel.message).sum()
-            sums[route.name, "atoms"] = split.effects().sum(0)
-            sums[route.name, "energy"] = split.moves.square().sum((0, 1)) * split.directions.square().sum(1)
-        return sums
+            found[route.name, WHOLE] = dot(split.slope, split.channel.message)
+            found[route.name, "atoms"] = split.effects()
+            found[route.name, "energy"] = split.moves.square().sum(1) * split.directions.square().sum(1)
+        return found
 
-    def check(self, selections: dict[str, Selection], batch: Batch) -> dict[Any, Tensor]:
+    def check(self, selections: dict[str, Selection], batch: Batch) -> dict[Key, Tensor]:
         found = {}
         for route in self.routes:
             split, selection = self.split(batch, route), selections[route.name]
@@ -139,7 +144,7 @@ class _Tracer:
                 "linear": dot(split.slope, message),
                 "covered": dot(split.slope, message * self.lens.covered(batch)[..., None].to(message)),
                 "all atoms": effects.sum(1),
-                "each": effects[:, torch.as_tensor(selection.chosen, device=effects.device)],
+                "each": effects[:, upload(selection.chosen, effects.device)],
                 "patched": channel.effect(own),
                 "rest patched": channel.effect(message - own),
                 "random patched": torch.stack([channel.effect(split.part(s)) for s in selection.random], 1),
@@ -148,16 +153,14 @@ class _Tracer:
         return found
 
 
-def _select(
-    fitted: dict[Any, np.ndarray], route: Route, count: int, draws: int, rng: np.random.Generator
-) -> Selection:
+def _select(fitted: Values, route: Route, count: int, draws: int, rng: np.random.Generator) -> Selection:
     """The atoms that push furthest the way that the edge does."""
     support = fitted[route.name, "atoms"] * (-1 if fitted[route.name, WHOLE] < 0 else 1)
     best = np.argsort(-support, kind="stable")[:count]
     return with_controls(best[support[best] > 0], fitted[route.name, "energy"], draws, rng)
 
 
-def _parts(found: dict[Any, np.ndarray], edge: str) -> Parts:
+def _parts(found: Values, edge: str) -> Parts:
     values = {name: value for (owner, name), value in found.items() if owner == edge}
     own = values["each"].sum(1)
     return {

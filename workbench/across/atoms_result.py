@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.across.charts import draw_patches, draw_sums, printed, split_by
+from workbench.across.charts import SHOWN_EDGES, caption, draw_patches, draw_sums, printed, split_by
 from workbench.across.tables import WHOLE, look_up
 from workbench.result import Result
 from workbench.results.intervals import Estimate
@@ -70,37 +70,43 @@ class AtomTrace(Result):
             count, outside = len(self.atoms[edge]), share["uncovered"].value
             uncovered = f"positions that it does not cover {outside:z.0%}, " if abs(outside) > 0 else ""
             lines.append(
-                f"{edge} has an effect of {look_up(table, WHOLE, share=False):z.3f}. "
+                f"{edge} has an effect of {look_up(table, WHOLE, share=False):z.3g}. "
                 + ("One atom carries" if count == 1 else f"{count} atoms carry")
                 + f" {share['atoms']:z.0%} of it, the other atoms {share['other atoms']:z.0%}, the "
                 f"dictionary's error {share['error']:z.0%}, {uncovered}and the linear split misses "
                 f"{share['missed']:z.0%}. Patching only the chosen atoms gives {share['patched']:z.0%}, and "
                 f"only matched random atoms {share['random patched']:z.0%}."
             )
+        if len(self.atoms) > 1:
+            found = self.estimates
+            lines.append(
+                f"Over the {len(self.atoms)} edges, the chosen atoms carry {found['atoms']:z.0%} of the "
+                f"summed effects, and the dictionary's error {found['error']:z.0%}."
+            )
         return lines
 
     def _blocks(self) -> list[Block]:
         options, edges = self.provenance["options"], split_by(self.parts, "edge")
-        figure, axes = subplots(size=(7.5, 1.3 + 0.6 * min(len(edges), 6)))
+        figure, axes = subplots(size=(7.5, 1.3 + 0.6 * min(len(edges), SHOWN_EDGES)))
         draw_patches(axes, edges, _PATCHES, "", options["metric"])
         blocks: list[Block] = [
             Heading("What each edge's effect is made of"),
             "An edge's message is what its source writes on the corrupted prompt, less what it writes on the "
             "clean one. The dictionary splits it into moves of its atoms, and a change in its error: the "
             "part that no atom describes. The mean gradient along the message gives each part its effect.",
-            Picture(self.plot(), "Held-out pairs. Each bar starts where the one above it ends."),
+            Picture(self.plot(), caption("Each bar starts where the one above it ends.", len(edges))),
             Heading("The check by patching"),
             "The destination receives only a part of the message, and the model runs on from there. Random "
             "atoms are matched in how far the edge moves them; their mark is the mean of "
             f"{options['controls']} draws. Real patches need not add up.",
-            Picture(figure, "Held-out pairs. Lines are 95% intervals."),
+            Picture(figure, caption("Lines are 95% intervals.", len(edges))),
         ]
         patches = {part: f"patched: {label}" for part, label in _PATCHES.items() if part != WHOLE}
         for edge, table in edges.items():
             atoms = self.table[self.table["edge"] == edge].drop(columns="edge")
             size = f"The random atoms' change is {self.control_sizes[edge]:.0%} as long as the chosen atoms'."
-            caption = "Fit is the effect on the pairs that chose the atom. All else is held out."
-            shown = printed(table, _SUM | patches | {"advantage": "chosen less random"})
-            inside = [Table(shown, size), Table(atoms, caption)] if len(atoms) else [Table(shown)]
+            about = "Fit is the effect on the pairs that chose the atom. All else is held out."
+            shown = printed(table, _SUM | patches | {"advantage": "chosen less random"}, "z.0%")
+            inside = [Table(shown, size), Table(atoms, about)] if len(atoms) else [Table(shown)]
             blocks += [Heading(edge), *inside] if len(edges) <= 3 else [Details(edge, inside)]
-        return blocks
+        return [*blocks, Details("The numbers", [Table(self.parts, "Every part of every edge.")])]

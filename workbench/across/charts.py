@@ -103,16 +103,20 @@ def draw_crossings(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def printed(table: pd.DataFrame, labels: Mapping[str, str]) -> pd.DataFrame:
+def printed(table: pd.DataFrame, labels: Mapping[str, str], spec: str = "z.1%") -> pd.DataFrame:
     """The parts in words, with their intervals, and each side's share beside that of all pairs."""
     (_, pooled), *sides = split_by(table, "side").items()
     columns = {
         "part": list(labels.values()),
-        "effect": [format(look_up(pooled, part, share=False), "z.3f") for part in labels],
+        "effect": [format(look_up(pooled, part, share=False), "z.2g") for part in labels],
     }
     for title, rows in [("share", pooled), *((f"share ({side})", rows) for side, rows in sides)]:
-        columns[title] = ["" if part == WHOLE else format(look_up(rows, part), "z.1%") for part in labels]
+        columns[title] = ["" if part == WHOLE else format(look_up(rows, part), spec) for part in labels]
     return pd.DataFrame(columns)
+
+
+def caption(text: str, rows: int = 0, shown: int = SHOWN_EDGES) -> str:
+    return f"Held-out pairs. {text}" + (f" The first {shown} of {rows} are shown." if rows > shown else "")
 
 
 def _finish(axes: Any, title: str, rows: int, label: str) -> None:

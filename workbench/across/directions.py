@@ -1,7 +1,6 @@
 """How much of an edge's effect runs along the mean direction at its destination."""
 
 from dataclasses import astuple, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,11 +9,13 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from workbench.across.passes import Key, Values
 from workbench.across.routes import Channel, Route, dot
 from workbench.across.tables import WHOLE, Parts
 from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError
 from workbench.inputs.corpus_tokens import TokenizedText
+from workbench.kernels import upload
 from workbench.models.forward import Span, Stream, run
 from workbench.models.model import Model
 from workbench.progress import progress
@@ -38,7 +39,7 @@ def mean_directions(
             if (kept := batch.keep(skip=skip)).any():
                 streams = run(Span.of(anatomy, batch.rows)).streams
                 for layer in layers:
-                    weights = torch.as_tensor(kept).flatten().to(streams[layer])
+                    weights = upload(kept.ravel(), streams[layer].device, streams[layer].dtype)
                     totals[layer] = totals.get(layer, 0) + weights @ streams[layer].flatten(0, 1)
             bar.update(int(batch.lengths.sum()))
     if not totals:
@@ -62,7 +63,7 @@ class Projections:
         random = np.random.default_rng([seed, 1]).standard_normal((max(NULL_DIRECTIONS, draws), len(like)))
         self.random = normalize(torch.as_tensor(random).to(like), dim=1)
 
-    def check(self, batch: Batch) -> dict[Any, Tensor]:
+    def check(self, batch: Batch) -> dict[Key, Tensor]:
         found = {}
         for route in self.routes:
             channel = Channel(batch, route)
@@ -87,13 +88,13 @@ class Projections:
         return found
 
 
-def direction_parts(found: dict[Any, np.ndarray], edge: str) -> Parts:
+def direction_parts(found: Values, edge: str) -> Parts:
     parts = {name: found[edge, name] for name in (WHOLE, "along", "across")}
     parts["missed"] = parts[WHOLE] - parts["along"] - parts["across"]
     return parts | {name: found[edge, name] for name in ("patched", "rest patched", "random patched")}
 
 
-def null_table(found: dict[Any, np.ndarray], routes: list[Route], groups: np.ndarray) -> pd.DataFrame:
+def null_table(found: Values, routes: list[Route], groups: np.ndarray) -> pd.DataFrame:
     """For each edge, the message's squared length along the mean, and the effect beside two nulls."""
     rows = []
     for route in routes:

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from workbench.across.confirming import confirm
 from workbench.across.crossings import Crossings
 from workbench.across.directions import Projections, direction_parts, mean_directions, null_table
 from workbench.across.gates_result import GateTrace
-from workbench.across.setup import POOLED, EdgeChoice, Halves, choose_edges, for_each_pair, mean_over_pairs
+from workbench.across.passes import for_each_pair, mean_over_pairs
+from workbench.across.setup import POOLED, EdgeChoice, Halves, choose_edges
 from workbench.across.tables import WHOLE, by_edge, edge_caveats, look_up, part_table, pooled_shares
 from workbench.errors import check_count
 from workbench.gates.analyses import Layers
@@ -51,21 +53,24 @@ def trace_gates(
     searched = choose_layers("layers", layers, require_model(model).anatomy.layers)
     chosen = choose_edges(model, edges, top)
     halves = Halves(model, pairs, test, chosen, metric, bos, unequal, batch_size, seed)
-    crossings = Crossings(model.anatomy, searched, halves, gates)
+    crossings = Crossings(model.anatomy, searched, halves.fit_sides, gates)
     text = tokenize_corpus(model, texts, context=context, max_tokens=max_tokens, bos=bos)
+    source = {"text": text.name, "text_data": text.digest, "skip": skip, **text.options}
+    record = halves.provenance(**source, gates=gates, layers=searched, controls=controls, steps=steps)
 
     means = mean_directions(model, text, {route.layer for route in chosen.routes}, skip)
     projections = Projections(chosen.routes, means, controls, steps, seed)
-    fitted = mean_over_pairs(halves.fit, "Choosing gates", crossings.survey)
+    fitted = mean_over_pairs(halves.fit, "Choosing gates", crossings.survey, record)
     choice = crossings.choose(fitted, controls, np.random.default_rng(seed))
     found = for_each_pair(
         halves.test,
         "Checking on held-out pairs",
         lambda batch: crossings.check(choice, batch) | projections.check(batch),
+        record,
     )
 
     groups, sides = halves.groups, halves.test_sides
-    table, rates = crossings.judge(choice, found["crossings"])
+    table, rates = confirm(choice, found["gates", "crossings"], groups, sides)
     setting = part_table(crossings.parts(found), groups, sides, POOLED)
     parts = {route.name: direction_parts(found, route.name) for route in chosen.routes}
     notes = [*halves.notes, *text.notes, *edge_caveats(parts, groups)]
@@ -74,9 +79,8 @@ def trace_gates(
             f"The clean and corrupted prompts differ in the metric by {gap}, which these pairs cannot tell "
             "from zero, so shares of that gap mean little."
         )
-    source = {"text": text.name, "text_data": text.digest, "skip": skip, **text.options}
     return GateTrace(
-        provenance=halves.provenance(**source, gates=gates, layers=searched, controls=controls, steps=steps),
+        provenance=record,
         notes=tuple(notes),
         estimates=rates
         | {name: look_up(setting, name) for name in ("set", "random set", "advantage")}

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.across.charts import draw_crossings, draw_patches, printed, split_by
+from workbench.across.charts import (
+    SHOWN_EDGES,
+    SHOWN_GATES,
+    caption,
+    draw_crossings,
+    draw_patches,
+    printed,
+    split_by,
+)
 from workbench.across.tables import WHOLE, look_up
 from workbench.result import Result
 from workbench.results.intervals import Estimate
@@ -33,8 +41,9 @@ class GateTrace(Result):
     `setting` has the effect of giving the chosen gates (`set`) or matched ones (`random set`) their corrupted
     values, beside the gap between the prompts (`whole`). In `parts`, each edge's `along`, `across` and
     `missed` add up to its `whole`; `patched`, `rest patched` and `random patched` are real interventions.
-    `nulls` sets `along` against many random directions. `estimates` has the mean `crossing` and
-    `random crossing` rates, `setting` as shares of the gap, and `parts` as shares of the summed effects.
+    `nulls` sets `along` against many random directions. `estimates` has the mean rates (`crossing`,
+    `random crossing` and, given sides, `other sides crossing`), `setting` as shares of the gap, and `parts`
+    as shares of the edges' summed effects.
     """
 
     kind = "gate-trace"
@@ -54,7 +63,7 @@ class GateTrace(Result):
     def plot(self) -> Figure:
         """The real interventions on the gates and on the edges, beside their controls."""
         sides, edges = split_by(self.setting, "side"), split_by(self.parts, "edge")
-        heights = [0.7 + 0.5 * min(len(rows), 6) for rows in (sides, edges)]
+        heights = [0.7 + 0.5 * min(len(rows), SHOWN_EDGES) for rows in (sides, edges)]
         figure, (above, below) = subplots(2, size=(7.5, 0.8 + sum(heights)), height_ratios=heights)
         metric = self.provenance["options"]["metric"]
         draw_patches(above, sides, _SETTING, "Gates set to their corrupted values, by side", metric)
@@ -63,23 +72,30 @@ class GateTrace(Result):
 
     def _lines(self) -> list[str]:
         options, found = self.provenance["options"], self.estimates
-        lines = ["No gate crosses its threshold more often one way than the other on the fitting pairs."]
+        lines = ["No gate crosses its threshold on the fitting pairs in a way that is particular to a side."]
         if len(self.table):
+            others = found.get("other sides crossing")
+            elsewhere = "" if others is None else f" On the other sides they cross that way in {others:z.0%}."
             lines = [
                 f"Of {len(self.table)} gates chosen on {options['fit_pairs']:,} pairs for crossing their "
                 f"threshold, {self.table['confirmed'].sum()} are confirmed on {options['pairs']:,} held-out "
                 f"pairs. They cross in a net {found['crossing']:z.0%} of their side's pairs, and matched "
-                f"random gates in {found['random crossing']:z.0%}. Brackets are 95% intervals.",
+                f"random gates in {found['random crossing']:z.0%}.{elsewhere} Brackets are 95% intervals.",
                 f"Setting them to their corrupted values removes {found['set']:z.1%} of the gap of "
-                f"{look_up(self.setting, WHOLE, share=False):z.3f} in the metric ({options['metric']}), and "
+                f"{look_up(self.setting, WHOLE, share=False):z.3g} in the metric ({options['metric']}), and "
                 f"setting matched random gates {found['random set']:z.1%}.",
             ]
         for edge, table in split_by(self.parts, "edge").items():
             lines.append(
-                f"{edge} has an effect of {look_up(table, WHOLE, share=False):z.3f}, of which "
+                f"{edge} has an effect of {look_up(table, WHOLE, share=False):z.3g}, of which "
                 f"{look_up(table, 'along'):z.1%} runs along the mean direction. Patching only that component "
                 f"gives {look_up(table, 'patched'):z.1%}, and only that along a random direction "
                 f"{look_up(table, 'random patched'):z.1%}."
+            )
+        if len(self.nulls) > 1:
+            lines.append(
+                f"Over the {len(self.nulls)} edges, {found['along']:z.1%} of the summed effects runs along "
+                "the mean direction."
             )
         return lines
 
@@ -88,8 +104,10 @@ class GateTrace(Result):
         blocks: list[Block] = [
             Picture(
                 self.plot(),
-                "Held-out pairs. Lines are 95% intervals. A random mark is the mean of "
-                f"{options['controls']} draws.",
+                caption(
+                    f"Lines are 95% intervals. A random mark is the mean of {options['controls']} draws.",
+                    len(self.nulls),
+                ),
             )
         ]
         if len(self.table):
@@ -113,15 +131,18 @@ class GateTrace(Result):
                 "the mean direction, of either sign. The sized columns are the stricter control: the amount "
                 "that lies along the mean is sent along each random direction.",
             ),
+            Details("The numbers", [Table(self.setting, "Setting gates."), Table(self.parts, "Edges.")]),
         ]
 
     def _gate_blocks(self) -> list[Block]:
         return [
             Heading("Gates that cross their threshold"),
             "A gate is on where its pre-activation is above zero. A pair turns it on if it is on at more "
-            "positions of the clean prompt than of the corrupted one. Each side chose its own gates. A gate "
-            "that moves the same way on the other sides responds to something else than the side.",
-            Picture(draw_crossings(self.table), "Held-out pairs. Lines are 95% intervals."),
+            "positions of the clean prompt than of the corrupted one. Where the pairs have sides, each side "
+            "chose the gates that cross for it and not for the others.",
+            Picture(
+                draw_crossings(self.table), caption("Lines are 95% intervals.", len(self.table), SHOWN_GATES)
+            ),
             Table(
                 printed(self.setting, _SETTING | {"advantage": "chosen less random"}),
                 "The effect of setting gates to their corrupted values. Random gates are of the same layers, "
@@ -133,7 +154,9 @@ class GateTrace(Result):
                     Table(
                         self.table,
                         "Rates count in the direction of turned. Fit is the rate on the pairs that chose the "
-                        "gate. p is from a sign test over held-out groups, times the number of gates.",
+                        "gate. p is from a sign test over held-out groups, times the number of gates. A "
+                        "gate is confirmed if p is under 0.05 and, given other sides, the interval of its "
+                        "contrast with them lies above zero.",
                     )
                 ],
             ),

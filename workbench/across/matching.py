@@ -16,6 +16,11 @@ class Selection:
     random: Int[np.ndarray, "draw member"]
     size: float
 
+    @property
+    def sets(self) -> Int[np.ndarray, "set member"]:
+        """The chosen set, and then the random ones."""
+        return np.vstack([self.chosen, self.random])
+
 
 def with_controls(
     chosen: Int[np.ndarray, " member"],

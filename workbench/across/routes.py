@@ -115,11 +115,8 @@ def dot(slope: Stream, part: Stream) -> Float[Tensor, " batch"]:
 def stream_at(trace: Trace, point: int) -> Stream:
     """The residual stream at a point, numbered as in `Route`."""
     layer, after_attention = divmod(point, 2)
-    if not after_attention:
-        return trace.streams[layer]
-    return trace.streams[layer + 1].to(trace.mlp[layer].device) - trace.mlp[layer]
+    return trace.middle(layer) if after_attention else trace.streams[layer]
 
 
 def mlp_input(anatomy: Anatomy, trace: Trace, layer: int) -> Stream:
-    stream = stream_at(trace, 2 * layer + (not anatomy.parallel))
-    return stream.to(anatomy.blocks[layer].gate.weight.device)
+    return trace.streams[layer] if anatomy.parallel else trace.middle(layer)

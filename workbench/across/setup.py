@@ -1,4 +1,4 @@
-"""What both traces start from: the edges, the two halves of the pairs, and passes over them."""
+"""What both traces start from: the edges, and the two halves of the pairs."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from workbench.across.routes import Route
-from workbench.edges.batches import Batch, Batches
+from workbench.edges.batches import Batches
 from workbench.edges.caveats import selection_caveats
 from workbench.edges.circuit import Circuit
 from workbench.edges.find import _split
@@ -19,10 +18,8 @@ from workbench.edges.setup import describe, own_metric
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
-from workbench.progress import progress
 
 EdgeChoice = str | Iterable[str] | Circuit | CheckedCircuit
-Step = Callable[[Batch], dict[Any, Tensor]]
 
 MAX_EDGES = 50
 MAX_SIDES = 8
@@ -135,27 +132,3 @@ class Halves:
         fit, names = self.fit.metric.pairs, [route.name for route in self._chosen.routes]
         options |= {"edges": names, "fit_pairs": len(fit), "fit_data": fit.digest}
         return describe(self.test, seed=self._seed, **options)["provenance"]
-
-
-@torch.no_grad()
-def mean_over_pairs(batches: Batches, label: str, step: Step) -> dict[Any, np.ndarray]:
-    """The mean over all pairs of what `step` sums over each batch."""
-    pairs = batches.metric.pairs
-    totals: dict[Any, Tensor] = {}
-    for number in progress(range(len(batches)), label, unit="batch"):
-        totals = {key: totals.get(key, 0) + sums for key, sums in step(batches[number]).items()}
-    for total in totals.values():
-        pairs.model.require_finite(total, "The activations or the metric")
-    return {key: total.cpu().double().numpy() / len(pairs) for key, total in totals.items()}
-
-
-@torch.no_grad()
-def for_each_pair(batches: Batches, label: str, step: Step) -> dict[Any, np.ndarray]:
-    """What `step` gives for each pair of a batch, for all pairs in their order."""
-    parts = [step(batches[number]) for number in progress(range(len(batches)), label, unit="batch")]
-    order = np.argsort(np.concatenate(batches.groups))
-    tables = {key: torch.cat([part[key] for part in parts]).cpu().double()[order] for key in parts[0]}
-    for table in tables.values():
-        if table.numel():
-            batches.metric.require_finite(table)
-    return {key: table.numpy() for key, table in tables.items()}

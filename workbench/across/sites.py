@@ -109,8 +109,7 @@ class Lens:
                 own = torch.arange(self.anatomy.heads, device=z.device)[:, None] == channel.route.head
                 return z.flatten(2), torch.where(own, other.z[layer], z).flatten(2)
             case "hook_attn_out":
-                after = stream_at(clean, 2 * layer + 1)
-                h = after - clean.streams[layer].to(after)
+                h = clean.middle(layer) - clean.streams[layer]
             case _:
                 h = stream_at(clean, self._point)
         return h, h + channel.message.to(h)

@@ -1,0 +1,43 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import workbench as wb
+from tests.across import planted
+from workbench.across.atoms import trace_atoms
+from workbench.across.gates import trace_gates
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "across-v1"
+
+
+def made(name):
+    pairs, options = planted.pairs(), {"edges": [planted.EDGE], "controls": 2}
+    if name == "atoms":
+        return trace_atoms(planted.model(), planted.dictionary(), pairs, atoms=3, **options)
+    options["edges"] = ["m0->a1.h2<v>", "input->m0"]
+    return trace_gates(planted.model("gate"), pairs, texts=planted.TEXTS, skip=2, **options)
+
+
+@pytest.mark.parametrize("name", ["atoms", "gates"])
+def test_a_trace_saves_small_and_equals_the_first_formats(name, tmp_path):
+    result = made(name)
+    folder = result.save(tmp_path / name)
+    assert (folder / "arrays.safetensors").stat().st_size < 10_000  # the dictionary's weights are larger
+    loaded, first = wb.load_result(folder), wb.load_result(FIXTURES / name)
+    assert loaded.summary() == result.summary()
+    pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
+    exact = first.parts["part"].isin(["whole", "patched"])
+    pd.testing.assert_frame_equal(first.parts[exact], result.parts[exact], atol=1e-4)
+    assert first.estimates.keys() <= result.estimates.keys()
+    assert "95% intervals" in first._repr_html_()
+
+
+def test_opening_a_trace_needs_no_torch():
+    code = "import sys, workbench as wb; [wb.load_result(p).summary() for p in sys.argv[1:]]; "
+    code += "sys.exit('torch' in sys.modules)"
+    assert (
+        subprocess.run([sys.executable, "-c", code, FIXTURES / "atoms", FIXTURES / "gates"]).returncode == 0
+    )
