@@ -145,3 +145,9 @@ def test_mirror_images_stay_together_and_ids_stay_ids_in_a_file(tmp_path):
     wb.read_pairs([([1, 2], [1, 3])]).to_frame().to_csv(tmp_path / "prompts.csv")
     with pytest.raises(wb.WorkbenchError, match="looks like token ids"):
         wb.read_pairs(tmp_path / "prompts.csv")
+
+
+def test_pairs_filtered_by_a_comprehension_keep_their_groups_and_columns():
+    pairs = wb.read_pairs([{"clean": f"a {n}", "corrupted": "b", "group": n % 2, "n": n} for n in range(4)])
+    for chosen in ([pair for pair in pairs if pair.group == "1"], (p for p in pairs if p.extra["n"] % 2)):
+        assert wb.read_pairs(chosen) == pairs[1::2]

@@ -23,6 +23,7 @@ from workbench.inputs.tables import (
     numbered,
     read_rows,
 )
+from workbench.lineage import traced
 
 Prompt = str | tuple[int, ...]
 Tokens = tuple[str | int, ...]
@@ -78,6 +79,7 @@ class Pairs:
         chosen = np.atleast_1d(np.arange(len(self))[rows])
         return replace(self, rows=tuple(self.rows[index] for index in chosen))
 
+    @traced
     def split(self, held_out: float = 0.5, *, seed: int = 0) -> tuple["Pairs", "Pairs"]:
         """Shuffle into pairs to fit and pairs to test.
 
@@ -154,6 +156,10 @@ def read_pairs(
     With `restore_spaces`, a word answer that has no leading space gets one where the prompt calls for it.
     """
     named = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
+    if isinstance(source, Iterator):
+        source = list(source)
+    if isinstance(source, list | tuple) and source and all(isinstance(row, Pair) for row in source):
+        source = Pairs(tuple(source))
     if isinstance(source, Pairs) and not any(named.values()):
         return source if restore_spaces else replace(source, restore_spaces=False)
     wanted = {column_key(name) for name in named.values() if name}.union(*_ALIASES.values())

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from workbench.errors import WorkbenchError
 from workbench.results.files import disk_error, finish_saving
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+_NETWORK_ERRORS = {"LocalEntryNotFoundError", "TransportError", "HfHubHTTPError"}
+_REFUSALS = {"RepositoryNotFoundError", "RevisionNotFoundError"}
 
 
 @contextmanager
@@ -37,7 +39,7 @@ def load_pretrained(loader: Any, name: str, **options: Any) -> Any:
         finish_saving(Path(name))
     try:
         with quiet_transformers(), _no_conversion():
-            return loader.from_pretrained(name, trust_remote_code=False, **options)
+            return _fetch(loader, name, options)
     except Exception as error:  # the hub's client, tokenizers and safetensors each have types of their own
         if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
             raise
@@ -52,6 +54,19 @@ def revision_of(name: str, revision: str | None) -> str | None:
         return None
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(cached).parent.name if isinstance(cached, str) else revision
+
+
+def _fetch(loader: Any, name: str, options: dict[str, Any]) -> Any:
+    """A model that was downloaded before loads whatever is wrong with the network now."""
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        if _kinds(error) & _NETWORK_ERRORS and not _kinds(error) & _REFUSALS:
+            with suppress(OSError, ValueError):
+                return loader.from_pretrained(
+                    name, trust_remote_code=False, **options | {"local_files_only": True}
+                )
+        raise
 
 
 @contextmanager
@@ -77,11 +92,14 @@ def _chain(error: BaseException | None) -> list[BaseException]:
     return chain
 
 
+def _kinds(error: Exception) -> set[str]:
+    return {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
+
+
 def _cause(name: str, error: Exception) -> str:
     """transformers wraps most errors in a long OSError, so the cause is read from what it wrapped."""
-    text, chain = " ".join(str(error).split()), _chain(error)
-    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
-    refusals = [cause for cause in map(disk_error, chain) if cause and cause.errno in _DISK_ERRORS]
+    text, kinds = " ".join(str(error).split()), _kinds(error)
+    refusals = [cause for cause in map(disk_error, _chain(error)) if cause and cause.errno in _DISK_ERRORS]
     if "GatedRepoError" in kinds:
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "RepositoryNotFoundError" in kinds or "HFValidationError" in kinds:
@@ -108,7 +126,7 @@ def _cause(name: str, error: Exception) -> str:
         return "its architecture is not built into transformers, and a repository's own code is never run."
     if os.path.isdir(name):
         return f"the folder is incomplete or damaged ({text[:200]}). Save or download it again."
-    if kinds & {"LocalEntryNotFoundError", "TransportError", "HfHubHTTPError"} or "connect" in text.lower():
+    if kinds & _NETWORK_ERRORS or "connect" in text.lower():
         return (
             "it is not downloaded yet, and the hub did not send it. Check the name, the network and "
             "HF_HUB_OFFLINE, or give a folder."

@@ -126,7 +126,11 @@ def finish_saving(folder: Path) -> None:
             with suppress(FileNotFoundError):  # another process is finishing it too
                 (incoming / name).replace(folder / name)
         _flush(folder)
-        shutil.rmtree(incoming, ignore_errors=True)
+        for emptied in sorted(filter(Path.is_dir, incoming.rglob("*")), reverse=True):
+            with suppress(FileNotFoundError):
+                emptied.rmdir()
+        (incoming / _PLAN).unlink()
+        incoming.rmdir()
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         if os.path.exists(incoming / _PLAN):
             raise WorkbenchError(
@@ -175,8 +179,8 @@ def _remove(folder: Path, name: str) -> None:
     """Remove one file, and the subfolders that this leaves empty."""
     if os.path.isfile(folder / name):
         (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        for parent in Path(name).parents[:-1]:
+    for parent in Path(name).parents[:-1]:
+        with suppress(OSError):
             (folder / parent).rmdir()
 
 
