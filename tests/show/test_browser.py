@@ -116,7 +116,6 @@ def test_clicking_a_node_isolates_exactly_its_paths(visit):
     circuit = random_scores().top(50, prune=False)
     names = list(circuit)
     view = frame(visit(circuit._page(whole=True)))
-    view.get_by_label("Complete paths only").uncheck()
     view.get_by_label("Number of edges").press("End")
     expect(drawn(view)).to_have_text(names)
     everything, sizes = sum(ink(view)), set()
@@ -185,11 +184,10 @@ def test_views_in_one_notebook_are_independent_and_claim_only_what_they_have(vis
     expect(empty.locator(".node")).to_have_text(["input", "logits"])
 
 
-def test_the_view_opens_on_the_figure_and_holds_3000_edges(visit):
+def test_the_view_opens_on_30_edges_and_holds_3000_edges(visit):
     scores = random_scores()
     view = frame(visit(scores._page(whole=True)))
-    labels = {text.get_text() for text in scores.plot().axes[0].texts} & set(scores.graph.nodes)
-    assert set(view.locator(".node").all_text_contents()) == labels
+    expect(drawn(view)).to_have_text(list(scores.top(30, prune=False)))
     boxes = np.array([list(button.bounding_box().values()) for button in view.locator(".node").all()])
     assert (np.abs(boxes[:, None, :2] - boxes[:, :2]) < boxes[:, 2:]).all(2).sum() == len(
         boxes

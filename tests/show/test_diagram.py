@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.show.examples import GPT2, LLAMA, SCORES, random_scores, small
 from workbench.edges.diagram import circuit_diagram
+from workbench.edges.drawing import strongest
 from workbench.edges.finding import CheckedCircuit
 from workbench.edges.graph import Graph
 from workbench.edges.ranking import largest, name_column
@@ -57,6 +58,14 @@ def test_a_checked_circuit_shows_its_scores_intervals_and_exact_effects():
     )
     np.testing.assert_allclose(edges.high - edges.score, np.abs(circuit.score) / 4)
     assert edges.note[:3].tolist() == ["", "Exact effect, held out: 0.5 [0.25, 0.75]", ""]
+
+
+def test_a_figure_completes_paths_but_never_skips_a_strong_edge():
+    names = ["a9.h6->logits", "input->m0", "m0->logits", "input->m1", "m1->logits", "m0->a9.h6<q>"]
+    circuit = small(edges=GPT2.index(names), score=np.arange(6.0, 0, -1), margin=None)
+    assert strongest(GPT2, circuit.edges, circuit.score, 5).tolist() == [0, 1, 2, 5]
+    assert circuit.plot(5).axes[0].get_title() == "The 3 strongest edges, and 1 more to complete their paths"
+    assert strongest(GPT2, circuit.edges, circuit.score, 2).tolist() == [0, 1]
 
 
 def test_negative_edges_are_dashed_in_the_figure():

@@ -96,7 +96,7 @@ class Circuit(Result):
         return {"score": self.score, "low": self.score - self.margin, "high": self.score + self.margin}
 
     def plot(self, edges: int = 30) -> "Figure":
-        """A layered drawing of up to `edges` of the strongest edges."""
+        """A layered drawing of up to `edges` edges: the strongest, and those that complete their paths."""
         from workbench.edges.drawing import draw_circuit
 
         return draw_circuit(self.graph, self.edges, self.score, edges)

@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import pandas as pd
 
 from workbench.edges.circuit import Circuit
-from workbench.edges.drawing import draw_sketch, strongest
 from workbench.edges.sketch import FILLS, SIGNS, Sketch, by_strength
 from workbench.show.page import Diagram
 
@@ -17,14 +15,13 @@ _OPENING = 30
 def circuit_diagram(
     circuit: Circuit, *, total: int | None = None, notes: Mapping[str, str] | None = None, remark: str = ""
 ) -> Diagram:
-    """The view of up to `MAX_EDGES` edges. It opens on those of `circuit.plot()`, in the same places.
+    """The view of up to `MAX_EDGES` edges. It opens on the strongest few, for which it is laid out.
 
     `total` is the number of edges that the circuit's were the best of, if the view stands for all of them.
     `notes` are shown on hovering, by edge name, and `remark` ends the caption.
     """
     graph, score = circuit.graph, circuit.score
-    total = total or len(circuit)
-    opening = Sketch.of(graph, circuit.edges, strongest(graph, circuit.edges, score, _OPENING))
+    opening = Sketch.of(graph, circuit.edges, by_strength(circuit.edges, score, _OPENING))
     sketch = opening.grown(circuit.edges, by_strength(circuit.edges, score, MAX_EDGES))
     names, layers = graph.nodes[sketch.nodes], graph.node_layers[sketch.nodes]
     nodes = {
@@ -43,16 +40,14 @@ def circuit_diagram(
     }
     if notes:
         edges["note"] = [notes.get(name, "") for name in graph.names(sketch.edges)]
-    count = int(np.flatnonzero(np.isin(sketch.places, opening.places)).max(initial=-1)) + 1
     caption = "The strongest edges, read upwards. Wider lines have larger scores, and dashed ones oppose."
     return Diagram(
-        draw_sketch(opening, score, total),
+        circuit.plot(_OPENING),
         f"{'The edges, read upwards.' if score is None else caption} {remark}".strip(),
         nodes=pd.DataFrame(nodes),
         edges=pd.DataFrame(edges),
-        count=len(sketch.edges) if score is None else count,
-        total=total,
-        complete=score is not None and count > len(opening.places),
+        count=len((sketch if score is None else opening).edges),
+        total=total or len(circuit),
         ports=("q", "k", "v"),
         signs=SIGNS,
     )

@@ -19,28 +19,36 @@ _DASHES = (0, (3, 1.5))  # for negative scores, so that the sign does not rest o
 
 
 def strongest(graph: Graph, edges: Edges, score: np.ndarray | None, limit: int) -> np.ndarray:
-    """Places of up to `limit` leading edges: those that form paths to the logits, if enough of them do."""
-    order = by_strength(edges, score, 4 * limit)
+    """Places of up to `limit` edges, strongest first: the leaders, and weaker ones that complete their paths.
+
+    No leader is left out for a weaker one. If paths would take over half of the room, there are only leaders.
+    """
+    order = by_strength(edges, score, 100 * limit)
     if len(order) <= limit:
         return order
-    best = order[:0]
-    for count in range(limit, len(order) + 1):
-        connected = order[:count][np.isin(edges[order[:count]], graph.prune(edges[order[:count]]))]
-        if len(connected) > limit:
+    sources, destinations = graph.node_ends(edges[order])
+    usable = np.isin(edges[order], graph.prune(edges[order]))
+    chosen = np.zeros(len(order), dtype=bool)
+    for rank in range(limit + 1):
+        more = chosen.copy()
+        more[rank] = True
+        for near, far in ((sources, destinations), (destinations, sources)):
+            links = usable & (far == near[rank])
+            while links.any() and not more[links].any():
+                more[links.argmax()] = True
+                links = usable & (far == near[links.argmax()])
+        if more.sum() > limit:
             break
-        best = connected
-    return best if 2 * len(best) >= limit else order[:limit]
+        chosen = more
+    return order[chosen] if 2 * rank >= limit else order[:limit]
 
 
 def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: int) -> Figure:
     check_count("edges", limit)
     if limit > MAX_EDGES:
         raise WorkbenchError(f"A drawing shows at most {MAX_EDGES} edges. Use to_frame() for more.")
-    return draw_sketch(Sketch.of(graph, edges, strongest(graph, edges, score, limit)), score, len(edges))
-
-
-def draw_sketch(sketch: Sketch, score: np.ndarray | None, total: int) -> Figure:
-    graph, nodes, rows = sketch.graph, sketch.nodes, sketch.rows
+    sketch = Sketch.of(graph, edges, strongest(graph, edges, score, limit))
+    nodes, rows = sketch.nodes, sketch.rows
     shown, links = sketch.places[::-1], sketch.links[::-1]  # the strongest last, so on top
     x = sketch.x - (sketch.x.min() + sketch.x.max()) / 2
     reach = max(x.max(), 3) + 0.6
@@ -62,16 +70,17 @@ def draw_sketch(sketch: Sketch, score: np.ndarray | None, total: int) -> Figure:
             color="#57606a",
         )
     weights = np.zeros(len(shown)) if score is None else score[shown]
-    largest = np.abs(weights).max(initial=0)
+    shares = (np.abs(weights) / (np.abs(weights).max(initial=0) or 1)) ** 0.7
+    widths = 0.5 + 4.5 * shares / max(1, shares.sum() / 10) ** 0.5  # thinner where many edges are strong
     along = np.linspace(0, 1, 40)
     ports = graph.ports[graph.ends(sketch.edges[::-1])[1]]
-    for (start, end), port, weight in zip(links, ports, weights, strict=True):
+    for (start, end), port, weight, width in zip(links, ports, weights, widths, strict=True):
         bottom, top = rows[start] + _HALF_HEIGHT, rows[end] - _HALF_HEIGHT
         axes.plot(
             curve(x[start], x[end] + _PORTS[port], along),
             bottom + (top - bottom) * along,
             color=GREY if score is None else ORANGE if weight < 0 else BLUE,
-            lw=0.5 + 4.5 * (abs(weight) / largest) ** 0.7 if largest else 1.3,
+            lw=width if shares.any() else 1.3,
             ls=_DASHES if weight < 0 else "-",
             alpha=0.7,
             solid_capstyle="butt",
@@ -109,8 +118,15 @@ def draw_sketch(sketch: Sketch, score: np.ndarray | None, total: int) -> Figure:
             frameon=False,
             fontsize=9,
         )
-    among = f"{total:,}" if score is None else "the strongest"
-    axes.set_title(
-        f"{len(shown)} edges" if len(shown) == total else f"{len(shown)} of {among} edges", size=10
-    )
+    axes.set_title(_title(edges, score, sketch.places), size=10)
     return figure
+
+
+def _title(edges: Edges, score: np.ndarray | None, shown: np.ndarray) -> str:
+    if len(shown) == len(edges):
+        return f"{len(shown)} edge{'' if len(shown) == 1 else 's'}"
+    if score is None:
+        return f"{len(shown)} of {len(edges):,} edges"
+    leaders = int((by_strength(edges, score, len(shown)) == shown).sum())
+    rest = f", and {len(shown) - leaders} more to complete their paths" if leaders < len(shown) else ""
+    return f"The {leaders} strongest edges{rest}"

@@ -146,7 +146,7 @@ def _graph(document: Any, name: str) -> Graph:
     if not isinstance(config.get("parallel_attn_mlp"), bool):
         raise WorkbenchError(f"{name}: cfg.parallel_attn_mlp must be true or false.")
     layers, heads, width = (config[key] for key in _SIZES)
-    if 1.5 * (layers * heads) ** 2 > MAX_EDGES:
+    if 3 * (layers * heads) ** 2 > 2 * MAX_EDGES or width > 2**31:
         raise WorkbenchError(
             f"{name} describes a graph over the limit of {MAX_EDGES:,} edges. Check its cfg."
         )

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 COLUMNS = 9
-_WORK = 8_000_000  # comparisons for crossings in one round, which keeps a layout under a second
+_WORK = 30_000_000  # comparisons for crossings in one round, which keeps a layout under a second
 _CAREFUL = 80  # past this many links, keeping clear of them all is hopeless
 
 
@@ -75,14 +75,24 @@ def _cost(
     x: Float[np.ndarray, "option node"], rows: np.ndarray, links: np.ndarray, *, crossings: bool
 ) -> Float[np.ndarray, " option"]:
     start, end = links.T
-    along = (np.arange(rows.max() + 1) - rows[start, None]) / (rows[end] - rows[start])[:, None]
-    path = curve(x[:, start, None], x[:, end, None], along.clip(0, 1))
-    passes = ((along > 0) & (along < 1))[:, rows]
-    overlaps = ((0.75 - np.abs(path[:, :, rows] - x[:, None])).clip(0) * passes).sum((1, 2))
+    levels = np.arange(rows.max() + 1)
+
+    def path(offset: float) -> Float[np.ndarray, "option link level"]:
+        along = (levels + offset - rows[start, None]) / (rows[end] - rows[start])[:, None]
+        return curve(x[:, start, None], x[:, end, None], along.clip(0, 1))
+
+    below, above = path(-0.35), path(0.35)  # where a link enters and leaves each row's boxes
+    passes = (rows[start, None] < rows) & (rows < rows[end, None])
+    clearance = np.abs((below + above)[:, :, rows] / 2 - x[:, None]) - np.abs(above - below)[:, :, rows] / 2
+    overlaps = ((0.6 - clearance).clip(0, 0.6) * passes).sum((1, 2))
     sideways = np.abs(x[:, start] - x[:, end])
     cost = 12 * overlaps + (0.1 * sideways + 0.3 * sideways**2 / (rows[end] - rows[start])).sum(1)
     if crossings:
-        present = (along >= 0) & (along <= 1)
-        side = np.sign(path[:, :, None] - path[:, None]) * (present[:, None] & present)
-        cost += 0.3 * (side[..., 1:] * side[..., :-1] < 0).sum((1, 2, 3))
+        first, second = np.triu_indices(len(links), 1)
+        present = (rows[start, None] <= levels) & (levels < rows[end, None])
+        pair, level = np.nonzero(present[first] & present[second])
+        centre = path(0)
+        low, high = (centre[:, first[pair], at] - centre[:, second[pair], at] for at in (level, level + 1))
+        together = np.abs(low) + np.abs(high) < 0.4  # two links that would read as one
+        cost += 0.6 * (low * high < 0).sum(1) + 0.5 * together.sum(1)
     return cost

@@ -11,6 +11,7 @@ from workbench.edges.circuit import Circuit
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.ranking import largest, name_column
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
+from workbench.lineage import traced
 from workbench.result import Result
 from workbench.show.page import Block, Table
 
@@ -62,6 +63,7 @@ class EdgeScores(Result):
         check_choice("ranking", by, ("absolute", "signed"))
         return largest(np.abs(self.score) if by == "absolute" else self.score, n)
 
+    @traced
     def top(self, n: int, *, by: str | None = None, prune: bool = True) -> Circuit:
         """The circuit of the `n` edges with the largest `absolute` or `signed` score.
 

@@ -37,7 +37,6 @@ def document(diagram: "Diagram", environment: jinja2.Environment) -> str:
         "edges": _columns(diagram.edges),
         "ports": list(diagram.ports),
         "count": diagram.count,
-        "complete": diagram.complete,
         "total": diagram.total,
     }
     names = diagram.nodes["name"]

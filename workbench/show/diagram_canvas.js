@@ -73,11 +73,13 @@ function paintLines(canvas, { shown, lit }, layout) {
     for (const edge of shown.slice(0, MANY)) stroke(pen, edge, layout, COLOURS.ghost, hairline, 1, false);
   }
   const crowding = Math.min(1, Math.sqrt(40 / lit.length));
+  const weight = lit.slice(0, MANY / 3).reduce((sum, edge) => sum + strength(edge), 0);
+  const widest = 5.5 / Math.sqrt(Math.max(1, weight / 10)); // thinner where many edges are strong
   for (let at = lit.length - 1; at >= 0; at--) {
     const share = strength(lit[at]);
     const thin = lit.length > MANY && at >= MANY / 3;
     const alpha = Math.min(0.85, thin ? 0.9 * crowding : 0.7 * crowding + share * Math.max(crowding, 1 - at / 100));
-    stroke(pen, lit[at], layout, colour(lit[at]), thin ? hairline : 0.8 + 5.5 * share * (0.4 + 0.6 * crowding), alpha);
+    stroke(pen, lit[at], layout, colour(lit[at]), thin ? hairline : 0.8 + widest * share, alpha);
   }
   if (layout.ports) paintPorts(pen, lit, layout);
 }

@@ -2,7 +2,7 @@
 
 const LISTED = 60;
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((element) => [element.id, element]));
-const opening = () => ({ count: data.count, complete: data.complete, node: null, query: "" });
+const opening = () => ({ count: data.count, complete: false, node: null, query: "" });
 let state = opening();
 let view, layout, frame;
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Heading:
     text: str
+    level: int = 2  # 1 heads a whole result within a run
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,13 @@ class Diagram(Picture):
     `nodes` has the columns name, short (for tight spaces), row, column, band and fill. Complete paths lead
     from its first node to its last. `edges`, strongest first, has source and target (places in `nodes`, the
     target in a higher row) and port (one of `ports`, or empty), and may have score, low, high and note.
-    The view opens on the first `count`, and with `complete` on only those of them that form complete paths.
+    The view opens on the first `count` edges.
     """
 
     nodes: pd.DataFrame
     edges: pd.DataFrame
     count: int
     total: int  # the number of edges that these were the strongest of
-    complete: bool = False
     ports: tuple[str, ...] = ()
     signs: tuple[str, str] = ("positive", "negative")
 
