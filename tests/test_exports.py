@@ -1,4 +1,5 @@
 import ast
+import inspect
 from importlib import import_module
 from pathlib import Path
 
@@ -14,7 +15,7 @@ def test_editors_see_the_names_that_load():
     imported = {name.name: line.module for line in block.body for name in line.names}
     assert sorted(imported) == wb.__all__
     for name, module in imported.items():
-        assert getattr(wb, name) is getattr(import_module(module), name)
+        assert inspect.unwrap(getattr(wb, name)) is inspect.unwrap(getattr(import_module(module), name))
         assert getattr(wb, name).__doc__
     with pytest.raises(AttributeError, match="Did you mean 'load_model'"):
         _ = wb.load_modle

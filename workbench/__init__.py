@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 
 # The same names twice: once for editors and type checkers, and once for loading. A test keeps them equal.
 if TYPE_CHECKING:
+    from workbench.across.atoms import trace_atoms
+    from workbench.across.gates import trace_gates
     from workbench.activations.capture import cache
     from workbench.activations.interventions import (
         add_direction,
@@ -57,8 +59,15 @@ if TYPE_CHECKING:
     from workbench.models.loading import load_model
     from workbench.pinn.protocol import physsae
     from workbench.pinn.training import train_pinn
+    from workbench.pipelines.checking import check
+    from workbench.pipelines.comparison import compare
+    from workbench.pipelines.pipeline import Pipeline
+    from workbench.pipelines.recipe import read_recipe
+    from workbench.ranks import alone
 
 _EXPORTS = {
+    "across.atoms": ("trace_atoms",),
+    "across.gates": ("trace_gates",),
     "activations.capture": ("cache",),
     "activations.interventions": ("add_direction", "mean_ablate", "patch", "project_out", "zero_ablate"),
     "activations.store": ("open_store",),
@@ -102,7 +111,17 @@ _EXPORTS = {
     "models.loading": ("load_model",),
     "pinn.protocol": ("physsae",),
     "pinn.training": ("train_pinn",),
+    "pipelines.checking": ("check",),
+    "pipelines.comparison": ("compare",),
+    "pipelines.pipeline": ("Pipeline",),
+    "pipelines.recipe": ("read_recipe",),
+    "ranks": ("alone",),
 }
+# Each of these lists the kinds of result that it saves.
+_PACKAGES = (
+    *("activations", "edges", "atoms", "gates", "across", "pinn", "pipelines"),
+    *("bias", "bias.damage", "bias.repair", "bias.study"),
+)
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)
 
@@ -112,7 +131,12 @@ def __getattr__(name: str) -> Any:
         from workbench.errors import suggest
 
         raise AttributeError(f"module 'workbench' has no attribute {name!r}.{suggest(name, _MODULES)}")
-    return getattr(import_module(f"workbench.{_MODULES[name]}"), name)
+    found = getattr(import_module(f"workbench.{_MODULES[name]}"), name)
+    if not isinstance(found, type):
+        found = import_module("workbench.lineage").traced(found)
+        found.__module__ = __name__  # where multiprocessing will look for it
+    globals()[name] = found
+    return found
 
 
 def __dir__() -> list[str]:

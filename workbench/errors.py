@@ -18,6 +18,10 @@ class WorkbenchWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
+    from workbench import ranks
+
+    if not ranks.is_main():
+        return
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     inside = itertools.takewhile(
         lambda frame: frame.f_globals.get("__name__", "").startswith("workbench."), frames

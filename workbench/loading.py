@@ -5,21 +5,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from workbench import _PACKAGES
 from workbench.errors import WorkbenchError
 from workbench.results.files import MANIFEST
 from workbench.results.records import Record, read_record
-
-_PACKAGES = (
-    "activations",
-    "edges",
-    "atoms",
-    "gates",
-    "bias",
-    "pinn",
-    "bias.damage",
-    "bias.repair",
-    "bias.study",
-)
 
 
 def load_result(path: str | os.PathLike[str]) -> Any:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
+from workbench import ranks
 from workbench.results.files import atomic_folder
 from workbench.results.records import Record, write_record
+from workbench.show.export import flatten
 from workbench.show.page import Block, Details, Note, Picture, Table, render_page
 
 if TYPE_CHECKING:
@@ -54,26 +56,54 @@ class Result(Record, ABC):
         """The findings and the notes, as text."""
         return "\n".join([*self._lines(), *(f"Note: {note}" for note in self.notes)])
 
+    def figures(self) -> list["Figure"]:
+        """Every figure of the report, in its order. `savefig` writes one as SVG, PDF or PNG."""
+        return [block.figure for block in flatten(self._blocks()) if isinstance(block, Picture)]
+
+    def frames(self) -> list[pd.DataFrame]:
+        """Every table of the report, in its order."""
+        return [block.frame.copy() for block in flatten(self._blocks()) if isinstance(block, Table)]
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a folder that `load_result` opens, with `report.html` in it: all of it, or nothing."""
-        with atomic_folder(path, overwrite=overwrite) as folder:
-            self._write_extras(folder)
-            (folder / REPORT).write_text(self._page(whole=True), encoding="utf-8", errors="replace")
-            write_record(self, folder)
+
+        def write() -> None:
+            with atomic_folder(path, overwrite=overwrite) as folder:
+                self._write_extras(folder)
+                (folder / REPORT).write_text(self._page(whole=True), encoding="utf-8", errors="replace")
+                write_record(self, folder)
+
+        ranks.on_main(write, "saving")
         return Path(path).expanduser()
 
-    def _page(self, *, whole: bool) -> str:
+    def export(
+        self, path: str | os.PathLike[str], *, overwrite: bool = False, copy_inputs: bool = True
+    ) -> Path:
+        """Write a finding: what `save` writes, with a recipe, a notebook, figures, tables and provenance.
+
+        Inputs of up to 2 MB are copied into it, so that others can rerun it, unless `copy_inputs` is off.
+        """
+        from workbench.pipelines.findings import export
+
+        ranks.on_main(lambda: export(self, path, overwrite=overwrite, copy_inputs=copy_inputs), "exporting")
+        return Path(path).expanduser()
+
+    def _heading(self) -> str:
+        model = self.provenance.get("model")
+        return f"{self.title}: {model}" if model else self.title
+
+    def _opening(self) -> list[Block]:
+        return [*self._lines(), *map(Note, self.notes)]
+
+    def _page(self, *, whole: bool, title: str = "", blocks: list[Block] | None = None) -> str:
         rows = [
             (key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
             for key, value in self.provenance.items()
             if value is not None
         ]
         made = Details("How this was made", [Table(pd.DataFrame(rows, columns=["item", "value"]))])
-        model = self.provenance.get("model")
-        title = f"{self.title}: {model}" if model else self.title
-        return render_page(
-            title, [*self._lines(), *map(Note, self.notes), *self._blocks(), made], whole=whole
-        )
+        body = [*self._opening(), *self._blocks()] if blocks is None else blocks
+        return render_page(title or self._heading(), [*body, made], whole=whole)
 
     def _repr_html_(self) -> str:
         return self._page(whole=False)

@@ -1,17 +1,20 @@
 """Registers the commands, and turns errors into messages and exit statuses."""
 
+import functools
 import io
 import sys
 import warnings
+from collections.abc import Callable
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 import workbench
+from workbench import ranks
 from workbench.errors import WorkbenchError, WorkbenchWarning
 
-COMMANDS = ("bias", "circuit", "cache", "gates", "sae")
+COMMANDS = ("bias", "circuit", "cache", "gates", "sae", "run", "check", "compare")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -20,7 +23,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     app.callback()(_options)
     for name in COMMANDS:
-        app.command(name)(import_module(f"workbench.cli.{name}").command)
+        app.command(name)(_guarded(import_module(f"workbench.cli.{name}").command))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' words, on a console that is not UTF-8
     with warnings.catch_warnings():
@@ -30,6 +33,22 @@ def main(arguments: list[str] | None = None) -> None:
         except WorkbenchError as error:
             print(f"Error: {error}", file=sys.stderr)
             raise SystemExit(1) from None
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Ranks fail together and only one speaks. Left to typer, Ctrl-C would end a command in silence."""
+
+    @functools.wraps(command)
+    def run(*arguments: Any, **options: Any) -> None:
+        try:
+            with ranks.one_voice():
+                command(*arguments, **options)
+        except KeyboardInterrupt as stop:
+            usual = "Earlier results are untouched. The same command starts again, and resumes what was kept."
+            print("Interrupted.", *getattr(stop, "__notes__", [usual]), file=sys.stderr)
+            raise typer.Exit(130) from None
+
+    return run
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,4 +67,5 @@ def _options(
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
     label = "Warning" if issubclass(category, WorkbenchWarning) else category.__name__
-    print(f"{label}: {message}", file=sys.stderr)
+    if ranks.is_main():
+        print(f"{label}: {message}", file=sys.stderr)

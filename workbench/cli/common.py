@@ -1,14 +1,17 @@
 """Options and steps that the commands share."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from workbench import ranks
 from workbench.errors import WorkbenchError
 from workbench.results.files import check_target
 
 if TYPE_CHECKING:
+    from workbench.memory import MemoryPlan
     from workbench.models.pairs import EncodedPairs
     from workbench.result import Result
 
@@ -39,8 +42,23 @@ def check_out(out: Path | None, overwrite: bool) -> Path:
     """Refuse a missing or unusable --out before any long work."""
     if out is None:
         raise WorkbenchError("Give --out FOLDER, where the result and its report will go.")
-    check_target(out, overwrite=overwrite)
+    ranks.on_main(lambda: check_target(out, overwrite=overwrite), "checking --out")
     return out
+
+
+def check_plan(plan: "MemoryPlan", dry_run: bool) -> None:
+    """Refuse a job that cannot fit. A dry run first shows the estimate."""
+    if dry_run:
+        print(plan, flush=True)
+    plan.check()
+
+
+def resuming(out: Path) -> AbstractContextManager[None]:
+    """Long runs in this block keep their progress beside --out, until the block has succeeded."""
+    from workbench.edges.checkpoints import resumable
+
+    place = out.expanduser().resolve()
+    return resumable(place.parent / f"{place.name}.checkpoint")
 
 
 def print_tokens(pairs: "EncodedPairs") -> None:
@@ -57,9 +75,17 @@ def print_tokens(pairs: "EncodedPairs") -> None:
 
 
 def finish(result: "Result", out: Path, overwrite: bool) -> None:
-    """Print the summary, then save. Neither is lost if the other fails."""
+    """Print the summary, then export. Neither is lost if the other fails."""
+    from workbench.results.rescue import rescuing
+
+    def export() -> None:
+        with rescuing(result, out):
+            result.export(out, overwrite=overwrite)
+
     try:
         print(result.summary(), flush=True)
     finally:
-        result.save(out, overwrite=overwrite)
+        ranks.on_main(export, "exporting")
+    if (out / "inputs").is_dir():
+        print(f"Copies of the inputs, for reruns: {out / 'inputs'}")
     print(f"Report: {out / 'report.html'}")

@@ -22,6 +22,7 @@ from workbench.inputs.corpus_files import (
 )
 from workbench.inputs.hub_datasets import HubDataset, dataset_errors, hub_dataset
 from workbench.inputs.tables import is_blank
+from workbench.lineage import traced
 
 Document = str | list[int]
 
@@ -59,6 +60,7 @@ class Corpus:
                 )
 
 
+@traced
 def read_corpus(
     source: Any = None,
     *,

@@ -1,0 +1,136 @@
+"""The step cache: one folder an entry, written whole under a lock, so that runs can share it.
+
+An entry is a saved result with an `entry.json`. Any part of the cache can be deleted while nothing runs.
+"""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.pipelines import keys
+from workbench.results.files import MANIFEST, atomic_file, atomic_folder
+
+VERSION = 1
+_ENTRY = "entry.json"
+_REMEMBERED_BYTES = 2**20  # smaller files are hashed on every run
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`digest` hashes the value. `form` is `value`, `folder`, or `transient` if it could not be stored."""
+
+    digest: str
+    form: str
+    seconds: float
+    sizes: dict[str, int]
+
+
+class StepCache:
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        chosen = folder or os.environ.get("WORKBENCH_CACHE") or ".workbench-cache"
+        self.root = Path(chosen).expanduser().absolute() / f"steps-v{VERSION}"
+        self._hashes: dict[Path, str] = {}
+
+    def folder(self, key: str) -> Path:
+        """Where a step that writes a folder of its own keeps it."""
+        return self.root / "folders" / key
+
+    def work(self, key: str) -> Path:
+        """Where an unfinished step keeps its checkpoints."""
+        return self.root / "unfinished" / key
+
+    def find(self, key: str) -> Entry | None:
+        place = self.root / "entries" / key
+        try:
+            entry = Entry(**json.loads((place / _ENTRY).read_bytes()))
+            base = self.folder(key) if entry.form == "folder" else place
+            return (
+                entry if all((base / n).stat().st_size == size for n, size in entry.sizes.items()) else None
+            )
+        except (OSError, ValueError, TypeError, AttributeError):
+            return None
+
+    @contextmanager
+    def lock(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:
+        """Held while a step runs. The system frees it if the process dies."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.root / "locks" / f"{key}.lock")
+        try:
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+            (self.root / ".gitignore").write_text("*\n")
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                waiting()
+                lock.acquire()
+        except OSError as error:
+            raise WorkbenchError(
+                f"Cannot write the step cache in {self.root.parent}: {error.strerror or error}. Choose "
+                "another place with --cache (cache= in Python)."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def store(self, key: str, value: Any, seconds: float, *, in_folder: bool) -> Entry:
+        """Call this under the key's lock."""
+        from workbench.pipelines.packing import Packed, UnstorableError, pack
+        from workbench.results.records import write_record
+
+        self.drop(key)
+        with atomic_folder(self.root / "entries" / key, marker=_ENTRY) as scratch:
+            form, digest = "folder" if in_folder else "transient", key
+            if not in_folder:
+                with suppress(UnstorableError):
+                    write_record(Packed("value", [pack(value)]), scratch)
+                    form, digest = "value", keys.file_hash(scratch / MANIFEST)[:32]
+            base = self.folder(key) if in_folder else scratch
+            sizes = {file.relative_to(base).as_posix(): file.stat().st_size for file in keys.files_in(base)}
+            entry = Entry(digest, form, round(seconds, 2), sizes)
+            (scratch / _ENTRY).write_text(json.dumps(asdict(entry)))
+        shutil.rmtree(self.work(key), ignore_errors=True)
+        return entry
+
+    def load(self, key: str) -> Any:
+        from workbench.loading import load_result
+        from workbench.pipelines.packing import unpack
+
+        return unpack(load_result(self.root / "entries" / key).parts[0])
+
+    def drop(self, key: str) -> None:
+        shutil.rmtree(self.root / "entries" / key, ignore_errors=True)
+
+    def path_hash(self, path: Path) -> str:
+        try:
+            if path not in self._hashes:
+                self._hashes[path] = keys.path_hash(path, self._file_hash, skip=self.root.parent)
+        except OSError as error:
+            raise WorkbenchError(
+                f"Cannot read {error.filename}: {error.strerror}. Check the path."
+            ) from error
+        return self._hashes[path]
+
+    def _file_hash(self, file: Path) -> str:
+        """A large file is read again only once it has been written to. Its change time cannot be set back."""
+        status = file.stat()
+        if status.st_size < _REMEMBERED_BYTES:
+            return keys.file_hash(file)
+        stamp = [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        note = self.root / "files" / keys.hashed(stamp)
+        with suppress(OSError, ValueError):
+            if len(known := note.read_text()) == 64:
+                return known
+        found = keys.file_hash(file)
+        if time.time() - status.st_ctime > 2:  # within one tick of the clock, a second write would not show
+            with suppress(WorkbenchError), atomic_file(note, overwrite=True) as scratch:
+                scratch.write_text(found)
+        return found

@@ -1,0 +1,207 @@
+"""How two results differ, figure by figure."""
+
+import fnmatch
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import WorkbenchError
+from workbench.loading import load_result
+from workbench.pipelines.measures import Measure, measures
+from workbench.pipelines.pipeline import TOLERANCE, check_tolerance
+from workbench.result import Result
+from workbench.results.intervals import Estimate
+from workbench.show.page import Block, Details, Heading, Picture, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ROUNDING = 1e-6  # figures this close agree, however small they are
+_LISTED = 25
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Comparison(Result):
+    """A row for each figure: an estimate, a number, an array, a column, or the rows that a table has.
+
+    `difference` is the largest gap as a share of the figure's size. `a` and `b` are the values at `where`,
+    the place of that gap. `changes` lists what differs in how the two were made.
+    """
+
+    kind = "comparison"
+    title = "Comparison"
+    names: tuple[str, str]
+    table: pd.DataFrame
+    changes: pd.DataFrame
+
+    @property
+    def agrees(self) -> bool:
+        """Whether every figure is within its tolerance."""
+        return bool(self.table["agrees"].all())
+
+    def to_frame(self) -> pd.DataFrame:
+        """Columns figure, where, a, b, difference, tolerance and agrees."""
+        return self.table.copy()
+
+    def plot(self) -> "Figure":
+        """The largest differences, each against its tolerance."""
+        from workbench.show.figures import BLUE, INK, ORANGE, literal, subplots
+
+        worst = self.table.sort_values("difference", ascending=False, kind="stable").head(_LISTED)
+        figure, axes = subplots(size=(7, 1 + 0.22 * len(worst)))
+        places, gaps = np.arange(len(worst)), worst["difference"].clip(upper=10)
+        for agrees, colour, marker in ((True, BLUE, "o"), (False, ORANGE, "X")):
+            chosen = (worst["agrees"] == agrees).to_numpy()
+            axes.scatter(
+                gaps[chosen],
+                places[chosen],
+                c=colour,
+                marker=marker,
+                label="agrees" if agrees else "differs",
+                clip_on=False,
+            )
+        axes.scatter(worst["tolerance"], places, c=INK, marker="|", label="tolerance")
+        axes.set_xscale("symlog", linthresh=1e-6)
+        axes.set_yticks(places, [literal(name, 48) for name in worst["figure"]])
+        axes.set(xlim=(0, 20), ylim=(len(worst), -1), xlabel="difference, as a share of the figure's size")
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        return figure
+
+    def _lines(self) -> list[str]:
+        good, (a, b) = int(self.table["agrees"].sum()), self.names
+        count = f"All {good:,}" if self.agrees else f"{good:,} of {len(self.table):,}"
+        return [f"{count} figures agree within their tolerance between {a} (A) and {b} (B)."]
+
+    def summary(self) -> str:
+        """What differs in the making, the figures that differ, some that agree, and the verdict."""
+        lines = [
+            f"Made differently: {row.item}: A {row.a}, B {row.b}"
+            for row in self.changes.head(_LISTED).itertuples()
+        ]
+        for agrees, rows in self.table.groupby("agrees"):
+            lines += [_sentence(row) for row in rows.head(10 if agrees else _LISTED).itertuples()]
+            if (more := len(rows) - (10 if agrees else _LISTED)) > 0:
+                lines.append(f"... and {more:,} more that {'agree' if agrees else 'differ'}")
+        return "\n".join([*lines, super().summary()])
+
+    def _blocks(self) -> list[Block]:
+        differing = self.table[~self.table["agrees"]]
+        return [
+            Picture(self.plot(), "The largest differences."),
+            *([Heading("Made differently"), Table(self.changes)] if len(self.changes) else []),
+            *([Heading("Figures that differ"), Table(differing, limit=200)] if len(differing) else []),
+            Details("Figures that agree", [Table(self.table[self.table["agrees"]], limit=500)]),
+        ]
+
+
+def compare(
+    a: Result | str | os.PathLike[str],
+    b: Result | str | os.PathLike[str],
+    *,
+    tolerance: float | Mapping[str, float] = TOLERANCE,
+) -> Comparison:
+    """How two results or findings differ, in their figures and in how they were made. Loads no model.
+
+    `tolerance` is a share of each figure's size: one number, or one for each pattern such as `"atoms.*"`,
+    of which the last that matches applies.
+    """
+    check_tolerance(tolerance)
+    names = [
+        str(side) if isinstance(side, str | os.PathLike) else f"the {n} result"
+        for n, side in (("first", a), ("second", b))
+    ]
+    first, second = (load_result(side) if isinstance(side, str | os.PathLike) else side for side in (a, b))
+    if not isinstance(first, Result) or not isinstance(second, Result):
+        raise WorkbenchError("Give two results, or the folders in which they were saved.")
+    ours, theirs = dict(measures(first)), dict(measures(second))
+    if not ours.keys() & theirs.keys():
+        raise WorkbenchError(
+            f"A {first.kind} and a {second.kind} have no figure in common. Compare like with like."
+        )
+    rules = tolerance if isinstance(tolerance, Mapping) else {"*": tolerance}
+    rows = []
+    for name in ours | theirs:
+        matching = [
+            share
+            for pattern, share in rules.items()
+            if fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))
+        ]
+        allowed = float(matching[-1] if matching else TOLERANCE)
+        where, x, y, difference = _gap(ours.get(name), theirs.get(name))
+        rows.append((name, where, x, y, difference, allowed, bool(difference <= allowed)))
+    made = [dict(_making(side)) for side in (first, second)]
+    changes = [(key, *(side.get(key, "not set") for side in made)) for key in made[0] | made[1]]
+    return Comparison(
+        provenance={"options": {"tolerance": dict(rules)}},
+        names=(names[0], names[1]),
+        table=pd.DataFrame(rows, columns=["figure", "where", "a", "b", "difference", "tolerance", "agrees"]),
+        changes=pd.DataFrame([row for row in changes if row[1] != row[2]], columns=["item", "a", "b"]),
+    )
+
+
+def _gap(a: Measure | None, b: Measure | None) -> tuple[str, float, float, float]:
+    """Where two figures are furthest apart, their values there, and that gap as a share of their size."""
+    if a is None or b is None or type(a) is not type(b):
+        return (
+            ("only in B" if a is None else "only in A" if b is None else "of different kinds"),
+            np.nan,
+            np.nan,
+            np.inf,
+        )
+    if isinstance(a, pd.Index) and isinstance(b, pd.Index):
+        shared, either = len(a.intersection(b)), len(a.union(b))
+        return f"{shared:,} in both", len(a), len(b), 1 - shared / either if either else 0.0
+    labels: Any = None
+    x: Any = a
+    y: Any = b
+    if isinstance(a, Estimate) and isinstance(b, Estimate):
+        labels, (x, y) = ("", "low end", "high end"), ([e.value, e.low, e.high] for e in (a, b))
+    elif isinstance(a, pd.Series) and isinstance(b, pd.Series):
+        x, y = a.align(b, join="inner")
+        labels = x.index
+        if not len(x) and len(a) + len(b):
+            return "no row in both", np.nan, np.nan, np.inf
+    x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
+    if x.shape != y.shape:
+        return f"shapes {list(x.shape)} and {list(y.shape)}", np.nan, np.nan, np.inf
+    if not x.size:
+        return "empty", np.nan, np.nan, 0.0
+    with np.errstate(invalid="ignore"):
+        gaps = np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf).ravel()
+    gaps[((x == y) | (np.isnan(x) & np.isnan(y))).ravel()] = 0
+    size = max(np.abs(side[np.isfinite(side)]).max(initial=0) for side in (x, y))
+    difference = 0.0 if gaps.max() <= ROUNDING else gaps.max() / size if size else np.inf
+    at = 0 if isinstance(a, Estimate) and gaps[0] > gaps.max() / 10 else int(gaps.argmax())
+    place = (
+        labels[at]
+        if labels is not None
+        else str(list(map(int, np.unravel_index(at, x.shape))))
+        if x.ndim
+        else ""
+    )
+    return place, float(x.flat[at]), float(y.flat[at]), float(difference)
+
+
+def _making(result: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(result, Result):
+        yield from _making({key: item for key, item in result.provenance.items() if key != "plan"}, name)
+        for step, value in result._labelled().items() if result.kind == "run" else ():  # type: ignore[attr-defined]
+            if isinstance(value, Result):
+                yield from _making(value.provenance | {"versions": {}}, f"{step}.")
+    elif isinstance(result, dict):
+        for key, item in result.items():
+            yield from _making(item, f"{name}{key}.")
+    else:
+        yield name[:-1], (result if isinstance(result, str) else json.dumps(result, default=str))[:80]
+
+
+def _sentence(row: Any) -> str:
+    where = f" ({row.where})" if row.where else ""
+    values = "" if np.isnan(row.a) and np.isnan(row.b) else f": A {row.a:z.5g}, B {row.b:z.5g}"
+    gap = f"; {row.difference:.2%} apart, {row.tolerance:.2%} allowed" if 0 < row.difference < np.inf else ""
+    return f"{'agrees ' if row.agrees else 'DIFFERS'}  {row.figure}{where}{values}{gap}"

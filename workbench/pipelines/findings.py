@@ -1,0 +1,92 @@
+"""Export a result as a finding: a folder that a colleague can read, load and check."""
+
+import datetime
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+from workbench.lineage import origin_of
+from workbench.pipelines import keys, record
+from workbench.pipelines.drafting import Draft
+from workbench.pipelines.recipe import NAME
+from workbench.pipelines.run import Made, Run
+from workbench.pipelines.writing import as_python, as_toml
+from workbench.result import REPORT, Result
+from workbench.results.files import atomic_folder
+from workbench.results.records import write_record
+from workbench.show import notebook
+from workbench.show.export import write_figures, write_tables
+from workbench.show.page import Block, Heading
+
+NOTEBOOK = "notebook.ipynb"
+
+
+def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, copy_inputs: bool) -> None:
+    origin = origin_of(result)
+    main = result._main() if isinstance(result, Run) else result
+    with atomic_folder(path, overwrite=overwrite) as folder:
+        draft = Draft(folder, copy_inputs=copy_inputs)
+        draft.describe(result)
+        title, about = draft.head.get("title") or main._heading(), draft.head.get("about") or ""
+        opening: list[Block] = [] if isinstance(main, Run) else [*filter(str.strip, about.split("\n\n"))]
+        blocks = [*opening, *main._opening(), *main._blocks()]
+
+        main._write_extras(folder)
+        _write(folder / NAME, as_toml(draft))
+        _write(folder / REPORT, main._page(whole=True, title=title, blocks=blocks))
+        _write(folder / NOTEBOOK, notebook.write(title, blocks, _rerun_cells(draft, main)))
+        write_figures(blocks, folder / "figures")
+        write_tables(blocks, main.to_frame(), folder / "tables")
+        _write(
+            folder / record.NAME, json.dumps(_provenance(draft, origin, main), indent=1, default=str) + "\n"
+        )
+        write_record(main, folder)
+
+
+def _rerun_cells(draft: Draft, main: Result) -> list[Any]:
+    cells = notebook.prose([Heading("Compute it again")])
+    code = as_python(draft)
+    if draft.python:
+        lacking = "; ".join(dict.fromkeys(part.description for part in draft.python))
+        words = f"This finding rests on Python that a recipe cannot hold: {lacking}. These were the calls."
+        return [*cells, *notebook.prose([words]), notebook.listing(code)]
+    words = "These calls made the result. They load the model, and take as long as they did for the author."
+    needs = [f"It needs {name}, beside this notebook. {where}" for name, where in draft.needs.items()]
+    cells += notebook.prose([words, *needs])
+    if draft.sweeps:
+        return [*cells, notebook.printing(code, main.summary())]
+    cells.append(notebook.printing(code, None))
+    values = main.values[0] if isinstance(main, Run) else {draft.reported[0]: main}
+    results = {name: value for name, value in values.items() if isinstance(value, Result)}
+    return cells + [notebook.printing(f"print({name}.summary())", v.summary()) for name, v in results.items()]
+
+
+def _provenance(draft: Draft, origin: Any, main: Result) -> dict[str, Any]:
+    steps = []
+    if isinstance(origin, Made):
+        for at, settled in enumerate(origin.runner.settled):
+            steps += [
+                {"step": name, "combination": at, "key": found.key, "seconds": found.entry.seconds}
+                for name, found in settled.items()
+                if name in draft.steps
+                and found.entry.form != "transient"
+                and (origin.step is None or at == origin.at)
+            ]
+    return {
+        "format": record.FORMAT,
+        "version": record.VERSION,
+        "exported": datetime.date.today().isoformat(),
+        "plan": origin.runner.plan.key if isinstance(origin, Made) and origin.step is None else None,
+        "revisions": draft.commits,
+        "inputs": draft.inputs,
+        "steps": steps,
+        "versions": keys.versions() | {"python": platform.python_version()},
+        "platform": f"{platform.system()} {platform.machine()}",
+        "summary": main.summary(),
+    }
+
+
+def _write(file: Path, text: str) -> None:
+    file.write_text(text, encoding="utf-8", errors="replace")

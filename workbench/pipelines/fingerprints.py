@@ -1,0 +1,185 @@
+"""Describe a user's Python functions and objects by their content, for a step's key."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from workbench.pipelines.keys import hashed
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class UnhashableError(Exception):
+    """Something whose content cannot be read, so a step that uses it cannot be cached."""
+
+
+class Fingerprints:
+    """Describes any Python value by its content, as something that JSON can hold.
+
+    A user's function is its bytecode and all that it reads: defaults, closure, globals, and in turn the
+    user's functions, classes and modules among those. An installed library's is its name and version.
+    """
+
+    def __init__(self, hash_path: Callable[[Path], str]) -> None:
+        self._hash_path = hash_path
+        self._open: list[int] = []
+
+    def __call__(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float):
+            return repr(value)
+        if isinstance(value, str | os.PathLike):
+            path = Path(os.path.expanduser(value))
+            named = os.path.isfile(path) or (not isinstance(value, str) and os.path.isdir(path))
+            return ["text", str(value), self._hash_path(path) if named else None]
+        if id(value) in self._open:
+            return ["cycle", self._open.index(id(value))]
+        self._open.append(id(value))
+        try:
+            return [type(value).__qualname__, self._content(value)]
+        finally:
+            self._open.pop()
+
+    def _content(self, value: Any) -> Any:
+        library, kind = type(value).__module__.split(".")[0], type(value).__name__
+        if isinstance(value, list | tuple):
+            return [self(item) for item in value]
+        if isinstance(value, dict):
+            return [[self(key), self(item)] for key, item in value.items()]
+        if isinstance(value, set | frozenset):
+            return sorted(hashed(self(item)) for item in value)
+        if isinstance(value, bytes | range | slice | complex | types.EllipsisType) or kind in (
+            "dtype",
+            "device",
+            "Pattern",
+        ):
+            return hashed(repr(value) if kind != "Pattern" else [value.pattern, value.flags])
+        if isinstance(value, types.CodeType):
+            return [
+                value.co_code.hex(),
+                value.co_names,
+                value.co_varnames,
+                self(value.co_consts),
+                value.co_exceptiontable.hex(),
+            ]
+        if isinstance(value, functools.partial):
+            return self([value.func, value.args, value.keywords])
+        if inspect.ismethod(value):
+            return self([value.__func__, value.__self__])
+        if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value) or kind == "ufunc":
+            return self._code(value)
+        if library == "workbench" and kind == "Store":
+            return value.key
+        if (library == "workbench" and kind == "Model") or _is_module(value):
+            return _weights(value)
+        if library == "pandas" and kind in ("DataFrame", "Series", "Index"):
+            labels = [] if kind == "Index" else [*map(list, value.axes), str(getattr(value, "name", ""))]
+            return [self(labels), str(getattr(value, "dtypes", "")), self(value.to_numpy())]
+        if library in ("numpy", "torch") and hasattr(value, "shape"):
+            return self._array(value)
+        if dataclasses.is_dataclass(value) and library == "workbench" and kind != "Corpus":
+            return self({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+        if hasattr(value, "__dict__") and not _is_installed(sys.modules.get(type(value).__module__)):
+            return [self(type(value)), self(vars(value))]
+        if hasattr(value, "__wrapped__"):  # as from functools.cache
+            return self(value.__wrapped__)
+        raise UnhashableError(f"a {kind}")
+
+    def _code(self, value: Any) -> Any:
+        name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or "builtins"
+        module = sys.modules.get(name)
+        # Not the module that it claims: a library's decorator copies that from the function it wraps.
+        made_inside = inspect.isfunction(value) and "<locals>" in value.__code__.co_qualname
+        if _is_installed(module) and not (made_inside and not name.startswith("workbench")):
+            top = name.split(".")[0]
+            owner = getattr(value, "__self__", None) if inspect.isbuiltin(value) else None
+            bound = None if inspect.ismodule(owner) else self(owner)
+            return [
+                name,
+                getattr(value, "__qualname__", getattr(value, "__name__", "")),
+                _version(top),
+                bound,
+            ]
+        if inspect.isfunction(value):
+            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+            if value.__code__.co_filename.startswith(_INSTALLED):
+                return self([value.__code__, getattr(value, "__wrapped__", cells)])
+            names = sorted(set(_names(value.__code__)))
+            read = {name: value.__globals__[name] for name in names if name in value.__globals__}
+            imported = [_local_file(name) for name in names if name not in read]
+            for module in [*filter(inspect.ismodule, read.values())]:
+                if not _is_installed(module):  # what it holds now, which a notebook may have changed
+                    read |= {f"{module.__name__}.{n}": vars(module)[n] for n in names if n in vars(module)}
+            return self([value.__code__, value.__defaults__, value.__kwdefaults__, cells, read, imported])
+        if inspect.isclass(value):
+            own = {k: getattr(v, "fget", getattr(v, "__func__", v)) for k, v in vars(value).items()}
+            kept = {k: v for k, v in own.items() if not k.startswith("_") or inspect.isfunction(v)}
+            return self([value.__qualname__, value.__bases__, kept])
+        if inspect.ismodule(value):
+            return self(getattr(value, "__file__", None))
+        raise UnhashableError(f"a {type(value).__name__}")
+
+    def _array(self, value: Any) -> Any:
+        layout = [str(value.dtype), list(value.shape)]
+        if hasattr(value, "detach"):
+            value = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+        if value.dtype.kind == "O":
+            return [layout, hashed(self(value.tolist()))]
+        return [layout, hashlib.sha256(value.tobytes()).hexdigest()]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _local_file(name: str) -> Path | None:
+    """The user's own module that an import inside a function would find."""
+    for folder in sys.path:
+        file = Path(folder, *name.split(".")).with_suffix(".py") if name else Path()
+        if not os.path.abspath(folder).startswith(_INSTALLED) and file.is_file():
+            return file.resolve()
+    return None
+
+
+def _is_installed(module: Any) -> bool:
+    if module is None or module.__name__ == "__main__":
+        return False
+    file = getattr(module, "__file__", None)
+    ours = module.__name__.split(".")[0] == "workbench"
+    return ours or file is None or file.startswith(_INSTALLED) or "site-packages" in Path(file).parts
+
+
+@functools.cache
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except (PackageNotFoundError, ValueError):
+        return str(getattr(sys.modules.get(package), "__version__", None))
+
+
+def _is_module(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def _weights(model: Any) -> Any:
+    """Every weight and the tokenizer. A model with a hook on it is not what its weights say."""
+    from workbench.activations.identity import identify
+    from workbench.models.checks import has_hooks
+
+    plain = _is_module(model)
+    if any(p._forward_hooks or p._forward_pre_hooks for p in model.modules()) if plain else has_hooks(model):
+        raise UnhashableError("a model that has hooks on it")
+    tokenizer = getattr(model, "tokenizer", None)
+    words = None if tokenizer is None else [sorted(tokenizer.get_vocab().items()), tokenizer.bos_token_id]
+    return [identify(model), hashed(words)]

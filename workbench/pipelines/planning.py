@@ -1,0 +1,138 @@
+"""A pipeline made concrete: every combination of its sweeps, with files found and revisions fixed."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench import ranks
+from workbench.errors import WorkbenchError, warn
+from workbench.pipelines import catalog, keys
+from workbench.pipelines.cache import StepCache
+from workbench.pipelines.fingerprints import Fingerprints, UnhashableError
+from workbench.pipelines.locating import Places, commit_of
+from workbench.pipelines.steps import File, Ref, Step, leaves, map_leaves
+
+if TYPE_CHECKING:
+    from workbench.pipelines.pipeline import Pipeline
+
+PLACEMENT = ("device", "device_map")
+
+
+class Plan:
+    """`points[n]` has the swept values of combination n, and `steps[n]` its steps.
+
+    `own[n]` hashes each step by itself, and `lineages[n]` hashes it with all the steps that it rests on.
+    `commits` fixes hub models' revisions. With `anywhere`, the devices that the steps name are ignored.
+    """
+
+    def __init__(
+        self,
+        pipeline: "Pipeline",
+        *,
+        cache: str | os.PathLike[str] | None = None,
+        data: str | os.PathLike[str] | None = None,
+        device: str | None = None,
+        commits: Mapping[str, str] | None = None,
+        anywhere: bool = False,
+    ) -> None:
+        if data is not None and not Path(data).expanduser().is_dir():
+            raise WorkbenchError(
+                f"{data} is not a folder. Give the one that holds the recipe's outside data."
+            )
+        self.pipeline, self.reported = pipeline._copy(), pipeline._reported()
+        self.device, self.anywhere = device, anywhere or device is not None
+        folders = [pipeline._folder, data and Path(data).expanduser().absolute(), Path.cwd()]
+        self.places = Places([folder for folder in folders if folder], pipeline._needs)
+        self.points = pipeline._points()
+        located = [
+            [self.places.locate(at_point(step, point)) for step in pipeline._steps.values()]
+            for point in self.points
+        ]
+        self.commits: dict[str, str] = dict(commits or {})
+        self.steps = [{step.name: self._pinned(step) for step in steps} for steps in located]
+        self.cache = StepCache(cache)
+        self._fingerprints, self._seen = Fingerprints(self.cache.path_hash), dict[int, Any]()
+        self.own = ranks.broadcast(
+            ranks.on_main(lambda: [{name: self._own(step) for name, step in at.items()} for at in self.steps])
+        )
+        self.lineages: list[dict[str, str]] = []
+        for steps, own in zip(self.steps, self.own, strict=True):
+            self.lineages.append(found := {})
+            for name, step in steps.items():
+                found[name] = keys.hashed([own[name], [found[earlier] for earlier in step.inputs]])
+        words = [pipeline._title, pipeline._about, pipeline._tolerance, pipeline._needs]
+        self.key = keys.hashed([self.points, self.lineages, self.reported, words])
+
+    @property
+    def files(self) -> dict[str, File]:
+        """Every input file, by the name that the user gave it."""
+        arguments = [step.arguments for steps in self.steps for step in steps.values()]
+        return {leaf.name: leaf for leaf in leaves(arguments) if isinstance(leaf, File)}
+
+    def arguments(self, step: Step) -> dict[Any, Any]:
+        """A step's arguments on this machine: with its paths and its device."""
+        arguments = map_leaves(lambda leaf: str(leaf) if isinstance(leaf, File) else leaf, step.arguments)
+        if self.anywhere and step.function in catalog.FUNCTIONS and "self" not in arguments:
+            arguments = {option: value for option, value in arguments.items() if option not in PLACEMENT}
+            signature = catalog.signature(str(step.function))
+            if self.device is not None and signature and "device" in signature.types:
+                arguments["device"] = self.device
+        return arguments
+
+    def _pinned(self, step: Step) -> Step:
+        """The revision in a step's key has to be the one that loads, even if the hub has moved on."""
+        if step.function == "load_model" and isinstance(source := step.arguments["source"], str):
+            commit = self._commit(step, source, step.arguments.get("revision"))
+            return replace(step, arguments=step.arguments | {"revision": commit})
+        return step
+
+    def _commit(self, step: Step, name: str, revision: str | None) -> str:
+        label = f"{name}@{revision}" if revision else name
+        if label not in self.commits:
+            try:
+                self.commits[label] = ranks.broadcast(ranks.on_main(lambda: commit_of(name, revision)))
+            except WorkbenchError as error:
+                raise WorkbenchError(f"steps.{step.name}: {error}") from error
+        return self.commits[label]
+
+    def _own(self, step: Step) -> str:
+        def describe(leaf: Any) -> Any:
+            if isinstance(leaf, Ref):
+                return ["step", leaf._path]
+            if isinstance(leaf, File):
+                return ["file", leaf.path.name, self.cache.path_hash(leaf.path)]
+            if isinstance(leaf, str | int | float):
+                return self._fingerprints(leaf)
+            if id(leaf) not in self._seen:  # a sweep meets the same model or table many times
+                self._seen[id(leaf)] = keys.hashed(self._fingerprints(leaf))
+            return self._seen[id(leaf)]
+
+        try:
+            function = step.function if isinstance(step.function, str) else describe(step.function)
+            arguments = [(option, repr(map_leaves(describe, value))) for option, value in step.ordered]
+        except UnhashableError as error:
+            warn(
+                f"The step {step.name!r} uses {error}, in which a change cannot be detected, so it runs "
+                "every time. Make that object in a step of its own, and pass it as an argument."
+            )
+            return uuid.uuid4().hex
+        others = [
+            self._commit(step, name, None)
+            for name in leaves(
+                [step.arguments.get(option) for option in ("models", "tokenizer", "fine_tuned")]
+            )
+            if isinstance(name, str) and isinstance(step.function, str)
+        ]
+        return keys.hashed([keys.versions(), function, arguments, others])
+
+
+def at_point(step: Step, point: Mapping[str, Any]) -> Step:
+    """The step with one combination's values in place of its sweeps."""
+
+    def chosen(leaf: Any) -> Any:
+        return point[leaf._name] if isinstance(leaf, Ref) and leaf._swept else leaf
+
+    return replace(step, arguments=map_leaves(chosen, step.arguments))

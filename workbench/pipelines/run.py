@@ -1,0 +1,212 @@
+"""What running a pipeline gives: the reported steps' values, and one table across its sweeps."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import WorkbenchError, suggest
+from workbench.lineage import origin_of, set_origin
+from workbench.pipelines import keys
+from workbench.pipelines.measures import headline
+from workbench.pipelines.packing import pack, unpack
+from workbench.result import Result
+from workbench.results.intervals import Estimate
+from workbench.show.page import Block, Details, Heading, Note, Picture, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from workbench.pipelines.runner import Runner
+
+_PANELS = 8
+
+
+@dataclass(frozen=True)
+class Made:
+    """The origin of a run or, with `step`, of that step's value in combination `at`."""
+
+    runner: "Runner"
+    step: str | None = None
+    at: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Run(Result):
+    """`run["scores"]` is a step's value. Under a sweep, say which: `run.get("scores", seed=1)`.
+
+    A saved run keeps the reported steps. `points` has the swept values of each combination.
+    """
+
+    kind = "run"
+    title = "Run"
+    name: str
+    about: str
+    points: list[dict[str, Any]]
+    values: list[dict[str, Any]]
+
+    def __getitem__(self, step: str) -> Any:
+        return self.get(step)
+
+    def get(self, step: str, /, **swept: Any) -> Any:
+        """A step's value, in the combination that has these swept values."""
+        made = origin_of(self)
+        runner = made.runner if isinstance(made, Made) else None
+        known = runner.plan.steps[0] if runner else self.values[0]
+        if step not in known:
+            raise WorkbenchError(
+                f"This run has no step {step!r}. It has {', '.join(known)}.{suggest(step, known)}"
+            )
+        matches = [
+            at
+            for at, point in enumerate(self.points)
+            if all(k in point and point[k] == v for k, v in swept.items())
+        ]
+        distinct = {runner.settled[at][step].key if runner else at for at in matches}
+        if len(distinct) != 1:
+            example = ", ".join(f"{name}={value!r}" for name, value in self.points[-1].items())
+            raise WorkbenchError(
+                f"{len(matches)} combinations match. Name one, as in run.get({step!r}, {example})."
+            )
+        at = matches[0]
+        value = (
+            unpack(self.values[at][step]) if step in self.values[at] or not runner else runner.value(at, step)
+        )
+        if runner and isinstance(value, Result):
+            set_origin(value, Made(runner, step, at))
+        return value
+
+    @property
+    def ran(self) -> list[str]:
+        """The steps that this run computed and did not find in the cache."""
+        made = origin_of(self)
+        settled = made.runner.settled if isinstance(made, Made) else []
+        return list(dict.fromkeys(name for steps in settled for name, step in steps.items() if step.ran))
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each combination: its swept values, then each main figure with `_low` and `_high`."""
+        rows = []
+        for point, figures in zip(self.points, self._headlines(), strict=True):
+            rows.append(row := dict(point))
+            for name, figure in figures.items():
+                row[f"{name} value" if name in point else name] = float(figure)
+                if isinstance(figure, Estimate):
+                    row |= {f"{name}_low": figure.low, f"{name}_high": figure.high}
+        return pd.DataFrame(rows)
+
+    def plot(self) -> "Figure":
+        """The first main figures, each across the combinations, with 95% intervals."""
+        from workbench.show.figures import BLUE, literal, subplots
+
+        found = self._headlines()
+        names = list(dict.fromkeys(name for figures in found for name in figures))
+        names = ([n for n in names if all(n in figures for figures in found)] or names)[:_PANELS]
+        if not names:
+            raise WorkbenchError("No reported step of this run has numbers to draw.")
+        columns = min(len(names), 4)
+        rows = -(-len(names) // columns)
+        size = (2.2 + 1.9 * columns, rows * min(0.9 + 0.28 * len(found), 9))
+        figure, grid = subplots(rows, columns, size=size, sharey=True, squeeze=False)
+        for axes, name in zip(grid.flat, names, strict=False):
+            for at, value in enumerate(figures.get(name, np.nan) for figures in found):
+                axes.plot(float(value), at, "o", color=BLUE, ms=4)
+                if isinstance(value, Estimate):
+                    axes.plot([value.low, value.high], [at, at], color=BLUE)
+            axes.set_title(literal(name, 28), size=9)
+            axes.locator_params(axis="x", nbins=4)
+            axes.set_yticks(range(len(found)), [literal(_label(point), 48) for point in self.points])
+            axes.set_ylim(len(found) - 0.5, -0.5)
+        for axes in grid.flat[len(names) :]:
+            axes.axis("off")
+        return figure
+
+    def _main(self) -> Result:
+        """What a finding holds: the only reported result, or else the run."""
+        only = list(self.values[0].values())
+        return only[0] if not self.points[0] and len(only) == 1 and isinstance(only[0], Result) else self
+
+    def _labelled(self) -> dict[str, Any]:
+        return {
+            f"{step}[{_label(point)}]" if point else step: value
+            for point, values in zip(self.points, self.values, strict=True)
+            for step, value in values.items()
+        }
+
+    def _headlines(self) -> list[dict[str, Estimate | float]]:
+        return [dict(headline(values)) for values in self.values]
+
+    def _heading(self) -> str:
+        return self.name or self.title
+
+    def _lines(self) -> list[str]:
+        if self.points[0]:
+            return [
+                f"{len(self.points):,} combinations of {', '.join(self.points[0])}. Brackets are 95% "
+                "intervals."
+            ]
+        return [f"{step}: {line}" for step, value in self.values[0].items() for line in _words(value)[:3]]
+
+    def summary(self) -> str:
+        """Each reported step's findings or, for a sweep, the first rows of its table."""
+        if self.points[0]:
+            return f"{self._lines()[0]}\n{self._table().head(20).to_string(index=False)}"
+        parts = {
+            step: v.summary() if isinstance(v, Result) else _words(v)[0] for step, v in self.values[0].items()
+        }
+        return "\n\n".join(f"[{step}]\n{text}" for step, text in parts.items())
+
+    def _opening(self) -> list[Block]:
+        return [*filter(str.strip, self.about.split("\n\n")), *(self._lines() if self.points[0] else [])]
+
+    def _blocks(self) -> list[Block]:
+        blocks: list[Block] = []
+        if self.points[0]:
+            if len(table := self._table()):
+                blocks += [Picture(self.plot(), "Lines are 95% intervals."), Table(table, limit=200)]
+            for label, value in list(self._labelled().items())[:200]:
+                blocks.append(Details(label, [*_words(value), *map(Note, getattr(value, "notes", ()))]))
+            return blocks
+        for step, stored in self.values[0].items():
+            if isinstance(value := unpack(stored), Result):
+                blocks += [Heading(f"{value.title} ({step})", level=1), *value._opening(), *value._blocks()]
+            else:
+                table = value.reset_index() if isinstance(value, pd.Series | pd.DataFrame) else None
+                blocks += [Heading(step, level=1), _words(stored)[0] if table is None else Table(table)]
+        return blocks
+
+    def _table(self) -> pd.DataFrame:
+        """The comparison in words, turned so that it is no wider than it is long."""
+        columns = {
+            _label(point): {
+                name: format(value, "z.3g" if isinstance(value, Estimate) else "zg")
+                for name, value in figures.items()
+            }
+            for point, figures in zip(self.points, self._headlines(), strict=True)
+        }
+        table = pd.DataFrame(columns).fillna("")
+        if len(table.columns) > len(table):
+            return table.T.rename_axis("combination").reset_index()
+        return table.rename_axis("figure").reset_index()
+
+
+def gather(runner: "Runner") -> Run:
+    plan, pipeline = runner.plan, runner.plan.pipeline
+    values = [
+        {name: pack(runner.value(at, name)) for name in plan.reported if settled[name].entry.form == "value"}
+        for at, settled in enumerate(runner.settled)
+    ]
+    record = {"revisions": plan.commits, "plan": plan.key, "versions": keys.versions()}
+    run = Run(
+        provenance=record, name=pipeline._title, about=pipeline._about, points=plan.points, values=values
+    )
+    set_origin(run, Made(runner))
+    return run
+
+
+def _label(point: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in point.items())
+
+
+def _words(stored: Any) -> list[str]:
+    return stored._lines() if isinstance(stored, Result) else [str(unpack(stored))[:2000]]

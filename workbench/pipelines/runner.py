@@ -1,0 +1,209 @@
+"""Run a plan. A step runs only if the cache has nothing for its options and the content of its inputs."""
+
+import gc
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import workbench
+from workbench import ranks
+from workbench.errors import WorkbenchError, suggest
+from workbench.pipelines import catalog, keys
+from workbench.pipelines.cache import Entry
+from workbench.pipelines.planning import Plan
+from workbench.pipelines.steps import HALVES, Ref, Step, map_leaves
+
+if TYPE_CHECKING:
+    from workbench.pipelines.run import Run
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A step whose value is known by its hash. `ran` is whether this run had to compute it."""
+
+    key: str
+    entry: Entry
+    ran: bool
+
+
+class _StepError(WorkbenchError):
+    """An error that already names its step."""
+
+
+class _DamagedEntryError(WorkbenchError):
+    """The entry has been dropped, and the steps have to be settled again."""
+
+
+class Runner:
+    def __init__(self, plan: Plan, say: Callable[[str], None] = lambda _: None) -> None:
+        self.plan, self._say = plan, say
+        self.settled: list[dict[str, Settled]] = [{} for _ in plan.points]
+        self._done: dict[str, Settled] = {}  # by key, since combinations share steps
+        self._live: dict[str, tuple[str, Any]] = {}  # by name: the key and the value of what is not stored
+
+    def run(self) -> None:
+        for at, steps in enumerate(self.plan.steps):
+            for name, step in steps.items():
+                if step.function in catalog.READERS and not step.inputs:
+                    self._settle(at, name)
+                    if step.function in catalog.TRANSIENT:
+                        self.value(at, name)
+        for at, steps in enumerate(self.plan.steps):
+            for name in steps:
+                self._settle(at, name)
+
+    def value(self, at: int, name: str) -> Any:
+        """Stored values are always read back, so a resumed run sees exactly what an unbroken one does."""
+        step, found = self.plan.steps[at][name], self.settled[at][name]
+        if found.entry.form == "value":
+            try:
+                with ranks.together("reading the step cache"):
+                    return self.plan.cache.load(found.key)
+            except WorkbenchError as error:
+                ranks.on_main(lambda: self.plan.cache.drop(found.key))
+                raise _DamagedEntryError(f"steps.{name}: {error}") from error
+        # A corpus gathers notes as it is read, so each step gets a new one.
+        if self._live.get(name, [None])[0] != found.key or step.function == "read_corpus":
+            self._release(at)
+            make = self._reopen if found.entry.form == "folder" else self._call
+            self._live[name] = (found.key, make(at, step, found.key))
+        return self._live[name][1]
+
+    def forget(self) -> None:
+        """Let go of the models."""
+        if self._live:
+            self._live.clear()
+            gc.collect()
+
+    def _settle(self, at: int, name: str) -> None:
+        step = self.plan.steps[at][name]
+        key = keys.hashed([self.plan.own[at][name], [self.settled[at][n].entry.digest for n in step.inputs]])
+        if key not in self._done:
+            if step.function in catalog.TRANSIENT:
+                self._done[key] = Settled(key, Entry(key, "transient", 0, {}), ran=False)
+            else:
+                self._done[key] = found = self._obtain(at, step, key)
+                outcome = f"ran in {found.entry.seconds:.1f} s" if found.ran else "cached"
+                self._say(f"{self._label(at, name)}: {outcome}")
+        self.settled[at][name] = self._done[key]
+
+    def _obtain(self, at: int, step: Step, key: str) -> Settled:
+        cache = self.plan.cache
+
+        def shared(find: Callable[[], Entry | None]) -> Entry | None:
+            fields = ranks.broadcast(ranks.on_main(lambda: (entry := find()) and asdict(entry)))
+            return fields and Entry(**fields)
+
+        def find_locked() -> Entry | None:
+            if found := cache.find(key):
+                return found
+            held.enter_context(cache.lock(key, lambda: self._say(f"{step.name}: waiting for another run")))
+            if (cache.root / "entries" / key).exists() and not cache.find(key):
+                shutil.rmtree(cache.folder(key), ignore_errors=True)  # damaged, and not just unfinished
+            return cache.find(key)
+
+        with ExitStack() as held:
+            if entry := shared(find_locked):
+                return Settled(key, entry, ran=False)
+            self._live.pop(step.name, None)
+            self._release(at)
+            start = time.perf_counter()
+            made = self._call(at, step, key)
+            seconds, in_folder = time.perf_counter() - start, step.function in catalog.FOLDERS
+            entry = shared(lambda: cache.store(key, made, seconds, in_folder=in_folder))
+        assert entry is not None
+        if entry.form == "transient":
+            self._live[step.name] = (key, made)
+        return Settled(key, entry, ran=True)
+
+    def _call(self, at: int, step: Step, key: str) -> Any:
+        try:
+            arguments = self._resolved(at, self.plan.arguments(step))
+            positional = [arguments.pop(number) for number in [n for n in arguments if isinstance(n, int)]]
+            if callable(step.function):
+                return step.function(*positional, **arguments)
+            if "self" in arguments:
+                return _member(arguments.pop("self"), str(step.function))(*positional, **arguments)
+            name = str(step.function)
+            return getattr(workbench, name)(**arguments, **self._places(name, key))
+        except (_StepError, _DamagedEntryError):
+            raise
+        except WorkbenchError as error:
+            raise _StepError(f"steps.{self._label(at, step.name)}: {error}") from error
+        except Exception as error:
+            error.add_note(f"This was in the step {self._label(at, step.name)}. Earlier steps are cached.")
+            raise
+
+    def _resolved(self, at: int, arguments: Any) -> Any:
+        def resolve(leaf: Any) -> Any:
+            if not isinstance(leaf, Ref):
+                return leaf
+            value = self.value(at, leaf._name)
+            for part in leaf._path:
+                value = _member(value, part)
+            return value
+
+        return map_leaves(resolve, arguments)
+
+    def _places(self, function: str, key: str) -> dict[str, Any]:
+        """Where a long step keeps what lets it resume."""
+        signature, cache = catalog.signature(function), self.plan.cache
+        options = [name for name in ("checkpoint", "cache") if signature and name in signature.types]
+        places: dict[str, Any] = dict.fromkeys(options, cache.work(key))
+        if function == "fine_tune":
+            return places | {"path": cache.folder(key) / "fine-tuned", "overwrite": True}
+        return places | ({"path": cache.folder(key)} if function == "cache" else {})
+
+    def _reopen(self, at: int, step: Step, key: str) -> Any:
+        if step.function == "cache":
+            return workbench.open_store(self.plan.cache.folder(key))
+        like = self._resolved(at, step.arguments["model"])
+        return workbench.load_model(
+            self.plan.cache.folder(key) / "fine-tuned", dtype=like.dtype, device=like.device
+        )
+
+    def _release(self, at: int) -> None:
+        """Free an earlier combination's model before this one's loads."""
+        current = self.settled[at]
+        if stale := [n for n, (key, _) in self._live.items() if n in current and current[n].key != key]:
+            for name in stale:
+                del self._live[name]
+            gc.collect()
+
+    def _label(self, at: int, name: str) -> str:
+        point = ", ".join(f"{sweep}={value}" for sweep, value in self.plan.points[at].items())
+        return f"{name} ({point})" if point else name
+
+
+def _member(value: Any, part: str | int) -> Any:
+    try:
+        if isinstance(value, tuple) and len(value) == 2 and part in HALVES and not hasattr(value, str(part)):
+            return value[HALVES.index(str(part))]
+        if isinstance(part, int) or isinstance(value, dict) or not hasattr(value, part):
+            return value[part]
+        if not part.startswith("_"):
+            return getattr(value, part)
+    except (LookupError, TypeError):
+        pass
+    known = value if isinstance(value, dict) else [name for name in dir(value) if not name.startswith("_")]
+    raise WorkbenchError(f"A {type(value).__name__} has no {part!r}.{suggest(part, map(str, known))}")
+
+
+def run_plan(plan: Plan, say: Callable[[str], None] = lambda _: None) -> "Run":
+    from workbench.pipelines.run import gather
+
+    repairs = sum(map(len, plan.steps))
+    while True:
+        runner = Runner(plan, say)
+        try:
+            with ranks.together("the pipeline"):
+                runner.run()
+                return gather(runner)
+        except _DamagedEntryError:
+            if (repairs := repairs - 1) < 0 or ranks.world() > 1:
+                raise
+        finally:
+            runner.forget()

@@ -1,0 +1,170 @@
+"""Check a step against the signatures, with nothing imported or loaded. Errors name the key at fault."""
+
+import inspect
+import keyword
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from workbench.errors import WorkbenchError, suggest
+from workbench.pipelines import catalog
+from workbench.pipelines.signatures import Signature, ancestry, classes, members
+from workbench.pipelines.steps import Ref, Step, leaves
+
+Sweeps = Mapping[str, list[Any]]
+Types = Mapping[str, str]  # of each earlier step's value
+
+RESERVED = ("wb", "print", "none")
+_LITERALS: dict[str, tuple[type, ...]] = {
+    "int": (int,),
+    "float": (int, float),
+    "bool": (bool,),
+    "str": (str,),
+    "None": (type(None),),
+    "Sequence": (list, tuple),
+    "Iterable": (list, tuple),
+    "Mapping": (dict,),
+    "dict": (dict,),
+    "os.PathLike": (str,),
+    **dict.fromkeys(("Model", "AnyModel", "torch.device", "torch.dtype", "torch.nn.Module"), ()),
+}
+_WORDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text",
+    "Sequence": "a list",
+    "Iterable": "a list",
+    "Mapping": "a table",
+    "dict": "a table",
+    "AnyModel": "a step that gives a Model",
+}
+
+
+def unknown(key: str, what: str, name: object, known: Iterable[str]) -> NoReturn:
+    names = list(known)
+    hint = suggest(name, names) or (f" Choose from {', '.join(names)}." if names else "")
+    raise WorkbenchError(f"{key}: unknown {what} {name!r}.{hint}")
+
+
+def check_name(key: str, name: object) -> None:
+    if not isinstance(name, str) or not (name.isidentifier() and name.isascii()) or name.startswith("_"):
+        raise WorkbenchError(f"{key}: a name has letters, digits and underscores, and starts with a letter.")
+    if keyword.iskeyword(name) or name in RESERVED:
+        raise WorkbenchError(f"{key}: the name {name!r} is reserved. Choose another.")
+
+
+def type_of(ref: Ref, types: Types, key: str) -> str:
+    """The type that a reference will have, or "Any"."""
+    if ref._name not in types:
+        near = suggest(ref._name, types) or " A step can use only the steps above it."
+        raise WorkbenchError(f"{key}: there is no earlier step {ref._name!r}.{near}")
+    found = types[ref._name]
+    for part in ref._path:
+        if found == "Halves":
+            if part not in (0, 1):
+                unknown(key, f"half of {ref._name}", part, ("fit", "test"))
+            found = "Pairs"
+        elif found in classes() and found not in ("Run", "Pairs"):
+            fields = {name: kind for name, kind in members(found).items() if isinstance(kind, str)}
+            if part not in fields:
+                unknown(key, f"field of {ref._name}", part, fields)
+            found = fields[str(part)]
+        elif found == "Model":
+            raise WorkbenchError(f"{key}: a model has no parts that a step can use. Write @{ref._name}.")
+        else:
+            found = "Any"
+    return found
+
+
+def signature_of(step: Step, types: Types) -> Signature | None:
+    """The signature of a step's function, where it is the workbench's and can be known beforehand."""
+    key, function = f"steps.{step.name}.run", step.function
+    if not isinstance(function, str):
+        return None
+    if "self" not in step.arguments:
+        if function not in catalog.FUNCTIONS:
+            unknown(key, "function", function, catalog.FUNCTIONS)
+        return catalog.signature(function)
+    owner = type_of(step.arguments["self"], types, key)
+    offered = [name for name in catalog.METHODS if owner == "Any" or name in members(owner)]
+    if function not in offered:
+        unknown(key, f"method of {step.arguments['self']!r}", function, offered)
+    return catalog.signature(function, owner)
+
+
+def check_step(step: Step, types: Types, sweeps: Sweeps) -> str:
+    """Refuse what is wrong with a step, and give the type of its value."""
+    key, signature = f"steps.{step.name}", signature_of(step, types)
+    for option, value in step.arguments.items():
+        for ref in (leaf for leaf in leaves(value) if isinstance(leaf, Ref)):
+            if not ref._swept:
+                type_of(ref, types, f"{key}.{option}")
+            elif ref._name not in sweeps:
+                unknown(f"{key}.{option}", "sweep", ref._name, sweeps)
+    if not isinstance(step.function, str):
+        _check_own(step)
+    if signature is None:
+        return "Halves" if step.function == "split" else "Any"
+    function = str(step.function)
+    options = [name for name in signature.types if name != "self" and not catalog.writes(function, name)]
+    for option, value in step.arguments.items():
+        if option in signature.types and catalog.writes(function, option):
+            raise WorkbenchError(f"{key}.{option}: a step writes only to the step cache. Leave this out.")
+        if option == "self":
+            continue
+        if option not in options:
+            unknown(f"{key}.{option}", f"option of {function}", option, options)
+        for each in sweeps[value._name] if isinstance(value, Ref) and value._swept else [value]:
+            _check_value(f"{key}.{option}", function, option, each, signature.types[option], types)
+    if missing := [name for name in signature.required if name not in step.arguments]:
+        raise WorkbenchError(
+            f"{key}.{missing[0]}: {function} needs this. Give it, or name an earlier step {missing[0]!r}."
+        )
+    return "Halves" if function == "split" else signature.returns
+
+
+def _check_own(step: Step) -> None:
+    try:
+        signature = inspect.signature(step.function)  # type: ignore[arg-type]
+    except ValueError:  # a built-in that tells nothing about itself
+        return
+    named = {name: value for name, value in step.arguments.items() if isinstance(name, str)}
+    try:
+        signature.bind(*range(len(step.arguments) - len(named)), **named)
+    except TypeError as error:
+        near = "".join(
+            suggest(name, signature.parameters) for name in named if name not in signature.parameters
+        )
+        raise WorkbenchError(f"steps.{step.name}: the arguments do not fit ({error}).{near}") from error
+
+
+def _check_value(
+    key: str, function: str, option: str, value: Any, wanted: tuple[str, ...], types: Types
+) -> None:
+    rules = _LITERALS | dict.fromkeys(classes(), ())
+    if isinstance(value, Ref):
+        given = type_of(value, types, key)
+        if given == "Halves":
+            raise WorkbenchError(f"{key}: {value} is two sets of pairs. Write {value}.fit or {value}.test.")
+        allowed = {*ancestry(given), *(["AnyModel"] if given == "Model" else [])}
+        fits = (given not in classes() and given != "Model") or bool(allowed & set(wanted))
+        shown = f"{value}, which gives a {given}"
+    elif type(value) in (int, float, bool, str, list, dict):
+        fits = any(type(value) in rules.get(name, ()) for name in wanted)
+        shown = repr(value)[:60]
+    else:
+        return
+    if not fits and all(name in rules for name in wanted):
+        words = (_WORDS.get(name, f"a step that gives a {name}") for name in wanted if "." not in name)
+        expected = " or ".join(dict.fromkeys(word for word in words if not word.endswith("None")))
+        near = f" Did you mean '@{value}'?" if isinstance(value, str) and value in types else ""
+        raise WorkbenchError(f"{key}: expected {expected}, not {shown}.{near}")
+    choices = catalog.choices(function, option)
+    either_case = option == "counterfactual"
+    if choices and isinstance(value, str) and (value.lower() if either_case else value) not in choices:
+        unknown(key, option, value, choices)
+    least = int(option in catalog.COUNTS)
+    if type(value) is int and option in (*catalog.COUNTS, "n", "seed") and value < least:
+        raise WorkbenchError(f"{key}: expected a whole number of at least {least}, not {value}.")
+    if type(value) in (int, float) and option in catalog.SHARES and not 0 < value <= 1:
+        raise WorkbenchError(f"{key}: expected a share between 0 and 1, not {value}.")
