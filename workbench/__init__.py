@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from workbench.atoms.footprints import atom_footprints
     from workbench.atoms.lens import load_sae
     from workbench.atoms.ranking import rank_atoms
+    from workbench.atoms.study import study_sae
     from workbench.atoms.train import train_sae
     from workbench.bias.damage.shift import representation_shift
     from workbench.bias.damage.similarity import pnka
@@ -81,6 +82,7 @@ _EXPORTS = {
     "atoms.footprints": ("atom_footprints",),
     "atoms.lens": ("load_sae",),
     "atoms.ranking": ("rank_atoms",),
+    "atoms.study": ("study_sae",),
     "atoms.train": ("train_sae",),
     "bias.damage.shift": ("representation_shift",),
     "bias.damage.similarity": ("pnka",),

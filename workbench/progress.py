@@ -1,4 +1,4 @@
-"""Progress bars for terminals and notebooks."""
+"""Progress bars for terminals and notebooks, and sizes in words."""
 
 import os
 import sys
@@ -23,3 +23,10 @@ def progress(items: Iterable[Any] | None, label: str, *, total: int | None = Non
     shown = {"0": False, "1": True}.get(os.environ.get("WORKBENCH_PROGRESS", ""), watched)
     shown = shown and ranks.is_main()
     return tqdm(items, desc=label, total=total, unit=unit, delay=1, leave=False, disable=not shown)
+
+
+def size_text(size: float) -> str:
+    """A number of bytes, to three figures."""
+    rounded = float(f"{max(0, size):.3g}")
+    power = min(4, (len(str(int(rounded))) - 1) // 3)
+    return f"{rounded / 1000**power:g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"

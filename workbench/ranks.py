@@ -166,6 +166,11 @@ def broadcast_bytes(data: bytes | None, label: str = "a broadcast") -> bytes:
     return mine if world() == 1 else _link().gather_bytes(mine, label)[0]
 
 
+def collect_bytes(data: bytes, label: str = "a gather") -> list[bytes]:
+    """Each rank's bytes, on the main rank alone. The others get an empty list."""
+    return [data] if world() == 1 else _link().collect_bytes(data, label)
+
+
 def total(values: T, label: str = "a sum") -> T:
     """Sum a tensor or an array over the ranks, in place. Every rank gets the same bits."""
     if world() > 1:

@@ -121,6 +121,15 @@ class Link:
         mine = torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())
         return [part.numpy().tobytes() for part in self._swap(mine, sizes, label).split(sizes)]
 
+    def collect_bytes(self, data: bytes, label: str) -> list[bytes]:
+        sizes = self.meet(label, len(data))
+        mine = torch.frombuffer(bytearray(data.ljust(max(1, *sizes))), dtype=torch.uint8)
+        parts = [] if self.rank else [torch.empty_like(mine) for _ in sizes]
+        options = dist.GatherOptions()
+        options.rootRank = 0
+        self._wait(self._group.gather([parts] if parts else [], [mine], options), label)
+        return [part[:size].numpy().tobytes() for part, size in zip(parts, sizes, strict=False)]
+
     def gather_rows(self, rows: Any, label: str) -> Any:
         mine, detail = torch.empty(0, dtype=torch.uint8), None
         if rows is not None:

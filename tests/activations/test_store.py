@@ -91,7 +91,7 @@ def test_top_examples_find_a_planted_token_with_its_text():
     model, site = tiny.model("llama"), "blocks.0.hook_resid_pre"
     store = wb.cache(model, ["The nurse said that", "The king gave the queen a book"], sites=site)
     queen = model.anatomy.embedding.weight[model.tokenize(" queen")[0]]
-    best = store.top_examples(queen, count=2, model=model).iloc[0]
+    best = store.top_examples(queen, n=2, model=model).iloc[0]
     assert (best["document"], best["text"], best["before"]) == (1, " queen", "<s>The king gave the")
-    assert store.top_examples(5, count=1).index[0] == store[site][:, 5].argmax()
+    assert store.top_examples(5, n=1).index[0] == store[site][:, 5].argmax()
     assert "Cached activations" in store._repr_html_()

@@ -27,11 +27,11 @@ def interrupted(stop):
     """Press Ctrl-C before training step `stop`, if there is one. Yields the steps that were taken."""
     step, taken = Learner.step, []
 
-    def stepping(self, batch, number):
+    def stepping(self, batch, number, kept):
         if number == stop:
             raise KeyboardInterrupt
         taken.append(number)
-        return step(self, batch, number)
+        return step(self, batch, number, kept)
 
     outcome = nullcontext() if stop is None else pytest.raises(KeyboardInterrupt)
     with patch.object(Learner, "step", stepping), outcome:

@@ -100,6 +100,7 @@ def test_scores_are_the_slope_of_real_effects(options, monkeypatch):
     model, found = tiny.model(dtype="float64"), dictionary()
     leaders = wb.rank_atoms(model, found, tiny.PAIRS, **options).to_frame().head(3)
     monkeypatch.setattr("workbench.atoms.tasks._TOKENS_AT_ONCE", 14)
+    monkeypatch.setattr("workbench.activations.sizing.HOST_TOKENS", 14)
     real = wb.ablate_atoms(
         model, found, tiny.PAIRS[::-1], atoms=leaders["atom"], alpha=1e-4, controls=1, **options
     )

@@ -85,7 +85,7 @@ def test_footprints_equal_ablating_each_text_alone():
         distances.append((after.softmax(-1) - before.softmax(-1)).norm(dim=1))
     for readout, plain in ((gap, gaps), (None, distances)):
         found = wb.atom_footprints(
-            model, basis, TEXTS * 2, atoms=[2], site=SITE, readout=readout, matched=2, baselines={}
+            model, basis, TEXTS * 2, atoms=[2], site=SITE, readout=readout, controls=2, baselines={}
         )
         assert torch.cat(plain).max() > 0.01
         np.testing.assert_allclose(found.fields[0, 0], torch.cat(plain), atol=2e-5)

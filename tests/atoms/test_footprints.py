@@ -128,7 +128,7 @@ def test_an_atom_without_effect_has_no_esf80_and_is_no_control():
     network, bumps, h = planted()
     network[2].weight.data[:, 2] = 0
     with pytest.warns(wb.WorkbenchWarning, match="changes nothing"):
-        result = wb.atom_footprints(network, bumps, h, atoms=[2, 0], matched=11, baselines={})
+        result = wb.atom_footprints(network, bumps, h, atoms=[2, 0], controls=11, baselines={})
     assert np.isnan(result.to_frame()["esf80"][0])
     assert list(result.to_frame()["controls"]) == [11, 10]
     assert "no effect" in result._repr_html_()

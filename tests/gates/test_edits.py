@@ -19,7 +19,7 @@ ROWS = plain.documents(5)
 def drawn(model, layer):
     """The random choices that a probe with seed 0 makes for each document."""
     settings = Settings((0, 1), 2, SKIP, False, 4096, 1024, 0)
-    survey = Survey(model.anatomy, tokenize_corpus(model, ROWS), settings).run("")
+    survey = Survey(model, tokenize_corpus(model, ROWS), settings).run("")
     return [
         Directions.of(survey, layer, [passage], passage.streams[layer][None], held_out=True)
         for passage in survey.sample

@@ -2,28 +2,34 @@
 
 import hashlib
 import itertools
+import math
 import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
+from workbench import ranks
 from workbench.activations import folder as folders
 from workbench.activations import report, shards
 from workbench.activations.identity import identify
-from workbench.activations.reading import Capture, one_token, pick_dtype
-from workbench.activations.room import LESS, check_disk, check_memory, size_text
+from workbench.activations.reading import Capture, pick_dtype
+from workbench.activations.room import LESS, check_disk
+from workbench.activations.sizing import add_batch, site_device, site_shape
 from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
+from workbench.memory import HOST, MemoryPlan, check_memory
 from workbench.models.anatomy import wide
 from workbench.models.hooks import Positions, as_positions, has_hooks
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites
-from workbench.progress import progress
+from workbench.progress import progress, size_text
 from workbench.results.provenance import digest, provenance
 
 # A shard ends at whichever comes first, which bounds both memory and the work that a crash loses.
@@ -44,7 +50,7 @@ def cache(
     bos: bool = True,
     max_tokens: int | None = None,
     dtype: str | torch.dtype | None = None,
-    batch_tokens: int = 1024,
+    batch_tokens: int | None = None,
     tokenizer: Any = None,
     overwrite: bool = False,
 ) -> Store:
@@ -52,49 +58,72 @@ def cache(
 
     Every token from position `skip` on gives a row; or only those at `positions`, where -1 is the last.
     With `path` the rows go to disk, and the same call resumes or reuses them. `dtype` is their precision.
+    `batch_tokens` defaults to what fits the device. Several ranks share the windows, and one writes.
 
     `model` may be any `torch.nn.Module`. Its sites are module paths, and it takes token ids, text with a
     `tokenizer`, or a float tensor with one example a row.
     """
-    found = resolve_sites(model, sites)
-    folder = None if path is None else folders.check_folder(path)
-    used = 0 if folder is None else folders.used_bytes(folder)
-
-    def check_room(size: int) -> None:
+    with ranks.together("caching"):
+        ranks.on_main(lambda: None if path is None else folders.check_folder(path), "checking the folder")
+        folder = None if path is None else Path(path).expanduser().resolve()
+        reading = {"context": context, "bos": bos, "max_tokens": max_tokens, "tokenizer": tokenizer}
+        options = {"skip": skip, "positions": positions, "dtype": dtype, "batch_tokens": batch_tokens}
+        capture = prepare(model, texts, sites, folder, reading, **options)
+        manifest = _manifest(capture)
+        ranks.same_job("caching", **manifest["settings"], path=folder, overwrite=overwrite)
+        capture.check_same_hooks()
+        manifest = ranks.broadcast(manifest, "the store's manifest")
         if folder is None:
-            check_memory(size, f"Pass path= to keep it on disk. {LESS}")
+            check_room(capture, None).check()
+            store = _in_memory(capture, manifest)
         else:
-            check_disk(size - used, folder)
-
-    watch = None
-    if isinstance(model, Model) and positions is None and isinstance(skip, int):
-        values = sum(x.numel() for x in one_token(model, found).values())
-        watch = _watcher(values * pick_dtype(dtype or model.dtype).itemsize, skip, check_room)
-    reading = {
-        "context": context,
-        "bos": bos,
-        "max_tokens": max_tokens,
-        "tokenizer": tokenizer,
-        "watch": watch,
-    }
-    capture = plan(
-        model, texts, found, reading, skip=skip, positions=positions, dtype=dtype, batch_tokens=batch_tokens
-    )
-    manifest = _manifest(capture)
-    earlier = None if folder is None or overwrite else folders.earlier_manifest(folder, manifest)
-    row_bytes = capture.row_bytes + 4 * len(found) + _INDEX_BYTES
-    check_room(sum(manifest["rows"]) * row_bytes)
-    in_flight = min(capture.text.tokens, max(batch_tokens, int(capture.text.lengths.max())))
-    check_memory((in_flight + max(manifest["rows"])) * row_bytes, "Take fewer sites, or a shorter context.")
-    if folder is None:
-        store = Store(
-            manifest, [shard for _, shard in _shards(capture, manifest, range(len(manifest["rows"])))]
-        )
-    else:
-        store = _to_disk(capture, earlier or manifest, folder, fresh=earlier is None, overwrite=overwrite)
-    if len(store.report.outliers):
-        warn(store.report._lines()[-1])
+            store = _to_disk(capture, manifest, folder, overwrite=overwrite)
+        if ranks.is_main() and len(store.report.outliers):
+            warn(store.report._lines()[-1])
     return store
+
+
+def prepare(
+    model: AnyModel,
+    texts: Any,
+    sites: SiteNames,
+    folder: Path | None,
+    reading: dict[str, Any],
+    **options: Any,
+) -> Capture:
+    """`plan` for a store in `folder` or in memory. It stops reading once the rows are known not to fit."""
+    found, skip = resolve_sites(model, sites), options["skip"]
+    if isinstance(model, Model) and options["positions"] is None and isinstance(skip, int):
+        values = sum(math.prod(site_shape(model, site, 1)) for site in found)
+        row_bytes = values * pick_dtype(options["dtype"] or model.dtype).itemsize
+        reading = reading | {"watch": _watcher(row_bytes, skip, _room_check(folder))}
+    return plan(model, texts, found, reading, **options)
+
+
+def check_room(capture: Capture, folder: Path | None) -> MemoryPlan:
+    """Refuse a store that has no room, and say what memory the making of it takes."""
+    model, rows = capture.model, _cut(capture)[1]
+    row_bytes = capture.row_bytes + 4 * len(capture.sites) + _INDEX_BYTES
+    size, shard = sum(rows) * row_bytes, max(rows) * row_bytes
+    _room_check(folder)(size)
+    title, fix = f"Caching {sum(rows):,} rows", "Take fewer sites, a shorter context or a smaller dtype."
+    needs = model.memory_plan(title, fix) if isinstance(model, Model) else MemoryPlan(title, fix)
+    needs.facts.append(f"{size_text(size)} {'in memory' if folder is None else 'on disk'}")
+    if isinstance(model, Model):
+        add_batch(needs, model, capture.text, capture.batch_tokens, capture.token_bytes)
+        for device in {site_device(model, site) for site in capture.sites} - {HOST}:
+            needs.add("a shard", shard, device)
+    needs.add("shards being written", shard * (1 + 2 * ranks.world() * (ranks.world() > 1)))
+    if folder is None:
+        needs.add("the store", size)
+    return needs
+
+
+def _room_check(folder: Path | None) -> Callable[[int], None]:
+    if folder is None:
+        return lambda size: check_memory(size, f"Pass path= to keep it on disk. {LESS}")
+    used = folders.used_bytes(folder)
+    return lambda size: check_disk(size - used, folder) if ranks.is_main() else None
 
 
 def plan(model: AnyModel, texts: Any, sites: SiteNames, reading: dict[str, Any], **options: Any) -> Capture:
@@ -123,14 +152,14 @@ def plan(model: AnyModel, texts: Any, sites: SiteNames, reading: dict[str, Any],
     return Capture(model, text, sites, **options)
 
 
-def _watcher(row_bytes: int, skip: int, check_room: Callable[[int], None]) -> Callable[[int, int], None]:
+def _watcher(row_bytes: int, skip: int, check: Callable[[int], None]) -> Callable[[int, int], None]:
     """Stops the reading of a text as soon as its rows are known not to fit."""
     checked = 0
 
     def watch(tokens: int, windows: int) -> None:
         nonlocal checked
         if (size := (tokens - skip * windows) * row_bytes) > 1.1 * checked:
-            check_room(checked := size)
+            check(checked := size)
 
     return watch
 
@@ -156,17 +185,7 @@ def _manifest(capture: Capture) -> dict[str, Any]:
         "hooked": hooked,
     }
     settings["bos_id"] = text.bos_id
-    windows, rows, tokens = [0], [0], 0
-    for length, count in zip(text.lengths.tolist(), capture.counts.tolist(), strict=True):
-        if (
-            rows[-1]
-            and count
-            and (tokens + length > SHARD_TOKENS or (rows[-1] + count) * capture.row_bytes > SHARD_BYTES)
-        ):
-            windows.append(0)
-            rows.append(0)
-            tokens = 0
-        windows[-1], rows[-1], tokens = windows[-1] + 1, rows[-1] + count, tokens + length
+    windows, rows = _cut(capture)
     return {
         "key": digest([settings, uuid.uuid4().hex if hooked else None]),
         "settings": settings,
@@ -181,14 +200,36 @@ def _manifest(capture: Capture) -> dict[str, Any]:
     }
 
 
+def _cut(capture: Capture) -> tuple[list[int], list[int]]:
+    """How many windows and rows each shard has. Neither the batch size nor the ranks have a say."""
+    windows, rows, tokens = [0], [0], 0
+    for length, count in zip(capture.text.lengths.tolist(), capture.counts.tolist(), strict=True):
+        if (
+            rows[-1]
+            and count
+            and (tokens + length > SHARD_TOKENS or (rows[-1] + count) * capture.row_bytes > SHARD_BYTES)
+        ):
+            windows.append(0)
+            rows.append(0)
+            tokens = 0
+        windows[-1], rows[-1], tokens = windows[-1] + 1, rows[-1] + count, tokens + length
+    return windows, rows
+
+
 def _shards(
     capture: Capture, manifest: dict[str, Any], numbers: Sequence[int]
 ) -> Iterator[tuple[int, shards.Shard]]:
-    starts = np.cumsum([0, *manifest["windows"]])
+    """These shards, in order, on the main rank. Each rank makes one of every `world`."""
+    starts, world = np.cumsum([0, *manifest["windows"]]), ranks.world()
     label = f"Caching {size_text(sum(manifest['rows']) * capture.row_bytes)}"
     with progress(None, label, total=sum(manifest["rows"][n] for n in numbers), unit=" rows") as bar:
-        for number in numbers:
-            yield number, _shard(capture, np.arange(*starts[number : number + 2]), bar.update)
+        for first in range(0, len(numbers), world):
+            turn = numbers[first : first + world]
+            made = [_shard(capture, np.arange(*starts[n : n + 2]), bar.update) for n in ranks.shard(turn)]
+            packed = safetensors.torch.save(made.pop()) if made and not ranks.is_main() else b""
+            for number, sent in zip(turn, ranks.collect_bytes(packed, f"shard {turn[0]}"), strict=False):
+                bar.update(manifest["rows"][number] if sent else 0)
+                yield number, safetensors.torch.load(sent) if sent else made.pop()
 
 
 def _shard(capture: Capture, windows: np.ndarray, advance: Callable[[int], Any]) -> shards.Shard:
@@ -202,25 +243,43 @@ def _shard(capture: Capture, windows: np.ndarray, advance: Callable[[int], Any])
     return shard
 
 
-def _to_disk(
-    capture: Capture, manifest: dict[str, Any], folder: Path, *, fresh: bool, overwrite: bool
-) -> Store:
-    todo = range(len(manifest["rows"])) if fresh else folders.missing_shards(folder, manifest)
-    store = Store(manifest, folder)
-    if kept := set(range(len(manifest["rows"]))).difference(todo):
-        _check_still_agrees(capture, store, sum(manifest["rows"][: min(kept)]))
-    if not todo and all((folder / name).exists() for name in report.FILES):
-        return store
-    with folders.locked(folder):
-        if fresh:
+def _in_memory(capture: Capture, manifest: dict[str, Any]) -> Store:
+    numbers = range(len(manifest["rows"]))
+    made = dict(_shards(capture, manifest, numbers))
+    for number in numbers if ranks.world() > 1 else ():
+        packed = safetensors.torch.save(made[number]) if ranks.is_main() else None
+        made[number] = safetensors.torch.load(ranks.broadcast_bytes(packed, f"shard {number}"))
+    return Store(manifest, [made[number] for number in numbers])
+
+
+def _to_disk(capture: Capture, wanted: dict[str, Any], folder: Path, *, overwrite: bool) -> Store:
+    def begin() -> tuple[dict[str, Any], list[int], bool]:
+        """The folder's manifest, the shards to make, and whether anything is left to write."""
+        earlier = None if overwrite else folders.earlier_manifest(folder, wanted)
+        check_room(capture, folder).check()
+        manifest = earlier or wanted
+        numbers = range(len(manifest["rows"]))
+        todo = list(numbers) if earlier is None else folders.missing_shards(folder, earlier)
+        if kept := set(numbers).difference(todo):
+            _check_still_agrees(capture, Store(manifest, folder), sum(manifest["rows"][: min(kept)]))
+        if not todo and all((folder / name).exists() for name in report.FILES):
+            return manifest, todo, False
+        stack.enter_context(folders.locked(folder))
+        if earlier is None:
             if not overwrite:  # another run may have begun here meanwhile
                 folders.earlier_manifest(folder, manifest)
             folders.clear(folder)
             shards.write_manifest(folder, manifest)
+        return manifest, todo, True
+
+    with ExitStack() as stack:
+        manifest, todo, unfinished = ranks.broadcast(ranks.on_main(begin, "opening the store"), "the shards")
+        store = Store(manifest, folder)
         for number, shard in _shards(capture, manifest, todo):
             shards.write_shard(folder, number, manifest["key"], shard)
             del shard  # or it would stay in memory while the next one fills
-        store.report.write_into(folder)
+        if unfinished:
+            ranks.on_main(lambda: store.report.write_into(folder), "the store's report")
     return store
 
 

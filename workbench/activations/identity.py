@@ -20,8 +20,8 @@ def identify(model: AnyModel) -> dict[str, Any]:
     root, hashed = root_of(model), hashlib.sha256()
     # A language model's buffers follow from its configuration, and some change as it runs.
     buffers = () if isinstance(model, Model) else root.buffers()
-    for tensor in itertools.chain(root.parameters(), buffers):
-        hashed.update(_sums(tensor))
+    for sums in [_sums(tensor) for tensor in itertools.chain(root.parameters(), buffers)]:
+        hashed.update(sums.cpu().numpy().tobytes())
     config = getattr(model, "config", None)
     settings = config.to_dict() if config is not None and hasattr(config, "to_dict") else {}
     layout = digest(
@@ -40,11 +40,11 @@ def identify(model: AnyModel) -> dict[str, Any]:
     return plain | checksum
 
 
-def _sums(tensor: Tensor) -> bytes:
+def _sums(tensor: Tensor) -> Tensor:
     """The bits as integers, summed along rows and along columns: exact, and the same on any device."""
     flat = tensor.detach().reshape(-1)
     bits = flat.view(_INTEGERS.get(tensor.element_size(), torch.int32))
     if tensor.ndim > 1 and tensor.numel():
         table = bits.view(len(tensor), -1)
         bits = torch.cat([table.sum(0, dtype=bits.dtype), table.sum(1, dtype=bits.dtype)])
-    return bits.cpu().numpy().tobytes()
+    return bits

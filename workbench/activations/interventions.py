@@ -19,6 +19,7 @@ from workbench.activations.identity import identify
 from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus import BUILTIN_NOTE
+from workbench.kernels import upload
 from workbench.models.anatomy import wide
 from workbench.models.forward import pad
 from workbench.models.hooks import Place, Positions, as_positions, edit_site, read_sites, unedited
@@ -64,7 +65,7 @@ class Intervention:
                 continue
             if chosen[0] < 0 or chosen[-1] >= x.shape[axis]:
                 raise WorkbenchError(f"{place.site.name} has {name} 0 to {x.shape[axis] - 1}, not {chosen}.")
-            index = torch.tensor(chosen, device=x.device)
+            index = upload(chosen, x.device)
             edited = x.index_copy(axis, index, edited.index_select(axis, index))
         return edited
 
@@ -120,9 +121,11 @@ def mean_ablate(
         warn(BUILTIN_NOTE)
     if skip is None:
         skip = 1 if left_out is None else left_out
-    return Intervention(
-        model, found, lambda x, at: means[at.site.name].to(x).expand_as(x), positions, skip, heads, units
-    )
+
+    def edit(x: Tensor, place: Place) -> Tensor:
+        return upload(means[place.site.name], x.device, x.dtype).expand_as(x)
+
+    return Intervention(model, found, edit, positions, skip, heads, units)
 
 
 def patch(
@@ -162,7 +165,7 @@ def patch(
             values = read_sites(model, source, found)
 
     def edit(x: Tensor, place: Place) -> Tensor:
-        return _transplant(x, place, values[place.site.name].to(x), lengths, wanted)
+        return _transplant(x, place, upload(values[place.site.name], x.device, x.dtype), lengths, wanted)
 
     return Intervention(model, found, edit, positions, skip, heads, units)
 
@@ -219,7 +222,7 @@ def _fit(vectors: Tensor, x: Tensor, site: Site) -> Tensor:
         raise WorkbenchError(
             f"The direction has {vectors.shape[-1]} values, and {site.name} has {x.shape[-1]}."
         )
-    return vectors.to(x.device, torch.promote_types(x.dtype, torch.float32))
+    return upload(vectors, x.device, torch.promote_types(x.dtype, torch.float32))
 
 
 def _transplant(
@@ -248,7 +251,7 @@ def _transplant(
     if wanted is not None:
         if max(wanted[-1] + 1, -wanted[0]) > ends.min():
             raise WorkbenchError(f"The source has {int(ends.min())} tokens, too few for positions {wanted}.")
-        from_end = torch.isin(at - prompts, torch.tensor(wanted, device=at.device)) & (at < prompts)
+        from_end = torch.isin(at - prompts, upload(wanted, at.device)) & (at < prompts)
         at = torch.where(from_end, at - prompts + ends, at)
     inside = at < ends
     if place.site.kind == PATTERN:

@@ -1,7 +1,7 @@
 """Run a model over windows of text and gather the chosen rows. Nothing is stored here."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -9,13 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench import ranks
+from workbench.activations.sizing import over_batches, site_shape, tokens_a_batch
 from workbench.activations.walk import NOT_WALKED, read_by_walking
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.corpus_tokens import Batch, Indices, TokenizedText
+from workbench.kernels import upload
+from workbench.models.anatomy import wide
 from workbench.models.forward import Span
-from workbench.models.hooks import Positions, as_positions, has_hooks, hooked, read_sites, unedited
+from workbench.models.hooks import Positions, as_positions, has_hooks, hooked, read_sites
 from workbench.models.model import Model
-from workbench.models.sites import PATTERN, AnyModel, Site, SiteNames, resolve_sites, root_of
+from workbench.models.sites import AnyModel, SiteNames, resolve_sites, root_of
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 INDEX = ("document", "window", "position", "token")
@@ -36,57 +40,83 @@ class Capture:
         skip: int = 1,
         positions: Positions = None,
         dtype: str | torch.dtype | None = None,
-        batch_tokens: int = 1024,
+        batch_tokens: int | None = None,
         inputs: Tensor | None = None,
     ) -> None:
         check_count("skip", skip, 0)
-        check_count("batch_tokens", batch_tokens)
+        check_count("batch_tokens", 1 if batch_tokens is None else batch_tokens)
         self.model, self.text, self.sites, self.inputs = model, text, resolve_sites(model, sites), inputs
-        self.skip, self.positions, self.batch_tokens = int(skip), as_positions(positions), batch_tokens
-        self.counts = self._count_rows()
-        sample = self._probe()
-        longest = int(text.lengths.max())
-        self.shapes = {
-            site.name: (sample[site.name].shape[2], longest)
-            if site.kind == PATTERN
-            else tuple(sample[site.name].shape[2:])
-            for site in self.sites
-        }
-        self.dtype = pick_dtype(dtype or getattr(model, "dtype", None) or _float_type(sample))
-        self.row_bytes = sum(map(math.prod, self.shapes.values())) * self.dtype.itemsize
+        self.skip, self.positions = int(skip), as_positions(positions)
+        self.counts, longest = self._count_rows(), int(text.lengths.max())
+        if isinstance(model, Model):
+            self.shapes = {site.name: site_shape(model, site, longest) for site in self.sites}
+            self.dtype = pick_dtype(dtype or model.dtype)
+        else:
+            sample = self._probe()
+            self.shapes = {name: tuple(x.shape[2:]) for name, x in sample.items()}
+            self.dtype = pick_dtype(dtype or getattr(model, "dtype", None) or _float_type(sample))
+        values = sum(map(math.prod, self.shapes.values()))
+        self.row_bytes = values * self.dtype.itemsize
+        self.token_bytes = 4 * values + self.row_bytes  # as the model gives them, and as they are kept
+        self.batch_tokens = batch_tokens or tokens_a_batch(model, longest, self.token_bytes)
 
     def run(
         self, windows: Indices, advance: Callable[[int], object] | None = None
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Each site's rows and the columns of their index, on the CPU and in the order of `windows`."""
+        """Each site's rows and the columns of their index, on the CPU and in the order of `windows`.
+
+        Rows gather on their site's device, so the host waits for it only once they are all there.
+        """
         windows = np.asarray(windows, np.int64)
         counts = self.counts[windows]
         starts = dict(zip(windows.tolist(), counts.cumsum() - counts, strict=True))
         assert len(starts) == len(windows), "a window was asked for twice"
         total = int(counts.sum())
-        values = {name: torch.zeros(total, *shape, dtype=self.dtype) for name, shape in self.shapes.items()}
+        values = {name: torch.zeros(0, *shape, dtype=self.dtype) for name, shape in self.shapes.items()}
         index = {name: np.zeros(total, np.int64) for name in INDEX}
+
+        def fill(batch: Batch) -> int:
+            kept = batch.keep(skip=self.skip, positions=self.positions)
+            row, at = kept.nonzero()
+            first = np.array([starts[window] for window in batch.windows])
+            target = first[row] + kept.cumsum(1)[row, at] - 1
+            columns = batch.documents[row], batch.windows[row], at, batch.ids[row, at]
+            for name, column in zip(INDEX, columns, strict=True):
+                index[name][target] = column
+            for name, x in self._read(batch).items():
+                if not len(values[name]):
+                    values[name] = x.new_zeros(total, *self.shapes[name], dtype=self.dtype)
+                rows, places, targets = upload(np.stack([row, at, target]), x.device)
+                # A shorter window's attention pattern has fewer keys; the rest stay zero.
+                part = values[name][(slice(None), *map(slice, x.shape[2:]))]
+                part[targets] = x[rows, places].to(self.dtype)
+            return len(row)
+
         # Another module may attend in both directions and takes no mask from us, so it gets no padding.
         padding = 0.1 if isinstance(self.model, Model) else 0
-        needed = windows[counts > 0]
+        options = {"batch_tokens": self.batch_tokens, "windows": windows[counts > 0], "padding": padding}
         with evaluating(self.model):
-            for batch in self.text.batches(batch_tokens=self.batch_tokens, windows=needed, padding=padding):
-                kept = batch.keep(skip=self.skip, positions=self.positions)
-                row, at = kept.nonzero()
-                first = np.array([starts[window] for window in batch.windows])
-                target = first[row] + kept.cumsum(1)[row, at] - 1
-                columns = batch.documents[row], batch.windows[row], at, batch.ids[row, at]
-                for name, column in zip(INDEX, columns, strict=True):
-                    index[name][target] = column
-                for name, x in self._read(batch).items():
-                    chosen = x[torch.from_numpy(row), torch.from_numpy(at)].to(self.dtype).cpu()
-                    self._check_finite(name, chosen, batch.documents[row])
-                    # A shorter window's attention pattern has fewer keys; the rest stay zero.
-                    part = values[name][(slice(None), *map(slice, chosen.shape[1:]))]
-                    part[torch.from_numpy(target)] = chosen
+            for _, filled in over_batches(self.text, fill, **options):
                 if advance is not None:
-                    advance(len(row))
+                    advance(filled)
+        for name in values:
+            values[name] = values[name].cpu()
+            self._check_finite(name, values[name], index["document"])
         return values, {name: torch.from_numpy(column) for name, column in index.items()}
+
+    def check_same_hooks(self) -> None:
+        """Refuse to pool the rows of ranks whose hooks edit the model in different ways."""
+        if ranks.world() == 1 or not any(ranks.gather(has_hooks(self.model), "comparing hooks")):
+            return
+        window = int(np.where(self.counts > 0, self.text.lengths, 0).argmax())
+        for name, rows in self.run([window])[0].items():
+            mine = wide(rows)
+            main = ranks.total(mine * ranks.is_main(), "comparing hooks")
+            if any(ranks.gather(bool((mine - main).norm() > 1e-4 * main.norm()), "comparing hooks")):
+                raise WorkbenchError(
+                    f"The ranks' hooks or interventions give different values at {name}, so their rows "
+                    "cannot be pooled. For a separate job on each rank, use `with wb.alone():`."
+                )
 
     def _count_rows(self) -> np.ndarray:
         counts = np.zeros(len(self.text), np.int64)
@@ -100,8 +130,6 @@ class Capture:
         return counts
 
     def _probe(self) -> dict[str, Tensor]:
-        if isinstance(self.model, Model):
-            return one_token(self.model, self.sites)
         batch = self.text.batch([int(self.text.lengths.argmax())])
         calls: list[str] = []
         with evaluating(self.model):
@@ -123,7 +151,7 @@ class Capture:
             else self.inputs[torch.from_numpy(batch.windows)]
         )
         weight = next(root_of(self.model).parameters(), x)
-        return x.to(weight.device, weight.dtype if x.is_floating_point() else x.dtype)
+        return upload(x, weight.device, weight.dtype if x.is_floating_point() else x.dtype)
 
     def _read(self, batch: Batch) -> dict[str, Tensor]:
         model = self.model
@@ -131,8 +159,8 @@ class Capture:
         if isinstance(model, Model) and walkable and not has_hooks(model):
             return read_by_walking(Span.of(model.anatomy, batch.rows), self.sites)
         if isinstance(model, Model):  # the mask tells an intervention where each row ends
-            mask = torch.from_numpy(batch.keep(skip=0)).long()
-            return read_sites(model, self._input(batch), self.sites, attention_mask=mask)
+            mask = upload(batch.keep(skip=0), model.device, torch.long)
+            return read_sites(model, batch.ids, self.sites, attention_mask=mask)
         found = read_sites(model, self._input(batch), self.sites)
         lead = batch.ids.shape[: 2 if self.inputs is None else 1]
         for name, x in found.items():
@@ -146,19 +174,13 @@ class Capture:
         return found
 
     def _check_finite(self, name: str, rows: Tensor, documents: np.ndarray) -> None:
-        if not all(map(math.isfinite, rows.aminmax())):
+        if rows.numel() and not all(map(math.isfinite, rows.aminmax())):
             first = int((~rows.isfinite()).flatten(1).any(1).nonzero()[0])
             narrow = self.dtype.itemsize < 4 or getattr(self.model, "dtype", self.dtype).itemsize < 4
             fix = "Use float32 for the model and the store." if narrow else "Check the weights and the input."
             raise WorkbenchError(
                 f"{name} is NaN or infinite in {self.dtype} on document {documents[first]}. {fix}"
             )
-
-
-def one_token(model: Model, sites: Sequence[Site]) -> dict[str, Tensor]:
-    """The sites on a prompt of one token, for their shapes."""
-    with unedited():
-        return read_sites(model, [[0]], sites)
 
 
 def pick_dtype(dtype: str | torch.dtype) -> torch.dtype:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from workbench.activations.room import size_text
+from workbench.progress import size_text
 from workbench.result import Result
 from workbench.show.page import Block, Heading, Picture, Table
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.results.files import atomic_file
+from workbench.results.files import atomic_file, finish_saving
 from workbench.results.provenance import digest
 
 FORMAT = "circuit-workbench/store"
@@ -34,6 +34,7 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    finish_saving(folder)
     path = folder / MANIFEST
     if not path.is_file():
         raise WorkbenchError(f"{folder} has no {MANIFEST}. Give the folder that wb.cache wrote.")
@@ -57,7 +58,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def write_shard(folder: Path, number: int, key: str, shard: Shard) -> None:
     # One metadata entry, since safetensors writes several in an order that changes from run to run.
-    stamp = {"store": key, "number": number, "crc32": {name: _crc(x) for name, x in sorted(shard.items())}}
+    stamp = {"store": key, "number": number, "crc32": {name: crc32(x) for name, x in sorted(shard.items())}}
     path = shard_path(folder, number)
     with atomic_file(path, overwrite=True) as scratch:
         try:
@@ -86,7 +87,7 @@ class ShardFiles:
                 names = [name] if name else list(stamp["crc32"])
                 shard = {each: file.get_tensor(each) for each in names if belongs}
                 unchecked = [each for each in shard if (number, each) not in self._checked]
-                intact = all(_crc(shard[each]) == stamp["crc32"][each] for each in unchecked)
+                intact = all(crc32(shard[each]) == stamp["crc32"][each] for each in unchecked)
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
             raise WorkbenchError(f"The shard {path} is missing, damaged or cut short. {_REMAKE}") from error
         if not belongs:
@@ -97,5 +98,5 @@ class ShardFiles:
         return shard
 
 
-def _crc(x: Tensor) -> int:
-    return zlib.crc32(x.reshape(-1).view(torch.uint8).numpy().data)
+def crc32(x: Tensor) -> int:
+    return zlib.crc32(x.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -13,13 +13,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench import ranks
 from workbench.activations import shards
 from workbench.activations.report import OUTLIER_FACTOR, CacheReport, describe
-from workbench.activations.room import check_disk, check_memory
+from workbench.activations.room import check_disk
 from workbench.activations.shards import Shard, ShardFiles
 from workbench.activations.shuffle import shuffled_batches
 from workbench.activations.statistics import Statistics, summarise
 from workbench.errors import WorkbenchError, check_count, suggest
+from workbench.memory import check_memory
 from workbench.progress import progress
 from workbench.results.files import atomic_folder
 
@@ -141,17 +143,17 @@ class Store:
         return summarise(self._chunks(self.site(site), rows), top)
 
     def top_examples(
-        self, unit: int | Tensor, site: str | None = None, *, count: int = 10, model: "Model | None" = None
+        self, unit: int | Tensor, site: str | None = None, *, n: int = 10, model: "Model | None" = None
     ) -> pd.DataFrame:
         """The rows with the largest value of a unit, or along a direction. `model` adds the text."""
-        check_count("count", count)
+        check_count("n", n)
         width, direction = math.prod(self.shape(site)), torch.as_tensor(unit).detach().cpu()
         if direction.ndim == 0 and not direction.is_floating_point() and 0 <= direction < width:
             direction = torch.arange(width) == direction
         if direction.ndim == 0 or direction.numel() != width:
             raise WorkbenchError(f"Give a unit from 0 to {width - 1}, or a direction of {width} values.")
         weights, chunks = direction.flatten().float(), self._chunks(self.site(site), None)
-        best = summarise(((numbers, x.flatten(1).float() @ weights) for numbers, x in chunks), count)
+        best = summarise(((numbers, x.flatten(1).float() @ weights) for numbers, x in chunks), n)
         frame = self.index(best.top_rows).assign(value=best.top_values.numpy())
         if model is not None:
             places = zip(frame["window"], frame["position"], strict=True)
@@ -177,6 +179,11 @@ class Store:
         """Write a copy that `open_store` opens. All of it is written, or none."""
         if self.path == Path(path).expanduser().resolve():
             return self.path
+        ranks.same_job("saving a store", store=self.key, path=os.fspath(path))
+        ranks.on_main(lambda: self._write(path, overwrite), "saving a store")
+        return Path(path).expanduser()
+
+    def _write(self, path: str | os.PathLike[str], overwrite: bool) -> None:
         check_disk(len(self) * sum(map(self._row_bytes, self.sites)), Path(path).expanduser().resolve())
         count = len(self._row_starts) - 1
         with atomic_folder(path, overwrite=overwrite, marker=shards.MANIFEST) as folder:
@@ -187,7 +194,6 @@ class Store:
             self.report.write_into(folder)
         for stale in sorted(Path(path).expanduser().glob("shard-*.safetensors"))[count:]:
             stale.unlink()
-        return Path(path).expanduser()
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()

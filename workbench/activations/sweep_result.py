@@ -51,12 +51,12 @@ class PatchingSweep(Result):
         most = float(np.abs(means).max()) or 1.0
         image = axes.imshow(means, cmap=DIVERGING, vmin=-most, vmax=most, aspect="auto", origin="lower")
         options = self.provenance["options"]
-        change = "Rise in {} when restored" if options["mode"] == "restore" else "Fall in {} when corrupted"
+        change = "Rise in {}\nwhen restored" if options["mode"] == "restore" else "Fall in {}\nwhen corrupted"
         figure.colorbar(image, label=change.format(literal(self.metric, 24)))
         ticks = range(len(columns))[:: -(-len(columns) // 48)]
         if self.tokens:
             axes.set_xticks(
-                ticks, [f"{literal(self.tokens[at], 14)} {columns[at]}" for at in ticks], rotation=90
+                ticks, [f"{literal(self.tokens[at], 14)} ({columns[at]})" for at in ticks], rotation=90
             )
         else:
             axes.set_xticks(ticks)

@@ -14,9 +14,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench import ranks
+from workbench.activations.sizing import tokens_a_batch
 from workbench.activations.sweep_result import PatchingSweep
 from workbench.activations.walk import walk
 from workbench.errors import check_choice, check_count
+from workbench.kernels import upload
+from workbench.memory import halving
 from workbench.models.checks import check_unedited
 from workbench.models.forward import Prefix, Span, pad, run_prefix
 from workbench.models.hooks import check_no_intervention, has_hooks
@@ -30,9 +34,8 @@ from workbench.results.provenance import provenance
 _STREAM = "hook_resid_pre"
 POSITION_SITES = (_STREAM, "hook_resid_mid", "hook_resid_post", "hook_attn_out", "hook_mlp_out")
 HEAD_SITES = ("attn.hook_z", "attn.hook_q", "attn.hook_k", "attn.hook_v")
-BATCH_TOKENS = 1024
 
-Cell = tuple[list[int], int, int, Tensor]  # the pairs, layer, column and each pair's patched metric
+Cell = tuple[Tensor, int, int, Tensor]  # places among the pairs, layer, column and each pair's patched metric
 
 
 def sweep_positions(
@@ -79,26 +82,38 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
     anatomy, prompts = metric.anatomy, [pair.corrupted if restore else pair.clean for pair in encoded.rows]
     longest, by_head = max(prompts, key=len), site in HEAD_SITES
     heads = anatomy.kv_heads if site in ("attn.hook_k", "attn.hook_v") else anatomy.heads
-    # Before the first differing token the two runs are the same, so those cells stay exactly zero.
-    effects = torch.zeros(
-        len(prompts), anatomy.layers, heads if by_head else len(longest), device=model.device
-    )
+    options = {**encoded.options, "site": site, "mode": mode, "metric": metric.name}
+    cells = anatomy.layers, heads if by_head else len(longest)
+    effects = torch.zeros(len(prompts), *cells, device=model.device)
     ends = torch.zeros(len(prompts), 2, device=model.device)
-    order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
-    size = max(1, BATCH_TOKENS // len(longest))
-    with progress(None, "Patching", total=len(prompts) * effects[0].numel(), unit=" cells") as bar:
-        for start in range(0, len(order), size):
-            runs = _Runs(metric, order[start : start + size], site, restore)
-            ends[runs.rows] = runs.ends.to(ends)
-            for rows, layer, column, patched in runs.heads(heads) if by_head else runs.positions():
-                change = patched.to(ends) - ends[rows, int(restore)]
-                effects[rows, layer, column] = change if restore else -change
-                bar.update(len(rows))
-            bar.update((start + len(runs.rows)) * effects[0].numel() - bar.n)
+    order = ranks.shard(sorted(range(len(prompts)), key=lambda row: len(prompts[row])))
+    # Each layer keeps a token's stream and its patch, and its keys and values twice.
+    kept = 4 * anatomy.layers * (2 * anatomy.width + 4 * anatomy.kv_heads * anatomy.d_head)
+    size = max(1, tokens_a_batch(model, len(longest), kept) // len(longest))
+
+    def patch(rows: list[int]) -> tuple[Tensor, Tensor]:
+        runs = _Runs(metric, rows, site, restore)
+        # Before the first differing token the two runs are the same, so those cells stay exactly zero.
+        found, before = effects.new_zeros(len(rows), *cells), runs.ends.to(ends)
+        for members, layer, column, patched in runs.heads(heads) if by_head else runs.positions():
+            change = patched.to(ends) - before[members, int(restore)]
+            found[members, layer, column] = change if restore else -change
+            bar.update(len(members))
+        return found, before
+
+    bar = progress(None, "Patching", total=len(order) * effects[0].numel(), unit=" cells")
+    with ranks.together("a patching sweep"), bar:
+        ranks.same_job("a patching sweep", model=model.identity, data=encoded.digest, **options)
+        batches, done = (list(order[start : start + size]) for start in range(0, len(order), size)), 0
+        for rows, found in halving(batches, patch, unit="pair"):
+            index, done = upload(rows, model.device), done + len(rows)
+            effects[index], ends[index] = found
+            bar.update(done * effects[0].numel() - bar.n)
+        ranks.total(effects, "the effects")
+        ranks.total(ends, "the baselines")
     metric.require_finite(torch.cat([effects.flatten(1), ends], 1))
     for row, prompt in enumerate([] if by_head else prompts):
         effects[row, :, : -len(prompt)] = torch.nan
-    options = {**encoded.options, "site": site, "mode": mode, "metric": metric.name}
     notes = list(encoded.notes)
     if not by_head and len(set(map(len, prompts))) > 1:
         notes.append("Prompts differ in length and are lined up at their ends, so a column may mix roles.")
@@ -134,14 +149,16 @@ class _Runs:
         for back in range(1, max(differing) + 1):
             members = [i for i, count in enumerate(differing) if count >= back]
             run = self._patcher(members, [len(self.pairs[i].clean) - back for i in members])
+            who = upload(members, self.clean.device)
             for layer in range(self.anatomy.layers):
-                yield [self.rows[i] for i in members], layer, -back, run(layer, 1, 0)
+                yield who, layer, -back, run(layer, 1, 0)
 
     def heads(self, count: int) -> Iterator[Cell]:
         run = self._patcher(list(range(len(self.pairs))), [pair.shared for pair in self.pairs])
+        who = torch.arange(len(self.pairs), device=self.clean.device)
         for layer in range(self.anatomy.layers):
             for head in range(count):
-                yield self.rows, layer, head, run(layer, 2, head)
+                yield who, layer, head, run(layer, 2, head)
 
     def _record(
         self, prompts: Sequence[Sequence[int]], site: str
@@ -159,24 +176,25 @@ class _Runs:
         """A function that reruns these pairs from `starts` on, with one slice of one layer's site patched."""
         assert self.prefix is not None
         device, pairs = self.clean.device, [self.pairs[i] for i in members]
-        who, seen = torch.tensor(members, device=device), max(starts)
+        who, seen = upload(members, device), max(starts)
         prefix = Prefix(
-            [keys[who, :, :seen] for keys in self.prefix.keys],
-            [values[who, :, :seen] for values in self.prefix.values],
-            torch.tensor(starts, device=device),
+            [keys[who.to(keys.device), :, :seen] for keys in self.prefix.keys],
+            [values[who.to(values.device), :, :seen] for values in self.prefix.values],
+            upload(starts, device),
         )
         span = Span.of(self.anatomy, [p.clean[at:] for p, at in zip(pairs, starts, strict=True)], prefix)
         theirs, _ = pad([p.counterparts()[at:] for p, at in zip(pairs, starts, strict=True)], device)
+
+        def at_places(x: Tensor, places: Tensor) -> Tensor:
+            return x[who[:, None].to(x.device), places.to(x.device)]
 
         def run(layer: int, axis: int, index: int) -> Tensor:
             def visit(at: int, kind: str, x: Tensor) -> Tensor:
                 if (at, kind) != (layer, self.site):
                     return x
-                return x.select_scatter(
-                    self.donors[at][who[:, None], theirs].select(axis, index), axis, index
-                )
+                return x.select_scatter(at_places(self.donors[at], theirs).select(axis, index), axis, index)
 
-            stream = walk(span, visit, start=layer, stream=self.streams[layer][who[:, None], span.positions])
+            stream = walk(span, visit, start=layer, stream=at_places(self.streams[layer], span.positions))
             return self.metric(span.last(stream), [self.rows[i] for i in members], self.clean[who])
 
         return run

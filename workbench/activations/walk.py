@@ -22,7 +22,7 @@ def walk(span: Span, visit: Visit, *, start: int = 0, stream: Stream | None = No
     anatomy = span.anatomy
     stream = span.embed() if stream is None else stream
     for layer, block in enumerate(anatomy.blocks[start:], start):
-        stream = visit(layer, "hook_resid_pre", stream)
+        stream = visit(layer, "hook_resid_pre", stream.to(block.device))
         normed = visit(layer, "ln1.hook_out", block.attn_norm(stream))
         q, k, v = (
             visit(layer, f"attn.hook_{name}", part(normed).unflatten(-1, (-1, anatomy.d_head)))
@@ -40,7 +40,7 @@ def walk(span: Span, visit: Visit, *, start: int = 0, stream: Stream | None = No
         out = wide(block.down(visit(layer, "mlp.hook_post", hidden)))
         out = out if block.mlp_post_norm is None else block.mlp_post_norm(out)
         stream = visit(layer, "hook_resid_post", middle + visit(layer, "hook_mlp_out", out))
-    return stream
+    return stream.to(anatomy.device)
 
 
 @torch.no_grad()

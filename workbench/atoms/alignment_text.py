@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.activations.sizing import over_batches, tokens_a_batch
 from workbench.atoms.alignment_rows import Readout, Rows, as_array, by_point
 from workbench.atoms.edits import read_site
 from workbench.atoms.placement import as_rows, window_notes
+from workbench.atoms.runs import places_of
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus_tokens import Batch, tokenize_corpus
 from workbench.models.model import require_model
@@ -35,14 +37,22 @@ class TextRows(Rows):
         self._texts = len(inputs) if listed else int(text.documents[-1]) + 1
         self._offsets = np.cumsum(text.lengths) - text.lengths  # of each window among all tokens
         states, places = [], []
-        for batch in progress(text.batches(), "Reading activations", unit="batch"):
+
+        def read(batch: Batch) -> Tensor:
             state = as_rows(
                 read_site(model, torch.from_numpy(batch.ids), self.site), self.width, self.site, True
             )
-            states.append(state[torch.from_numpy(self._keep(batch)).to(state.device)])
+            return state[places_of(torch.from_numpy(self._keep(batch)), state.device)]
+
+        size = tokens_a_batch(model, int(text.lengths.max()), 8 * self.width)
+        for batch, rows in progress(
+            over_batches(text, read, batch_tokens=size), "Reading activations", unit="batch"
+        ):
+            states.append(rows)
             places.append(self._places(batch))
         order = np.argsort(np.concatenate(places))
         self.h, self._kept = torch.cat(states)[order], np.concatenate(places)[order]
+        model.require_finite(self.h, f"The activations at {self.site}")
         self.examples = np.repeat(text.documents, text.lengths)[self._kept]
         self.identity, self.notes = model.identity, tuple(text.notes)
         self.notes += window_notes(self.basis, int(text.lengths.max()))
@@ -88,7 +98,9 @@ class TextRows(Rows):
                 "For a language model, readout takes logits [batch, position, vocabulary] and must keep "
                 "the first two axes, as in lambda logits: logits[..., she] - logits[..., he]."
             )
-        return by_point(value, batch.ids.shape)[torch.from_numpy(self._keep(batch).ravel()).to(value.device)]
+        return by_point(value, batch.ids.shape)[
+            places_of(torch.from_numpy(self._keep(batch).ravel()), value.device)
+        ]
 
     def _keep(self, batch: Batch) -> np.ndarray:
         return batch.keep(skip=self.where.get("skip", 1), positions=self.where.get("positions"))

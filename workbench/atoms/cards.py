@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from workbench.activations.sizing import over_batches, site_device, tokens_a_batch
 from workbench.activations.store import Store
 from workbench.atoms.ablation_result import AtomAblation
 from workbench.atoms.cards_result import AtomCard, AtomCards
@@ -19,6 +20,8 @@ from workbench.atoms.placement import Placement, as_atoms, check_store, place, t
 from workbench.atoms.runs import ModulePass, Readout, TextPass
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.kernels import upload
+from workbench.memory import halving
 from workbench.models.checks import check_unedited
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
@@ -28,6 +31,7 @@ from workbench.results.intervals import mean_interval
 
 MAX_CARDS = 100
 _BEFORE, _AFTER, _TOKENS, _CONTROLS = 14, 4, 10, 5
+_PARTS_A_FETCH = 64  # of 1,024 rows, between two waits for the device
 
 
 @torch.no_grad()
@@ -105,20 +109,31 @@ def _scan(
     at: Placement, atoms: list[int], chunks: Iterable[tuple[Tensor, Tensor]]
 ) -> tuple[pd.DataFrame, int]:
     """Every firing of `atoms` in chunks of states with their (example, position), and the row count."""
-    found, rows = [], 0
-    for states, places in chunks:
-        for h, where in zip(states.split(1024), places.cpu().split(1024), strict=True):
-            z = at.dictionary.encode(h)[:, atoms].cpu()
-            row, column = z.nonzero().T
-            columns = torch.tensor(atoms)[column], where[row, 0], where[row, 1], z[row, column]
-            found.append(
-                pd.DataFrame(
-                    dict(zip(("atom", "example", "position", "z"), (c.numpy() for c in columns), strict=True))
-                )
+    found, waiting, rows = [], [], 0
+
+    def fetch() -> None:
+        z, where = (torch.cat(parts).cpu() for parts in zip(*waiting, strict=True))
+        waiting.clear()
+        if not z.isfinite().all():
+            raise WorkbenchError(
+                f"{at.site.name} is NaN or infinite on this input. Run the model in float32."
             )
+        row, column = z.nonzero().T
+        columns = {"atom": torch.tensor(atoms)[column], "example": where[row, 0], "position": where[row, 1]}
+        found.append(pd.DataFrame({name: x.numpy() for name, x in (columns | {"z": z[row, column]}).items()}))
+
+    for states, places in chunks:
+        index = upload(atoms, states.device)
+        for h, where in zip(states.split(1024), places.split(1024), strict=True):
+            # A code can hide a NaN behind its threshold.
+            waiting.append((at.dictionary.encode(h)[:, index] + 0 * h.float().sum(1, keepdim=True), where))
         rows += len(states)
+        if len(waiting) >= _PARTS_A_FETCH:
+            fetch()
     if not rows:
         raise WorkbenchError("This input has no position at which the dictionary applies. Give longer text.")
+    if waiting:
+        fetch()
     return pd.concat(found, ignore_index=True), rows
 
 
@@ -152,11 +167,14 @@ class _Text:
                 start += len(chunk)
                 places = torch.tensor(index[["window", "position"]].to_numpy())
                 kept = places[:, 1] >= self.at.skip
-                yield chunk.flatten(1)[kept].to(self.model.device), places[kept]
+                yield upload(chunk.flatten(1)[kept], site_device(self.model, self.at.site)), places[kept]
             return
-        for batch in progress(self.source.batches(), "Reading the text", unit="batch"):
-            run = TextPass(self.at, self.anatomy, batch.rows)
-            member, position = run.chosen.nonzero().T.cpu()
+        size = tokens_a_batch(self.model, int(self.source.lengths.max()), 8 * self.at.dictionary.width)
+        runs = over_batches(
+            self.source, lambda batch: TextPass(self.at, self.anatomy, batch.rows), batch_tokens=size
+        )
+        for batch, run in progress(runs, "Reading the text", unit="batch"):
+            member, position = run.chosen.nonzero().T
             yield run.states, torch.stack([torch.from_numpy(batch.windows)[member], position], 1)
 
     def context(self, firings: pd.DataFrame, peak: Any) -> dict[str, Any]:
@@ -174,11 +192,17 @@ class _Text:
     def changes(self, peaks: pd.DataFrame, directions: Tensor) -> Float[np.ndarray, "runs examples"]:
         """Remove each peak's activation along each direction, at that token alone."""
         prompts = [self.window(peak.example)[: peak.position + 1] for peak in peaks.itertuples()]
-        run = TextPass(replace(self.at, positions=[-1]), self.anatomy, prompts)
         z = torch.tensor(peaks["z"].to_numpy())[:, None]
-        shifts = [None, *((-z * direction).to(self.model.device) for direction in directions)]
-        clean, *edited = (self.anatomy.logits(run.last(shift)) for shift in shifts)
-        return torch.stack([kl_divergence(clean, logits) for logits in edited]).cpu().numpy()
+
+        def measure(rows: range) -> Tensor:
+            run = TextPass(replace(self.at, positions=[-1]), self.anatomy, [prompts[row] for row in rows])
+            shifts = upload(-z[list(rows)] * directions[:, None], run.everywhere.device)
+            clean, *edited = (self.anatomy.logits(run.last(shift)) for shift in (None, *shifts))
+            return torch.stack([kl_divergence(clean, logits) for logits in edited])
+
+        found = torch.cat([part for _, part in halving([range(len(prompts))], measure)], 1)
+        self.model.require_finite(found, "The effect of an atom")
+        return found.cpu().numpy()
 
 
 class _Inputs:
@@ -209,7 +233,7 @@ def _lens(at: Placement, direction: Float[Tensor, " width"]) -> pd.DataFrame | N
     if not isinstance(model, Model) or at.site.layer is None:
         return None
     anatomy = model.anatomy
-    block, written = anatomy.blocks[at.site.layer], direction.to(model.device)
+    block, written = anatomy.blocks[at.site.layer], direction.to(site_device(model, at.site))
     if kind == "attn.hook_z":
         written = written @ block.head_weights(anatomy.heads).flatten(0, 1).float()
     elif kind == "mlp.hook_post":
@@ -221,7 +245,7 @@ def _lens(at: Placement, direction: Float[Tensor, " width"]) -> pd.DataFrame | N
     if anatomy.final_norm.centred:
         written = written - written.mean()
     weight = anatomy.unembed.weight
-    logits = ((written * anatomy.final_norm.gain).to(weight.dtype) @ weight).float()
+    logits = ((written.to(model.device) * anatomy.final_norm.gain).to(weight.dtype) @ weight).float().cpu()
     logits = logits[: None if model.tokenizer is None else len(model.tokenizer)]  # the rest are padding
     logits = logits - logits.mean()
     columns: dict[str, Any] = {}

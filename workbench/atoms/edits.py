@@ -16,6 +16,7 @@ from torch import Tensor
 from workbench.atoms.controls import Basis
 from workbench.atoms.placement import as_atoms, as_rows, place
 from workbench.errors import WorkbenchError
+from workbench.kernels import upload
 from workbench.models.hooks import Place, Positions, edit_site, read_sites
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel
@@ -68,8 +69,9 @@ def atoms_ablated(
     directions, by_token = basis.directions[listed], isinstance(model, Model)
 
     def edit(x: Tensor, _: Place) -> Tensor:
-        z = basis.encode(as_rows(x, directions.shape[1], site, by_token))[..., listed]
-        return x + ((add - alpha * z) @ directions.to(z)).to(x).reshape(x.shape)
+        z = basis.encode(as_rows(x, directions.shape[1], site, by_token))
+        z = z[..., upload(listed, z.device)]
+        return x + ((add - alpha * z) @ upload(directions, z.device, z.dtype)).to(x).reshape(x.shape)
 
     return edit_site(model, site, edit, positions=positions, skip=int(by_token) if skip is None else skip)
 

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from workbench.activations.sizing import over_batches, summing_device, tokens_a_batch
 from workbench.activations.store import Store
 from workbench.atoms import passages
 from workbench.atoms.controls import Components
@@ -15,12 +16,13 @@ from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.evaluation_result import SaeEvaluation
 from workbench.atoms.lens import load_sae
 from workbench.atoms.placement import Placement, check_model, place, same_stream, tensor_digest
-from workbench.atoms.quality import Tally, match_atoms
+from workbench.atoms.quality import ROWS_AT_ONCE, Tally, match_atoms
 from workbench.atoms.runs import ModulePass, Readout, TextPass
 from workbench.atoms.scaling import is_outlier, norm_limit
 from workbench.atoms.settings import check_above
 from workbench.errors import WorkbenchError, check_count, warn
-from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
+from workbench.inputs.corpus_tokens import Batch, TokenizedText, tokenize_corpus
+from workbench.kernels import upload
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel
@@ -138,18 +140,18 @@ def _on_rows(dictionary: Dictionary, h: Tensor, examples: Tensor, ratio: float |
     """Intervals count runs of neighbouring examples, which are often alike, as in a text or a grid."""
     units = examples * min(int(examples.max()) + 1, 256) // (int(examples.max()) + 1)
     tally = Tally(dictionary, int(units.max()) + 1, norm_limit(h, ratio))
-    for rows, owners in zip(h.split(1024), units.split(1024), strict=True):
-        tally.add(rows, owners)
-    return tally
+    tally.add(h, units)
+    return tally.finish()
+
+
+def _rebuilt(dictionary: Dictionary, h: Tensor) -> Tensor:
+    return torch.cat([dictionary.reconstruct(rows) for rows in h.split(ROWS_AT_ONCE)])
 
 
 def _spliced_output(run: ModulePass, limit: Tensor) -> Measures:
     h, clean = run.states, run.finish()
     usual = ~is_outlier(h, limit)[:, None]
-    stand_ins = (
-        torch.cat([run.at.dictionary.reconstruct(rows) for rows in h.split(1024)]),
-        h[usual[:, 0]].mean(0),
-    )
+    stand_ins = _rebuilt(run.at.dictionary, h), h[usual[:, 0]].mean(0)
     spliced, mean = (
         (run.finish((new - h) * usual) - clean).square().sum(1).cpu().numpy() for new in stand_ins
     )
@@ -162,7 +164,13 @@ def _on_text(
     check_unedited(model, text.window(0))
     anatomy, order = model.anatomy, np.random.default_rng(seed).permutation(len(text))
     few = order[: 1 + text.lengths[order].cumsum().searchsorted(_SAMPLE_TOKENS)]
-    sample = torch.cat([TextPass(at, anatomy, batch.rows).states for batch in text.batches(windows=few)])
+    # A token keeps its final stream in four runs, and a few copies of its state.
+    size = tokens_a_batch(model, int(text.lengths.max()), 4 * (5 * anatomy.width + 4 * at.dictionary.width))
+    drawn = over_batches(
+        text, lambda batch: TextPass(at, anatomy, batch.rows).states, batch_tokens=size, windows=few
+    )
+    sample = torch.cat([states for _, states in drawn])
+    model.require_finite(sample, f"The activations at {at.site.name}")
     if len(sample) < 2:
         raise WorkbenchError(
             "This text has too few tokens at which the dictionary applies. Give longer text."
@@ -175,28 +183,32 @@ def _on_text(
         np.unique(text.documents, return_inverse=True)[1] if np.ptp(text.documents) else np.arange(len(text))
     )
     tally = Tally(at.dictionary, units.max() + 1, limit)
-    sums = torch.zeros(units.max() + 1, 6, dtype=torch.float64)
+    sums = torch.zeros(units.max() + 1, 6, dtype=torch.float64, device=summing_device(model.device))
+
+    def splice(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The states, the window of each, and each window's sums of `_losses`."""
+        run = TextPass(at, anatomy, batch.rows)
+        h, losses = run.states, sums.new_zeros(len(batch.windows), 6)
+        usual = ~is_outlier(h, limit)[:, None]
+        shifts = ((new - h) * usual for new in (_rebuilt(at.dictionary, h), mean, 0))
+        streams = [run.finish(), *map(run.finish, shifts)]
+        scored = run.chosen & (torch.arange(run.chosen.shape[1]) + 1 < run.lengths[:, None])
+        tokens = upload(run.tokens, model.device)
+        for rows, places in upload(scored.nonzero().T, model.device).split(_LOGITS_AT_ONCE, 1):
+            logits = [anatomy.logits(stream[rows, places]) for stream in streams]
+            found = _losses(logits, tokens[rows, places + 1])
+            losses.index_add_(0, rows.to(losses.device), found.to(losses.device).double())
+        return h, run.chosen.nonzero()[:, 0], losses
+
     with progress(None, "Evaluating the SAE", total=text.tokens, unit=" tokens") as bar:
-        for batch in text.batches():
-            run, owners = TextPass(at, anatomy, batch.rows), torch.from_numpy(units[batch.windows])
-            h = run.states
-            rebuilt, usual = (
-                tally.add(h, owners[run.chosen.nonzero()[:, 0].cpu()]),
-                ~is_outlier(h, limit)[:, None],
-            )
-            streams = [run.finish(), *(run.finish((new - h) * usual) for new in (rebuilt, mean, 0))]
-            scored = run.chosen & (
-                torch.arange(run.chosen.shape[1], device=h.device) + 1 < run.lengths[:, None]
-            )
-            for part in scored.nonzero().split(_LOGITS_AT_ONCE):
-                rows, places = part.T
-                losses = _losses(
-                    [anatomy.logits(stream[rows, places]) for stream in streams], run.tokens[rows, places + 1]
-                )
-                sums.index_add_(0, owners[rows.cpu()], losses.cpu().double())
+        for batch, (h, members, losses) in over_batches(text, splice, batch_tokens=size):
+            owners = torch.from_numpy(units[batch.windows])
+            tally.add(h, owners[members])
+            sums.index_add_(0, upload(owners, sums.device), losses)
             bar.update(int(batch.lengths.sum()))
+    tally.finish()
     model.require_finite(sums, "The loss")
-    count, clean, spliced, at_mean, at_zero, kl = sums.numpy().T
+    count, clean, spliced, at_mean, at_zero, kl = sums.cpu().numpy().T
     if not count.any():  # a dictionary of last tokens, which predict nothing in the text
         return tally, {}
     return tally, {

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench import ranks
 from workbench.activations.capture import plan
 from workbench.activations.identity import identify
 from workbench.activations.reading import Capture
@@ -18,6 +19,7 @@ from workbench.activations.store import Store, open_store
 from workbench.atoms import passages
 from workbench.atoms.placement import tensor_digest
 from workbench.errors import WorkbenchError
+from workbench.kernels import upload
 from workbench.models.model import Model
 from workbench.models.sites import resolve_site
 from workbench.progress import progress
@@ -70,12 +72,15 @@ class TensorFeed:
 
     def batches(self, size: int, seed: int, start: int) -> Iterator[Tensor]:
         first, skipped = divmod(start * size, len(self.rows))
-        order = shuffled(len(self.rows), seed, first)[skipped:]
+        order = self._order(seed, first)[skipped:]
         for epoch in itertools.count(first + 1):
             while len(order) >= size:
                 yield self.rows[order[:size]]
                 order = order[size:]
-            order = torch.cat([order, shuffled(len(self.rows), seed, epoch)])
+            order = torch.cat([order, self._order(seed, epoch)])
+
+    def _order(self, seed: int, epoch: int) -> Tensor:
+        return upload(shuffled(len(self.rows), seed, epoch), self.rows.device)
 
 
 class StoreFeed:
@@ -101,7 +106,10 @@ class StoreFeed:
 
 
 class StreamFeed:
-    """A model running over a text, a buffer of shuffled windows at a time. Nothing goes to disk."""
+    """A model running over a text, a buffer of shuffled windows at a time. Nothing goes to disk.
+
+    Several ranks each run a part of a buffer's windows, and all get the whole buffer.
+    """
 
     def __init__(self, capture: Capture) -> None:
         self.capture, self.notes, self.site = capture, capture.text.notes, capture.sites[0].name
@@ -116,6 +124,7 @@ class StreamFeed:
         return digest([self.identity, self.capture.text.digest, self.site, self.options])
 
     def sample(self, seed: int) -> Tensor:
+        self.capture.check_same_hooks()
         rows = self._rows(next(self._buffers(seed)))
         return rows[shuffled(len(rows), seed, 0)[:SAMPLE_ROWS]]
 
@@ -145,8 +154,10 @@ class StreamFeed:
         """A text that fits in one buffer runs through the model once, however many passes it gets."""
         if self._held is None or self._held[0] != windows:
             self._held = None
-            with progress(None, "Running the model", total=int(self.capture.counts[windows].sum())) as bar:
-                self._held = windows, self.capture.run(windows, bar.update)[0][self.site].flatten(1)
+            mine = windows[ranks.span(len(windows))]
+            with progress(None, "Running the model", total=int(self.capture.counts[mine].sum())) as bar:
+                rows = self.capture.run(mine, bar.update)[0][self.site].flatten(1)
+            self._held = windows, ranks.gather_rows(rows, "a buffer of activations")
         return self._held[1]
 
 

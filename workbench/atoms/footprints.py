@@ -33,7 +33,7 @@ def atom_footprints(
     site: str | None = None,
     readout: Callable[[Any], Tensor] | None = None,
     alpha: float = 1.0,
-    matched: int = 10,
+    controls: int = 10,
     baselines: Mapping[str, Basis] | None = None,
     grid: Sequence[int] | None = None,
     groups: Any = None,
@@ -43,9 +43,9 @@ def atom_footprints(
     """Ablate atoms one by one, as h - alpha z_k d_k, and measure how local the change in the output is.
 
     Name the `atoms`, or give `concepts` as for `align_atoms`: each concept's best atom is then chosen on half
-    of the input and judged on the other half. The controls are `matched` random atoms of like mean activation
-    and decoder norm, and from each of the `baselines` (by default PCA and ICA) the component that correlates
-    most with the concept, or with the named atom.
+    of the input and judged on the other half. It is set beside `controls` random atoms of like mean activation
+    and decoder norm, and beside the component of each of the `baselines` (by default PCA and ICA) that
+    correlates most with the concept, or with the named atom.
 
     `readout` maps the model's output to a tensor with a value or a vector for each row or each example. The
     default is the output itself; for a language model, the next-token probabilities. Intervals resample tiles
@@ -56,14 +56,14 @@ def atom_footprints(
     check_number("alpha", alpha)
     if alpha == 0:
         raise WorkbenchError("alpha=0 changes nothing. Use 1 to ablate.")
-    check_count("matched", matched)
+    check_count("controls", controls)
     check_count("seed", seed, 0)
     rows = read_rows(model, dictionary, inputs, site=site, bos=bos)
     layout = rows.layout(grid, groups)
     codes = Codes(rows.basis, rows.h)
     named = {} if atoms is None else {f"atom {k}": k for k in as_atoms(atoms, len(rows.basis.directions))}
     columns = {} if named else rows.concepts(concepts)
-    if len(named or columns) * (matched + 3) * layout.rows > MAX_VALUES:
+    if len(named or columns) * (controls + 3) * layout.rows > MAX_VALUES:
         raise WorkbenchError(
             f"These footprints would hold over {MAX_VALUES:,} values. Give fewer atoms or less input."
         )
@@ -83,7 +83,7 @@ def atom_footprints(
             best = {kind: int(np.abs(each.correlations(column)).argmax()) for kind, each in coded.items()}
             best["atom"], judged[name] = named[name], np.ones(layout.rows, dtype=bool)
         chosen[name] = {kind: [index] for kind, index in best.items()}
-        chosen[name]["matched"] = draw_matches(activity, norms, best["atom"], matched, (), generator)
+        chosen[name]["matched"] = draw_matches(activity, norms, best["atom"], controls, (), generator)
 
     sizes: dict[tuple[str, int], np.ndarray] = {}
     for kind, basis in bases.items():
@@ -107,7 +107,7 @@ def atom_footprints(
 
     options = {
         "alpha": float(alpha),
-        "matched": matched,
+        "controls": controls,
         "grid": layout.grid,
         "atoms": [*named.values()] or None,
         "readout": None if readout is None else getattr(readout, "__name__", type(readout).__name__),

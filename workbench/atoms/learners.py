@@ -1,18 +1,26 @@
-"""Our TopK step and SAELens's trainer behind one interface. Both see normalised activations only."""
+"""Our TopK step and SAELens's trainer behind one interface. Both see normalised activations only.
+
+Under several ranks each learner gets its rank's rows of the batch, and the gradients are summed before they
+are clipped. So every rank takes the step that one process would.
+"""
 
 import dataclasses
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
+from workbench import ranks
 from workbench.atoms.settings import Settings
-from workbench.atoms.topk import SparseTopK
+from workbench.atoms.topk import Losses, SparseTopK
 from workbench.errors import WorkbenchError, suggest
+from workbench.memory import halving
 
 LOGGED = ("loss", "unexplained", "l0", "dead")
+_FORESIGHT = 100  # steps
 
 
 class Learner(ABC):
@@ -25,11 +33,14 @@ class Learner(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
-    def step(self, batch: Float[Tensor, "rows width"], number: int) -> Float[Tensor, " logged"]:
-        """Learn from one batch. Returns the values named in `LOGGED`, as they were before the update."""
+    def step(
+        self, batch: Float[Tensor, "rows width"], number: int, kept: Bool[Tensor, " rows"] | None = None
+    ) -> Float[Tensor, " logged"]:
+        """Learn from a batch's `kept` rows. Returns the values in `LOGGED`, as they were before the update."""
         for group in self.optimizer.param_groups:
             group["lr"] = self.settings.rate(number)
-        loss, error, l0 = self._learn(batch)
+        kept = batch.new_ones(len(batch), dtype=torch.bool) if kept is None else kept
+        loss, error, l0 = self._learn(batch, kept, ranks.total(kept.sum(), "the rows of a step"))
         dead = (self.idle >= self.settings.dead_after).sum()
         # Normalised activations have a mean square of one about their mean.
         return torch.stack([loss, error / batch.shape[1], l0, dead]).detach()
@@ -52,8 +63,8 @@ class Learner(ABC):
         self.idle.copy_(state["idle"])
 
     @abstractmethod
-    def _learn(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One update. Returns the loss, the squared error and the active latents, each a mean over rows."""
+    def _learn(self, batch: Tensor, kept: Tensor, count: Tensor) -> Tensor:
+        """One update. Returns the loss, the squared error and the active latents: means over `count` rows."""
 
     @abstractmethod
     def export(self, sample: Float[Tensor, "rows width"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -63,19 +74,62 @@ class Learner(ABC):
 class TopKLearner(Learner):
     module: SparseTopK
 
-    def __init__(self, settings: Settings, device: torch.device) -> None:
+    def __init__(self, settings: Settings, device: torch.device, autocast: bool = False) -> None:
         super().__init__(settings)
         assert settings.k is not None
         generator = torch.Generator().manual_seed(settings.seed)
         self.module = SparseTopK(settings.width, settings.latents, settings.k, generator).to(device)
         self.optimizer = torch.optim.Adam(self.module.parameters(), lr=settings.lr, fused=True)
         self.idle = torch.zeros(settings.latents, device=device)
+        self.autocast, self.rows_at_once = autocast, settings.batch_size
+        # To list the dead latents the host has to wait, so on a GPU it lists those that may die soon.
+        self.foresight = 1 if device.type == "cpu" else max(1, min(_FORESIGHT, settings.dead_after // 4))
+        self.ailing, self.foreseen = self.idle.new_zeros(0, dtype=torch.long), 0
 
-    def _learn(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        losses = self.module.backward(batch, (self.idle >= self.settings.dead_after).nonzero()[:, 0])
+    def _learn(self, batch: Tensor, kept: Tensor, count: Tensor) -> Tensor:
+        if not self.foreseen:
+            self.ailing = (self.idle > self.settings.dead_after - self.foresight).nonzero()[:, 0]
+            self.foreseen = self.foresight
+        self.foreseen -= 1
+        sums = self._gradients(batch, kept / count.clamp(min=1))
+        for name, weight in self.module.named_parameters():
+            ranks.total(weight.grad, f"the gradient of {name}")
+        error, auxiliary, fired = ranks.total(sums, "the losses").split([1, 1, len(self.idle)])
+        # Fused Adam skips its step on this flag: a batch of outliers alone teaches nothing.
+        vars(self.optimizer)["found_inf"] = (count == 0).float()
         self.module.update(self.optimizer)
-        self.idle.add_(1).masked_fill_(losses.fired > 0, 0)
-        return losses.error + losses.auxiliary, losses.error, losses.fired.sum() / len(batch)
+        self.idle.add_(count > 0).masked_fill_(fired > 0, 0)
+        return torch.cat([error + auxiliary, error, fired.sum(0, keepdim=True) / count.clamp(min=1)])
+
+    def _gradients(self, batch: Tensor, shares: Tensor) -> Tensor:
+        """Fill in the gradients. Returns the two losses, then how often each latent fired.
+
+        Where memory runs out the rows are taken in parts, which add up to the same step.
+        """
+        truly_dead = None if self.foresight == 1 else self.idle[self.ailing] >= self.settings.dead_after
+        backward = partial(self.module.backward, truly_dead=truly_dead, autocast=self.autocast)
+
+        def run(rows: range) -> Losses:
+            part = slice(rows.start, rows.stop)
+            return backward(batch[part], self.ailing, shares=shares[part])
+
+        self.module.zero_grad()
+        weights, sums, size = (
+            list(self.module.parameters()),
+            batch.new_zeros(2 + len(self.idle)),
+            self.rows_at_once,
+        )
+        totals: list[Any] = []
+        parts = [range(len(batch))[start : start + size] for start in range(0, len(batch), size)]
+        for rows, losses in halving(parts, run, unit="row", release=self.module.zero_grad):
+            if rows.start == 0 and rows != parts[0]:
+                self.rows_at_once = len(rows)
+            sums += torch.cat([losses.error[None], losses.auxiliary[None], losses.fired])
+            found = [weight.grad for weight in weights]
+            totals = [old.add_(new) for old, new in zip(totals, found, strict=True)] if totals else found
+        for weight, gradient in zip(weights, totals or map(torch.zeros_like, weights), strict=True):
+            weight.grad = gradient
+        return sums
 
     def export(self, sample: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
         own = self.module
@@ -88,7 +142,7 @@ class LensLearner(Learner):
 
     module: Any
 
-    def __init__(self, settings: Settings, device: torch.device) -> None:
+    def __init__(self, settings: Settings, device: torch.device, autocast: bool = False) -> None:
         from sae_lens.config import SAETrainerConfig
         from sae_lens.registry import get_sae_training_class
         from sae_lens.training.sae_trainer import SAETrainer
@@ -108,15 +162,34 @@ class LensLearner(Learner):
             lr_end=settings.lr,
             device=str(device),
             dead_feature_window=settings.dead_after - 1,
+            autocast=autocast,
         )
         self.trainer = SAETrainer(run, self.module, iter(()))
         self.optimizer, self.idle = self.trainer.optimizer, self.trainer.n_forward_passes_since_fired
+        for group in self.optimizer.param_groups if device.type == "cuda" else ():
+            group["fused"] = True
+        self.share = 1.0  # of the batch's rows, on this rank
+        if ranks.world() > 1:
+            for part, weight in self.module.named_parameters():
+                weight.register_hook(partial(self._pooled, part))
+            if settings.k is not None:
+                self.module.activation_fn.forward = partial(_batch_top_k, settings.k)
 
-    def _learn(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _learn(self, batch: Tensor, kept: Tensor, count: Tensor) -> Tensor:
+        if not count:
+            return batch.new_zeros(3)
+        rows = batch[kept]
+        self.share = len(rows) / int(count)
         with torch.enable_grad():
-            output = self.trainer.step(batch)
+            output = self.trainer.step(rows)
         self.trainer.n_training_steps += 1
-        return output.loss, output.losses["mse_loss"], output.feature_acts.count_nonzero() / len(batch)
+        self.idle.masked_fill_(ranks.total((self.idle == 0).float(), "the latents that fired") > 0, 0)
+        l0 = output.feature_acts.count_nonzero() / len(rows)
+        return self._pooled("losses", torch.stack([output.loss, output.losses["mse_loss"], l0]).detach())
+
+    def _pooled(self, name: str, mean: Tensor) -> Tensor:
+        """From a mean over this rank's rows, which is NaN if it has none, the mean over the whole batch."""
+        return ranks.total(mean * self.share if self.share else torch.zeros_like(mean), f"the mean of {name}")
 
     def restore(self, state: dict[str, Tensor], steps_done: int) -> None:
         super().restore(state, steps_done)
@@ -133,13 +206,24 @@ class LensLearner(Learner):
             # BatchTopK becomes JumpReLU. SAELens's running threshold lags far behind in a short run, so take
             # the one at which k latents fire on average.
             codes = (self.module.encode(rows) for rows in sample.split(self.settings.batch_size))
-            cuts = torch.stack([code.masked_fill(code <= 0, torch.inf).min() for code in codes])
+            with ranks.alone():  # every rank has the whole sample
+                cuts = torch.stack([code.masked_fill(code <= 0, torch.inf).min() for code in codes])
             weights["threshold"] = cuts.nan_to_num(posinf=0).median().expand(self.settings.latents)
         return {"architecture": self.module.cfg.get_inference_config_class().architecture()}, weights
 
 
-def make_learner(settings: Settings, device: torch.device) -> Learner:
-    return (TopKLearner if settings.architecture == "topk" else LensLearner)(settings, device)
+def make_learner(settings: Settings, device: torch.device, autocast: bool = False) -> Learner:
+    return (TopKLearner if settings.architecture == "topk" else LensLearner)(settings, device, autocast)
+
+
+def _batch_top_k(k: int, scores: Float[Tensor, "rows latents"]) -> Float[Tensor, "rows latents"]:
+    """BatchTopK on a batch that is spread over the ranks: the largest k a row, wherever they lie."""
+    wanted, flat = k * sum(ranks.gather(len(scores), "the rows of a batch")), scores.relu().flatten()
+    values, places = flat.topk(min(wanted, len(flat)))
+    everyone = ranks.gather_rows(values.detach(), "the largest activations")
+    owners = ranks.gather_rows(torch.full_like(places, ranks.rank()), "their ranks")
+    mine = int((owners[everyone.argsort(descending=True, stable=True)[:wanted]] == ranks.rank()).sum())
+    return torch.zeros_like(flat).scatter(0, places[:mine], values[:mine]).view_as(scores)
 
 
 def _lens_options(settings: Settings) -> tuple[str, dict[str, Any]]:

@@ -1,18 +1,23 @@
 """Measures of a dictionary that need no model."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from workbench.activations.sizing import summing_device
 from workbench.atoms.controls import Basis
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.evaluation_result import DENSE
 from workbench.atoms.scaling import is_outlier
 from workbench.errors import WorkbenchError
-from workbench.kernels import linear
+from workbench.kernels import linear, upload
 from workbench.results.intervals import Estimate, ratio_interval
+
+ROWS_AT_ONCE = 1024
 
 
 def variance_explained(h: Float[Tensor, "rows width"], reconstruction: Float[Tensor, "rows width"]) -> float:
@@ -34,28 +39,40 @@ def match_atoms(first: Basis, second: Basis) -> Float[Tensor, " atoms"]:
 class Tally:
     """Sums of a dictionary's errors and firings, kept by unit so that intervals can count units.
 
-    Rows with a norm over `limit` are counted as `outliers` and otherwise left out.
+    Rows with a norm over `limit` are counted as `outliers` and otherwise left out. The sums stay on the
+    device of `limit` until `finish` is called.
     """
 
     def __init__(self, dictionary: Dictionary, units: int, limit: Float[Tensor, ""]) -> None:
         self.dictionary, self.limit, self.outliers = dictionary, limit, 0
-        self._sums = torch.zeros(units, 4, dtype=torch.float64)  # rows, error, active atoms, squares
-        self._totals = torch.zeros(units, dictionary.width, dtype=torch.float64)
-        self._fired = torch.zeros(dictionary.latents, dtype=torch.long)
+        zeros = partial(torch.zeros, dtype=torch.float64, device=summing_device(limit.device))
+        self._sums = zeros(units, 5)  # rows, error, active atoms, squares, outliers
+        self._totals, self._fired = zeros(units, dictionary.width), zeros(dictionary.latents)
 
-    def add(self, h: Float[Tensor, "rows width"], units: Int[Tensor, " rows"]) -> Float[Tensor, "rows width"]:
-        """Count these rows, and return their reconstruction."""
-        if not h.isfinite().all():
+    def add(self, h: Float[Tensor, "rows width"], units: Int[Tensor, " rows"]) -> None:
+        """Count these rows, a part at a time, since their codes are dense."""
+        device = self._sums.device
+        for part, owners in zip(
+            h.split(ROWS_AT_ONCE), upload(units, device).split(ROWS_AT_ONCE), strict=True
+        ):
+            outlying = is_outlier(part, self.limit)[:, None]
+            active = ((self.dictionary.encode(part) != 0) & ~outlying).to(device)
+            rows, errors = (
+                x.masked_fill(outlying, 0).to(device).double()
+                for x in (part, self.dictionary.reconstruct(part) - part)
+            )
+            odd = outlying[:, 0].to(rows)
+            columns = [1 - odd, errors.square().sum(1), active.sum(1), rows.square().sum(1), odd]
+            self._sums.index_add_(0, owners, torch.stack(columns, 1))
+            self._totals.index_add_(0, owners, rows)
+            self._fired += active.sum(0)
+
+    def finish(self) -> "Tally":
+        self._sums, self._totals, self._fired = self._sums.cpu(), self._totals.cpu(), self._fired.cpu()
+        if not self._sums.isfinite().all():
             raise WorkbenchError("The activations hold NaN or infinite values. Run the model in float32.")
-        rebuilt, kept = self.dictionary.reconstruct(h), ~is_outlier(h, self.limit)
-        active, owners = (self.dictionary.encode(h[kept]) != 0).cpu(), units.cpu()[kept.cpu()]
-        rows, errors = h[kept].cpu().double(), (rebuilt - h)[kept].cpu().double()
-        columns = [torch.ones(len(rows)), errors.square().sum(1), active.sum(1), rows.square().sum(1)]
-        self._sums.index_add_(0, owners, torch.stack(columns, 1))
-        self._totals.index_add_(0, owners, rows)
-        self._fired += active.sum(0)
-        self.outliers += len(h) - len(rows)
-        return rebuilt
+        self.outliers = int(self._sums[:, 4].sum())
+        return self
 
     @property
     def rows(self) -> int:
@@ -67,7 +84,7 @@ class Tally:
         return self._fired.numpy() / self.rows
 
     def measures(self) -> dict[str, Estimate]:
-        count, error, active, squares = self._sums.numpy().T
+        count, error, active, squares, _ = self._sums.numpy().T
         mean = self._totals.sum(0) / self.rows
         spread = squares - 2 * (self._totals @ mean).numpy() + count * float(mean @ mean)
         return {

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from workbench.errors import WorkbenchError, check_count, warn
+from workbench.lineage import traced
 from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREY, Figure, literal, subplots
@@ -22,18 +23,19 @@ class AtomRanking(Result):
     baseline: Estimate
     examples: int
 
-    def top(self, count: int = 10, *, sign: int = 1) -> list[int]:
+    @traced
+    def top(self, n: int = 10, *, sign: int = 1) -> list[int]:
         """The atoms that most support the behaviour; with `sign=-1` oppose it, and with `sign=0` either.
 
         Atoms of both signs cancel when they are ablated together.
         """
-        check_count("count", count)
+        check_count("n", n)
         if sign not in (-1, 0, 1):
             raise WorkbenchError(f"sign is 1, -1 or 0, not {sign!r}.")
         score = self.table["score"]
-        atoms = self.table["atom"][score * sign > 0 if sign else score != 0].head(count).tolist()
-        if len(atoms) < count:
-            warn(f"Only {len(atoms)} atoms have a score of that sign, not {count}.")
+        atoms = self.table["atom"][score * sign > 0 if sign else score != 0].head(n).tolist()
+        if len(atoms) < n:
+            warn(f"Only {len(atoms)} atoms have a score of that sign, not {n}.")
         return atoms
 
     def to_frame(self) -> pd.DataFrame:

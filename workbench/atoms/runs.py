@@ -5,15 +5,17 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from workbench.activations.reading import evaluating
 from workbench.activations.walk import NOT_WALKED, walk
 from workbench.atoms.placement import Placement
 from workbench.errors import WorkbenchError
+from workbench.kernels import upload
+from workbench.memory import HOST
 from workbench.models.anatomy import Anatomy, wide
-from workbench.models.forward import Span, Stream
+from workbench.models.forward import Span, Stream, pad
 from workbench.models.hooks import Enough, hooked, read_sites
 from workbench.models.sites import FINAL
 
@@ -21,15 +23,21 @@ Readout = Callable[[Any], Tensor] | None
 Shift = Float[Tensor, "rows width"]
 
 
-def shifted(at: Placement, x: Tensor, chosen: Bool[Tensor, "*rows"], shift: Shift) -> Tensor:
-    """`x` with one row of `shift` added at each chosen place."""
-    return x + torch.zeros_like(at.rows(x)).index_put((chosen,), shift.to(x)).reshape(x.shape)
+def shifted(at: Placement, x: Tensor, places: tuple[Tensor, ...], shift: Shift) -> Tensor:
+    """`x` with one row of `shift` added at each of `places`, which index its rows."""
+    return x + torch.zeros_like(at.rows(x)).index_put(places, shift.to(x)).reshape(x.shape)
+
+
+def places_of(mask: Tensor, device: torch.device) -> tuple[Tensor, ...]:
+    """A mask on the host as indices on `device`."""
+    return tuple(upload(mask.nonzero().T, device))
 
 
 class TextPass:
     """A batch of prompts, run as far as the site. `states` holds its rows where the dictionary applies.
 
     `finish` goes on from the site's layer, so the layers before it run once however many edits are tried.
+    `tokens`, `lengths` and `chosen` stay on the host, so that choosing rows never waits for a GPU.
     """
 
     def __init__(self, at: Placement, anatomy: Anatomy, prompts: Sequence[Sequence[int]]) -> None:
@@ -48,13 +56,13 @@ class TextPass:
 
         with torch.no_grad(), suppress(Enough):
             walk(span, visit)
-        self.tokens, self.lengths, self.entering = span.tokens, span.lengths, seen["hook_resid_pre"]
-        self.chosen = at.chosen(span.tokens, span.lengths)
+        (self.tokens, self.lengths), self.entering = pad(prompts, HOST), seen["hook_resid_pre"]
+        self.chosen = at.chosen(self.tokens, self.lengths)
         self.everywhere = at.rows(seen[str(at.site.kind)]).float()
 
     @property
     def states(self) -> Float[Tensor, "rows width"]:
-        return self.everywhere[self.chosen]
+        return self.everywhere[places_of(self.chosen, self.everywhere.device)]
 
     def finish(self, shift: Shift | None = None, members: Sequence[int] | None = None) -> Stream:
         """The final stream of the prompts in `members`, with `shift` added to their `states`."""
@@ -65,9 +73,10 @@ class TextPass:
         def visit(layer: int, kind: str, x: Tensor) -> Tensor:
             if shift is None or (layer, kind) != (site.layer, site.kind):
                 return x
-            return shifted(self.at, x, self.chosen[members, :longest], shift)
+            return shifted(self.at, x, places_of(self.chosen[members, :longest], x.device), shift)
 
-        return walk(span, visit, start=site.layer or 0, stream=self.entering[members, :longest])
+        stream = self.entering[upload(members, self.entering.device), :longest]
+        return walk(span, visit, start=site.layer or 0, stream=stream)
 
     def last(
         self, shift: Shift | None = None, members: Sequence[int] | None = None
@@ -75,7 +84,7 @@ class TextPass:
         """`finish`, at each prompt's last token."""
         stream = self.finish(shift, members)
         lengths = self.lengths if members is None else self.lengths[list(members)]
-        return stream[torch.arange(len(stream), device=stream.device), lengths - 1]
+        return stream[torch.arange(len(stream), device=stream.device), upload(lengths - 1, stream.device)]
 
 
 class ModulePass:
@@ -108,7 +117,7 @@ class ModulePass:
                 )
             calls.append(True)
             # The copy lets the next layer work in place without harm to the gradient.
-            return None if shift is None else shifted(self.at, x, self.chosen, shift).clone()
+            return None if shift is None else shifted(self.at, x, (self.chosen,), shift).clone()
 
         with evaluating(self.module), hooked(self.module, self.at.site, edit):
             output = self.module(self.inputs)

@@ -21,6 +21,13 @@ class Scaling:
     def __call__(self, h: Float[Tensor, "rows width"]) -> Float[Tensor, "kept width"]:
         return (h[~is_outlier(h, self.limit)] - self.mean) / self.spread
 
+    def masked(
+        self, h: Float[Tensor, "rows width"]
+    ) -> tuple[Float[Tensor, "rows width"], Bool[Tensor, " rows"]]:
+        """Every row, with outliers as zeros, and which are kept. Dropping rows would make the host wait."""
+        outlying = is_outlier(h, self.limit)
+        return (h - self.mean).div_(self.spread).masked_fill_(outlying[:, None], 0), ~outlying
+
     def fold(self, config: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The weights of an SAE that does to raw activations what this one does to normalised ones.
 

@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-import psutil
-import torch
-
 from workbench.errors import WorkbenchError, check_choice, check_count
 
 FIXED_SPARSITY = ("topk", "batchtopk", "matryoshka")
@@ -81,15 +78,3 @@ def resolve(width: int, options: dict[str, Any]) -> Settings:
     }
     filled = {name: value for name, value in defaults.items() if given[name] is None}
     return Settings(width=width, **(given | filled))
-
-
-def check_memory(settings: Settings, device: torch.device) -> None:
-    """Refuse a run whose weights, gradients, optimiser state and codes cannot fit on the device."""
-    codes = 0 if settings.architecture == "topk" else 6 * settings.batch_size * settings.latents
-    needed = 4 * (8 * settings.width * (settings.latents + settings.batch_size) + codes)
-    present = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-    if needed > present:
-        raise WorkbenchError(
-            f"Training {settings.latents:,} latents of width {settings.width:,} needs about "
-            f"{needed / 1e9:,.0f} GB, and {device} has {present / 1e9:,.0f} GB. Lower latents or batch_size."
-        )

@@ -1,22 +1,164 @@
-"""The steps of `workbench sae` around training: hold text out, evaluate, and test atoms on a task."""
+"""The whole study of an SAE: hold text out, train, evaluate, and test atoms on a task."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from workbench.activations.store import Store
+from workbench.activations.store import Store, open_store
 from workbench.atoms.ablation import ablate_atoms
-from workbench.atoms.cards import atom_cards
+from workbench.atoms.cards import MAX_CARDS, atom_cards
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.doses import dose_atoms
 from workbench.atoms.evaluation import evaluate_sae
+from workbench.atoms.lens import load_sae
+from workbench.atoms.needs import study_plan
+from workbench.atoms.placement import check_origin, place
 from workbench.atoms.ranking import rank_atoms
 from workbench.atoms.study_result import SaeStudy
-from workbench.errors import WorkbenchError
-from workbench.inputs.corpus_tokens import TokenizedText
-from workbench.inputs.pairs import Pairs
-from workbench.models.model import Model
+from workbench.atoms.train import train_sae
+from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
+from workbench.inputs.pairs import Pairs, read_pairs
+from workbench.memory import MemoryPlan
+from workbench.models.metrics import Metric, MetricOption
+from workbench.models.model import Model, require_model
+from workbench.models.pairs import encode_pairs
+
+CONTEXT = 128
+USUAL = {"architecture": "topk", "steps": 1000, "batch_size": 1024}
+
+
+def study_sae(
+    model: Model,
+    texts: Any = None,
+    *,
+    site: str | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
+    dictionary: Any = None,
+    held_out: Any = None,
+    held_out_tokens: int = 8192,
+    others: Sequence[Any] = (),
+    pairs: Any = None,
+    metric: MetricOption = "logit-diff",
+    ablation: str = "zero",
+    atoms: int = 5,
+    architecture: str = "topk",
+    latents: int | None = None,
+    k: int | None = None,
+    sparsity: float | None = None,
+    steps: int = 1000,
+    batch_size: int = 1024,
+    lr: float | None = None,
+    autocast: bool | None = None,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    bos: bool = True,
+    seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> SaeStudy:
+    """Train an SAE on `texts` or on a `store`, or take a trained `dictionary`, and judge it on held-out text.
+
+    `site` defaults to the stream that enters the middle layer, and `held_out` to the end of `texts`. With
+    `pairs`, atoms are ranked on one half, and the leading `atoms` are ablated and dosed on the other. Without
+    them the cards show atoms drawn at random. `others` are SAEs from other seeds, to match atoms with. The
+    training options are those of `train_sae`.
+    """
+    training: dict[str, Any] = {"architecture": architecture, "steps": steps, "batch_size": batch_size}
+    training |= {"latents": latents, "k": k, "sparsity": sparsity, "lr": lr}
+    check_choice("ablation", ablation, ("zero", "corrupted"))
+    check_count("seed", seed, 0)
+    check_count("atoms", atoms)
+    if atoms > MAX_CARDS:
+        raise WorkbenchError(f"atoms={atoms} is over the limit of {MAX_CARDS}. Lower it.")
+    if metric == "kl":
+        raise WorkbenchError("The KL divergence has no gradient at the clean run. Rank with another metric.")
+    store = open_store(store) if isinstance(store, str | os.PathLike) else store
+    dictionary = None if dictionary is None else load_sae(dictionary)
+    others = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
+    reading = {"held_out_tokens": held_out_tokens, "context": context, "max_tokens": max_tokens, "bos": bos}
+    job = prepare(model, texts, held_out, site, store, dictionary, training, **reading)
+
+    # Whatever can be refused is refused before training starts.
+    job.plan.check()
+    halves = None
+    if pairs is not None:
+        encoded = encode_pairs(model, pairs, bos=bos)
+        Metric(encoded, metric)
+        halves = (pairs if isinstance(pairs, Pairs) else read_pairs(pairs)).split(seed=seed)
+    if store is not None:
+        check_origin(model, store)
+    if dictionary is not None:
+        dictionary = place(model, dictionary, site).located()
+    else:
+        data = (model, job.training) if store is None else (store,)
+        training |= {"site": job.site, "device": model.device, "autocast": autocast}
+        dictionary = train_sae(*data, seed=seed, checkpoint=checkpoint, **training)
+    task = {"metric": metric, "ablation": ablation, "bos": bos}
+    return _judge(
+        model,
+        dictionary,
+        job.test,
+        store=store,
+        others=others,
+        pairs=halves,
+        task=task,
+        atoms=atoms,
+        seed=seed,
+    )
+
+
+@dataclass(frozen=True)
+class Job:
+    """A study whose text has been read. `whole` is all of `texts`, where it was needed."""
+
+    whole: TokenizedText | None
+    training: TokenizedText | None
+    test: TokenizedText
+    site: str | None
+    plan: MemoryPlan
+
+
+def prepare(
+    model: Model,
+    texts: Any,
+    held_out: Any,
+    site: str | None,
+    store: Store | None,
+    dictionary: Dictionary | None,
+    training: dict[str, Any],
+    *,
+    held_out_tokens: int,
+    context: int | None,
+    max_tokens: int | None,
+    bos: bool,
+) -> Job:
+    """Read and divide the text, for a loaded model or an outline."""
+    require_model(model)
+    check_count("held_out_tokens", held_out_tokens, 2)
+    if store is not None and (texts is not None or max_tokens is not None):
+        raise WorkbenchError("A store is trained on whole. Leave out texts and max_tokens, or the store.")
+    if dictionary is not None and any(value != USUAL.get(name) for name, value in training.items()):
+        raise WorkbenchError("A dictionary is trained already. Leave it out, or the training options.")
+    if store is not None:
+        context = context or store.provenance["options"].get("context")
+    if dictionary is not None and (trained := dictionary.config["metadata"].get("context_size")):
+        context = context or min(trained, model.context)
+    reading: dict[str, Any] = {"context": context or min(CONTEXT, model.context), "bos": bos}
+
+    # A given dictionary may have been trained on the text, so it too is judged on the end alone.
+    needed = store is None if dictionary is None else texts is not None and held_out is None
+    whole = source = tokenize_corpus(model, texts, max_tokens=max_tokens, **reading) if needed else None
+    if whole is not None and held_out is None:
+        source, test = hold_out(whole, held_out_tokens)
+    else:
+        test = tokenize_corpus(model, held_out, max_tokens=held_out_tokens, **reading)
+    if dictionary is None and store is None:
+        site = site or f"blocks.{model.shape.layers // 2}.hook_resid_pre"
+    given = next(each for each in (dictionary, store, source) if each is not None)
+    return Job(whole, source, test, site, study_plan(model, given, site, test, training))
 
 
 def hold_out(text: TokenizedText, most: int) -> tuple[TokenizedText, TokenizedText]:
@@ -44,7 +186,7 @@ def hold_out(text: TokenizedText, most: int) -> tuple[TokenizedText, TokenizedTe
     return parts[0], parts[1]
 
 
-def study_sae(
+def _judge(
     model: Model,
     dictionary: Dictionary,
     held_out: TokenizedText,

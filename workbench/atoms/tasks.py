@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from workbench.activations.sizing import HOST_TOKENS, layer_bytes, tokens_a_batch
 from workbench.atoms.controls import Basis
 from workbench.atoms.placement import Placement, tensor_digest, window_notes
 from workbench.atoms.runs import ModulePass, Readout, Shift, TextPass
 from workbench.errors import WorkbenchError, check_choice
+from workbench.kernels import upload
+from workbench.memory import check_memory, free_memory, halving
 from workbench.models.checks import check_unedited
+from workbench.models.forward import by_length
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
@@ -81,12 +86,13 @@ class PairsTask(Task):
         self.notes += window_notes(at.dictionary, max(len(row.clean) for row in pairs.rows))
         self.label = LABELS.get(self.metric.name, self.metric.name)
         self.options = {"metric": self.metric.name, "ablation": ablation, **pairs.options}
-        self.batches = list(_by_length([row.clean for row in pairs.rows]))
-        self.passes = [self._run(at, rows, "clean") for rows in self.batches]
+        batches = halving(self._planned(), partial(self._run, at, side="clean"), unit="pair")
+        self.batches, self.passes = zip(*batches, strict=True)
         self.states = torch.cat([run.states for run in self.passes])
         self.members = [run.chosen.nonzero()[:, 0] for run in self.passes]
         owners = zip(self.batches, self.members, strict=True)
-        self.owners = torch.cat([members.new_tensor(rows)[members] for rows, members in owners])
+        numbers = torch.cat([members.new_tensor(rows)[members] for rows, members in owners])
+        self.owners = upload(numbers, self.states.device)
         with torch.no_grad():
             self.clean = [run.last() for run in self.passes]
             self.baseline = self._values(self.clean)
@@ -103,26 +109,52 @@ class PairsTask(Task):
 
     @torch.no_grad()
     def effects(self, shift: Shift) -> Values:
-        effects = np.zeros(len(self.baseline))
-        for batch, part in enumerate(shift.split([len(members) for members in self.members])):
+        sizes, rows, values = [len(members) for members in self.members], [], []
+        moved = shift.any(1).cpu().split(sizes)
+        for batch, part in enumerate(shift.split(sizes)):
             # A prompt on which nothing changes has no effect, so it does not run.
-            touched = self.members[batch][part.any(1)].unique()
-            if len(touched):
-                rows = [self.batches[batch][member] for member in touched.tolist()]
-                values = self._measure(
-                    batch, part[torch.isin(self.members[batch], touched)], touched.tolist()
-                )
-                effects[rows] = self.baseline[rows] - values.cpu().double().numpy()
+            touched = self.members[batch][moved[batch]].unique().tolist()
+            for members, found in halving([touched], partial(self._shifted, batch, part), unit="pair"):
+                rows += [self.batches[batch][member] for member in members]
+                values.append(found)
+        effects = np.zeros(len(self.baseline))
+        if rows:
+            effects[rows] = self.baseline[rows] - torch.cat(values).cpu().double().numpy()
         return _finite(effects, "The metric after an edit")
 
     def gradient(self) -> Tensor:
-        parts = []
-        for batch, run in enumerate(self.passes):
+        def of(batch: int, members: Sequence[int]) -> Tensor:
             with torch.enable_grad():
-                shift = torch.zeros_like(run.states, requires_grad=True)
-                total = self._measure(batch, shift, range(len(run.prompts))).sum()
-            parts.append(torch.autograd.grad(total, shift)[0])
-        return torch.cat(parts)
+                shape = len(self._rows(batch, members)), self.states.shape[1]
+                shift = self.states.new_zeros(shape, requires_grad=True)
+                total = self._measure(batch, shift, members).sum()
+            return torch.autograd.grad(total, shift)[0]
+
+        return torch.cat(
+            [
+                part
+                for batch, rows in enumerate(self.batches)
+                for _, part in halving([range(len(rows))], partial(of, batch), unit="pair")
+            ]
+        )
+
+    def _planned(self) -> list[list[int]]:
+        """Batches whose backward pass fits, once the states of all the pairs are known to."""
+        model, lengths = self.pairs.model, [len(row.clean) for row in self.pairs.rows]
+        layer = self.at.site.layer or 0
+        held = 4 * sum(lengths) * (2 * model.shape.width + 5 * self.at.dictionary.width)
+        check_memory(held, "Give fewer or shorter pairs.", model.placement.layers[layer])
+        graph = (model.shape.layers - layer) * layer_bytes(model, max(lengths)) / 2
+        # On the host, batches are kept small for speed, so only real want of memory should shrink them more.
+        kept = graph if model.device.type == "cuda" or graph * HOST_TOKENS > free_memory() / 2 else 0
+        return list(by_length(lengths, tokens_a_batch(model, max(lengths), kept)))
+
+    def _rows(self, batch: int, members: Sequence[int]) -> Tensor:
+        """Which of a batch's states belong to these of its prompts."""
+        return torch.isin(self.members[batch], torch.tensor(members)).nonzero()[:, 0]
+
+    def _shifted(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
+        return self._measure(batch, shift[upload(self._rows(batch, members), shift.device)], members)
 
     def _run(self, at: Placement, rows: list[int], side: str) -> TextPass:
         return TextPass(at, self.metric.anatomy, [getattr(self.pairs.rows[row], side) for row in rows])
@@ -130,13 +162,15 @@ class PairsTask(Task):
     def _measure(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
         stream, members = self.passes[batch].last(shift, members), list(members)
         return self.metric(
-            stream, [self.batches[batch][member] for member in members], self.clean[batch][members]
+            stream,
+            [self.batches[batch][member] for member in members],
+            self.clean[batch][upload(members, stream.device)],
         )
 
     def _values(self, streams: list[Tensor]) -> Values:
         values = np.zeros(len(self.pairs))
-        for rows, stream, clean in zip(self.batches, streams, self.clean, strict=True):
-            values[rows] = self.metric(stream, rows, clean).cpu().double().numpy()
+        found = torch.cat(list(map(self.metric, streams, self.batches, self.clean)))
+        values[np.concatenate(self.batches)] = found.cpu().double().numpy()
         return values
 
     def _aligned(self, batch: int, corrupted: TextPass) -> Tensor:
@@ -148,8 +182,10 @@ class PairsTask(Task):
         members, positions = clean.chosen.nonzero().T.tolist()
         stand_ins = [places[member][position] for member, position in zip(members, positions, strict=True)]
         # A stand-in that the dictionary was not trained on, such as a first token, would give a wild code.
-        usable = corrupted.chosen[members, stand_ins][:, None]
-        return torch.where(usable, corrupted.everywhere[members, stand_ins], clean.states)
+        device = corrupted.everywhere.device
+        usable = upload(corrupted.chosen[members, stand_ins][:, None], device)
+        rows, columns = upload([members, stand_ins], device, torch.long)
+        return torch.where(usable, corrupted.everywhere[rows, columns], clean.states)
 
 
 class ModuleTask(Task):
@@ -213,16 +249,6 @@ def open_task(
             "metric= and ablation= need a model from wb.load_model. For a module, pass readout=."
         )
     return ModuleTask(at, data, readout)
-
-
-def _by_length(prompts: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-    batch: list[int] = []
-    for row in sorted(range(len(prompts)), key=lambda row: len(prompts[row])):
-        if batch and (len(batch) + 1) * len(prompts[row]) > _TOKENS_AT_ONCE:
-            yield batch
-            batch = []
-        batch.append(row)
-    yield batch
 
 
 def _finite(values: np.ndarray, what: str) -> np.ndarray:

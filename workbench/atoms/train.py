@@ -8,12 +8,14 @@ from typing import Any
 import pandas as pd
 import torch
 
+from workbench import ranks
 from workbench.atoms.checkpoints import Checkpoint
 from workbench.atoms.dictionary import Dictionary
-from workbench.atoms.feeds import open_feed
+from workbench.atoms.feeds import StreamFeed, open_feed
 from workbench.atoms.learners import LOGGED
+from workbench.atoms.needs import training_plan
 from workbench.atoms.run import Run
-from workbench.atoms.settings import check_memory, check_options, resolve
+from workbench.atoms.settings import check_options, resolve
 from workbench.errors import check_count, warn
 from workbench.models.loading import pick_device
 from workbench.results.provenance import provenance
@@ -38,6 +40,7 @@ def train_sae(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 250,
     device: str | torch.device | None = None,
+    autocast: bool | None = None,
     sae_options: dict[str, Any] | None = None,
     context: int | None = None,
     bos: bool = True,
@@ -53,6 +56,8 @@ def train_sae(
     the weights. Rows over `outlier_ratio` times the median norm are left out, with a warning.
 
     With a `checkpoint` folder, the same call resumes a run that was stopped, and ends as it would have.
+    Several ranks share the rows of each batch. `autocast` takes the dense products in bfloat16, and is the
+    default on a GPU that has it; weights, gradients and sums stay in float32.
     """
     options = {
         "architecture": architecture,
@@ -70,29 +75,41 @@ def train_sae(
     }
     check_options(options)
     check_count("checkpoint_every", checkpoint_every)
-    feed = open_feed(source, texts, site, {"context": context, "bos": bos, "max_tokens": max_tokens})
-    settings = resolve(feed.width, options)
-    place = pick_device(device or getattr(source, "device", None))
-    check_memory(settings, place)
-    identity = asdict(settings) | {"data": feed.fingerprint()}
-    folder = None if checkpoint is None else Checkpoint(checkpoint, identity)
-    with folder.held() if folder else nullcontext(), torch.inference_mode(False), torch.no_grad():
-        run = Run(feed, settings, place, folder)
-        run.train(checkpoint_every)
-        config, weights = run.export()
+    with ranks.together("training an SAE"), torch.inference_mode(False), torch.no_grad():
+        feed = open_feed(source, texts, site, {"context": context, "bos": bos, "max_tokens": max_tokens})
+        settings = resolve(feed.width, options)
+        place = pick_device(device or getattr(source, "device", None))
+        autocast = has_bfloat16(place) if autocast is None else bool(autocast)
+        training_plan(
+            settings, place, feed.count, feed.capture if isinstance(feed, StreamFeed) else None
+        ).check()
+        identity = asdict(settings) | {"data": feed.fingerprint()}
+        saving = {"checkpoint": checkpoint is not None, "checkpoint_every": checkpoint_every}
+        ranks.same_job("training an SAE", **identity, **saving, device=place.type, autocast=autocast)
+        folder = None if checkpoint is None else Checkpoint(checkpoint, identity)
+        with folder.held() if folder else nullcontext():
+            run = Run(feed, settings, place, folder, autocast)
+            run.train(checkpoint_every)
+            config, weights = run.export()
     log = pd.DataFrame(run.log.cpu().numpy(), columns=LOGGED)
     log.insert(0, "step", range(1, steps + 1))
     notes = _notes(run)
     for note in notes:
         warn(note)
     made_for = feed.origin.get("workbench_model") or {}
+    recorded = asdict(settings) | {"autocast": autocast}
     return Dictionary(
-        provenance=provenance(made_for, data=identity["data"], options=asdict(settings), seed=settings.seed),
+        provenance=provenance(made_for, data=identity["data"], options=recorded, seed=settings.seed),
         notes=(*(f"In training: {note}" for note in feed.notes), *notes),
         config=config,
         weights={name: value.numpy() for name, value in weights.items()},
         log=log,
     )
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it is a GPU that multiplies in bfloat16 itself, as those from Ampere on do."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _notes(run: Run) -> list[str]:

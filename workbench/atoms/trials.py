@@ -9,6 +9,7 @@ from workbench.atoms.controls import Basis, draw_matches
 from workbench.atoms.runs import Shift
 from workbench.atoms.tasks import Task, Values
 from workbench.errors import warn
+from workbench.kernels import upload
 
 
 class Trials:
@@ -17,13 +18,14 @@ class Trials:
     def __init__(self, task: Task, basis: Basis, wanted: Iterable[int]) -> None:
         listed = sorted(set(wanted))
         self.task, self.columns = task, {atom: column for column, atom in enumerate(listed)}
-        self.z = torch.cat([z[:, listed] for _, z in task.coefficients(basis)])
+        index = upload(listed, task.states.device, torch.long)
+        self.z = torch.cat([z[:, index] for _, z in task.coefficients(basis)])
         self.directions = basis.directions[listed].to(self.z)
         self._measured: dict[tuple[frozenset[int], float], Values] = {}
 
     def share(self, atoms: Sequence[int]) -> Shift:
         """The sum of z_k d_k over `atoms`, at each row."""
-        columns = [self.columns[atom] for atom in atoms]
+        columns = upload([self.columns[atom] for atom in atoms], self.z.device, torch.long)
         return self.z[:, columns] @ self.directions[columns]
 
     def size(self, atoms: Sequence[int]) -> float:
@@ -43,7 +45,7 @@ class Matcher:
     def __init__(self, task: Task, targets: Sequence[int], count: int, seed: int) -> None:
         dictionary = task.at.dictionary
         total = torch.stack([z.abs().sum(0) for _, z in task.coefficients(dictionary)]).sum(0)
-        self.activity, self.norms = total / len(task.states), dictionary.directions.norm(dim=1)
+        self.activity, self.norms = total.cpu() / len(task.states), dictionary.directions.norm(dim=1)
         self.targets, self.count, self.generator = list(targets), count, torch.Generator().manual_seed(seed)
 
     def idle_notes(self) -> list[str]:

@@ -1,19 +1,36 @@
 """`workbench cache`, and the options of every command that reads text."""
 
-from typing import TYPE_CHECKING, Annotated
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from workbench.cli.common import Bos, Device, Dtype, ModelName, Out, Overwrite, Revision
+import workbench as wb
+from workbench import ranks
+from workbench.cli.common import (
+    Bos,
+    Device,
+    DeviceMap,
+    DryRun,
+    Dtype,
+    ModelName,
+    Out,
+    Overwrite,
+    Revision,
+    check_plan,
+)
+from workbench.lineage import origin_of, set_origin
 
 if TYPE_CHECKING:
     from workbench.inputs.corpus import Corpus
+    from workbench.inputs.corpus_tokens import TokenizedText
 
 Text = Annotated[
     str | None,
     typer.Option(
         "--text",
-        help="A text, CSV, JSON Lines or Parquet file, a folder, or hf:owner/name. "
+        help="A text, CSV, JSON Lines or Parquet file, a folder, hf:owner/name or hf:owner/name:subset:split. "
         "Default: a small built-in sample of model-written English.",
     ),
 ]
@@ -24,14 +41,28 @@ Split = Annotated[str | None, typer.Option(help="The split of a Hugging Face dat
 Context = Annotated[int | None, typer.Option(min=2, help="Cut documents into windows of this many tokens.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="Read no more than this many tokens.")]
 
+BatchTokens = Annotated[
+    int | None, typer.Option(min=1, help="Tokens in one forward pass. Default: what fits the device.")
+]
+
+
+def standing_for(corpus: "Corpus", text: "TokenizedText") -> "TokenizedText":
+    """Text that was read for the memory plan is not read again, and a recipe still names its source."""
+    set_origin(text, origin_of(corpus))
+    return text
+
+
+def checkpoint_beside(out: Path) -> Path | None:
+    """Where a command keeps its state until `out` is written, if that place can be written."""
+    target = out.expanduser().resolve()
+    nearest = next(folder for folder in target.parents if folder.exists())
+    writable = ranks.broadcast(os.access(nearest, os.W_OK | os.X_OK), "the checkpoint's place")
+    return target.with_name(f"{target.name}.checkpoint") if writable else None
+
 
 def corpus_option(text: str | None, **options: str | None) -> "Corpus":
     """The corpus that `--text` names. On the command line it is never a literal text."""
-    from pathlib import Path
-
-    from workbench.inputs.corpus import read_corpus
-
-    return read_corpus(text if text is None or text.startswith("hf:") else Path(text), **options)
+    return wb.read_corpus(text if text is None or text.startswith("hf:") else Path(text), **options)
 
 
 def command(
@@ -55,32 +86,38 @@ def command(
     store_dtype: Annotated[
         str | None, typer.Option(help="The precision on disk. Default: the model's.")
     ] = None,
-    batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens in one forward pass.")] = 1024,
+    batch_tokens: BatchTokens = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = "float32",
     revision: Revision = None,
     overwrite: Overwrite = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Save a model's activations on a text. Run it again to resume."""
     corpus = corpus_option(text, column=column, unit=unit, subset=subset, split=split)
 
-    import workbench as wb
+    from workbench.activations.capture import check_room, prepare
     from workbench.activations.folder import check_folder
+    from workbench.models.loading import outline_model
 
-    check_folder(out)
-    store = wb.cache(
-        wb.load_model(model, device=device, dtype=dtype, revision=revision),
-        corpus,
-        sites=site,
-        path=out,
-        positions=position or None,
-        skip=skip,
-        context=context,
-        bos=bos,
-        max_tokens=max_tokens,
-        dtype=store_dtype,
-        batch_tokens=batch_tokens,
-        overwrite=overwrite,
-    )
-    print(store.summary())
-    print(f"Report: {out / 'report.html'}")
+    folder = out.expanduser().resolve()
+    ranks.on_main(lambda: check_folder(out), "checking the folder")
+    loading: dict[str, Any] = {
+        "device": device,
+        "device_map": device_map,
+        "dtype": dtype,
+        "revision": revision,
+    }
+    reading: dict[str, Any] = {"context": context, "bos": bos, "max_tokens": max_tokens}
+    options: dict[str, Any] = {"positions": position or None, "skip": skip, "dtype": store_dtype}
+    options["batch_tokens"] = batch_tokens
+    capture = prepare(outline_model(model, **loading), corpus, site, folder, reading, **options)
+    check_plan(check_room(capture, folder), dry_run)
+    if dry_run:
+        return
+    loaded, read = wb.load_model(model, **loading), standing_for(corpus, capture.text)
+    store = wb.cache(loaded, read, sites=site, path=out, overwrite=overwrite, **reading, **options)
+    if ranks.is_main():
+        print(store.summary())
+        print(f"Report: {out / 'report.html'}")

@@ -4,8 +4,34 @@ from typing import Annotated, Any
 
 import typer
 
-from workbench.cli.cache import Column, Context, MaxTokens, Split, Subset, Text, Unit, corpus_option
-from workbench.cli.common import Bos, Device, Dtype, Out, Overwrite, Revision, Seed, finish
+import workbench as wb
+from workbench.cli.cache import (
+    BatchTokens,
+    Column,
+    Context,
+    MaxTokens,
+    Split,
+    Subset,
+    Text,
+    Unit,
+    checkpoint_beside,
+    corpus_option,
+    standing_for,
+)
+from workbench.cli.common import (
+    Bos,
+    Device,
+    DeviceMap,
+    DryRun,
+    Dtype,
+    Out,
+    Overwrite,
+    Revision,
+    Seed,
+    check_out,
+    check_plan,
+    finish,
+)
 from workbench.errors import WorkbenchError
 
 
@@ -37,20 +63,20 @@ def command(
     skip: Annotated[int, typer.Option(min=0, help="Leave out this many positions at each start.")] = 16,
     drop_outliers: Annotated[bool, typer.Option(help="Leave out positions with a huge norm.")] = False,
     sample_tokens: Annotated[int, typer.Option(min=0, help="Tokens that the edits run on.")] = 4096,
-    batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens in one forward pass.")] = 1024,
+    batch_tokens: BatchTokens = None,
     bos: Bos = True,
     seed: Seed = 0,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = "float32",
     revision: Revision = None,
     overwrite: Overwrite = False,
+    dry_run: DryRun = False,
 ) -> None:
-    """Find what sets the thresholds of a model's MLP gates, and test it."""
-    import workbench as wb
+    """Find what sets the thresholds of a model's MLP gates, and test it. Run it again to resume."""
     from workbench.inputs.corpus_files import PLAIN_SUFFIXES, suffix_of
-    from workbench.results.files import check_target
 
-    check_target(out, overwrite=overwrite)
+    check_out(out, overwrite)
     if not edits and (edit_layer or len(model) > 1):
         raise WorkbenchError("--no-edits goes with one --model and no --edit-layer. Leave it out.")
     if revision and len(model) > 1:
@@ -72,10 +98,32 @@ def command(
         options["against"] = corpus_option(against, column=None if plain else column, unit=unit)
     if edits:
         options |= {"edit_layers": edit_layer or None, "twin": twin}
+
+    from workbench.activations.checkpoint import remove_checkpoint
+    from workbench.gates.analyses import prepare
+    from workbench.gates.study import CHECKPOINT_FILES
+    from workbench.models.loading import outline_model
+
+    loading: dict[str, Any] = {"device": device, "device_map": device_map, "dtype": dtype}
+    for name in model:  # a fault in the last model must not cost the run of the first
+        outline = outline_model(name, revision=revision, **loading)
+        job = prepare(outline, corpus, edits=edits, **options)
+        check_plan(job.plan(outline), dry_run)
+    if dry_run:
+        return
+    checkpoint = checkpoint_beside(out)
     result: Any
     if len(model) > 1:
-        result = wb.scan_gates(model, corpus, device=device, dtype=dtype, **options)
+        result = wb.scan_gates(model, corpus, checkpoint=checkpoint, **loading, **options)
     else:
-        loaded = wb.load_model(model[0], device=device, dtype=dtype, revision=revision)
-        result = (wb.probe_gates if edits else wb.decompose_gates)(loaded, corpus, **options)
+        if job.against is not None:
+            options["against"] = standing_for(options["against"], job.against)
+        loaded, analyse = (
+            wb.load_model(model[0], revision=revision, **loading),
+            wb.probe_gates if edits else wb.decompose_gates,
+        )
+        result = analyse(loaded, standing_for(corpus, job.text), checkpoint=checkpoint, **options)
     finish(result, out, overwrite)
+    if checkpoint is not None:
+        for folder in (*(checkpoint / str(number) for number in range(len(model))), checkpoint):
+            remove_checkpoint(folder, CHECKPOINT_FILES)

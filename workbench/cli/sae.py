@@ -1,6 +1,5 @@
 """`workbench sae`."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +9,6 @@ import workbench as wb
 from workbench.cli import cache, common
 from workbench.errors import WorkbenchError, check_choice
 
-_CONTEXT = 128
 _USUAL = _ARCHITECTURE, _STEPS, _BATCH_SIZE = "topk", 1000, 1024
 
 
@@ -48,6 +46,9 @@ def command(
     steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = _STEPS,
     batch_size: Annotated[int, typer.Option(min=1, help="Tokens a step.")] = _BATCH_SIZE,
     lr: Annotated[float | None, typer.Option(help="Peak learning rate. Default: by width and steps.")] = None,
+    autocast: Annotated[
+        bool | None, typer.Option(help="Train with products in bfloat16. Default: on a GPU that has it.")
+    ] = None,
     pairs: Annotated[Path | None, typer.Option(help="Find the atoms behind these prompt pairs.")] = None,
     task: Annotated[str | None, typer.Option(help="Or behind a bias: gender or demographic.")] = None,
     metric: Annotated[
@@ -64,11 +65,15 @@ def command(
     bos: common.Bos = True,
     seed: common.Seed = 0,
     device: common.Device = None,
+    device_map: common.DeviceMap = None,
     dtype: common.Dtype = "float32",
     revision: common.Revision = None,
     overwrite: common.Overwrite = False,
+    dry_run: common.DryRun = False,
 ) -> None:
     """Train a sparse autoencoder, evaluate it and test its atoms. Run it again to resume."""
+    from workbench.inputs.hub_datasets import hub_dataset
+
     common.check_out(out, overwrite)
     training: dict[str, Any] = {
         "architecture": architecture,
@@ -100,75 +105,62 @@ def command(
         {} if hub and not (text or "").startswith("hf:") and not split else {"subset": subset, "split": split}
     )
     corpus = cache.corpus_option(text, **layout, **own)
-    within = {"subset": subset if hub else None, "split": held_out_split}
+    within = {
+        "subset": subset if hub and not hub_dataset(str(held_out)).subset else None,
+        "split": held_out_split,
+    }
     unseen = cache.corpus_option(held_out, **layout, **within) if held_out else None
     prompts, bias = pairs and wb.read_pairs(pairs), task and wb.bias_task(task)
     stored = None if store is None else wb.open_store(store)
-    dictionary, others = sae and wb.load_sae(sae, sae_id), [wb.load_sae(folder) for folder in compare or ()]
-    loaded = wb.load_model(model, device=device, dtype=dtype, revision=revision)
+    dictionary = wb.load_sae(sae, sae_id) if sae else None
+    others = [wb.load_sae(folder) for folder in compare or ()]
 
-    from workbench.atoms.placement import check_origin, place
-    from workbench.atoms.study import hold_out, study_sae
-    from workbench.inputs.corpus_tokens import tokenize_corpus
-    from workbench.models.metrics import Metric
-    from workbench.models.pairs import encode_pairs
+    from workbench.activations.checkpoint import remove_checkpoint
+    from workbench.atoms.checkpoints import FILES
+    from workbench.atoms.study import prepare
+    from workbench.models.loading import outline_model
 
-    # Whatever can be refused is refused before training starts.
-    scoring = {"metric": metric or ("log-odds" if task else "logit-diff"), "ablation": ablation, "bos": bos}
-    if bias:
-        prompts = wb.bias_pairs(loaded, bias, bos=bos, seed=seed)
-    elif prompts:
-        Metric(encode_pairs(loaded, prompts, bos=bos), metric or "logit-diff")
-    halves = prompts.split(seed=seed) if prompts else None
-    if stored is not None:
-        check_origin(loaded, stored)
-        context = context or stored.provenance["options"].get("context")
-    if dictionary:
-        at = place(loaded, dictionary, site)
-        dictionary, context = at.located(), context or at.context
-    reading: dict[str, Any] = {"context": context or min(_CONTEXT, loaded.context), "bos": bos}
-
-    # A given dictionary may have been trained on --text, so it too is judged on the end alone.
-    needed = (text and not held_out) if dictionary else stored is None
-    source = tokenize_corpus(loaded, corpus, max_tokens=max_tokens, **reading) if needed else None
-    if source is not None and unseen is None:
-        source, test = hold_out(source, held_out_tokens)
-    else:
-        test = tokenize_corpus(loaded, unseen or corpus, max_tokens=held_out_tokens, **reading)
-
-    checkpoint = out.resolve().with_name(f"{out.resolve().name}.checkpoint")
-    if not dictionary:
-        middle = f"blocks.{loaded.anatomy.layers // 2}.hook_resid_pre"
-        data = (loaded, source) if stored is None else (stored,)
-        training |= {"site": site or (middle if stored is None else None), "device": loaded.device}
-        dictionary = wb.train_sae(*data, seed=seed, checkpoint=checkpoint, **training)
-    found = study_sae(
+    loading: dict[str, Any] = {
+        "device": device,
+        "device_map": device_map,
+        "dtype": dtype,
+        "revision": revision,
+    }
+    reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "bos": bos}
+    reading["held_out_tokens"] = held_out_tokens
+    given = None if text is None else corpus
+    job = prepare(
+        outline_model(model, **loading), given, unseen, site, stored, dictionary, training, **reading
+    )
+    common.check_plan(job.plan, dry_run)
+    if dry_run:
+        return
+    loaded = wb.load_model(model, **loading)
+    checkpoint = None if sae else cache.checkpoint_beside(out)
+    found = wb.study_sae(
         loaded,
-        dictionary,
-        test,
+        given if given is None or job.whole is None else cache.standing_for(given, job.whole),
+        site=site,
         store=stored,
+        dictionary=dictionary,
+        held_out=None if unseen is None else cache.standing_for(unseen, job.test),
         others=others,
-        pairs=halves,
-        task=scoring,
+        pairs=wb.bias_pairs(loaded, bias, bos=bos, seed=seed) if bias else prompts,
+        metric=metric or ("log-odds" if task else "logit-diff"),
+        ablation=ablation,
         atoms=atoms,
+        autocast=autocast,
         seed=seed,
+        checkpoint=checkpoint,
+        **training,
+        **reading,
     )
     common.finish(found, out, overwrite)
-    if not sae:
-        _remove(checkpoint)
+    if checkpoint is not None:
+        remove_checkpoint(checkpoint, FILES)
 
 
 def _refuse_clashes(*clashes: dict[str, Any]) -> None:
     for options in clashes:
         if all(value is not None for value in options.values()):
             raise WorkbenchError(f"{' and '.join(options)} do not go together. Leave one out.")
-
-
-def _remove(checkpoint: Path) -> None:
-    """Delete the files of a finished run's checkpoint, and nothing else."""
-    from workbench.atoms.checkpoints import FILES
-
-    for name in FILES:
-        (checkpoint / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        checkpoint.rmdir()

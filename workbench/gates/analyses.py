@@ -4,12 +4,13 @@ import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.gates.result import Gates
 from workbench.gates.scan import GateScan
-from workbench.gates.study import choose_layers, study
+from workbench.gates.study import Job, choose_layers, study
 from workbench.gates.survey import Settings
 from workbench.inputs.corpus import read_corpus
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
@@ -34,8 +35,9 @@ def decompose_gates(
     bos: bool = True,
     drop_outliers: bool = False,
     sample_tokens: int = 4096,
-    batch_tokens: int = 1024,
+    batch_tokens: int | None = None,
     seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Gates:
     """Split each MLP gate's resting pre-activation into the carried mean, the norm's bias and its own bias.
 
@@ -43,10 +45,26 @@ def decompose_gates(
     The first `skip` positions of each window are left out. `against` is a second corpus to compare with.
     After one pass over the text, the mean direction is removed at each layer on a random sample of
     `sample_tokens` tokens; 0 leaves that test out.
+
+    `batch_tokens` defaults to what fits the device. Several ranks share the windows. With a `checkpoint`
+    folder the sums are saved every minute, and the same call resumes a pass that was stopped.
     """
-    chosen = choose_layers("layers", layers, require_model(model).anatomy.layers)
-    settings = Settings(chosen, chosen[-1] + 1, skip, drop_outliers, sample_tokens, batch_tokens, seed)
-    return study(model, *_tokenize(model, texts, against, context, max_tokens, bos), settings)
+    job = prepare(
+        model,
+        texts,
+        edits=False,
+        layers=layers,
+        skip=skip,
+        against=against,
+        context=context,
+        max_tokens=max_tokens,
+        bos=bos,
+        drop_outliers=drop_outliers,
+        sample_tokens=sample_tokens,
+        batch_tokens=batch_tokens,
+        seed=seed,
+    )
+    return study(model, job, checkpoint)
 
 
 def probe_gates(
@@ -63,22 +81,56 @@ def probe_gates(
     bos: bool = True,
     drop_outliers: bool = False,
     sample_tokens: int = 4096,
-    batch_tokens: int = 1024,
+    batch_tokens: int | None = None,
     seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Gates:
     """`decompose_gates`, then doses, replacements and noise at `edit_layers`, and a twin with random weights.
 
     The edits run on the sample. By default they go to the one of `layers` nearest a third of the way up.
     """
-    depth = require_model(model).anatomy.layers
+    job = prepare(
+        model,
+        texts,
+        edit_layers=edit_layers,
+        twin=twin,
+        layers=layers,
+        skip=skip,
+        against=against,
+        context=context,
+        max_tokens=max_tokens,
+        bos=bos,
+        drop_outliers=drop_outliers,
+        sample_tokens=sample_tokens,
+        batch_tokens=batch_tokens,
+        seed=seed,
+    )
+    return study(model, job, checkpoint)
+
+
+def prepare(
+    model: Model,
+    texts: Any,
+    *,
+    edits: bool = True,
+    layers: Layers,
+    edit_layers: Layers = None,
+    twin: bool = False,
+    against: Any = None,
+    context: int | None,
+    max_tokens: int | None,
+    bos: bool,
+    **settings: Any,
+) -> Job:
+    """Read the texts and check the options, for a loaded model or an outline."""
+    depth, edited = require_model(model).shape.layers, tuple[int, ...]()
     chosen = choose_layers("layers", layers, depth)
-    if edit_layers is None:
-        edit_layers = min(chosen, key=lambda layer: abs(layer - depth / 3))
-    edited = choose_layers("edit_layers", edit_layers, depth)
+    if edits:
+        usual = min(chosen, key=lambda layer: abs(layer - depth / 3))
+        edited = choose_layers("edit_layers", usual if edit_layers is None else edit_layers, depth)
     chosen = tuple(sorted({*chosen, *edited}))
-    settings = Settings(chosen, depth, skip, drop_outliers, sample_tokens, batch_tokens, seed)
     corpora = _tokenize(model, texts, against, context, max_tokens, bos)
-    return study(model, *corpora, settings, edit_layers=edited, twin=twin)
+    return Job(*corpora, Settings(chosen, depth if edits else chosen[-1] + 1, **settings), edited, twin)
 
 
 def scan_gates(
@@ -86,13 +138,16 @@ def scan_gates(
     texts: Any = None,
     *,
     device: Any = None,
+    device_map: Any = None,
     dtype: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> GateScan:
     """`probe_gates` on several models, as one table and figure. `options` go to it.
 
     `models` holds names, folders or loaded models, in a list or under labels in a dict. Those that are not
-    loaded yet are loaded one at a time, with `device` and `dtype`.
+    loaded yet are loaded one at a time, with `device` or `device_map`, and `dtype`. Each model has a
+    numbered folder within `checkpoint`.
     """
     from transformers import AutoConfig
 
@@ -115,9 +170,11 @@ def scan_gates(
             "Token ids belong to one vocabulary, and these models differ. Give text instead."
         )
     results = {}
-    for name, source in named.items():
-        model = source if isinstance(source, Model) else load_model(source, device=device, dtype=dtype)
-        results[name] = probe_gates(model, texts, **options)
+    loading = {"device": device, "device_map": device_map, "dtype": dtype}
+    for number, (name, source) in enumerate(named.items()):
+        model = source if isinstance(source, Model) else load_model(source, **loading)
+        folder = None if checkpoint is None else Path(checkpoint, str(number))
+        results[name] = probe_gates(model, texts, checkpoint=folder, **options)
         del model
         gc.collect()  # a bridge holds reference cycles
     made = {name: result.provenance for name, result in results.items()}

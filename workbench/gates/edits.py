@@ -9,7 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.gates.survey import GROUPS, Passage, Survey
+from workbench.gates.sample import Passage
+from workbench.gates.survey import GROUPS, Survey
+from workbench.kernels import upload
 from workbench.models.forward import Stream
 
 Direction = Float[Tensor, "batch 1 width"]
@@ -45,9 +47,9 @@ class Directions:
             rows.append([mean, rng.standard_normal(len(mean)), rng.permutation(mean), other])
             places = passage.kept.nonzero()[:, 0].numpy()
             signs[row, places, 0] = rng.permutation(np.resize(rng.permutation([1, -1]), len(places)))
-        vectors = torch.as_tensor(np.array(rows)).to(like).transpose(0, 1)[:, :, None]
+        vectors = upload(np.array(rows), like.device, like.dtype).transpose(0, 1)[:, :, None]
         mean, random, shuffled, other = torch.nn.functional.normalize(vectors, dim=-1)
-        return cls(mean, random, shuffled, other, _norm(vectors[0]), torch.as_tensor(signs).to(like))
+        return cls(mean, random, shuffled, other, _norm(vectors[0]), upload(signs, like.device, like.dtype))
 
     def amount(self, x: Stream) -> Float[Tensor, "batch position 1"]:
         return x @ self.mean.mT

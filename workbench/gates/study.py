@@ -1,15 +1,21 @@
 """Checks the options, runs the passes and gathers their tables into a result."""
 
-from dataclasses import asdict, replace
+import os
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench import ranks
+from workbench.activations.checkpoint import StateFile
+from workbench.activations.identity import identify
 from workbench.errors import WorkbenchError, check_count
 from workbench.gates.decomposition import DRAWS, LayerGates
 from workbench.gates.edits import DOSE_RESPONSE, PANEL
+from workbench.gates.needs import gates_plan
 from workbench.gates.resampling import Bootstrap
 from workbench.gates.result import Gates
 from workbench.gates.shift import shift_summary
@@ -19,6 +25,7 @@ from workbench.gates.twin import random_twin
 from workbench.gates.verdicts import judge
 from workbench.gates.writers import writer_table
 from workbench.inputs.corpus_tokens import TokenizedText
+from workbench.memory import MemoryPlan
 from workbench.models.checks import check_unedited
 from workbench.models.hooks import check_no_intervention
 from workbench.models.model import Model
@@ -26,6 +33,8 @@ from workbench.progress import progress
 from workbench.results.provenance import provenance
 
 FEW_DOCUMENTS = 10
+CHECKPOINT_FORMAT = 1
+CHECKPOINT_FILES = ("gates.safetensors", "against.safetensors")
 
 
 def choose_layers(option: str, layers: Any, count: int) -> tuple[int, ...]:
@@ -42,30 +51,72 @@ def choose_layers(option: str, layers: Any, count: int) -> tuple[int, ...]:
     return tuple(sorted({int(layer) % count for layer in chosen}))
 
 
-def study(
-    model: Model,
-    text: TokenizedText,
-    against: TokenizedText | None,
-    settings: Settings,
-    *,
-    edit_layers: tuple[int, ...] = (),
-    twin: bool = False,
-) -> Gates:
-    check_count("skip", settings.skip, 0)
-    check_count("sample_tokens", settings.sample_tokens, 1 if edit_layers else 0)
-    check_count("batch_tokens", settings.batch_tokens)
-    check_count("seed", settings.seed, 0)
-    survey = Survey(model.anatomy, text, settings)
-    second = None if against is None else Survey(model.anatomy, against, replace(settings, sample_tokens=0))
-    if edit_layers and survey.documents < 2:
-        raise WorkbenchError(
-            f"Only one document of {text.name} is long enough, and each is edited along the mean of the "
-            "others. Give two or more, such as the lines or paragraphs of the text."
-        )
-    check_no_intervention(model)
-    check_unedited(model, text.window(survey.windows[0])[:32])
+@dataclass(frozen=True)
+class Job:
+    """A study whose text has been read and whose options have been checked. It may predate the weights."""
 
-    tables = _decompose(_run(model, survey, "Gates"), second and _run(model, second, "Second corpus"))
+    text: TokenizedText
+    against: TokenizedText | None
+    settings: Settings
+    edit_layers: tuple[int, ...] = ()
+    twin: bool = False
+
+    def __post_init__(self) -> None:
+        settings = self.settings
+        check_count("skip", settings.skip, 0)
+        check_count("sample_tokens", settings.sample_tokens, 1 if self.edit_layers else 0)
+        check_count("batch_tokens", 1 if settings.batch_tokens is None else settings.batch_tokens)
+        check_count("seed", settings.seed, 0)
+
+    def surveys(self, model: Model) -> list[Survey]:
+        surveys = [Survey(model, self.text, self.settings)]
+        if self.against is not None:
+            surveys.append(Survey(model, self.against, replace(self.settings, sample_tokens=0)))
+        if self.edit_layers and surveys[0].documents < 2:
+            raise WorkbenchError(
+                f"Only one document of {self.text.name} is long enough, and each is edited along the mean of "
+                "the others. Give two or more, such as the lines or paragraphs of the text."
+            )
+        return surveys
+
+    def plan(self, model: Model) -> MemoryPlan:
+        return gates_plan(self.surveys(model), twin=self.twin)
+
+
+def study(model: Model, job: Job, checkpoint: str | os.PathLike[str] | None = None) -> Gates:
+    with ranks.together("the study of the gates"):
+        surveys = job.surveys(model)
+        gates_plan(surveys, twin=job.twin).check()
+        check_no_intervention(model)
+        check_unedited(model, job.text.window(surveys[0].windows[0])[:32])
+        _run(model, job, surveys, checkpoint)
+        return _gather(model, job, *surveys)
+
+
+def _run(model: Model, job: Job, surveys: list[Survey], checkpoint: str | os.PathLike[str] | None) -> None:
+    """The passes over the texts. Their sums do not depend on the batch size, so a resume may change it."""
+    weights = model.identity if checkpoint is None else identify(model)
+    identity = {name: weights.get(name) for name in ("weights", "checksum", "layout", "dtype")}
+    identity |= {name: np.asarray(value).tolist() for name, value in asdict(job.settings).items()}
+    del identity["batch_tokens"]
+    identity |= {"data": job.text.digest, "against": job.against and job.against.digest}
+    extras = {"edit_layers": job.edit_layers, "twin": job.twin, "checkpoint": checkpoint is not None}
+    ranks.same_job("the study of the gates", **identity, **extras)
+    for survey, label, name in zip(surveys, ("Gates", "Second corpus"), CHECKPOINT_FILES, strict=False):
+        saved = None if checkpoint is None else StateFile(checkpoint, name, CHECKPOINT_FORMAT, identity)
+        with saved.held() if saved else nullcontext():
+            survey.run(label, saved)
+
+
+def _gather(model: Model, job: Job, survey: Survey, second: Survey | None = None) -> Gates:
+    text, against, settings, edit_layers, twin = (
+        job.text,
+        job.against,
+        job.settings,
+        job.edit_layers,
+        job.twin,
+    )
+    tables = _decompose(survey, second)
     tables["writers"] = writer_table(survey, Bootstrap(len(survey.counts), DRAWS, settings.seed))
     if edit_layers:
         edits = [
@@ -91,11 +142,6 @@ def study(
         notes=tuple(dict.fromkeys(notes)),
         provenance=provenance(model.identity, data=text.digest, options=options, seed=settings.seed),
     )
-
-
-def _run(model: Model, survey: Survey, label: str) -> Survey:
-    model.require_finite(survey.run(label).checksum(), "The activations")
-    return survey
 
 
 def _decompose(
@@ -125,9 +171,7 @@ def _decompose(
 def _twin_tables(model: Model, survey: Survey, edit_layers: tuple[int, ...]) -> dict[str, pd.DataFrame]:
     """The twin reads only the sample, all of which it keeps for its own doses."""
     twin, text = random_twin(model, survey.settings.seed), survey.sampled_text()
-    twinned = _run(
-        twin, Survey(twin.anatomy, text, replace(survey.settings, sample_tokens=text.tokens)), "Twin"
-    )
+    twinned = Survey(twin, text, replace(survey.settings, sample_tokens=text.tokens)).run("Twin")
     doses = [
         run_edits(twinned, layer, DOSE_RESPONSE, held_out=True, readouts=["duty", "firing"]).table()
         for layer in edit_layers

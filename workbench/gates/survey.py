@@ -2,27 +2,41 @@
 
 Memory does not grow with the text. Documents are dealt in turn into at most `GROUPS` groups, which the
 bootstrap resamples, and the sample has a fixed number of tokens.
+
+The windows run in rounds, which the ranks share. A checkpoint holds the sums after so many windows, so any
+number of ranks can go on from it. The sample runs last, and so its streams need no saving.
 """
 
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import psutil
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
+from workbench import ranks
+from workbench.activations.checkpoint import StateFile
+from workbench.activations.sizing import over_batches, summing_device, tokens_a_batch
 from workbench.errors import WorkbenchError
-from workbench.gates.layer import FIRING, LayerRun, row_sums
+from workbench.gates.layer import LayerRun, row_sums
+from workbench.gates.sample import draw_sample, share_kept
 from workbench.inputs.corpus_tokens import Batch, TokenizedText
+from workbench.kernels import upload
 from workbench.models.anatomy import Anatomy
 from workbench.models.forward import Span, Stream
+from workbench.models.model import Model
 from workbench.progress import progress
 
 GROUPS = 64
 OUTLIER = 10  # times the median norm of the residual stream in that window
-PASSAGE = 240  # counted positions of a long window that a sample keeps, so that it holds many documents
+ROUND = 16  # batches on each rank between two looks at the sums
+SAVE_SECONDS = 60
+_POOLED = ("norm", "firing", "pre", "squares", "outliers")  # these need no interval, so they have one group
+
+Key = tuple[str, int]  # what is summed, and at which layer
 
 
 @dataclass(frozen=True)
@@ -32,35 +46,20 @@ class Settings:
     skip: int
     drop_outliers: bool
     sample_tokens: int
-    batch_tokens: int
+    batch_tokens: int | None
     seed: int
 
 
-@dataclass
-class Passage:
-    """The start of a sampled window, with what an edit needs to restart from any layer."""
-
-    window: int
-    document: int
-    tokens: list[int]
-    kept: Float[Tensor, " position"]
-    streams: dict[int, Float[Tensor, "position width"]]
-    clean: dict[int, list[float]] = field(default_factory=dict)  # duty and firing, summed over positions
-
-    def retain(self, run: LayerRun, row: int) -> None:
-        end = len(self.tokens)
-        self.streams[run.layer].copy_(run.stream[row, :end])
-        self.clean[run.layer] = [
-            float(on.count_nonzero(-1).cpu().double() @ self.kept.double()) / on.shape[-1]
-            for on in (run.pre[row, :end] > 0, run.activation[row, :end] > FIRING)
-        ]
-
-
 class Survey:
-    """One pass over a text. Documents with no position that counts are left out, and the rest renumbered."""
+    """One pass over a text. Documents with no position that counts are left out, and the rest renumbered.
 
-    def __init__(self, anatomy: Anatomy, text: TokenizedText, settings: Settings) -> None:
-        self.anatomy, self.text, self.settings = anatomy, text, settings
+    Until it runs, it needs no weights.
+    """
+
+    anatomy: Anatomy
+
+    def __init__(self, model: Model, text: TokenizedText, settings: Settings) -> None:
+        self.model, self.text, self.settings = model, text, settings
         usable = np.zeros(len(text), bool)
         for batch in text.batches():
             usable[batch.windows] = batch.keep(skip=settings.skip).any(1)
@@ -74,19 +73,22 @@ class Survey:
         self.documents, self._document = len(sources), np.searchsorted(sources, text.documents)
         self.counts = np.zeros(min(GROUPS, self.documents))  # of positions, in each group
         self.outliers = 0
-        self.sample = self._draw_sample()
-        self._sums: dict[tuple[str, int], np.ndarray] = {}
+        drawing = {"budget": settings.sample_tokens, "skip": settings.skip, "seed": settings.seed}
+        self.sample = draw_sample(text, self.windows, self._document, **drawing)
+        self.shapes = self._shapes()
+        # Until a batch is done, each of its windows has sums of its own.
+        grouped = sum(size for (name, _), (_, size) in self.shapes.items() if name not in _POOLED)
+        self.token_bytes = 4 * grouped / text.lengths[usable].mean()
+        longest = int(text.lengths.max())
+        self.batch_tokens = settings.batch_tokens or tokens_a_batch(model, longest, self.token_bytes)
+        self._sums: dict[Key, Tensor] = {}
 
     def grouped(self, name: str, layer: int) -> Float[np.ndarray, "group size"]:
         """Each group's sum over its positions."""
-        return self._sums[name, layer]
+        return self._sums[name, layer].numpy()
 
     def mean(self, name: str, layer: int) -> Float[np.ndarray, " size"]:
-        return self._sums[name, layer].sum(0) / self.counts.sum()
-
-    def checksum(self) -> Float[Tensor, ""]:
-        """Finite only if every activation was."""
-        return torch.tensor(sum(sums.sum() for sums in self._sums.values()))
+        return self.grouped(name, layer).sum(0) / self.counts.sum()
 
     def sampled_text(self) -> TokenizedText:
         """The sample as a text, with a window for each passage."""
@@ -94,44 +96,69 @@ class Survey:
         return TokenizedText(passages, self.text.name, self.text.bos_id, self.text.options)
 
     @torch.no_grad()
-    def run(self, label: str) -> "Survey":
-        total = int(self.text.lengths[self.windows].sum())
-        with progress(None, label, total=total, unit="token") as bar:
-            for batch in self.text.batches(batch_tokens=self.settings.batch_tokens, windows=self.windows):
-                self._add(batch)
-                bar.update(int(batch.lengths.sum()))
+    def run(self, label: str, saved: StateFile | None = None) -> "Survey":
+        self.anatomy, lengths = self.model.anatomy, self.text.lengths
+        for (name, layer), shape in self.shapes.items():
+            device = summing_device(self.anatomy.reader(layer))
+            self._sums[name, layer] = torch.zeros(shape, dtype=torch.float64, device=device)
+        rest = np.setdiff1d(self.windows, [passage.window for passage in self.sample])
+        rest = rest[np.argsort(-lengths[rest], kind="stable")]
+        done, last_save = self._restore(saved), time.monotonic()
+        a_round = ROUND * sum(ranks.gather(self.batch_tokens, "the batch sizes"))
+        left = int(lengths[self.windows].sum() - lengths[rest[:done]].sum())
+        with progress(None, label, total=left // ranks.world(), unit="token") as bar:
+            while done < len(rest):
+                whole_turns = ranks.world() * max(1, a_round // (ranks.world() * int(lengths[rest[done]])))
+                start, done = done, min(len(rest), done + whole_turns)
+                self._add(rest[start + ranks.rank() : done : ranks.world()], bar)
+                due = done == len(rest) or time.monotonic() - last_save >= SAVE_SECONDS
+                if ranks.broadcast(due, "the end of a round") and saved is not None:
+                    self._save(saved, done)
+                    last_save = time.monotonic()
+            for passage in (mine := ranks.shard(self.sample)):
+                passage.make_room(self.anatomy, self.settings.layers)
+            self._add(np.array([passage.window for passage in mine], np.int64), bar)
+        self._sums = {key: ranks.total(sums, f"the sums of {key}").cpu() for key, sums in self._sums.items()}
+        self.counts, self.outliers = self.grouped("counts", 0)[:, 0], int(self._sums["outliers", 0])
+        if self.sample:
+            share_kept(self.sample, self.anatomy.device)
         return self
 
-    def _draw_sample(self) -> list[Passage]:
-        budget = self.settings.sample_tokens
-        if not budget:
-            return []
-        order = np.random.default_rng(self.settings.seed).permutation(self.windows)
-        lengths = self.text.lengths
-        if lengths[order].sum() > budget:
-            lengths = np.minimum(lengths, self.settings.skip + PASSAGE)
-        # However small the budget, an interval needs a second document.
-        second = np.argmax(self._document[order] != self._document[order[0]])
-        chosen = {*order[lengths[order].cumsum() <= budget], order[0], order[second]}
-        size = 4 * int(lengths[list(chosen)].sum()) * self.anatomy.width * len(self.settings.layers)
-        if size > (free := psutil.virtual_memory().available):
-            raise WorkbenchError(
-                f"The sample's residual streams need {size / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "
-                "is free. Lower sample_tokens (--sample-tokens), or choose fewer layers."
-            )
-        return [self._passage(int(window), int(lengths[window])) for window in sorted(chosen)]
+    def _shapes(self) -> dict[Key, tuple[int, int]]:
+        shape, layers = self.model.shape, self.settings.layers
+        sizes = {("counts", 0): 1, ("outliers", 0): 1, ("positions", 0): shape.width}
+        for layer in range(self.settings.depth):
+            own = {"stream": shape.width}
+            if layer < layers[-1]:
+                own |= {"z": shape.heads * shape.d_head, "mlp": shape.width}
+            if layer in layers:
+                own |= {"norm": 1, "normed": shape.width}
+                own |= dict.fromkeys(("duty", "firing", "pre", "squares"), shape.neurons)
+            sizes |= {(name, layer): size for name, size in own.items()}
+        return {key: (1 if key[0] in _POOLED else len(self.counts), size) for key, size in sizes.items()}
 
-    def _passage(self, window: int, length: int) -> Passage:
-        """Its room is taken before the pass: tensors kept between batches' temporaries fragment the heap."""
-        layers, dtype = self.settings.layers, self.anatomy.final_norm.gain.dtype
-        room = torch.zeros(len(layers), length, self.anatomy.width, dtype=dtype)
-        tokens, streams = self.text.window(window)[:length], dict(zip(layers, room, strict=True))
-        return Passage(window, int(self._document[window]), tokens, torch.zeros(length), streams)
+    def _add(self, windows: np.ndarray, bar: Any) -> None:
+        """Add each window to its group's sums, in float64."""
+        batches = over_batches(self.text, self._measure, batch_tokens=self.batch_tokens, windows=windows)
+        for batch, found in batches:
+            devices = {sums.device for sums in self._sums.values()}
+            groups = {device: upload(self._document[batch.windows] % GROUPS, device) for device in devices}
+            while found:
+                key, rows = found.popitem()
+                sums = self._sums[key]
+                rows = rows.to(sums.device).double()
+                sums.add_(rows) if key[0] in _POOLED else sums.index_add_(0, groups[sums.device], rows)
+            bar.update(int(batch.lengths.sum()))
+        totals = torch.stack(
+            [sums.sum().to(summing_device(self.anatomy.device)) for sums in self._sums.values()]
+        )
+        for (_, layer), value in zip(self._sums, totals.cpu(), strict=True):
+            self.model.require_finite(value, f"The activations at layer {layer}")
 
-    def _add(self, batch: Batch) -> None:
-        settings, span = self.settings, Span.of(self.anatomy, batch.rows)
-        stream = span.embed()
-        counted = torch.as_tensor(batch.keep(skip=settings.skip), device=stream.device)
+    def _measure(self, batch: Batch) -> dict[Key, Float[Tensor, "batch size"]]:
+        """Sums over each window's positions, or over the whole batch's for what is pooled."""
+        settings, span, home = self.settings, Span.of(self.anatomy, batch.rows), self.anatomy.device
+        stream, counted = span.embed(), upload(batch.keep(skip=settings.skip), home)
         outlying = torch.zeros_like(counted)
         if settings.drop_outliers:  # a position leaves every layer's mean or none, so look ahead
             for run in self._runs(span, stream):
@@ -141,51 +168,52 @@ class Survey:
         sampled = [(rows[passage.window], passage) for passage in self.sample if passage.window in rows]
         for row, passage in sampled:
             passage.kept.copy_(kept[row, : len(passage.tokens)])
-        groups = self._document[batch.windows] % GROUPS
-        np.add.at(self.counts, groups, kept.sum(1).cpu().numpy())
+        found = {("counts", 0): kept.sum(1, keepdim=True)}
         if self.anatomy.learned_positions is not None:
-            self._store(
-                "positions", 0, row_sums(kept, self.anatomy.learned_positions[span.positions]), groups
-            )
+            found["positions", 0] = row_sums(kept, self.anatomy.learned_positions[span.positions])
         for run in self._runs(span, stream):
-            layer = run.layer
+            layer, kept = run.layer, kept.to(run.stream.device)
             outlying |= _outliers(run.stream, counted)
-            self._store("stream", layer, row_sums(kept, run.stream), groups)
+            own = {"stream": row_sums(kept, run.stream)}
             if layer < settings.layers[-1]:
-                self._store("z", layer, row_sums(kept, run.attention[1].flatten(-2)), groups)
-                self._store("mlp", layer, row_sums(kept, run.mlp), groups)
+                own |= {"z": row_sums(kept, run.attention[1].flatten(-2)), "mlp": row_sums(kept, run.mlp)}
             if layer in settings.layers:
-                self._store("norm", layer, row_sums(kept, run.stream.norm(dim=-1, keepdim=True)))
-                self._store("normed", layer, row_sums(kept, run.normed), groups)
-                self._store("duty", layer, run.duty(kept), groups)
-                self._store("firing", layer, run.firing(kept))
-                self._store("pre", layer, row_sums(kept, run.pre))
-                self._store("squares", layer, row_sums(kept, run.pre.to(kept.dtype).square()))
+                own["norm"] = row_sums(kept, run.stream.norm(dim=-1, keepdim=True))
+                own |= {"normed": row_sums(kept, run.normed), "duty": run.duty(kept)}
+                own |= {"firing": run.firing(kept), "pre": row_sums(kept, run.pre)}
+                own["squares"] = row_sums(kept, run.pre.to(kept.dtype).square())
                 for row, passage in sampled:
                     passage.retain(run, row)
-        self.outliers += int(outlying.sum())
-
-    def _store(
-        self,
-        name: str,
-        layer: int,
-        sums: Float[Tensor, "batch size"],
-        groups: Int[np.ndarray, " batch"] | None = None,
-    ) -> None:
-        """Add each row to its group's sum in float64. What needs no interval has one group for all."""
-        if (name, layer) not in self._sums:
-            self._sums[name, layer] = np.zeros((1 if groups is None else len(self.counts), sums.shape[1]))
-        for row, values in enumerate(sums.cpu().numpy()):
-            self._sums[name, layer][0 if groups is None else groups[row]] += values
+            for name, sums in own.items():
+                pooled = name in _POOLED
+                found[name, layer] = sums.to(summing_device(sums.device)).double().sum(0) if pooled else sums
+        return found | {("outliers", 0): outlying.sum()}
 
     def _runs(self, span: Span, stream: Stream) -> Iterator[LayerRun]:
         for layer in range(self.settings.depth):
-            run = LayerRun(span, layer, stream)
+            run = LayerRun(span, layer, stream.to(self.anatomy.reader(layer)))
             yield run
             if layer + 1 < self.settings.depth:
                 stream = run.output()
 
+    def _save(self, saved: StateFile, done: int) -> None:
+        """Afterwards the main rank carries all the sums so far, as it does after a resume."""
+        for key, sums in self._sums.items():
+            ranks.total(sums, f"the sums of {key}").mul_(ranks.is_main())
+        state = {f"{name}.{layer}": sums for (name, layer), sums in self._sums.items()}
+        ranks.on_main(
+            lambda: saved.write_state(state | {"done": torch.tensor(done)}), "saving the checkpoint"
+        )
+
+    def _restore(self, saved: StateFile | None) -> int:
+        """How many windows the saved sums cover."""
+        if saved is None or (state := saved.read()) is None:
+            return 0
+        for (name, layer), sums in self._sums.items() if ranks.is_main() else ():
+            sums.copy_(state[f"{name}.{layer}"])
+        return int(state["done"])
+
 
 def _outliers(stream: Stream, counted: Bool[Tensor, "batch position"]) -> Bool[Tensor, "batch position"]:
-    norms = stream.norm(dim=-1).masked_fill(~counted, torch.nan)
+    norms = stream.norm(dim=-1).to(counted.device).masked_fill(~counted, torch.nan)
     return norms > OUTLIER * norms.nanmedian(-1, keepdim=True).values

@@ -11,11 +11,16 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from workbench import ranks
+from workbench.activations.sizing import over_batches, summing_device
 from workbench.activations.walk import walk
 from workbench.gates.edits import REMOVAL, Directions, Edit
 from workbench.gates.layer import LayerRun
 from workbench.gates.resampling import SHARE, Bootstrap
-from workbench.gates.survey import Passage, Survey
+from workbench.gates.sample import Passage
+from workbench.gates.survey import Survey
+from workbench.inputs.corpus_tokens import Batch
+from workbench.kernels import upload
 from workbench.models.forward import Span
 from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
@@ -84,15 +89,24 @@ def run_edits(
     survey: Survey, layer: int, edits: Sequence[Edit], *, held_out: bool, readouts: Sequence[str]
 ) -> Outcomes:
     documents = sorted({passage.document for passage in survey.sample if passage.kept.any()})
-    sums = np.zeros((len(documents), len(edits) + 1, 3))
-    counts = np.zeros(len(documents))
-    usable = [index for index, passage in enumerate(survey.sample) if passage.kept.any()]
-    work = list(survey.sampled_text().batches(batch_tokens=survey.settings.batch_tokens, windows=usable))
-    for chosen in progress(work, f"Edits at layer {layer}", unit="batch"):
-        batch = [survey.sample[index] for index in chosen.windows]
-        rows = [documents.index(passage.document) for passage in batch]
-        np.add.at(sums, rows, _run_batch(survey, layer, edits, batch, held_out, readouts))
-        np.add.at(counts, rows, [float(passage.kept.sum()) for passage in batch])
+    device, counts = summing_device(survey.anatomy.reader(layer)), np.zeros(len(documents))
+    totals = torch.zeros(len(documents), len(edits) + 1, 3, dtype=torch.float64, device=device)
+    rows = {index: documents.index(p.document) for index, p in enumerate(survey.sample) if p.kept.any()}
+    np.add.at(counts, list(rows.values()), [float(survey.sample[index].kept.sum()) for index in rows])
+    mine = [index for index in rows if survey.sample[index].streams]
+
+    def run(batch: Batch) -> Tensor:
+        return _run_batch(survey, layer, edits, [survey.sample[i] for i in batch.windows], held_out, readouts)
+
+    batches = over_batches(survey.sampled_text(), run, batch_tokens=survey.batch_tokens, windows=mine)
+    with progress(None, f"Edits at layer {layer}", total=len(mine), unit="passage") as bar:
+        for batch, found in batches:
+            totals.index_add_(0, upload([rows[i] for i in batch.windows], device), found.to(device).double())
+            bar.update(len(found))
+    survey.model.require_finite(
+        ranks.total(totals, f"the edits at layer {layer}"), f"An edit at layer {layer}"
+    )
+    sums = totals.cpu().numpy()
     bootstrap = Bootstrap(len(documents), DRAWS, survey.settings.seed)
     sums[..., [name not in readouts for name in READOUTS]] = np.nan
     return Outcomes(layer, edits, bootstrap, *bootstrap.means(sums, counts).T)
@@ -105,34 +119,38 @@ def _run_batch(
     batch: list[Passage],
     held_out: bool,
     readouts: Sequence[str],
-) -> Float[np.ndarray, "batch edit 3"]:
+) -> Float[Tensor, "batch edit 3"]:
     """Duty, firing and KL, summed over each passage's positions."""
     span = Span.of(survey.anatomy, [passage.tokens for passage in batch])
-    stream = pad_sequence([p.streams[layer] for p in batch], batch_first=True).to(span.tokens.device)
-    kept = pad_sequence([p.kept for p in batch], batch_first=True).to(stream)
+    stream = pad_sequence([p.streams[layer] for p in batch], batch_first=True)
+    kept = upload(pad_sequence([p.kept for p in batch], batch_first=True), stream.device, stream.dtype)
     directions = Directions.of(survey, layer, batch, stream, held_out=held_out)
     places = [_spaced(passage.kept) for passage in batch]
-    owners = np.repeat(np.arange(len(batch)), [len(row) for row in places])
+    sizes = [len(row) for row in places]
+    owners, at = upload(
+        np.stack([np.arange(len(batch)).repeat(sizes), np.concatenate(places)]), span.tokens.device
+    )
 
     def logits(run: LayerRun) -> Float[Tensor, "place vocabulary"]:
         final = walk(span, lambda _layer, _site, x: x, start=layer + 1, stream=run.output())
-        return survey.anatomy.logits(final[owners, np.concatenate(places)])
+        return survey.anatomy.logits(final[owners, at])
 
-    sums = np.zeros((len(batch), len(edits) + 1, 3))
-    sums[..., :2] = np.array([passage.clean[layer] for passage in batch])[:, None]
+    sums = stream.new_zeros(len(batch), len(edits) + 1, 3)
+    sums[..., :2] = torch.stack([passage.clean[layer] for passage in batch])[:, None]
     clean = logits(LayerRun(span, layer, stream)) if "kl" in readouts else None
     for index, edit in enumerate(edits):
         if (edit.test, edit.size) == ("dose", 1):
             continue
         run = LayerRun(span, layer, torch.where(kept[..., None] > 0, edit.apply(stream, directions), stream))
-        sums[:, index, 0] = run.duty(kept).mean(-1).cpu().numpy()
+        sums[:, index, 0] = run.duty(kept).mean(-1)
         if "firing" in readouts:
-            sums[:, index, 1] = run.firing(kept).mean(-1).cpu().numpy()
+            sums[:, index, 1] = run.firing(kept).mean(-1)
         if clean is not None:
-            sums[:, index, 2] = np.bincount(owners, kl_divergence(clean, logits(run)).cpu().numpy())
+            sums[:, index, 2].index_add_(
+                0, owners.to(sums.device), kl_divergence(clean, logits(run)).to(sums)
+            )
     # KL is read at a few positions, so scale it to weigh each passage by its length, as duty does.
-    lengths = kept.sum(1).cpu().numpy()
-    sums[..., 2] *= (lengths / [len(row) for row in places])[:, None]
+    sums[..., 2] *= (kept.sum(1) / upload(sizes, kept.device))[:, None]
     return sums
 
 

@@ -18,4 +18,6 @@ def random_twin(model: Model, seed: int) -> Model:
     with torch.random.fork_rng(devices=[]), quiet_transformers():
         torch.default_generator.manual_seed(int(seed))
         module = AutoModelForCausalLM.from_config(config, dtype=model.dtype, attn_implementation="eager")
-    return load_model(module, device=model.device, dtype=model.dtype)
+    if len(model.placement.devices) == 1:
+        return load_model(module, device=model.device, dtype=model.dtype)
+    return load_model(module, device_map=model.placement.by_module(model.shape), dtype=model.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from workbench import ranks
 from workbench.atoms.alignment import align_atoms
 from workbench.atoms.edits import read_site
 from workbench.atoms.footprints import atom_footprints, default_baselines
@@ -104,16 +105,17 @@ def _study_layer(
     trained, qualities, tables = [], [], []
     for seed in seeds:
         start = time.process_time()
-        dictionary = train_sae(
-            training,
-            site=site,
-            architecture="relu",
-            normalize="standardize",
-            batch_size=256,
-            outlier_ratio=None,
-            seed=seed,
-            **sae,
-        )
+        with ranks.alone():  # each rank has trained its own PINN
+            dictionary = train_sae(
+                training,
+                site=site,
+                architecture="relu",
+                normalize="standardize",
+                batch_size=256,
+                outlier_ratio=None,
+                seed=seed,
+                **sae,
+            )
         shared: dict[str, Any] = {"concepts": grid.concepts, "grid": grid.shape, "seed": seed}
         alignment = align_atoms(network, dictionary, points, permutations=_PERMUTATIONS, top=1, **shared)
         footprints = atom_footprints(network, dictionary, points, baselines=baselines, **shared)

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from workbench.activations.checkpoint import checksums
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.models.loading import pick_device
 from workbench.pinn.families import family_named
@@ -121,10 +122,13 @@ def _folder(cache: str | os.PathLike[str]) -> Path:
 
 
 def _write(path: Path, network: Network, settings: Settings, seconds: float) -> None:
-    about = json.dumps({"format": FORMAT, "settings": asdict(settings), "seconds": seconds})
+    state = network.state_dict()
+    about = json.dumps(
+        {"format": FORMAT, "settings": asdict(settings), "seconds": seconds, "crc32": checksums(state)}
+    )
     try:
         with atomic_file(path, overwrite=True) as draft:
-            draft.write_bytes(save(network.state_dict(), metadata={"pinn": about}))
+            draft.write_bytes(save(state, metadata={"pinn": about}))
     except WorkbenchError as error:
         warn(f"The PINN was trained, but not cached. {error}")
 
@@ -139,6 +143,8 @@ def _read(path: Path, network: Network, settings: Settings) -> float:
             network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         if not all(weight.isfinite().all() for weight in network.parameters()):
             raise ValueError("its weights are not finite")
+        if about.get("crc32") not in (None, checksums(network.state_dict())):  # the first files had none
+            raise ValueError("its checksums do not match")
         return float(about["seconds"])
     except (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise WorkbenchError(
