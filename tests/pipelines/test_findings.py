@@ -309,7 +309,7 @@ def test_every_kind_of_result_exports_and_compares(tmp_path):
     for kind, result in results.items():
         assert wb.compare(result, result, tolerance=0).agrees
         assert kind in ("run", "comparison") or dict(headline(result, "step")), kind
-    for kind in ("gates", "atom-cards", "comparison"):
+    for kind in ("gate-scan", "sae-study", "comparison"):
         assert wb.load_result(results[kind].export(tmp_path / kind)).summary() == results[kind].summary()
         execute(tmp_path / kind)
 

@@ -175,7 +175,7 @@ def _is_module(value: Any) -> bool:
 def _weights(model: Any) -> Any:
     """Every weight and the tokenizer. A model with a hook on it is not what its weights say."""
     from workbench.activations.identity import identify
-    from workbench.models.checks import has_hooks
+    from workbench.models.hooks import has_hooks
 
     plain = _is_module(model)
     if any(p._forward_hooks or p._forward_pre_hooks for p in model.modules()) if plain else has_hooks(model):
