@@ -91,12 +91,12 @@ class Comparison(Result):
 
     def _blocks(self) -> list[Block]:
         differing = self.table[~self.table["agrees"]]
-        return [
-            Picture(self.plot(), "The largest differences."),
-            *([Heading("Made differently"), Table(self.changes)] if len(self.changes) else []),
-            *([Heading("Figures that differ"), Table(differing, limit=200)] if len(differing) else []),
-            Details("Figures that agree", [Table(self.table[self.table["agrees"]], limit=500)]),
-        ]
+        blocks: list[Block] = [Picture(self.plot(), "The largest differences.")]
+        if len(self.changes):
+            blocks += [Heading("Made differently"), Table(self.changes)]
+        if len(differing):
+            blocks += [Heading("Figures that differ"), Table(differing, limit=200)]
+        return [*blocks, Details("Figures that agree", [Table(self.table[self.table["agrees"]], limit=500)])]
 
 
 def compare(

@@ -169,7 +169,7 @@ class Draft:
                 write_record(value, place)
                 self.inputs[relative] = keys.path_hash(place)
                 return Step(name, "load_result", {"path": relative})
-            options = {} if value.restore_spaces else {"restore_spaces": False}
+            options: dict[str, Any] = {} if value.restore_spaces else {"restore_spaces": False}
             with suppress(WorkbenchError, TypeError, ValueError):
                 rows = value.to_frame().to_dict("records")
                 place.write_text(json.dumps(rows, indent=1, ensure_ascii=False), encoding="utf-8")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from workbench.pipelines.packing import Packed, unpack
 from workbench.results.intervals import Estimate
 from workbench.results.records import Record
 
-Measure = Estimate | float | np.ndarray | pd.Series | pd.Index
+Measure: TypeAlias = Estimate | float | np.ndarray | pd.Series | pd.Index
 
 _BOOKKEEPING = ("provenance", "notes", "prompts", "groups", "graph", "config")
 # Whole-number columns that say which row this is, and measure nothing.

@@ -77,7 +77,7 @@ class Pipeline:
         if isinstance(function, Ref) or not (isinstance(function, str) or callable(function)):
             raise WorkbenchError(f"steps.{name}: give a function, such as wb.attribute, not {function!r}.")
         step = _bound(Step(name, function, options), args, earlier)
-        steps, types = self._steps | {name: step}, {}
+        steps, types = self._steps | {name: step}, dict[str, str]()
         for each in steps.values():  # a replaced step has to suit the later ones
             types[each.name] = (
                 validation.check_step(each, types, self._sweeps)

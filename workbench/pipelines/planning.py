@@ -44,7 +44,7 @@ class Plan:
             )
         self.pipeline, self.reported = pipeline._copy(), pipeline._reported()
         self.device, self.anywhere = device, anywhere or device is not None
-        folders = [pipeline._folder, data and Path(data).expanduser().absolute(), Path.cwd()]
+        folders = [pipeline._folder, Path(data).expanduser().absolute() if data else None, Path.cwd()]
         self.places = Places([folder for folder in folders if folder], pipeline._needs)
         self.points = pipeline._points()
         located = [
@@ -60,7 +60,8 @@ class Plan:
         )
         self.lineages: list[dict[str, str]] = []
         for steps, own in zip(self.steps, self.own, strict=True):
-            self.lineages.append(found := {})
+            found: dict[str, str] = {}
+            self.lineages.append(found)
             for name, step in steps.items():
                 found[name] = keys.hashed([own[name], [found[earlier] for earlier in step.inputs]])
         words = [pipeline._title, pipeline._about, pipeline._tolerance, pipeline._needs]
