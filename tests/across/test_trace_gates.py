@@ -40,6 +40,8 @@ def test_a_gate_that_crosses_only_on_the_fitting_pairs_is_not_confirmed():
     table = found.to_frame().set_index("gate")
     assert table["confirmed"].to_dict() == {planted.GATE: False, planted.DECOY_GATE: True}
     assert table.loc[planted.GATE, ["fit", "rate"]].tolist() == [1, -1]
+    assert table.loc[planted.DECOY_GATE, "effect"] == pytest.approx(0, abs=1e-9)
+    assert table.loc[planted.GATE, "effect"] == pytest.approx(found.setting["effect"][1], rel=0.01)
 
 
 def test_a_planted_share_runs_along_the_mean():
@@ -65,7 +67,7 @@ def test_a_planted_share_runs_along_the_mean():
 @pytest.mark.parametrize("family", ["gpt2", "phi", "opt", "gemma2"])
 def test_crossings_and_setting_match_the_models_hooks(family):
     model = tiny.model(family)
-    found = trace_gates(model, FIT, test=TEST, edges="m1->logits", gates=24, controls=1, **TEXT)
+    found = trace_gates(model, FIT, test=TEST, edges="m1->logits", gates=24, controls=1, steps=12, **TEXT)
     sites, table = [f"blocks.{layer}.mlp.hook_pre" for layer in range(2)], found.to_frame()
 
     def plain(pair):
@@ -95,6 +97,7 @@ def test_crossings_and_setting_match_the_models_hooks(family):
     assert table["rate"].any()
     assert abs(np.mean(falls)) > 1e-3
     assert found.setting.set_index("part")["effect"]["set"] == pytest.approx(np.mean(falls), abs=1e-5)
+    assert table["effect"].sum() == pytest.approx(np.mean(falls), abs=0.03 * table["effect"].abs().sum())
 
 
 @pytest.mark.parametrize(("family", "edge"), [("gpt2", "a0.h1->m1"), ("qwen3", "m0->a1.h3<k>")])

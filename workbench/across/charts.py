@@ -76,30 +76,32 @@ def draw_patches(
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8.5)
 
 
-def draw_crossings(table: pd.DataFrame) -> Figure:
-    """Each gate's net crossing rate on its own side, with on to the right and off to the left."""
+def draw_crossings(table: pd.DataFrame, metric: str) -> Figure:
+    """Each gate's net crossing rate on its own side, with on to the right, and its effect."""
     shown = table.head(SHOWN_GATES).sort_values(["side", "layer"], kind="stable").reset_index(drop=True)
-    figure, axes = subplots(size=(7, 1.4 + 0.2 * len(shown)))
+    figure, (axes, effects) = subplots(
+        1, 2, size=(8, 1.8 + 0.2 * len(shown)), sharey=True, width_ratios=(3, 2)
+    )
     sign = np.where(shown["turned"] == "on", 1, -1)
     for number, (side, rows) in enumerate(split_by(shown, "side").items()):
         spans = np.array([rows["rate"] - rows["low"], rows["high"] - rows["rate"]])
+        style = {"fmt": "o", "color": PALETTE[number % len(PALETTE)], "markersize": 4.5, "elinewidth": 1}
+        effects.errorbar(rows["effect"], rows.index, xerr=rows["effect_high"] - rows["effect"], **style)
         axes.errorbar(
             sign[rows.index] * rows["rate"],
             rows.index,
             xerr=np.where(sign[rows.index] > 0, spans, spans[::-1]),
-            fmt="o",
-            color=PALETTE[number % len(PALETTE)],
-            markersize=4.5,
-            elinewidth=1,
             label=f"side: {literal(side)}",
+            **style,
         )
     if shown["other_sides"].notna().any():
         others = sign * shown["other_sides"]
         axes.plot(others, shown.index, "x", color=GREY, markersize=4.5, label="on the other sides")
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8.5)
+        figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8.5)
     axes.set_yticks(shown.index, [f"m{row.layer} gate {row.gate}" for row in shown.itertuples()])
     axes.set_xlim(-1.05, 1.05)
     _finish(axes, "", max(len(shown), 1), "share of pairs turned on, less the share turned off")
+    _finish(effects, "", max(len(shown), 1), f"fall in {literal(metric)}, over all pairs")
     return figure
 
 

@@ -4,7 +4,7 @@ A gate is on where its pre-activation is above zero. A pair's crossing is +1 if 
 positions of the clean prompt than of the corrupted one, -1 if at fewer, and 0 otherwise.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from workbench.across.matching import Selection, with_controls
 from workbench.across.passes import Key, Values
-from workbench.across.routes import mlp_input
+from workbench.across.routes import mean_slope, mlp_input
 from workbench.across.tables import WHOLE, Parts
 from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError
@@ -35,6 +35,19 @@ class Choice:
     gates: Int[np.ndarray, " member"]  # within their layers
     sides: np.ndarray
     rates: Float[np.ndarray, "set member"]  # on that side's fitting pairs: the chosen, then each random set
+
+
+@dataclass(frozen=True)
+class _Hold:
+    """The gates of one set that lie in one layer, with their corrupted pre-activations."""
+
+    members: Int[Tensor, " held"]
+    gates: Int[Tensor, " held"]
+    values: Float[Tensor, "batch position held"]
+
+    def __call__(self, activation: Callable[[Tensor], Tensor], shares: Tensor, pre: Gates) -> Gates:
+        moved = pre[..., self.gates].lerp(self.values, shares.to(pre)[:, None, self.members])
+        return activation(pre.index_copy(-1, self.gates, moved))
 
 
 class Crossings:
@@ -91,26 +104,28 @@ class Crossings:
             selection, layers[gates], gates % self.width, self.sides[sides], rates[sides, selection.sets]
         )
 
-    def check(self, choice: Choice, batch: Batch) -> dict[Key, Tensor]:
+    def check(self, choice: Choice, steps: int, batch: Batch) -> dict[Key, Tensor]:
         """For the chosen set and then each random one: the crossings, and the effect of setting it back."""
-        sets = choice.selection.sets
-        intact = batch.measure(batch.clean_end)
+        sets, intact = choice.selection.sets, batch.measure(batch.clean_end)
         crossings = intact.new_zeros(len(intact), sets.size)
-        edited = [list(self.anatomy.blocks) for _ in sets]
-        for layer, here in self._by_layer(sets):
-            block, (clean, other) = self.anatomy.blocks[layer], self._gates(batch, layer)
+        holds: list[dict[int, _Hold]] = [{} for _ in sets]
+        for number in np.unique(sets // self.width):
+            layer, here = self.layers[number], sets // self.width == number
+            clean, other = self._gates(batch, layer)
             own = _crossings(batch, clean, other).to(crossings)
             places, gates = (upload(x, own.device) for x in (np.flatnonzero(here), sets[here] % self.width))
             crossings.index_copy_(1, places, own[:, gates])
-            for blocks, members, inside in zip(edited, sets, here, strict=True):
+            for held, members, inside in zip(holds, sets, here, strict=True):
                 index = upload(members[inside] % self.width, other.device)
-                held = partial(_hold, block.activation, index, other[..., index])
-                blocks[layer] = replace(block, activation=held)
-        spans = (replace(batch.span, anatomy=replace(self.anatomy, blocks=tuple(one))) for one in edited)
-        values = [batch.measure(span.last(run(span).streams[-1])) for span in spans]
+                held[layer] = _Hold(upload(np.flatnonzero(inside), other.device), index, other[..., index])
+        fully = intact.new_ones(len(intact), sets.shape[1])
+        values = [self._metric(batch, held, fully) for held in holds]
         return {
             ("gates", "gap"): intact - batch.measure(batch.span.last(batch.corrupted.streams[-1])),
             ("gates", "set"): intact[:, None] - torch.stack(values, 1),
+            ("gates", "each"): mean_slope(partial(self._metric, batch, holds[0]), fully, steps)
+            if sets.size
+            else fully,
             ("gates", "crossings"): crossings.unflatten(1, sets.shape),
         }
 
@@ -123,8 +138,15 @@ class Crossings:
             "advantage": own[:, None] - random,
         }
 
-    def _by_layer(self, sets: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        return ((self.layers[n], sets // self.width == n) for n in np.unique(sets // self.width))
+    def _metric(
+        self, batch: Batch, holds: dict[int, _Hold], shares: Float[Tensor, "batch member"]
+    ) -> Float[Tensor, " batch"]:
+        """The metric when each gate of a set goes this share of the way to its corrupted value."""
+        blocks = list(self.anatomy.blocks)
+        for layer, hold in holds.items():
+            blocks[layer] = replace(blocks[layer], activation=partial(hold, blocks[layer].activation, shares))
+        span = replace(batch.span, anatomy=replace(self.anatomy, blocks=tuple(blocks)))
+        return batch.measure(span.last(run(span).streams[-1]))
 
     def _gates(self, batch: Batch, layer: int) -> tuple[Gates, Gates]:
         block, traces = self.anatomy.blocks[layer], (batch.clean, batch.corrupted)
@@ -135,7 +157,3 @@ class Crossings:
 def _crossings(batch: Batch, clean: Gates, other: Gates) -> Float[Tensor, "batch gate"]:
     real = batch.span.real[..., None].to(clean.device)
     return (((clean > 0) & real).sum(1) - ((other > 0) & real).sum(1)).sign().float()
-
-
-def _hold(activation: Callable[[Tensor], Tensor], index: Tensor, values: Tensor, pre: Gates) -> Gates:
-    return activation(pre.index_copy(-1, index, values))

@@ -17,6 +17,7 @@ from workbench.gates.study import choose_layers
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
+from workbench.results.intervals import mean_margin
 
 
 def trace_gates(
@@ -45,7 +46,8 @@ def trace_gates(
     Up to `gates` gates of `layers` are chosen on `pairs`, for each value of their column `side` in turn, and
     judged on `test` or, without it, on a random half of `pairs`. `edges` is a name, a list of names, or a
     circuit, of which the `top` strongest are traced. The mean direction comes from `texts`, with `skip`,
-    `context` and `max_tokens` as in `decompose_gates`. Each patch has `controls` random counterparts.
+    `context` and `max_tokens` as in `decompose_gates`. Each patch has `controls` random counterparts,
+    and each split of an effect takes `steps` gradients.
     """
     for option, value in (("gates", gates), ("controls", controls), ("steps", steps)):
         check_count(option, value)
@@ -65,12 +67,14 @@ def trace_gates(
     found = for_each_pair(
         halves.test,
         "Checking on held-out pairs",
-        lambda batch: crossings.check(choice, batch) | projections.check(batch),
+        lambda batch: crossings.check(choice, steps, batch) | projections.check(batch),
         record,
     )
 
     groups, sides = halves.groups, halves.test_sides
     table, rates = confirm(choice, found["gates", "crossings"], groups, sides)
+    mean, half = mean_margin(found["gates", "each"], groups)
+    table = table.assign(effect=mean, effect_low=mean - half, effect_high=mean + half)
     setting = part_table(crossings.parts(found), groups, sides, POOLED)
     parts = {route.name: direction_parts(found, route.name) for route in chosen.routes}
     notes = [*halves.notes, *text.notes, *edge_caveats(parts, groups)]

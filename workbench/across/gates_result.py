@@ -57,7 +57,7 @@ class GateTrace(Result):
     control_size: float  # the length of the random gates' change, as a share of the chosen gates'
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each chosen gate: its side, the way it is turned, and how often on held-out pairs."""
+        """A row for each chosen gate: its side, the way it is turned, how often, and its effect."""
         return self.table.copy()
 
     def plot(self) -> Figure:
@@ -75,16 +75,23 @@ class GateTrace(Result):
         lines = ["No gate crosses its threshold on the fitting pairs in a way that is particular to a side."]
         if len(self.table):
             others = found.get("other sides crossing")
-            elsewhere = "" if others is None else f" On the other sides they cross that way in {others:z.0%}."
+            whose, elsewhere = "the pairs", ""
+            if others is not None:
+                whose, elsewhere = "their side's pairs", f" On other sides their net rate is {others:z.0%}."
             lines = [
-                f"Of {len(self.table)} gates chosen on {options['fit_pairs']:,} pairs for crossing their "
-                f"threshold, {self.table['confirmed'].sum()} are confirmed on {options['pairs']:,} held-out "
-                f"pairs. They cross in a net {found['crossing']:z.0%} of their side's pairs, and matched "
+                f"Gates were chosen on {options['fit_pairs']:,} pairs for crossing their threshold, and "
+                f"{options['pairs']:,} held-out pairs confirm {self.table['confirmed'].sum()} of "
+                f"{len(self.table)}. They cross in a net {found['crossing']:z.0%} of {whose}, and matched "
                 f"random gates in {found['random crossing']:z.0%}.{elsewhere} Brackets are 95% intervals.",
                 f"Setting them to their corrupted values removes {found['set']:z.1%} of the gap of "
                 f"{look_up(self.setting, WHOLE, share=False):z.3g} in the metric ({options['metric']}), and "
                 f"setting matched random gates {found['random set']:z.1%}.",
             ]
+            best = self.table.loc[self.table["effect"].abs().nlargest(3).index]
+            listed = ", ".join(
+                f"m{row.layer} gate {row.gate} ({row.effect:z.2g})" for row in best.itertuples()
+            )
+            lines[-1] += f" The largest parts are those of {listed}."
         for edge, table in split_by(self.parts, "edge").items():
             lines.append(
                 f"{edge} has an effect of {look_up(table, WHOLE, share=False):z.3g}, of which "
@@ -139,9 +146,11 @@ class GateTrace(Result):
             Heading("Gates that cross their threshold"),
             "A gate is on where its pre-activation is above zero. A pair turns it on if it is on at more "
             "positions of the clean prompt than of the corrupted one. Where the pairs have sides, each side "
-            "chose the gates that cross for it and not for the others.",
+            "chose the gates that cross for it and not for the others. The mean gradient on the way to their "
+            "corrupted values splits the gates' joint effect among them.",
             Picture(
-                draw_crossings(self.table), caption("Lines are 95% intervals.", len(self.table), SHOWN_GATES)
+                draw_crossings(self.table, self.provenance["options"]["metric"]),
+                caption("Lines are 95% intervals.", len(self.table), SHOWN_GATES),
             ),
             Table(
                 printed(self.setting, _SETTING | {"advantage": "chosen less random"}),

@@ -5,6 +5,7 @@ the edge adds it to the destination's input. An effect is how far the metric the
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -80,18 +81,8 @@ class Channel:
         return self._intact - self._metric(part)
 
     def slope(self, steps: int) -> Stream:
-        """The metric's fall per unit of input, averaged along the message by Gauss-Legendre quadrature.
-
-        Its product with the message is the edge's effect, so it splits that effect over any sum of parts.
-        """
-        total = torch.zeros_like(self.message)
-        for node, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True):
-            with torch.enable_grad():
-                sent = (self.message * float(node + 1) / 2).requires_grad_()
-                values = self._metric(sent)
-                # A NaN value can have a finite gradient. Seeding with it lets the later check see it.
-                total -= float(weight) / 2 * torch.autograd.grad(values, sent, 1 + 0 * values.detach())[0]
-        return total
+        """Its product with the message is the edge's effect, so it splits that over any sum of parts."""
+        return mean_slope(self._metric, self.message, steps)
 
     @cached_property
     def _intact(self) -> Float[Tensor, " batch"]:
@@ -105,6 +96,19 @@ class Channel:
         embedding, *later = clean.streams
         sender.replacement = replace(clean, streams=[embedding + part.to(embedding), *later])
         return self.batch.measure(patched(sender, self._plan))
+
+
+def mean_slope(metric: Callable[[Tensor], Float[Tensor, " batch"]], end: Tensor, steps: int) -> Tensor:
+    """The metric's fall per unit of input, averaged from zero to `end` by Gauss-Legendre quadrature."""
+    total = torch.zeros_like(end)
+    for node, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True):
+        with torch.enable_grad():
+            at = (end * float(node + 1) / 2).requires_grad_()
+            values = metric(at)
+            # A NaN value can have a finite gradient. Seeding with it lets the later check see it.
+            (gradient,) = torch.autograd.grad(values, at, 1 + 0 * values.detach())
+        total -= float(weight) / 2 * gradient
+    return total
 
 
 def dot(slope: Stream, part: Stream) -> Float[Tensor, " batch"]:
