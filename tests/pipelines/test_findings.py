@@ -276,7 +276,7 @@ def test_compare_finds_exactly_the_planted_change(found):
     }
 
     flipped = replace(found, scores=replace(found.scores, score=-found.scores.score))
-    assert list(differing(found, flipped).index) == ["scores.score"]
+    assert list(differing(found, flipped).index) == ["scores.edges.score"]
     fewer = differing(found.circuit, found.scores.top(30))
     assert fewer.loc["edges.rows", ["a", "b"]].tolist() == [len(found.circuit), len(found.scores.top(30))]
 
@@ -285,7 +285,7 @@ def test_the_compare_command_says_what_was_made_differently(tmp_path, cli, found
     found.save(tmp_path / "a")
     wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, edges=60, method="eap").save(tmp_path / "b")
     status, out, _ = cli("compare", tmp_path / "a", tmp_path / "b")
-    assert (status, "options.method: A eap-ig, B eap" in out, "DIFFERS  scores.score" in out) == (
+    assert (status, "options.method: A eap-ig, B eap" in out, "DIFFERS  scores.edges.score" in out) == (
         1,
         True,
         True,

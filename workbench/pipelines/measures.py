@@ -111,6 +111,8 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
         return list(value._labelled().items())  # type: ignore[attr-defined]
     names = [field.name for field in dataclasses.fields(value) if field.name not in _BOOKKEEPING]
     fields = {"" if name == "estimates" else name: getattr(value, name) for name in names}
+    if hasattr(value, "graph") and "edges" in fields:
+        fields["edges"] = getattr(value, "numbers", fields["edges"])
     if hasattr(value, "graph") and isinstance(edges := fields.get("edges"), np.ndarray):
         along = {key: item for key, item in fields.items() if getattr(item, "shape", None) == edges.shape}
         fields = {key: item for key, item in fields.items() if key not in along}

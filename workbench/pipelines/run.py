@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from workbench.pipelines.runner import Runner
 
 _PANELS = 8
+_CAPTION = "Lines are 95% intervals. A hollow point has no bounded one."
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ class Run(Result):
         figure, grid = subplots(rows, columns, size=size, sharey=True, squeeze=False)
         for axes, name in zip(grid.flat, names, strict=False):
             for at, value in enumerate(figures.get(name, np.nan) for figures in found):
-                axes.plot(float(value), at, "o", color=BLUE, ms=4)
+                loose = isinstance(value, Estimate) and not np.isfinite(value.low)
+                axes.plot(float(value), at, "o", color=BLUE, ms=4, mfc="white" if loose else BLUE)
                 if isinstance(value, Estimate):
                     axes.plot([value.low, value.high], [at, at], color=BLUE)
             axes.set_title(literal(name, 28), size=9)
@@ -163,7 +165,7 @@ class Run(Result):
         blocks: list[Block] = []
         if self.points[0]:
             if len(table := self._table()):
-                blocks += [Picture(self.plot(), "Lines are 95% intervals."), Table(table, limit=200)]
+                blocks += [Picture(self.plot(), _CAPTION), Table(table, limit=200)]
             for label, value in list(self._labelled().items())[:200]:
                 blocks.append(Details(label, [*_words(value), *map(Note, getattr(value, "notes", ()))]))
             return blocks

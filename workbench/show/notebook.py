@@ -37,8 +37,9 @@ def write(title: str, blocks: Sequence[Block], ending: Sequence[Any]) -> str:
             words.append(block)
             continue
         if not cells:
-            cells = [*prose([*words, "The cells below read the saved result, and need no model."])]
-            cells, words = [*cells, v4.new_code_cell(_SET_UP)], []
+            cut = next((at for at, word in enumerate(words) if at and isinstance(word, Heading)), len(words))
+            cells = prose([*words[:cut], "The cells below read the saved result, and need no model."])
+            cells, words = [*cells, v4.new_code_cell(_SET_UP)], words[cut:]
         kind = Picture if isinstance(block, Picture) else Table
         cells += [*prose(words), _showing(block, counts[kind])]
         words, counts[kind] = [block.caption] if block.caption else [], counts[kind] + 1
