@@ -1,8 +1,8 @@
 """CUDA devices simulated on the CPU, to catch stray tensors and waiting where there is no GPU.
 
-Inside `with simulated():`, tensors hold real numbers in host memory but report a device such as `cuda:1`. As on
-real GPUs, an operation on two devices raises, and so does `.numpy()`. `waits` lists the lines of the package
-that made the host wait for a GPU. This shows nothing about CUDA's own kernels, speed or memory.
+Inside `with simulated():`, tensors hold real numbers in host memory but report a device such as `cuda:1`. As
+on real GPUs, an operation on two devices raises, and so does `.numpy()`. `waits` lists the lines of the
+package that made the host wait for a GPU. This shows nothing about CUDA's own kernels, speed or memory.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -71,7 +72,10 @@ class _Functions(TorchFunctionMode):
 
     def wait(self):
         frame = sys._getframe()
-        while frame and not frame.f_globals.get("__name__", "").startswith("workbench."):
+        while frame and (
+            not frame.f_globals.get("__name__", "").startswith("workbench.")
+            or frame.f_code.co_name == "__torch_function__"
+        ):
             frame = frame.f_back
         self.waits[f"{frame.f_globals['__name__']}:{frame.f_lineno}" if frame else "elsewhere"] += 1
 
@@ -177,6 +181,17 @@ class _Operations(TorchDispatchMode):
         return result
 
 
+def _grouped(lists, with_indices=False):
+    """PyTorch's optimisers sort their tensors by device in C++, which sees only the CPU."""
+    groups = {}
+    for index, first in enumerate(lists[0]):
+        parts, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
+        indices += [index] * with_indices
+        for part, tensors in zip(parts, lists, strict=True):
+            part += tensors[index : index + 1]
+    return groups
+
+
 @contextlib.contextmanager
 def simulated(count=2, free=80e9):
     """`count` GPUs with `free` bytes each. Yields an object whose `waits` counts waits by line."""
@@ -196,9 +211,30 @@ def simulated(count=2, free=80e9):
             memory_allocated=lambda device=None: 0,
             is_current_stream_capturing=lambda: False,
             _lazy_init=lambda: None,
+            get_rng_state=lambda device=None: None,
+            set_rng_state=lambda state, device=None: None,
         ),
+        mock.patch.multiple(
+            torch.accelerator,
+            current_accelerator=lambda check_available=False: torch.device("cuda"),
+            current_stream=lambda device=None: mock.Mock(is_capturing=lambda: False),
+            device_count=lambda: count,
+        ),
+        mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", _grouped),
         mock.patch.object(torch, "Generator", HostGenerator),
         functions,
         _Operations(functions),
     ):
         yield functions
+
+
+KINDS = ["simulated", pytest.param("real", marks=pytest.mark.cuda)]
+
+
+def devices(kind, count):
+    """A block with `count` GPUs of one of `KINDS`. Real ones beyond that number are left out of `auto`."""
+    if kind == "simulated":
+        return simulated(count)
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"fewer than {count} CUDA devices")
+    return mock.patch.object(torch.accelerator, "device_count", lambda: count)

@@ -1,4 +1,4 @@
-"""The matrix product and the copy to a device that the hot loops share."""
+"""The matrix products and the copy to a device that the hot loops share."""
 
 from typing import Any
 
@@ -13,6 +13,14 @@ _WORTH_ONEDNN = 1 << 22
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A list or an array as a tensor on `device`. `torch.tensor(device=)` would wait for the GPU's queue."""
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+
+
+def bmm_into(target: Tensor, first: Tensor, second: Tensor) -> None:
+    """`target[:] = first @ second`, with no copy unless `target` is on another device."""
+    if target.device == first.device:
+        torch.bmm(first, second, out=target)
+    else:
+        target.copy_(torch.bmm(first, second))
 
 
 def linear(

@@ -1,7 +1,7 @@
 """The memory planner: what is free, what a job will need, and what to do when a batch does not fit."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
+from workbench import ranks
 from workbench.errors import WorkbenchError, warn
+from workbench.progress import size_text
 
 Part = TypeVar("Part")
 Output = TypeVar("Output")
@@ -18,15 +20,9 @@ HOST = torch.device("cpu")
 USABLE = 0.9  # of what is free
 _BATCH_SHARE = 0.6  # the rest is for fragmentation, and for what the estimate misses
 # Past these sizes a batch is no faster.
-_HOST_BATCH = 350e6
+_HOST_BATCH = 350e6  # or half the size of the weights, which every batch has to read
 _GPU_BATCH = 22e9
 _CGROUP = Path("/sys/fs/cgroup")
-
-
-def size_text(size: float) -> str:
-    rounded = float(f"{max(0, size):.3g}")
-    power = min(4, (len(str(int(rounded))) - 1) // 3)
-    return f"{rounded / 1000**power:g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def free_memory(device: torch.device = HOST) -> int:
@@ -57,15 +53,11 @@ def check_memory(size: float, fix: str, device: torch.device = HOST) -> None:
         )
 
 
-def batch_budget(devices: Iterable[torch.device], pending: Mapping[torch.device, int] | None = None) -> float:
-    """The bytes that one batch should take, after the `pending` bytes of weights have been loaded."""
-    return min(
-        min(
-            _GPU_BATCH if device.type == "cuda" else _HOST_BATCH,
-            _BATCH_SHARE * (free_memory(device) - (pending or {}).get(device, 0)),
-        )
-        for device in devices
-    )
+def batch_budget(device: torch.device, weights: int = 0, pending: int = 0) -> float:
+    """The bytes that one batch should take beside `weights` bytes, of which `pending` are yet to be loaded."""
+    if device.type == "cuda":
+        return min(_GPU_BATCH, _BATCH_SHARE * (free_memory(device) - pending))
+    return min(max(_HOST_BATCH, weights / 2), _BATCH_SHARE * (free_memory() / ranks.neighbours() - pending))
 
 
 @dataclass

@@ -60,9 +60,11 @@ def test_a_circuit_remembers_its_metric_and_the_prompts_that_selected_it():
 
 
 def test_a_pair_that_cannot_fit_is_refused_with_an_estimate(scores, monkeypatch):
-    monkeypatch.setattr("workbench.edges.batches._free_bytes", lambda device: 1000)
-    with pytest.raises(wb.WorkbenchError, match=r"row 5 has 7 tokens to patch.*GB are free"):
-        wb.evaluate(tiny.model(), tiny.PAIRS, scores.top(50))
+    long = [([1] * 2000, [2] * 2000, 3, 4)]
+    model = tiny.fresh_model(max_position_embeddings=2000)
+    monkeypatch.setattr("workbench.memory.free_memory", lambda device=None: 10**7)
+    with pytest.raises(wb.WorkbenchError, match=r"MB of memory, and 10 MB is free.*row 6 has 2,000 tokens"):
+        wb.evaluate(model, tiny.PAIRS + long, scores.top(50))
 
 
 def test_top_warns_when_pruning_leaves_nothing(scores):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:T
 
 def one_batch(model, pairs=tiny.PAIRS, **options):
     batches = prepare(model, pairs, "logit-diff", True, "align", size=len(pairs), **options)
-    return batches[0], Graph.of(model.anatomy), [batches.metric.pairs.rows[row] for row in batches[0].rows]
+    return batches.batch(range(len(pairs))), Graph.of(model.anatomy), batches.metric.pairs.rows
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

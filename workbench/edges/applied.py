@@ -20,7 +20,8 @@ from workbench.edges.graph import Edges, Graph
 from workbench.edges.plans import Plan
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.labelled_samples import sample_windows
-from workbench.kernels import linear
+from workbench.kernels import linear, upload
+from workbench.memory import halving
 from workbench.models.anatomy import wide
 from workbench.models.forward import Span, Stream, run
 from workbench.models.hooks import PositionTracker, interventions_suspended, submodule_at
@@ -69,16 +70,24 @@ def source_means(
     """
     anatomy = require_model(model).anatomy
     text, windows = sample_windows(model, texts, max_tokens=max_tokens, bos=bos, seed=seed)
-    total, count = anatomy.final_norm.gain.new_zeros(()), 0
-    for batch in progress(list(text.batches(windows=windows)), "Mean outputs", unit=" batches"):
-        trace, kept = run(Span.of(anatomy, batch.rows)), torch.as_tensor(batch.keep(), device=model.device)
-        sums = [trace.streams[0][kept].sum(0)[None]]
-        for block, z, mlp in zip(anatomy.blocks, trace.z, trace.mlp, strict=True):
-            weights = wide(block.head_weights(anatomy.heads))
-            sums += [torch.einsum("he,hew->hw", wide(z[kept]).sum(0), weights), mlp[kept].sum(0)[None]]
-        total, count = total + torch.cat(sums), count + int(kept.sum())
+
+    def work(some: np.ndarray) -> tuple[list[Tensor], int]:
+        batch = text.batch(some)
+        trace, kept = run(Span.of(anatomy, batch.rows)), upload(batch.keep()[..., None], model.device)
+        outputs = (wide(x.flatten(2)) for x in (trace.streams[0], *trace.z, *trace.mlp))
+        return [x.where(kept.to(x.device), 0).sum((0, 1)) for x in outputs], int(batch.keep().sum())
+
+    sums: list[Tensor] = []
+    count, batches = 0, [batch.windows for batch in text.batches(windows=windows)]
+    for _, (parts, tokens) in halving(progress(batches, "Mean outputs", unit=" batches"), work):
+        sums, count = [a + b for a, b in zip(sums, parts, strict=True)] if sums else parts, count + tokens
     if not count:
         raise WorkbenchError(f"No document of {text.name} goes past its first token. Give longer texts.")
+    rows = [sums[0][None]]
+    for block, z, mlp in zip(anatomy.blocks, sums[1:], sums[1 + anatomy.layers :], strict=False):
+        weights = wide(block.head_weights(anatomy.heads))
+        rows += [torch.einsum("he,hew->hw", z.view(anatomy.heads, -1), weights), mlp[None]]
+    total = torch.cat([row.to(model.device) for row in rows])
     model.require_finite(total, "The mean outputs")
     return total / count
 
@@ -121,12 +130,16 @@ class EdgePatch:
         return values.to(self.anatomy.final_norm.gain.dtype).to(self.model.device)
 
     def _to_mean(self, source: int, output: Stream) -> Stream:
-        return -output if self.means is None else self.means[source] - output
+        return -output if self.means is None else self.means[source].to(output.device) - output
 
     def __enter__(self) -> "EdgePatch":
         if self.model in _patched_models:
             raise WorkbenchError("This model's edges are patched already. Put all the edges in one circuit.")
         self._plan = Plan.sparse(self.graph, self.edges, self.shares, replaces_rest=False)
+        self._slots = {
+            stage: range(read.weights.shape[1]) if read.slots is None else read.slots.tolist()
+            for stage, read in self._plan.reads.items()
+        }
         self._tracker = PositionTracker(self.model, None, self.skip)
         runner, stack = self.model.bridge.original_model, self._entered
         stack.enter_context(runner.register_forward_pre_hook(self._begin, with_kwargs=True))
@@ -193,7 +206,7 @@ class _Call:
     def _note(self, source: int, output: Tensor) -> None:
         assert self.chosen is not None
         difference = self.patch.difference(source, wide(output).reshape_as(self.stream))
-        self.differences.append(torch.where(self.chosen[..., None], difference, 0))
+        self.differences.append(torch.where(self.chosen[..., None].to(difference.device), difference, 0))
 
     def _note_heads(self, layer: int, heads: list[int], z: Tensor) -> None:
         block = self.anatomy.blocks[layer]
@@ -206,9 +219,9 @@ class _Call:
 
     def _mix(self, stage: int) -> Float[Tensor, "destination batch position width"]:
         read = self.plan.reads[stage]
-        slots = range(read.weights.shape[1]) if read.slots is None else read.slots.tolist()
-        table = torch.stack([self.differences[slot] for slot in slots])
-        return torch.tensordot(read.weights, table, 1)
+        device, slots = self.anatomy.reader(stage // 2), self.patch._slots[stage]
+        table = torch.stack([self.differences[slot].to(device) for slot in slots])
+        return torch.tensordot(read.weights.to(device), table, 1)
 
     def _add(self, stage: int, x: Tensor) -> Tensor:
         return (x + self._mix(stage).reshape_as(x)).to(x.dtype)

@@ -4,26 +4,25 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 from workbench.edges import learning
-from workbench.edges.batches import Batches
+from workbench.edges.batches import Batch, Batches
+from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
 from workbench.edges.effects import exact_effects
 from workbench.edges.gradients import edge_scores
 from workbench.edges.graph import Edges, Graph
-from workbench.edges.moments import PairMoments
 from workbench.edges.scores import EdgeScores
 from workbench.edges.setup import describe, prepare
+from workbench.edges.sharing import Found, over_pairs
+from workbench.edges.sizes import IG_STEPS, LEARNING_BATCH, Job
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
-from workbench.progress import progress
 from workbench.results.intervals import mean_margin
 
 METHODS = ("eap", "eap-ig", "learned", "exact")
 MAX_PER_PAIR_SCORES = 500_000_000
-_IG_STEPS = 5
 
 
 def attribute(
@@ -41,12 +40,14 @@ def attribute(
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,
+    checkpoint: Folder = None,
 ) -> EdgeScores:
     """Score a model's edges on prompt pairs. A positive score supports the behaviour.
 
     `eap` estimates every edge's effect from one gradient, and `eap-ig` from the mean gradient at `steps`
     points (5 by default) between the corrupted and the clean input. `exact` patches each of `edges` alone.
     `per_pair` also keeps each pair's scores. `batch_size` changes speed and memory, not these results.
+    With a `checkpoint` folder, the same call goes on from where an interrupted one stopped.
 
     `learned` starts from EAP-IG and takes `steps` training steps (400 by default) on `batch_size` pairs each,
     so that small circuits `match` the intact model or, as the other `objective`, `maximise` the metric. Its
@@ -68,14 +69,23 @@ def attribute(
             "objective= applies only to method='learned'. Choose that method, or leave it out."
         )
     steps = gradient_steps(method, steps, metric, replacement)
-    batches = prepare(model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size)
+    batches = prepare(
+        model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size, checkpoint=checkpoint
+    )
     graph = Graph.of(batches.metric.anatomy)
     chosen = None if edges is None else edge_numbers(graph, edges)
     options: dict[str, Any] = {"method": method, "steps": steps}
     if method == "learned":
-        start, half, each = estimate(batches, _IG_STEPS)
-        options |= {"objective": objective, "batch_size": batch_size or learning.BATCH_SIZE, "seed": seed}
-        small = Batches(batches.metric, replacement=replacement, size=options["batch_size"], keep=True)
+        options |= {"objective": objective, "batch_size": batch_size or LEARNING_BATCH, "seed": seed}
+        small = Batches(
+            batches.metric,
+            replacement=replacement,
+            size=options["batch_size"],
+            keep=True,
+            checkpoint=checkpoint,
+        )
+        small.groups(Job("learning"))  # refuses at once what cannot fit
+        start, half, each = estimate(batches, IG_STEPS)
         score = learning.learn(small, start, half, objective=objective, steps=options["steps"], seed=seed)
         half = np.full_like(half, np.nan)
     elif chosen is None:
@@ -108,7 +118,7 @@ def gradient_steps(method: str, steps: int | None, metric: MetricOption, replace
         )
     if steps is not None:
         check_count("steps", steps)
-    defaults = {"eap-ig": _IG_STEPS, "learned": learning.STEPS}
+    defaults = {"eap-ig": IG_STEPS, "learned": learning.STEPS}
     return steps or defaults[method] if method in defaults else None
 
 
@@ -133,16 +143,11 @@ def estimate(
             f"{count:,} pairs of {len(graph):,} edges are over the limit of {MAX_PER_PAIR_SCORES:,} per-pair "
             f"scores. Use at most {MAX_PER_PAIR_SCORES // len(graph):,} pairs."
         )
-    moments = PairMoments(metric.pairs.groups)
-    each = np.empty((count, len(graph)), dtype=np.float32) if per_pair else None
-    totals = []
-    with progress(None, "Scoring edges", total=count, unit="pair") as bar:
-        for number, rows in enumerate(batches.groups):
-            scores = edge_scores(batches[number], graph, steps)
-            moments.add(rows, scores)
-            totals.append(scores.sum(1))
-            if each is not None:
-                each[rows] = scores.cpu().numpy()
-            bar.update(len(rows))
-    metric.require_finite(torch.cat(totals).cpu()[np.argsort(np.concatenate(batches.groups))])
-    return (*moments.result(), each)
+
+    def work(batch: Batch) -> Found:
+        scores = edge_scores(batch, graph, steps)
+        return scores.float() if per_pair else scores.sum(1, keepdim=True), scores
+
+    facts = {"view": "edge", "steps": steps, "per_pair": per_pair}
+    each, moments = over_pairs(batches, Job("gradients", steps), work, "Scoring edges", facts.copy)
+    return (*moments.result(), each if per_pair else None)

@@ -5,25 +5,28 @@ changes anything. That prefix runs once, and everything else covers only the tok
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.errors import WorkbenchError, check_choice, check_count
-from workbench.models.anatomy import Anatomy, wide
+from workbench import ranks
+from workbench.edges.checkpoints import Checkpoint, Folder, checkpoint_folder
+from workbench.edges.sizes import Job, Sizes, extents
+from workbench.errors import check_choice, check_count
+from workbench.kernels import upload
+from workbench.memory import check_memory, halving
+from workbench.models.anatomy import wide
 from workbench.models.checks import check_unedited
 from workbench.models.forward import Prefix, Span, Trace, pad, run, run_prefix
 from workbench.models.metrics import Metric
-from workbench.models.pairs import EncodedPair
 
 REPLACEMENTS = ("counterfactual", "mean", "zero")
-_HOST_BATCH_BYTES = 350e6
-_KEPT_BYTES = 800e6
+Output = TypeVar("Output")
 
 
 class Batch:
@@ -55,20 +58,25 @@ class Batch:
         device, prefix = self.span.tokens.device, self.span.prefix
         keys = [(pair.corrupted, cut) for pair, cut in zip(self._pairs, self._cuts, strict=True)]
         examples = {key: row for row, key in enumerate(keys)}
-        if prefix is not None:
-            rows = torch.tensor(list(examples.values()), device=device)
-            prefix = Prefix(
-                [k[rows] for k in prefix.keys], [v[rows] for v in prefix.values], prefix.lengths[rows]
-            )
+        repeated = len(examples) < len(keys)
+        if prefix is not None and repeated:
+            rows = upload(list(examples.values()), device)
+            parts = ([x[rows.to(x.device)] for x in part] for part in (prefix.keys, prefix.values))
+            prefix = Prefix(next(parts), next(parts), prefix.lengths[rows])
         trace = run(Span.of(self.metric.anatomy, [ids[cut:] for ids, cut in examples], prefix))
+        if not repeated and all(len(pair.clean) == len(pair.corrupted) for pair in self._pairs):
+            return trace
         numbers = {key: number for number, key in enumerate(examples)}
-        owner = torch.tensor([numbers[key] for key in keys], device=device)[:, None]
+        owner = upload([numbers[key] for key in keys], device)[:, None]
         places = [
             [at - cut for at in pair.counterparts()[cut:]]
             for pair, cut in zip(self._pairs, self._cuts, strict=True)
         ]
         counterpart = pad(places, device)[0]
-        return Trace(*([x[owner, counterpart] for x in part] for part in (trace.streams, trace.z, trace.mlp)))
+        for part in (trace.streams, trace.z, trace.mlp):
+            for number, x in enumerate(part):
+                part[number] = x[owner.to(x.device), counterpart.to(x.device)]
+        return trace
 
     @cached_property
     def replacement(self) -> Trace:
@@ -81,17 +89,17 @@ class Batch:
             # The first position is the model's attention sink, far from any mean, so it keeps its own values.
             means = [self._means.streams[0], *self._means.z, *self._means.mlp]
             parts = [
-                torch.cat([x[:, :1], mean.to(x.dtype).expand_as(x[:, 1:])], 1)
+                torch.cat([x[:, :1], mean.to(x).expand_as(x[:, 1:])], 1)
                 for x, mean in zip(own, means, strict=True)
             ]
         else:
             parts = [torch.zeros_like(x) for x in own]
         trace = Trace(parts[:1], parts[1 : 1 + anatomy.layers], parts[1 + anatomy.layers :])
-        for block, z, mlp in zip(anatomy.blocks, trace.z, trace.mlp, strict=True):
+        for layer, (block, z, mlp) in enumerate(zip(anatomy.blocks, trace.z, trace.mlp, strict=True)):
             written = wide(block.o(z.flatten(-2)))
             if block.attn_post_norm is not None:
                 written = written * block.attn_post_norm.gain
-            trace.streams.append(trace.streams[-1] + written + mlp)
+            trace.streams.append((trace.streams[-1] + written + mlp).to(anatomy.reader(layer + 1)))
         return trace
 
     def measure(self, end: Float[Tensor, "batch width"]) -> Float[Tensor, " batch"]:
@@ -111,116 +119,128 @@ class Batches:
         replacement: str = "counterfactual",
         size: int | None = None,
         keep: bool = False,
+        checkpoint: Folder = None,
     ) -> None:
         check_choice("replacement", replacement, REPLACEMENTS)
         if size is not None:
             check_count("batch_size", size)
         check_unedited(metric.pairs.model, max((pair.clean for pair in metric.pairs.rows), key=len))
-        self.metric, self.replacement, self._size = metric, replacement, size
-        self.groups = _bucket(metric, size, whole=replacement != "counterfactual")
+        self.metric, self.replacement, self.checkpoint = metric, replacement, checkpoint_folder(checkpoint)
+        self._size, self._sizes = size, Sizes(metric.pairs.model)
+        self._origin = metric.pairs  # the pairs that a mean is taken over
+        self._kept: dict[tuple[int, ...], Batch] = {}
+        self._room = self._sizes.room_to_keep if keep else 0
+        self._extents = extents(metric.pairs, replacement)
         self._means = None if replacement == "counterfactual" else Trace([], [], [])
+        self.groups(Job())  # refuses a pair that cannot fit
         if replacement == "mean":
-            self._means = _mean_outputs(metric, self.groups)
-        self._kept: dict[int, Batch] = {}
-        self._room = max(_KEPT_BYTES, _batch_bytes(metric.pairs.model.device) / 2) if keep else 0
+            self._means = self._mean_outputs()
 
     def only(self, rows: Sequence[int] | np.ndarray) -> "Batches":
         """Some of the pairs, with the same replacement values."""
         part = copy.copy(self)
         part.metric = Metric(self.metric.pairs.take(rows), self.metric.option)
-        part.groups = _bucket(part.metric, self._size, whole=self.replacement != "counterfactual")
-        part._kept = {}
+        part._extents, part._kept = [self._extents[row] for row in rows], {}
         return part
 
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    def __getitem__(self, number: int) -> Batch:
-        if number in self._kept:
-            return self._kept[number]
-        batch = Batch(self.metric, self.groups[number], self._means)
-        anatomy, prefix = self.metric.anatomy, batch.span.prefix
-        vectors = 6 * batch.span.tokens.numel() + (
-            0 if prefix is None else 2 * len(batch.rows) * prefix.keys[0].shape[2]
+    def groups(self, job: Job, rows: Sequence[int] | None = None) -> list[list[int]]:
+        """All pairs' numbers, or `rows`, in batches. Refuses if the largest batch cannot fit."""
+        pairs, found = self.metric.pairs.rows, self._extents
+        order = sorted(
+            range(len(pairs)) if rows is None else rows, key=lambda n: (found[n], pairs[n].corrupted)
         )
-        if (size := 4 * vectors * anatomy.layers * anatomy.width) <= self._room:
+        groups = self._sizes.bucket(job, order, found, self._size)
+        needs = [(self._sizes.batch(job, [found[row] for row in group]), group) for group in groups]
+        if needs:
+            need, group = max(needs, key=lambda item: sum(item[0].values()))
+            fix = (
+                f"{pairs[group[-1]].source.place} has {found[group[-1]][0]:,} tokens to patch, in a batch of "
+                f"{len(group):,}. "
+                + (
+                    "Lower batch_size."
+                    if len(group) > 1
+                    else "Shorten it, or move the first difference later."
+                )
+            )
+            for device, size in need.items():
+                check_memory(size, fix, device)
+        return groups
+
+    def batch(self, rows: Sequence[int]) -> Batch:
+        if (key := tuple(rows)) in self._kept:
+            return self._kept[key]
+        batch = Batch(self.metric, list(rows), self._means)
+        rests, starts = zip(*(self._extents[row] for row in rows), strict=True)
+        if (size := len(rows) * self._sizes.kept(max(rests), max(starts))) <= self._room:
             self._room -= size
-            self._kept[number] = batch
+            self._kept[key] = batch
         return batch
 
-    def __iter__(self) -> Iterator[Batch]:
-        return (self[number] for number in range(len(self)))
-
-
-def _bucket(metric: Metric, size: int | None, *, whole: bool) -> list[list[int]]:
-    pairs = metric.pairs.rows
-
-    def shape(pair: EncodedPair) -> tuple[int, int]:
-        cut = 0 if whole else pair.shared
-        return max(len(pair.clean), len(pair.corrupted)) - cut, cut
-
-    shapes = [shape(pair) for pair in pairs]
-    order = sorted(range(len(pairs)), key=lambda row: (shapes[row], pairs[row].corrupted))
-    count = min(size or 1, len(pairs))
-    needed, free = (
-        count * _pair_bytes(metric.anatomy, *shapes[order[-1]]),
-        _free_bytes(metric.pairs.model.device),
-    )
-    if needed > free:
-        raise WorkbenchError(
-            f"{pairs[order[-1]].source.place} has {shapes[order[-1]][0]:,} tokens to patch. A batch of "
-            f"{count} such pairs needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. "
-            + ("Lower batch_size." if count > 1 else "Shorten it, or move the first difference later.")
+    def run(
+        self, job: Job, rows: Sequence[int], work: Callable[[Batch], Output]
+    ) -> Iterator[tuple[list[int], Output]]:
+        """Each batch of `rows` with what `work` returns for it. One that runs out of memory is halved."""
+        return halving(
+            self.groups(job, rows), lambda part: work(self.batch(part)), unit="pair", release=self._release
         )
-    if size is not None:
-        return [order[start : start + size] for start in range(0, len(order), size)]
-    budget = _batch_bytes(metric.pairs.model.device)
-    groups: list[list[int]] = []
-    rest = start = 0
-    for row in order:
-        count = len(groups[-1]) if groups else 0
-        full = (count + 1) * _pair_bytes(metric.anatomy, shapes[row][0], max(start, shapes[row][1])) > budget
-        worth_own_pass = count * _pair_bytes(metric.anatomy, rest, start) > budget / 4
-        if not groups or full or (shapes[row][0] > rest and worth_own_pass):
-            groups.append([])
-            start = 0
-        groups[-1].append(row)
-        rest, start = shapes[row][0], max(start, shapes[row][1])
-    return groups
 
+    def share(self, rows: np.ndarray) -> list[int]:
+        """This rank's part of `rows`. Groups stay together, and are shuffled to even out the lengths."""
+        groups = self.metric.pairs.groups
+        turns = np.random.default_rng(0).permutation(groups.max() + 1)[groups[rows]]
+        return sorted(rows[np.argsort(turns, kind="stable")][ranks.span(len(rows))].tolist())
 
-def _pair_bytes(anatomy: Anatomy, rest: int, start: int) -> int:
-    """About what one pair takes in a pass with gradients, with `rest` tokens after a prefix of `start`."""
-    layers, heads, width = anatomy.layers, anatomy.heads, anatomy.width
-    hidden = anatomy.blocks[0].gate.weight.shape[1]
-    token = width * (layers * (heads + 20) + 3 * heads) + 2 * layers * (hidden + heads * (start + rest))
-    edges = 3 * heads * layers * (heads + 1) * layers // 2
-    return 4 * (rest * token + 5 * start * layers * width + 4 * edges + 4 * anatomy.vocabulary)
+    def agree(self, label: str, facts: Callable[[], dict[str, Any]]) -> Checkpoint:
+        """Check that every rank has been given the same job, and name the file for that job's progress."""
+        if ranks.world() == 1 and self.checkpoint is None:
+            return Checkpoint(None, {})
+        whole = (
+            self._setting | {"pairs": self.metric.pairs.digest, "metric": self.metric.fingerprint} | facts()
+        )
+        ranks.same_job(label, **whole, checkpoint=self.checkpoint is not None)
+        return Checkpoint(self.checkpoint, whole)
 
+    @cached_property
+    def _setting(self) -> dict[str, Any]:
+        mean = self._origin.digest if self.replacement == "mean" else None
+        return {"model": self._origin.model.fingerprint, "replacement": [self.replacement, mean]}
 
-def _batch_bytes(device: torch.device) -> float:
-    """On a GPU, a share of the free memory. Elsewhere larger batches are no faster."""
-    return 0.4 * _free_bytes(device) if device.type == "cuda" else _HOST_BATCH_BYTES
+    def _release(self) -> None:
+        self._kept.clear()
+        self._room = 0
+        self._sizes.budget /= 2
 
+    def _mean_outputs(self) -> Trace:
+        """Each source's mean output over the clean and corrupted prompts, without their first positions."""
+        anatomy, pairs, label = self.metric.anatomy, self.metric.pairs.rows, "Mean outputs"
+        sizes = (
+            [anatomy.width]
+            + [anatomy.heads * anatomy.d_head] * anatomy.layers
+            + [anatomy.width] * anatomy.layers
+        )
 
-def _free_bytes(device: torch.device) -> float:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+        def summed(prompts: list[tuple[int, ...]]) -> Tensor:
+            span = Span.of(anatomy, prompts)
+            trace, counted = run(span), (span.real & (span.positions > 0))[..., None]
+            outputs = (wide(x.flatten(2)) for x in (trace.streams[0], *trace.z, *trace.mlp))
+            return torch.cat(
+                [x.where(counted.to(x.device), 0).sum((0, 1)).to(anatomy.device) for x in outputs]
+            )
 
-
-def _mean_outputs(metric: Metric, groups: list[list[int]]) -> Trace:
-    """Each source's mean output over the clean and corrupted prompts, without their first positions."""
-    totals: list[Tensor] = []
-    count = 0
-    for group in groups:
-        for side in ("clean", "corrupted"):
-            prompts = [getattr(metric.pairs.rows[row], side) for row in group]
-            span = Span.of(metric.anatomy, prompts)
-            trace, counted = run(span), span.real & (span.positions > 0)
-            sums = [wide(x[counted]).sum(0) for x in (trace.streams[0], *trace.z, *trace.mlp)]
-            totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
-            count += sum(map(len, prompts)) - len(prompts)
-    means, layers = [total / max(count, 1) for total in totals], metric.anatomy.layers
-    return Trace(means[:1], means[1 : 1 + layers], means[1 + layers :])
+        total = anatomy.final_norm.gain.new_zeros(sum(sizes))
+        with ranks.together(label):
+            self.agree(label, dict)
+            groups = self.groups(Job(), self.share(np.arange(len(pairs))))
+            sides = (
+                [getattr(pairs[row], side) for row in rows]
+                for rows in groups
+                for side in ("clean", "corrupted")
+            )
+            for _, part in halving(sides, summed):
+                total += part
+            ranks.total(total, label)
+        count = sum(len(pair.clean) + len(pair.corrupted) - 2 for pair in pairs)
+        first, *means = (total / max(count, 1)).split(sizes)
+        return Trace(
+            [first], [z.view(anatomy.heads, -1) for z in means[: anatomy.layers]], means[anatomy.layers :]
+        )

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.edges.caveats import gap_caveats, selection_caveats
+from workbench.edges.checkpoints import Folder
 from workbench.edges.curve import FaithfulnessCurve
 from workbench.edges.effects import Runs, keeping, removing, run_plans
 from workbench.edges.graph import Edges, Graph
@@ -32,12 +33,20 @@ def faithfulness_curve(
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,
+    checkpoint: Folder = None,
 ) -> FaithfulnessCurve:
     """Evaluate the pruned circuits of the top 0.1% to 100% of edges. Use pairs that did not make `scores`."""
     require_scores(scores, whole=True)
     check_count("controls", controls, least=0)
     batches = prepare(
-        model, pairs, metric or own_metric(scores), bos, unequal, replacement=replacement, size=batch_size
+        model,
+        pairs,
+        metric or own_metric(scores),
+        bos,
+        unequal,
+        replacement=replacement,
+        size=batch_size,
+        checkpoint=checkpoint,
     )
     graph = Graph.of(batches.metric.anatomy)
     graph.require_same(scores.graph, "This set of scores")

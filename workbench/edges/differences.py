@@ -3,7 +3,7 @@
 Concatenating it anew for every layer would cost more than the model itself, in both directions. So it is
 one buffer that is only appended to, with one gradient buffer. Autograd sees a chain of scalar links from
 write to write, with each read hanging on the latest link; that makes every read add its gradient before the
-writes that it read hand theirs back.
+writes that it read hand theirs back. The table is on one device, whichever devices the layers are on.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.kernels import linear
+from workbench.kernels import bmm_into, linear
 
 
 class Differences:
@@ -33,7 +33,7 @@ class Differences:
         if z.requires_grad:
             self._append(torch.bmm(by_head, weights))
         else:
-            torch.bmm(by_head, weights, out=self._claim(len(weights)))
+            bmm_into(self._claim(len(weights)), by_head, weights)
 
     def mix(
         self, weights: Float[Tensor, "destination source"], slots: Int[Tensor, " source"] | None
@@ -48,6 +48,7 @@ class Differences:
         return self.table[self._filled - count : self._filled]
 
     def _append(self, rows: Float[Tensor, "source token width"]) -> None:
+        rows = rows.to(self.table.device)
         self._claim(len(rows)).copy_(rows.detach())
         if rows.requires_grad:
             if self._gradient is None:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from jaxtyping import Float
-from torch import Tensor
 
-from workbench.edges.batches import Batches
+from workbench.edges.batches import Batch, Batches
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.patching import patched
 from workbench.edges.plans import Plan
+from workbench.edges.sharing import Found, over_pairs
+from workbench.edges.sizes import Job
 from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
 from workbench.results.intervals import Estimate, across_draws, ratio_interval
@@ -40,27 +41,19 @@ class Runs:
 @torch.no_grad()
 def run_plans(batches: Batches, plans: Sequence[Plan], label: str, *, kl: bool = False) -> Runs:
     metric = batches.metric
-    rows: list[int] = []
-    tables: list[Tensor] = []
-    with progress(None, label, total=len(metric.pairs) * max(len(plans), 1), unit="run") as bar:
-        for batch in batches:
-            ends = [
-                batch.span.last(trace.streams[-1])
-                for trace in (batch.clean, batch.corrupted, batch.replacement)
-            ]
-            values, divergences = [batch.measure(end) for end in ends], []
-            for plan in plans:
-                end = patched(batch, plan)
-                values.append(batch.measure(end))
-                if kl:
-                    divergences.append(kl_divergence(batch.clean_logits, metric.anatomy.logits(end)))
-                bar.update(len(batch.rows))
-            rows += batch.rows
-            tables.append(torch.stack(values + divergences, 1))
-            del batch  # or it would live on while the next one is built
-    table = torch.cat(tables).cpu().double()[np.argsort(rows)]
-    metric.require_finite(table)
-    columns = table.numpy()
+
+    def work(batch: Batch) -> Found:
+        traces = batch.clean, batch.corrupted, batch.replacement
+        values, divergences = [batch.measure(batch.span.last(trace.streams[-1])) for trace in traces], []
+        for plan in progress(plans, "This batch", unit="run"):
+            end = patched(batch, plan)
+            values.append(batch.measure(end))
+            if kl:
+                divergences.append(kl_divergence(batch.clean_logits, metric.anatomy.logits(end)))
+        return torch.stack(values + divergences, 1), None
+
+    table, _ = over_pairs(batches, Job(), work, label, lambda: {"edges": [p.digest for p in plans], "kl": kl})
+    columns = table.astype(np.float64)
     clean, corrupted, empty = columns[:, :3].T
     by_plan, by_kl = np.split(columns[:, 3:], [len(plans)], axis=1)
     return Runs(clean, corrupted, empty, by_plan, by_kl, metric.pairs.groups)

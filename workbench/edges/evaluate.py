@@ -3,6 +3,7 @@
 from typing import Any
 
 from workbench.edges.caveats import gap_caveats, selection_caveats
+from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
 from workbench.edges.effects import keeping, removing, run_plans
 from workbench.edges.evaluation import Evaluation
@@ -25,6 +26,7 @@ def evaluate(
     bos: bool = True,
     unequal: str = "align",
     batch_size: int | None = None,
+    checkpoint: Folder = None,
 ) -> Evaluation:
     """Run the model with only the circuit's edges (`mode="keep"`), or without them (`"remove"`).
 
@@ -38,7 +40,14 @@ def evaluate(
             f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or wb.Circuit.from_edges."
         )
     batches = prepare(
-        model, pairs, metric or own_metric(circuit), bos, unequal, replacement=replacement, size=batch_size
+        model,
+        pairs,
+        metric or own_metric(circuit),
+        bos,
+        unequal,
+        replacement=replacement,
+        size=batch_size,
+        checkpoint=checkpoint,
     )
     Graph.of(batches.metric.anatomy).require_same(circuit.graph, "This circuit")
     plans = (keeping if mode == "keep" else removing)(batches, [circuit.edges])

@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.edges.attribute import attribute
 from workbench.edges.batches import Batches
 from workbench.edges.caveats import gap_caveats, selection_caveats
+from workbench.edges.checkpoints import Folder
 from workbench.edges.effects import Runs, keeping, removing, run_plans
 from workbench.edges.finding import CheckedCircuit
 from workbench.edges.graph import Graph
@@ -42,11 +43,13 @@ def find_circuit(
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,
+    checkpoint: Folder = None,
 ) -> CheckedCircuit:
     """Find the smallest circuit that reaches `faithfulness`, and check it on pairs that did not select it.
 
     The checks use `test` or, without it, a random half of `pairs`. `edges` fixes the size instead of
-    searching for it. `scores` reuses a ranking, which then needs `test`.
+    searching for it. `scores` reuses a ranking, which then needs `test`. With a `checkpoint` folder, the
+    same call goes on from where an interrupted one stopped.
     """
     check_search(method, faithfulness, edges)
     if scores is not None and test is None:
@@ -56,7 +59,13 @@ def find_circuit(
     metric = metric or ("logit-diff" if scores is None else own_metric(scores))
     fit, held_out, notes = _split(model, pairs, test, bos, unequal, seed)
     fitting, checking = (
-        Batches(Metric(part, metric), replacement=replacement, size=batch_size, keep=part is fit)
+        Batches(
+            Metric(part, metric),
+            replacement=replacement,
+            size=batch_size,
+            keep=part is fit,
+            checkpoint=checkpoint,
+        )
         for part in (fit, held_out)
     )
     graph = Graph.of(fitting.metric.anatomy)
@@ -79,6 +88,7 @@ def find_circuit(
             unequal=unequal,
             batch_size=batch_size,
             seed=seed,
+            checkpoint=checkpoint,
         )
     graph.require_same(scores.graph, "This set of scores")
     size = edges or smallest_size(fitting, scores.numbers[scores.order()], faithfulness)

@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.edges.batches import Batch
 from workbench.edges.differences import Differences
 from workbench.edges.plans import Plan, Read
+from workbench.kernels import upload
 from workbench.models.anatomy import Block
 from workbench.models.forward import Heads, Span, Stream
 
@@ -22,13 +23,15 @@ def patched(batch: Batch, plan: Plan) -> Float[Tensor, "batch width"]:
     anatomy, logits = span.anatomy, 2 * graph.layers
     # Up to its first patch the run is the clean one, and that is not computed again.
     first = 0 if plan.replaces_rest else min(plan.reads, default=logits)
-    differences = Differences(len(plan.sources), other.streams[0], anatomy.blocks[0].o.weight.dtype)
+    differences = Differences(len(plan.sources), other.streams[-1], anatomy.blocks[0].o.weight.dtype)
     listed = np.zeros(len(graph.nodes), dtype=bool)
     listed[plan.sources] = True
 
     def reads(stage: int, base: Stream) -> Stream:
         read = plan.reads.get(stage)
-        return base if read is None else base + differences.mix(read.weights, read.slots).view_as(base)
+        if read is None:
+            return base
+        return base + differences.mix(read.weights, read.slots).to(base.device).view_as(base)
 
     stream = batch.clean.streams[first // 2] if first else span.embed()
     if listed[0]:
@@ -42,19 +45,21 @@ def patched(batch: Batch, plan: Plan) -> Float[Tensor, "batch width"]:
             )
             middle = stream + written
         else:
-            z, middle = batch.clean.z[layer], batch.clean.streams[layer + 1] - batch.clean.mlp[layer]
+            z = batch.clean.z[layer]
         heads = np.flatnonzero(listed[node : node + graph.heads])
         if len(heads):
             differences.add_heads(
                 _pick(other.z[layer] - z, 2, heads), _pick(block.head_weights(graph.heads), 0, heads)
             )
         if stage + 1 >= first:
+            if stage < first:
+                middle = batch.clean.middle(layer)
             if plan.replaces_rest:
-                base = other.streams[layer] if graph.parallel else other.streams[layer + 1] - other.mlp[layer]
+                base = other.streams[layer] if graph.parallel else other.middle(layer)
             else:
                 base = stream if graph.parallel else middle
             mlp = block.mlp(reads(stage + 1, base))
-            stream = middle + mlp
+            stream = (middle + mlp).to(anatomy.reader(layer + 1))
         else:
             mlp = batch.clean.mlp[layer]
         if listed[node + graph.heads]:
@@ -69,7 +74,7 @@ def _project(
     if read is None:
         return list(span.project(block, base))
     anatomy, dtype = span.anatomy, block.q.weight.dtype
-    mixed = differences.mix(read.weights, read.slots)
+    mixed = differences.mix(read.weights, read.slots).to(block.device)
     inputs = block.attn_norm(base.flatten(0, 1) + mixed).to(dtype)
     ports, heads = np.divmod(read.destinations, anatomy.heads)
     shared = block.attn_norm(base) if len(heads) < 3 * anatomy.heads else base
@@ -87,7 +92,7 @@ def _project(
                 values = values + _pick(part.bias.view(len(weight), 1, -1), 0, owners)
             values = values.transpose(0, 1).unflatten(0, base.shape[:2])
             whole = len(chosen) == anatomy.heads
-            out = values if whole else out.index_copy(2, torch.as_tensor(chosen, device=out.device), values)
+            out = values if whole else out.index_copy(2, upload(chosen, out.device), values)
         projected.append(out)
     return projected
 
@@ -96,4 +101,4 @@ def _pick(x: Tensor, dim: int, index: np.ndarray) -> Tensor:
     """`x` at `index` along `dim`, with no copy when the index is a plain run."""
     if (np.diff(index) == 1).all():
         return x.narrow(dim, int(index[0]), len(index))
-    return x.index_select(dim, torch.as_tensor(index, device=x.device))
+    return x.index_select(dim, upload(index, x.device))

@@ -1,5 +1,6 @@
 """Which edges a patched pass replaces, and by how much, arranged by the stage that reads them."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.edges.graph import Edges, Graph
+from workbench.kernels import upload
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,20 @@ class Plan:
     reads: dict[int, Read]
     replaces_rest: bool
 
+    @property
+    def digest(self) -> str:
+        """A hash of all that the plan does."""
+        reads = self.reads.values()
+        layout = [
+            (stage, r.destinations.tolist(), r.weights.shape, r.slots is None)
+            for stage, r in self.reads.items()
+        ]
+        total = hashlib.sha256(repr((layout, self.sources.tolist(), self.replaces_rest)).encode())
+        for parts in ([r.weights.flatten() for r in reads], [r.slots for r in reads if r.slots is not None]):
+            if parts:
+                total.update(torch.cat(parts).detach().cpu().numpy().tobytes())
+        return total.hexdigest()[:16]
+
     @classmethod
     def dense(cls, graph: Graph, shares: Float[Tensor, " edge"]) -> "Plan":
         blocks = shares.split([stage.destinations * stage.sources for stage in graph.stages])
@@ -51,7 +67,7 @@ class Plan:
         stages = np.searchsorted([stage.start for stage in graph.stages], edges, side="right") - 1
 
         def on_device(values: np.ndarray) -> Tensor:
-            return torch.as_tensor(values, device=shares.device)
+            return upload(values, shares.device)
 
         reads = {}
         for number in np.unique(stages):

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from workbench.edges.batches import Batches
 from workbench.edges.caveats import selection_caveats
+from workbench.edges.checkpoints import Folder
 from workbench.edges.effects import exact_effects, removing, run_plans
 from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores, require_scores
@@ -40,6 +41,7 @@ def verify_top(
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,
+    checkpoint: Folder = None,
 ) -> VerifiedTop:
     """The `k` edges with the largest absolute exact effect, among the top `candidates` (25 k) of `scores`.
 
@@ -54,7 +56,7 @@ def verify_top(
     if k > len(scores):
         raise WorkbenchError(f"k is {k:,}, but this model has only {len(scores):,} edges.")
     metric = metric or own_metric(scores)
-    batching = {"replacement": replacement, "size": batch_size}
+    batching = {"replacement": replacement, "size": batch_size, "checkpoint": checkpoint}
     batches = prepare(model, pairs, metric, bos, unequal, **batching)
     held_out = None if test is None else prepare(model, test, metric, bos, unequal, **batching)
     Graph.of(batches.metric.anatomy).require_same(scores.graph, "This set of scores")

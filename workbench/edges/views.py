@@ -14,17 +14,18 @@ from workbench.edges.batches import Batch
 from workbench.edges.circuit import Circuit
 from workbench.edges.gradients import edge_scores, tapped_runs
 from workbench.edges.graph import Graph
-from workbench.edges.moments import PairMoments
 from workbench.edges.setup import describe, prepare
+from workbench.edges.sharing import Found, over_pairs
+from workbench.edges.sizes import Job
 from workbench.edges.spans import LAST, span_labels
 from workbench.edges.view import Breakdown
 from workbench.errors import WorkbenchError, check_choice
+from workbench.kernels import upload
 from workbench.models.anatomy import wide
 from workbench.models.forward import Trace, pad
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs
-from workbench.progress import progress
 
 VIEWS = ("node", "neuron", "position", "position-from-end", "span")
 
@@ -61,9 +62,13 @@ def breakdown(
     graph = Graph.of(anatomy)
     chosen = None if edges is None else edge_numbers(graph, edges)
     columns: dict[str, Any] = {"node": graph.nodes[:-1]} if chosen is None else {"edge": graph.names(chosen)}
-    index = torch.tensor(
-        graph.ends(np.arange(len(graph)))[0] if chosen is None else chosen, device=model.device
-    )
+    index = upload(graph.ends(np.arange(len(graph)))[0] if chosen is None else chosen.copy(), model.device)
+    facts = {
+        "view": by,
+        "steps": steps,
+        "edges": None if chosen is None else chosen.tolist(),
+        "template": template,
+    }
 
     def select(scores: Float[Tensor, "row edge"]) -> Float[Tensor, "row item"]:
         if chosen is not None:
@@ -98,14 +103,16 @@ def breakdown(
                 0, batch.span.tokens.shape
             )
             slots = pad([codes[row][encoded.rows[row].shared :] for row in batch.rows], model.device)[0]
-            return (tokens.mT @ torch.nn.functional.one_hot(slots, len(places)).to(tokens.dtype)).flatten(1)
+            at_place = slots[..., None] == torch.arange(len(places), device=model.device)
+            return (tokens.mT @ at_place.to(tokens.dtype)).flatten(1)
 
-    moments = PairMoments(encoded.groups)
-    for batch in progress(batches, f"Scoring by {by}", total=len(batches), unit="batch"):
+    def work(batch: Batch) -> Found:
         values = score(batch)
-        model.require_finite(values, "The scores")
-        moments.add(batch.rows, values)
-    mean, half = moments.result()
+        return values.sum(1, keepdim=True), values
+
+    mean, half = over_pairs(batches, Job("gradients", steps), work, f"Scoring by {by}", facts.copy)[
+        1
+    ].result()
     table = pd.DataFrame(columns | {"score": mean, "low": mean - half, "high": mean + half})
     return Breakdown(**describe(batches, by=by, method=method, steps=steps), table=table)
 
@@ -132,7 +139,7 @@ def _neuron_scores(batch: Batch, steps: int | None) -> Float[Tensor, "batch neur
     anatomy = batch.span.anatomy
 
     def neurons(trace: Trace, layer: int) -> Tensor:
-        stream = trace.streams[layer] if anatomy.parallel else trace.streams[layer + 1] - trace.mlp[layer]
+        stream = trace.streams[layer] if anatomy.parallel else trace.middle(layer)
         return wide(anatomy.blocks[layer].neurons(stream))
 
     changes = [
@@ -141,7 +148,7 @@ def _neuron_scores(batch: Batch, steps: int | None) -> Float[Tensor, "batch neur
     totals = [
         torch.cat(
             [
-                (change * gradient).sum(1)
+                (change * gradient).sum(1).to(anatomy.device)
                 for change, gradient in zip(changes, run.gradients(batch, run.neurons), strict=True)
             ],
             1,

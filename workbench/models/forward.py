@@ -136,6 +136,10 @@ class Trace:
     z: list[Heads]
     mlp: list[Stream]
 
+    def middle(self, layer: int) -> Stream:
+        """The stream after a layer's attention."""
+        return self.streams[layer + 1].to(self.mlp[layer].device) - self.mlp[layer]
+
 
 def pad(
     rows: Sequence[Sequence[int]], device: torch.device

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_count, warn
+from workbench.kernels import upload
 from workbench.models.model import Model
 from workbench.models.sites import (
     HEAD_SITES,
@@ -112,8 +113,13 @@ def unedited() -> Iterator[None]:
 
 
 @torch.no_grad()
-def read_sites(model: AnyModel, inputs: Any, sites: SiteNames, **options: Any) -> dict[str, Tensor]:
-    """Each site's activation in `model(inputs, **options)`, which ends at the last of them."""
+def read_sites(
+    model: AnyModel, inputs: Any, sites: SiteNames, *, checked: bool = True, **options: Any
+) -> dict[str, Tensor]:
+    """Each site's activation in `model(inputs, **options)`, which ends at the last of them.
+
+    Hot loops, whose ids are valid and on the device, pass `checked=False`: the checks wait for the device.
+    """
     wanted = resolve_sites(model, sites)
     found: dict[str, Tensor] = {}
 
@@ -125,7 +131,7 @@ def read_sites(model: AnyModel, inputs: Any, sites: SiteNames, **options: Any) -
     with ExitStack() as stack, suppress(Enough):
         for site in wanted:
             stack.enter_context(hooked(model, site, partial(note, site.name)))
-        model(inputs, **options)
+        (model._run if isinstance(model, Model) and not checked else model)(inputs, **options)
     if missing := [site.name for site in wanted if site.name not in found]:
         raise WorkbenchError(f"{missing[0]} did not run on this input. Name a module that the model calls.")
     return {site.name: found[site.name] for site in wanted}
@@ -271,11 +277,13 @@ class PositionTracker:
             if self.skip and self.bos_id is not None and self.ids is not None:
                 chosen &= self.ids.to(x.device) != self.bos_id
         else:
-            wanted = torch.tensor(self.wanted, device=x.device)
+            wanted = upload(self.wanted, x.device)
             if self.wanted[0] < 0:
                 if self.prompt_lengths is None:
                     raise WorkbenchError("Negative positions need the prompt to run inside the `with` block.")
                 wanted = torch.where(wanted < 0, wanted + self.prompt_lengths.to(x.device)[:, None], wanted)
             chosen = (at[..., None] == wanted.unsqueeze(-2)).any(-1) & (at >= 0)
-        self.touched = chosen.any() | torch.as_tensor(self.touched, device=x.device)
+        self.touched = chosen.any() | (
+            self.touched.to(x.device) if isinstance(self.touched, Tensor) else self.touched
+        )
         return Place(site, at, self.prompt_lengths), chosen

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from contextlib import ExitStack
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from workbench.models.model import SMALLER, Model, Outline
 from workbench.models.placement import DeviceMapOption, follow, pick_device, place
 from workbench.models.shapes import Shape
 
-__all__ = ["load_model", "load_weights", "outline_model", "pick_device"]
+__all__ = ["load_like", "load_model", "load_weights", "outline_model", "pick_device"]
 
 Source = str | os.PathLike[str] | torch.nn.Module
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -57,6 +57,9 @@ def outline_model(
     tokenizer: Any = None,
 ) -> Outline:
     """All of `load_model` that needs no weights: enough to tokenize a job and to plan its memory."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # in a notebook without ipywidgets, the first import of tqdm warns
+        import tqdm.auto  # noqa: F401
     import transformers
 
     if isinstance(source, Model):
@@ -86,6 +89,13 @@ def outline_model(
     name = Path(origin).resolve().name if origin and os.path.isdir(origin) else origin
     name = name or type(source).__name__
     return Outline(source, config, tokenizer, name, revision, shape, placement, getattr(torch, precision))
+
+
+def load_like(model: Model, source: Source, **options: Any) -> Model:
+    """Load another model in the same precision and on the same devices."""
+    devices = model.placement.devices
+    where: dict[str, Any] = {"device_map": devices} if len(devices) > 1 else {"device": model.device}
+    return load_model(source, dtype=model.dtype, **where, **options)
 
 
 def load_weights(outline: Outline) -> Model:
@@ -164,11 +174,8 @@ def _wrap(module: Any, outline: Outline, revision: str | None) -> Model:
     module.eval().requires_grad_(False)
     vars(module).pop("hf_device_map", None)  # Accelerate's hooks are gone: the bridge would go round them
     config, placement, name = copy.deepcopy(module.config), outline.placement, outline.name
-    spread = len(placement.devices) > 1
     tokens = probe_tokens(config.vocab_size, config.max_position_embeddings)
-    with torch.no_grad(), ExitStack() as hooks:
-        for path, device in placement.by_module(outline.shape).items() if spread else ():
-            hooks.enter_context(follow(module.get_submodule(path), device))
+    with torch.no_grad(), placement.running(module, outline.shape):
         expected = module(tokens.to(placement.home), use_cache=False).logits
     # The bridge initialises layers before it fills them, which would move a seeded script's generator.
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
@@ -181,12 +188,13 @@ def _wrap(module: Any, outline: Outline, revision: str | None) -> Model:
     for weight in bridge.parameters():  # split from a fused matrix, they would be copied on every use
         if weight.ndim == 2 and not (weight.is_contiguous() or weight.T.is_contiguous()):
             weight.data = weight.data.contiguous()
-    if spread:
+    if len(placement.devices) > 1:
         for part, device in (
             *zip(bridge.blocks, placement.layers, strict=True),
             (bridge.ln_final, placement.home),
         ):
             follow(part, device)
     model = Model(bridge, config, outline.tokenizer, name, revision)
+    model.shape = outline.shape
     check_model(model, tokens, expected)
     return model

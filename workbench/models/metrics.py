@@ -1,6 +1,8 @@
 """One number a pair, read from the logits at the last token. Higher always means more of the behaviour."""
 
+import hashlib
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -77,6 +79,23 @@ class Metric:
         source = logits if self._few_logits else logits.softmax(-1)
         return self._difference(lambda ids: source.gather(1, ids), rows)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A name that another metric does not have. A function is known by its code and by what it gives on
+        fixed logits, since two of one name can differ in their settings.
+        """
+        if isinstance(self.option, str):
+            return self.option
+        total = hashlib.sha256(getattr(getattr(self.option, "__code__", None), "co_code", b""))
+        generator, rows = torch.Generator().manual_seed(0), range(len(self.pairs))
+        noise = 4 * torch.randn(min(32, len(rows)), self.anatomy.vocabulary, generator=generator)
+        logits = upload(noise, self.anatomy.device, self.anatomy.final_norm.gain.dtype)
+        with torch.no_grad():
+            parts = [rows[start : start + len(logits)] for start in range(0, len(rows), len(logits))]
+            values = torch.cat([self.from_logits(logits[: len(part)].clone(), list(part)) for part in parts])
+        total.update(values.float().cpu().numpy().tobytes())
+        return f"{self.name} {total.hexdigest()[:16]}"
+
     def _token_sets(
         self, sets: list[tuple[int, ...]]
     ) -> tuple[Int[Tensor, "pair token"], Bool[Tensor, "pair token"]]:
@@ -120,14 +139,14 @@ class Metric:
                 f"The metric {self.name} has no gradient. Compute it from the logits with torch operations, "
                 "without argmax, comparisons, .item() or .detach()."
             )
-        return values.to(logits.dtype)
+        return values.to(logits)
 
     def require_finite(self, values: Float[Tensor, "pair ..."]) -> None:
         """Name the first pair whose value is not a number. `values` covers all pairs, in order."""
-        bad = (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()
+        bad = (~values.reshape(len(values), -1).sum(1).isfinite()).nonzero()
         if len(bad):
             self.pairs.model.require_finite(
-                values, f"{self.pairs.rows[int(bad[0])].source.place}: the metric"
+                values[bad[0]].sum(), f"{self.pairs.rows[int(bad[0])].source.place}: the metric"
             )
 
 

@@ -1,6 +1,7 @@
 """A loaded transformer: its bridge, its tokenizer and what identifies it."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,8 @@ from workbench.models.shapes import Shape
 SMALLER = (
     "Load the model with dtype='bfloat16', spread it over GPUs with device_map='auto', or free some memory."
 )
+# Settings that say how a model was saved, not what it computes.
+_LABELS = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
 
 
 class Model:
@@ -64,7 +67,10 @@ class Model:
 
     def batch_budget(self) -> float:
         """The bytes that one batch should take on the fullest of this model's devices."""
-        return batch_budget(self.placement.devices, self._pending)
+        weights = self.placement.weight_bytes(self.shape, self.dtype)
+        return min(
+            batch_budget(device, size, self._pending.get(device, 0)) for device, size in weights.items()
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,6 +95,21 @@ class Model:
             "dtype": str(self.dtype).removeprefix("torch."),
         }
 
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the configuration and of sums over all weights. `identity` can miss a small edit."""
+        whole = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+        weights = (weight.detach().view(whole[weight.itemsize]) for weight in self.bridge.parameters())
+        # In pieces, since a sum first widens its input. Integers add up alike on every device.
+        sums = [
+            part.sum(-1).view(-1).to(self.device)
+            for weight in weights
+            for part in weight.split(max(1, 2**24 * len(weight) // weight.numel()))
+        ]
+        settings = {name: value for name, value in self.config.to_dict().items() if name not in _LABELS}
+        text = json.dumps([settings, self.identity["weights"], str(self.dtype)], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode() + torch.cat(sums).cpu().numpy().tobytes()).hexdigest()[:16]
+
     def __call__(
         self,
         tokens: Int[Tensor, "batch position"] | Sequence[Sequence[int]] | Sequence[int],
@@ -106,9 +127,15 @@ class Model:
             raise WorkbenchError("Token ids are whole numbers of shape [batch, position].")
         self._check(ids.shape[1], [int(ids.min()), int(ids.max())] if ids.numel() else [], "The input")
         mask = None if attention_mask is None else torch.as_tensor(attention_mask).to(self.device)
-        logits = self.bridge(ids.to(self.device, torch.long), attention_mask=mask, use_cache=False)
+        logits = self._run(ids.to(self.device, torch.long), attention_mask=mask)
         self.require_finite(logits.sum(-1, dtype=torch.float32), "The logits")
         return logits
+
+    def _run(
+        self, ids: Int[Tensor, "batch position"], **options: Any
+    ) -> Float[Tensor, "batch position vocabulary"]:
+        """The logits with no check of the ids or of the outcome, so with no wait for the device."""
+        return self.bridge(ids, use_cache=False, **options)
 
     def generate(self, prompt: str | Sequence[int], *, max_new_tokens: int = 20, bos: bool = True) -> Any:
         """The likeliest continuation, token by token: text for a text prompt, ids for ids."""
@@ -191,6 +218,13 @@ class Model:
         if not values.isfinite().all():
             narrow = self.dtype in (torch.float16, torch.bfloat16)
             fix = "Load the model with dtype='float32'." if narrow else "Check the weights, hooks and metric."
+            if self.dtype == torch.float16:
+                fix = "That type overflows past 65,504. Load the model with dtype='float32' or 'bfloat16'."
+            for name, weight in self.bridge.original_model.named_parameters() if self.bridge else ():
+                if not weight.isfinite().all():
+                    name = name.replace("._original_component", "")
+                    fix = f"The weight {name} is not finite. Use an undamaged checkpoint, in a type that holds it."
+                    break
             raise WorkbenchError(f"{what} came out as NaN or infinite in {self.dtype}. {fix}")
 
     def _check(self, length: int, ids: Sequence[int], place: str) -> None:

@@ -4,9 +4,9 @@ Layers stay whole. The embeddings, the final norm and the unembedding share the 
 in and logits come out in one place, and tied weights are never split.
 """
 
-import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from workbench import ranks
 from workbench.errors import WorkbenchError
 from workbench.memory import free_memory
 from workbench.models.shapes import Shape
@@ -48,16 +49,22 @@ class Placement:
         layers = {f"{shape.layers_path}.{number}": device for number, device in enumerate(self.layers)}
         return dict.fromkeys(shape.other_paths, self.home) | layers
 
+    @contextmanager
+    def running(self, plain: torch.nn.Module, shape: Shape) -> Iterator[None]:
+        """In this block a transformers model whose weights lie this way can be called."""
+        with ExitStack() as hooks:
+            for path, device in self.by_module(shape).items() if len(self.devices) > 1 else ():
+                hooks.enter_context(follow(plain.get_submodule(path), device))
+            yield
+
 
 def pick_device(device: str | torch.device | None) -> torch.device:
     """The device asked for, once it is known to work, or else the best one present.
 
     Under a launcher, each process takes its own GPU unless it is given a numbered one.
     """
-    if device is None:
-        device = torch.accelerator.current_accelerator(check_available=True) or torch.get_default_device()
-    if str(device) == "cuda" and "LOCAL_RANK" in os.environ and (gpus := _own_gpus()):
-        device = gpus[0]
+    if device is None or (str(device) == "cuda" and ranks.device().type == "cuda"):
+        device = ranks.device()
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -77,7 +84,7 @@ def place(
     if isinstance(device_map, Mapping):
         return _follow_map(shape, device_map)
     if device_map in ("auto", "balanced"):
-        return _spread(shape, dtype, _own_gpus() or [pick_device(None)])
+        return _spread(shape, dtype, [pick_device(gpu) for gpu in ranks.devices()])
     listed = device_map.split(",") if isinstance(device_map, str) else device_map
     if not isinstance(listed, Sequence) or not listed:
         raise WorkbenchError(
@@ -100,14 +107,6 @@ class _Bring:
 
         # Only tensors: a key-value cache keeps each layer's entries where that layer made them.
         return recursively_apply(partial(torch.Tensor.to, device=self.device), (args, kwargs))
-
-
-def _own_gpus() -> list[torch.device]:
-    """This process's share of the machine's GPUs. With more processes than GPUs, some share one."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    rank, processes = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    each = min(count, max(1, count // processes))
-    return [torch.device("cuda", (rank * each + number) % count) for number in range(each)]
 
 
 def _devices(places: Sequence[Place]) -> list[torch.device]:
@@ -152,6 +151,6 @@ def _follow_map(shape: Shape, device_map: Mapping[str, Place]) -> Placement:
         known = (f"{path}." for path in (*layers, *shape.other_paths))
         if not any(path.startswith(f"{name}.") or name.startswith(path) for path in known):
             raise WorkbenchError(
-                f"device_map names {name!r}, which this model lacks. Its layers are {layers[0]} to {layers[-1]}."
+                f"device_map names {name!r}, which this model lacks. Its layers are {layers[0]} and so on."
             )
     return Placement(device_of(shape.other_paths[0]), tuple(map(device_of, layers)))

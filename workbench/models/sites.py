@@ -124,17 +124,16 @@ def _matches(pattern: str, known: dict[str, Site], points: dict[str, Site]) -> l
 def _sites(model: AnyModel) -> dict[str, Site]:
     if not isinstance(model, Model):
         return {name: Site(name, name) for name, _ in root_of(model).named_modules() if name}
-    anatomy = model.anatomy
-    block = anatomy.blocks[0]
-    paths = BLOCK_SITES | (_GATED if block.up else {}) | (_POST_NORMED if block.attn_post_norm else {})
+    shape, family = model.shape, model.config.model_type
+    paths = BLOCK_SITES | (_GATED if shape.gated else {}) | (_POST_NORMED if family == "gemma2" else {})
     absent = {
-        "hook_resid_mid": anatomy.parallel,
-        "ln2.hook_out": block.mlp_norm is block.attn_norm,
-        "mlp.hook_pre_linear": block.up is None,
+        "hook_resid_mid": shape.parallel,
+        "ln2.hook_out": family == "phi",
+        "mlp.hook_pre_linear": not shape.gated,
     }
     sites = [
         Site(f"blocks.{layer}.{kind}", f"blocks.{layer}.{path}", kind, layer)
-        for layer in range(anatomy.layers)
+        for layer in range(shape.layers)
         for kind, path in paths.items()
         if not absent.get(kind)
     ]
@@ -145,6 +144,6 @@ def _hint(model: AnyModel, name: str, known: dict[str, Site]) -> str:
     hint = suggest(name, known) or f" Its sites include {', '.join(map(repr, list(known)[:3]))}."
     if isinstance(model, Model):
         hint += f" Its layers are 0 to {model.config.num_hidden_layers - 1}."
-        if name.endswith("hook_resid_mid") and model.anatomy.parallel:
+        if name.endswith("hook_resid_mid") and model.shape.parallel:
             hint += " They run attention and the MLP side by side, with no stream in between."
     return hint

@@ -1,0 +1,112 @@
+"""Saved progress of long runs. A file is named by a hash of all that its numbers depend on."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+import workbench
+from workbench import ranks
+from workbench.errors import WorkbenchError, warn
+from workbench.results.files import atomic_file
+from workbench.results.provenance import digest
+
+Arrays = dict[str, np.ndarray]
+Folder = str | os.PathLike[str] | None
+
+VERSION = 1  # part of every name, so that no file of another version is ever opened
+SECONDS = 30.0  # between saves
+_MOST_TIME_SAVING = 0.05
+_OURS = re.compile(r"[0-9a-f]{16}\.safetensors|\.[0-9a-f]{16}\.safetensors\..*\.partial")
+_default: ContextVar[Path | None] = ContextVar("checkpoint", default=None)
+
+
+def checkpoint_folder(folder: Folder) -> Path | None:
+    """The folder that was asked for, or else that of an enclosing `resumable`."""
+    if folder is None:
+        return _default.get()
+    if not isinstance(folder, str | os.PathLike) or Path(folder).expanduser().is_file():
+        raise WorkbenchError(f"checkpoint is a folder for saved progress, not {folder!r}. Name a new one.")
+    return Path(folder).expanduser()
+
+
+@contextmanager
+def resumable(folder: Path) -> Iterator[None]:
+    """Runs in this block save their progress in `folder`, which is removed if the block succeeds."""
+    token = _default.set(folder)
+    try:
+        yield
+    finally:
+        _default.reset(token)
+    if ranks.is_main():
+        with suppress(OSError):
+            for path in folder.iterdir():
+                if _OURS.fullmatch(path.name):
+                    path.unlink()
+            folder.rmdir()
+
+
+class Checkpoint:
+    """One run's file, which only the main rank reads and writes. Without a folder it does nothing."""
+
+    def __init__(self, folder: Path | None, facts: dict[str, Any]) -> None:
+        name = f"{digest([VERSION, workbench.__version__, facts])}.safetensors"
+        self._path, self._wanted = folder and folder / name, folder is not None
+        self._next = time.monotonic() + SECONDS
+
+    def read(self) -> Arrays | None:
+        data = None
+        if self._path is not None and ranks.is_main():
+            with suppress(OSError):
+                data = self._path.read_bytes()
+        data = ranks.broadcast_bytes(data, "reading a checkpoint")
+        found = unseal(data) if data else None
+        if data and found is None:
+            warn(f"The checkpoint {self._path} is damaged, so that step starts again.")
+        return found
+
+    def due(self) -> bool:
+        return self._wanted and time.monotonic() >= self._next
+
+    def write(self, arrays: Arrays) -> None:
+        start = time.monotonic()
+        if self._path is not None and ranks.is_main():
+            try:
+                with ranks.alone(), atomic_file(self._path, overwrite=True) as scratch:
+                    scratch.write_bytes(seal(arrays))
+            except WorkbenchError as error:
+                self._path = None
+                warn(f"Progress is not being saved, and the run goes on. {error}")
+        spent = ranks.broadcast(time.monotonic() - start, "saving progress")
+        self._next = time.monotonic() + max(SECONDS, spent / _MOST_TIME_SAVING)
+
+
+def seal(arrays: Arrays) -> bytes:
+    """A safetensors file that holds its own checksum."""
+    arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
+    return safetensors.numpy.save(arrays | {"sha256": _checksum(arrays)})
+
+
+def unseal(data: bytes) -> Arrays | None:
+    """What was sealed, or None if any of it has changed."""
+    try:
+        arrays = safetensors.numpy.load(data)
+        return arrays if np.array_equal(arrays.pop("sha256"), _checksum(arrays)) else None
+    except (safetensors.SafetensorError, KeyError, ValueError):
+        return None
+
+
+def _checksum(arrays: Arrays) -> np.ndarray:
+    total = hashlib.sha256()
+    for name, values in sorted(arrays.items()):
+        total.update(f"{name} {values.dtype} {values.shape}".encode())
+        total.update(values.reshape(-1).view(np.uint8).data)
+    return np.frombuffer(total.digest(), dtype=np.uint8)

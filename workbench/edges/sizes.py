@@ -1,0 +1,131 @@
+"""How much memory the edge engine needs, and the batches that follow from it. Nothing here reads a weight."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+
+from workbench.edges.graph import Graph
+from workbench.models.model import Model
+from workbench.models.pairs import EncodedPairs
+
+Extent = tuple[int, int]  # the tokens to patch, and the shared tokens before them
+
+IG_STEPS = 5
+STEPS_AT_ONCE = 8  # of EAP-IG, that are scored together
+LEARNING_BATCH = 12
+_KEPT_BYTES = 800e6
+
+
+@dataclass(frozen=True)
+class Job:
+    """`kind` is `patching`, `gradients` (EAP, or EAP-IG with `steps`) or `learning`."""
+
+    kind: str = "patching"
+    steps: int | None = None
+
+
+def layers_at_once(layers: int) -> int:
+    """How many layers' inputs share one product with the table of differences."""
+    return max(1, layers // 8)
+
+
+def extents(pairs: EncodedPairs, replacement: str) -> list[Extent]:
+    cuts = [pair.shared if replacement == "counterfactual" else 0 for pair in pairs.rows]
+    return [
+        (max(len(pair.clean), len(pair.corrupted)) - cut, cut)
+        for pair, cut in zip(pairs.rows, cuts, strict=True)
+    ]
+
+
+class Sizes:
+    """The bytes that a model's passes hold at their peak. `benchmarks/planner.py` checks them."""
+
+    def __init__(self, model: Model) -> None:
+        self.shape, self.placement = shape, placement = model.shape, model.placement
+        self.graph = Graph(shape.layers, shape.heads, shape.parallel, shape.width)
+        self.narrow, self.wide = model.dtype.itemsize, max(4, model.dtype.itemsize)
+        self.budget = model.batch_budget()
+        self.room_to_keep = min(max(_KEPT_BYTES, self.budget / 4), 2.5 * self.budget)
+        self._layers = {device: placement.layers.count(device) for device in placement.devices}
+        self.pair = cache(self._pair)
+
+    def _layer_runs(self, rest: int, start: int) -> tuple[int, int]:
+        """In one layer: what a run of a pair wrote, and its prefix's keys and values."""
+        shape = self.shape
+        trace = rest * (2 * shape.width * self.wide + shape.heads * shape.d_head * self.narrow)
+        return trace, 2 * start * shape.kv_heads * shape.d_head * self.narrow
+
+    def kept(self, rest: int, start: int) -> int:
+        """What a pair holds between loops: its clean, corrupted and replacement runs, and its logits."""
+        trace, prefix = self._layer_runs(rest, start)
+        return self.shape.layers * ((2 if start else 3) * trace + prefix) + self.shape.vocabulary * self.wide
+
+    def _pair(self, job: Job, rest: int, start: int) -> dict[torch.device, int]:
+        shape, narrow, wide = self.shape, self.narrow, self.wide
+        width, heads, inner, keys = shape.width, shape.heads, shape.heads * shape.d_head, start + rest
+        trace, prefix = self._layer_runs(rest, start)
+        runs = (2 if start else 3) * trace + prefix
+        # What one layer leaves for the backward pass: its norms' inputs, attention, and the neurons.
+        saved = rest * (3 * width * wide + inner * (3 * narrow + wide) + heads * keys * (wide + narrow))
+        saved += keys * inner * (wide + narrow) + rest * shape.neurons * narrow * (4 if shape.gated else 2)
+        passing = 2 * saved * max(rest, start) // rest
+        table = rest * len(self.graph.nodes) * width * narrow
+        own_inputs = rest * 3 * heads * width * wide
+        logits = 4 * shape.vocabulary * wide
+        # The peak is that of the worst phase. Each has bytes a layer, on each device, and on the home device.
+        if job.kind == "gradients":
+            steps = min(job.steps or 1, STEPS_AT_ONCE)
+            gradients = rest * (3 * inner * narrow + width * wide)
+            summed = rest * ((3 * inner + width) * wide + steps * width * narrow)
+            rows = layers_at_once(shape.layers) * (3 * heads + 1 + steps) + 3 * heads
+            scoring = rest * rows * (width + len(self.graph.nodes)) * narrow + len(self.graph) * wide
+            phases = [
+                (runs + saved + gradients + (summed if job.steps else 0), passing, logits),
+                (runs + summed, own_inputs * (len(self._layers) > 1), table + scoring),
+            ]
+        elif job.kind == "learning":
+            phases = [(runs + saved + 2 * own_inputs, passing + 4 * own_inputs, 2 * table + 2 * logits)]
+        else:
+            phases = [(runs + trace + prefix, passing, 0), (runs, passing + 4 * own_inputs, table + logits)]
+        return {
+            device: max(
+                count * layer + each + home * (device == self.placement.home) for layer, each, home in phases
+            )
+            for device, count in self._layers.items()
+        }
+
+    def batch(self, job: Job, batch: Sequence[Extent]) -> dict[torch.device, int]:
+        """Every pair of a batch is padded to its longest prefix and its longest rest."""
+        rests, starts = zip(*batch, strict=True)
+        return {device: len(batch) * size for device, size in self.pair(job, max(rests), max(starts)).items()}
+
+    def bucket(
+        self, job: Job, order: Sequence[int], found: Sequence[Extent], size: int | None
+    ) -> list[list[int]]:
+        """Batches of `size` or within the budget, from row numbers in the order of their extents."""
+        if size is not None:
+            return [list(order[start : start + size]) for start in range(0, len(order), size)]
+
+        def cost(rest: int, start: int) -> int:
+            return max(self.pair(job, rest, start).values())
+
+        groups: list[list[int]] = []
+        rest = start = 0
+        for row in order:
+            count = len(groups[-1]) if groups else 0
+            full = (count + 1) * cost(found[row][0], max(start, found[row][1])) > self.budget
+            if not groups or full or (found[row][0] > rest and count * cost(rest, start) > self.budget / 4):
+                groups.append([])
+                start = 0
+            groups[-1].append(row)
+            rest, start = found[row][0], max(start, found[row][1])
+        return groups
+
+    def totals(self, groups: np.ndarray) -> int:
+        """Running sums for every edge, and the sum of each group of pairs until it is complete."""
+        unfinished = sum(count > 1 for count in Counter(groups.tolist()).values())
+        return len(self.graph) * (6 * 8 + unfinished * self.wide)
