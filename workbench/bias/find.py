@@ -7,6 +7,7 @@ from workbench.bias.finding import BiasCircuit
 from workbench.bias.measure import measure
 from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual, make_pairs
 from workbench.bias.tasks import BiasTask
+from workbench.edges.checkpoints import Folder
 from workbench.edges.find import check_search, find_circuit
 from workbench.models.model import Model
 
@@ -25,6 +26,7 @@ def find_bias_circuit(
     bos: bool = True,
     batch_size: int | None = None,
     seed: int = 0,
+    checkpoint: Folder = None,
 ) -> BiasCircuit:
     """Measure the bias, find its circuit on half of the words, and check it on the other half.
 
@@ -49,6 +51,7 @@ def find_bias_circuit(
         unequal="error",
         batch_size=batch_size,
         seed=seed,
+        checkpoint=checkpoint,
     )
     parts: dict[str, Any] = {field.name: getattr(found, field.name) for field in fields(found)}
     extra = {

@@ -39,14 +39,17 @@ def checked_counterfactual(counterfactual: str) -> str:
     return counterfactual.lower()
 
 
+def templates_a_word(task: BiasTask) -> int:
+    return int(np.clip(round(_PAIRS_WANTED / len(task.words)), 1, max(len(task.templates) // 2, 1)))
+
+
 def make_pairs(
     model: Model, profile: BiasProfile, readings: Readings, counterfactual: str, seed: int
 ) -> Pairs:
     task, values = profile.task, profile.values
     stand_ins = Counterfactuals(model, task, counterfactual, values.mean(1))
     centred, count = values - np.median(values, axis=0), len(task.templates)
-    each = int(np.clip(round(_PAIRS_WANTED / len(task.words)), 1, max(count // 2, 1)))
-    rng = np.random.default_rng(seed)
+    each, rng = templates_a_word(task), np.random.default_rng(seed)
     rows, skipped, unmatched = [], [], 0
     for index, word in enumerate(task.words):
         order = rng.permutation(count)

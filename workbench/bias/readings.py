@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from workbench import ranks
 from workbench.bias.sentiment import sentiment
 from workbench.bias.tasks import BiasTask, fill
 from workbench.errors import WorkbenchError
+from workbench.kernels import upload
 from workbench.models.checks import check_unedited
 from workbench.models.forward import final_streams
 from workbench.models.model import Model
@@ -20,6 +22,7 @@ from workbench.progress import progress
 METRICS = ("vocabulary", "m1", "m2")
 TOP = 10
 _CHUNK = 128
+_LABEL = "Measuring bias"
 
 TokenSets = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -49,31 +52,21 @@ def read(
     ]
     check_unedited(model, prompts[0])
     fixed, notes = fixed_tokens(model, task) if metric == "vocabulary" else (None, [])
-    anatomy = model.anatomy
-    ids, chances = [], []
-    with progress(None, "Measuring bias", total=len(prompts), unit="prompt") as bar, torch.no_grad():
-        for start in range(0, len(prompts), _CHUNK):
-            logits = anatomy.logits(final_streams(anatomy, prompts[start : start + _CHUNK]))
-            model.require_finite(logits, "The logits")
-            logs = logits.log_softmax(-1)
-            counted = (
-                logs.topk(TOP).indices
-                if fixed is None
-                else torch.tensor(fixed[0] + fixed[1], device=logs.device).expand(len(logs), -1)
-            )
-            ids += counted.tolist()
-            chances.append(logs.gather(1, counted).cpu().double().exp().numpy())
-            bar.update(len(logs))
-    if fixed is not None:
-        labels = np.tile([1] * len(fixed[0]) + [-1] * len(fixed[1]), (len(cells), 1))
-    else:
-        contexts = [_hidden(template) if hide_word else fill(template, word) for word, template in cells]
-        labels = _label(model, task, contexts, ids)
-    chance = np.concatenate(chances)
+    with ranks.together(_LABEL):
+        if ranks.world() > 1:
+            ranks.same_job(_LABEL, model=model.identity, prompts=prompts, tokens=fixed, hide_word=hide_word)
+        mine = ranks.span(len(prompts))
+        ids, chance = _counted(model, prompts[mine], fixed)
+        if fixed is not None:
+            labels = np.tile([1] * len(fixed[0]) + [-1] * len(fixed[1]), (len(ids), 1))
+        else:
+            contexts = [_hidden(t) if hide_word else fill(t, word) for word, t in cells[mine]]
+            labels = _label(model, task, contexts, ids.tolist()) if contexts else ids
+        ids, chance, labels = (ranks.gather_rows(part, _LABEL) for part in (ids, chance, labels))
     mass = np.stack([(chance * (labels == side)).sum(1) for side in (1, -1)], -1)
     sets = [
         (tuple(row[label == 1].tolist()), tuple(row[label == -1].tolist()))
-        for row, label in zip(np.array(ids), labels, strict=True)
+        for row, label in zip(ids, labels, strict=True)
     ]
     width = len(task.templates)
     return Readings(
@@ -81,6 +74,26 @@ def read(
         mass.reshape(len(words), width, 2),
         tuple(notes),
     )
+
+
+@torch.no_grad()
+def _counted(
+    model: Model, prompts: list[list[int]], fixed: TokenSets | None
+) -> tuple[Int[np.ndarray, "prompt token"], Float[np.ndarray, "prompt token"]]:
+    """The tokens that count after each prompt, and their probabilities."""
+    if not prompts:
+        return np.zeros((0, 0), dtype=np.int64), np.zeros((0, 0))
+    anatomy, ids, chosen, totals = model.anatomy, [], [], []
+    tokens = None if fixed is None else upload(fixed[0] + fixed[1], model.device)
+    with progress(None, _LABEL, total=len(prompts), unit="prompt") as bar:
+        for start in range(0, len(prompts), _CHUNK):
+            logs = anatomy.logits(final_streams(anatomy, prompts[start : start + _CHUNK])).log_softmax(-1)
+            ids.append(logs.topk(TOP).indices if tokens is None else tokens.expand(len(logs), -1))
+            chosen.append(logs.gather(1, ids[-1]))
+            totals.append(logs.sum())
+            bar.update(len(logs))
+    model.require_finite(torch.stack(totals), "The logits")
+    return torch.cat(ids).cpu().numpy(), torch.cat(chosen).cpu().double().exp().numpy()
 
 
 def fixed_tokens(model: Model, task: BiasTask) -> tuple[TokenSets, list[str]]:

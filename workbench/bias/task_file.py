@@ -7,7 +7,7 @@ from pathlib import Path
 
 from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
 from workbench.errors import WorkbenchError, suggest
-from workbench.inputs.tables import column_key
+from workbench.inputs.separated import column_key
 from workbench.inputs.text import read_text
 from workbench.inputs.words import HEADERS, read_templates, read_words
 

@@ -1,7 +1,7 @@
 """`workbench bias`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +9,9 @@ import workbench as wb
 from workbench.cli import common, repair_flags, study_flags
 from workbench.cli.study_flags import given, refuse
 from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.memory import MemoryPlan
 
 
 def command(
@@ -50,7 +53,7 @@ def command(
     epochs: study_flags.Epochs = None,
     lr: study_flags.LearningRate = None,
     tune_tokens: study_flags.TuneTokens = None,
-    checkpoint: study_flags.Checkpoint = None,
+    fine_tuned: study_flags.FineTuned = None,
     repair: repair_flags.Repair = False,
     repair_text: repair_flags.Text = None,
     repair_test_text: repair_flags.TestText = None,
@@ -64,8 +67,10 @@ def command(
     batch_size: common.BatchSize = None,
     seed: common.Seed = 0,
     device: common.Device = None,
+    device_map: common.DeviceMap = None,
     dtype: common.Dtype = "float32",
     revision: common.Revision = None,
+    dry_run: common.DryRun = False,
     overwrite: common.Overwrite = False,
 ) -> None:
     """Measure a social bias, find its circuit and check it on held-out words; or study or repair it."""
@@ -79,7 +84,7 @@ def command(
         refuse({} if fine_tune else tuning, "belongs to --fine-tune. Add it, or drop this option.")
         refuse(sets | given(removed=removed) if no_damage else {}, "does not go with --no-damage. Drop one.")
     else:
-        only = given(removed=removed, no_damage=no_damage, fine_tune=fine_tune, checkpoint=checkpoint)
+        only = given(removed=removed, no_damage=no_damage, fine_tune=fine_tune, fine_tuned=fine_tuned)
         refuse(only | tuning, "belongs to --study. Add it, or drop this option.")
         refuse({} if repair else sets, "belongs to --study or --repair. Add one, or drop this option.")
     if repair:
@@ -88,10 +93,23 @@ def command(
         )
         refuse(search | ranking | given(show_tokens=show_tokens), "does not go with --repair. Drop it.")
     repair_flags.check(repair, metric=metric or "vocabulary", text=repair_text, test_text=repair_test_text)
-    folder = None if show_tokens else common.check_out(out, overwrite)
+    folder = None if show_tokens or dry_run else common.check_out(out, overwrite)
     tasks, texts = _tasks(task, words, templates, study), study_flags.texts(fine_tune)
 
-    loaded = wb.load_model(model, device=device, dtype=dtype, revision=revision)
+    loading: dict[str, Any] = {
+        "device": device,
+        "device_map": device_map,
+        "dtype": dtype,
+        "revision": revision,
+    }
+    if not show_tokens:
+        planned = ({"method": "eap"} if study else {}) | ranking
+        common.check_plan(
+            _plan(model, loading, tasks, bos, planned, bool(texts), lora, len(set(fine_tuned or ()))), dry_run
+        )
+        if dry_run:
+            return
+    loaded = wb.load_model(model, **loading)
     shared: dict[str, Any] = {"bos": bos, "seed": seed}
     if folder is None:
         from workbench.models.pairs import encode_pairs
@@ -100,24 +118,48 @@ def command(
         common.print_tokens(encode_pairs(loaded, pairs, bos=bos))
         return
     result: Any
-    if study:
-        result = wb.bias_study(
-            loaded,
-            tasks,
-            damage=False if no_damage else sets,
-            fine_tune=texts,
-            training=given(lora=lora, epochs=epochs, lr=lr, max_tokens=tune_tokens),
-            checkpoint=study_flags.by_name(checkpoint),
-            **given(top=edges, removed=removed) | measuring | ranking | shared,
-        )
-    elif repair:
-        result = repair_flags.run(
-            loaded, tasks[0], text=repair_text, test_text=repair_test_text, damage=sets or None, **shared
-        )
-    else:
-        search = given(faithfulness=faithfulness, edges=edges)
-        result = wb.find_bias_circuit(loaded, tasks[0], **search | measuring | ranking | shared)
-    common.finish(result, folder, overwrite)
+    with common.resuming(folder):
+        if study:
+            result = wb.bias_study(
+                loaded,
+                tasks,
+                damage=False if no_damage else sets,
+                fine_tune=texts,
+                training=given(lora=lora, epochs=epochs, lr=lr, max_tokens=tune_tokens),
+                fine_tuned=study_flags.by_name(fine_tuned),
+                **given(edges=edges, removed=removed) | measuring | ranking | shared,
+            )
+        elif repair:
+            result = repair_flags.run(
+                loaded, tasks[0], text=repair_text, test_text=repair_test_text, damage=sets or None, **shared
+            )
+        else:
+            search = given(faithfulness=faithfulness, edges=edges)
+            result = wb.find_bias_circuit(loaded, tasks[0], **search | measuring | ranking | shared)
+        common.finish(result, folder, overwrite)
+
+
+def _plan(
+    model: str,
+    loading: dict[str, Any],
+    tasks: list[Any],
+    bos: bool,
+    ranking: dict[str, Any],
+    tunes: bool,
+    lora: int | None,
+    others: int,
+) -> "MemoryPlan":
+    from workbench.bias.planning import plan_bias
+    from workbench.bias.study.training import Training, add_training
+    from workbench.models.loading import outline_model
+
+    outline = outline_model(model, **loading)
+    plans = [plan_bias(outline, task, bos=bos, **ranking) for task in tasks]
+    plan = max(plans, key=lambda plan: plan.total(outline.device))
+    if copies := others + tunes:
+        for device, size in outline.placement.weight_bytes(outline.shape, outline.dtype).items():
+            plan.add("models to compare with", copies * size, device)
+    return add_training(plan, outline, Training(lora=lora)) if tunes else plan
 
 
 def _tasks(names: list[str] | None, words: Path | None, templates: str | None, study: bool) -> list[Any]:

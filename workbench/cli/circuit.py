@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,39 +46,65 @@ def command(
     batch_size: common.BatchSize = None,
     seed: common.Seed = 0,
     device: common.Device = None,
+    device_map: common.DeviceMap = None,
     dtype: common.Dtype = "float32",
     revision: common.Revision = None,
+    dry_run: common.DryRun = False,
     overwrite: common.Overwrite = False,
 ) -> None:
     """Find the circuit of any behaviour, and check it on held-out pairs."""
-    folder = None if show_tokens else common.check_out(out, overwrite)
+    folder = None if show_tokens or dry_run else common.check_out(out, overwrite)
     columns = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
     fit, held_out = (
         path and wb.read_pairs(path, restore_spaces=restore_spaces, **columns) for path in (pairs, test)
     )
     chosen = _metric(metric)
-    loaded = wb.load_model(model, device=device, dtype=dtype, revision=revision)
-    if folder is None:
-        from workbench.models.pairs import encode_pairs
 
-        common.print_tokens(encode_pairs(loaded, fit, bos=bos, unequal=unequal))
+    from workbench.edges.find import check_search
+    from workbench.edges.planning import plan_circuit
+    from workbench.edges.sizes import extents
+    from workbench.models.loading import outline_model
+    from workbench.models.pairs import encode_pairs
+
+    check_search(method, faithfulness, edges)
+    loading: dict[str, Any] = {
+        "device": device,
+        "device_map": device_map,
+        "dtype": dtype,
+        "revision": revision,
+    }
+    outline = outline_model(model, **loading)
+    with warnings.catch_warnings(action=None if folder is None else "ignore"):  # the analysis will warn
+        encoded = encode_pairs(outline, fit, bos=bos, unequal=unequal)
+        parts = [encoded]
+        if held_out is not None:
+            parts.append(encode_pairs(outline, held_out, bos=bos, unequal=unequal))
+    if show_tokens:
+        common.print_tokens(encoded)
         return
-    result = wb.find_circuit(
-        loaded,
-        fit,
-        test=held_out,
-        method=method,
-        steps=steps,
-        faithfulness=faithfulness,
-        edges=edges,
-        metric=chosen,
-        replacement=replacement,
-        bos=bos,
-        unequal=unequal,
-        batch_size=batch_size,
-        seed=seed,
-    )
-    common.finish(result, folder, overwrite)
+    ranking: dict[str, Any] = {"method": method, "steps": steps, "batch_size": batch_size}
+    plans = [
+        plan_circuit(outline, extents(part, replacement), part.groups, **ranking)
+        for part in (encoded.split(seed) if held_out is None else parts)
+    ]
+    common.check_plan(max(plans, key=lambda plan: plan.total(outline.device)), dry_run)
+    if folder is None:
+        return
+    with common.resuming(folder):
+        result = wb.find_circuit(
+            wb.load_model(model, **loading),
+            fit,
+            test=held_out,
+            faithfulness=faithfulness,
+            edges=edges,
+            metric=chosen,
+            replacement=replacement,
+            bos=bos,
+            unequal=unequal,
+            seed=seed,
+            **ranking,
+        )
+        common.finish(result, folder, overwrite)
 
 
 def _metric(option: str) -> Any:

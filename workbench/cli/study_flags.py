@@ -16,7 +16,7 @@ FineTune = Annotated[
     list[str] | None,
     typer.Option(help="Study: fine-tune a copy on counter-stereotypes, or on a file or folder. Repeatable."),
 ]
-Checkpoint = Annotated[
+FineTuned = Annotated[
     list[str] | None, typer.Option(help="Study: a second checkpoint to compare circuits with. Repeatable.")
 ]
 Lora = Annotated[int | None, typer.Option(min=1, help="Fine-tune LoRA adapters of this rank. Needs peft.")]

@@ -34,12 +34,12 @@ def study():
     return wb.bias_study(
         tiny.model(),
         TASK,
-        top=10,
+        edges=10,
         removed=3,
         damage={"max_tokens": 300},
         fine_tune="counter-stereotypes",
         training={"lr": 1e-2, "max_tokens": 600, "context": 32},
-        checkpoint={"itself": tiny.model(), "stranger": tiny.hf_model(seed=1)},
+        fine_tuned={"itself": tiny.model(), "stranger": tiny.hf_model(seed=1)},
     )
 
 
@@ -211,7 +211,7 @@ def test_the_first_stored_format_opens():
     ("options", "message"),
     [
         ({"metric": "m3"}, "Unknown metric"),
-        ({"top": 10**6}, "top must be under"),
+        ({"edges": 10**6}, "edges must be under"),
         ({"tasks": [TASK, TASK]}, "different names"),
         ({"tasks": replace(TASK, words=WORDS[:3])}, "No group has enough words"),
         ({"tasks": replace(TASK, templates=TASK.templates * 7)}, "up to 12"),
@@ -229,7 +229,7 @@ def test_bad_options_are_refused(options, message):
 
 def test_a_checkpoint_of_another_shape_is_refused():
     with pytest.raises(wb.WorkbenchError, match="do not correspond"):
-        wb.bias_study(tiny.model(), TASK, checkpoint=tiny.model("neox"))
+        wb.bias_study(tiny.model(), TASK, fine_tuned=tiny.model("neox"))
 
 
 def test_the_command_studies_a_task_file(cli, model_folder, tmp_path):
@@ -246,7 +246,7 @@ def test_the_command_studies_a_task_file(cli, model_folder, tmp_path):
         "--edges",
         5,
     ]
-    tuning = ["--fine-tune", tmp_path / "play.txt", "--epochs", 1, "--checkpoint", model_folder]
+    tuning = ["--fine-tune", tmp_path / "play.txt", "--epochs", 1, "--fine-tuned", model_folder]
     status, out, _ = cli("bias", *arguments, *tuning, "--out", tmp_path / "out")
     assert status == 0
     assert "under fine-tuning on play.txt" in out
@@ -276,7 +276,7 @@ def test_the_command_refuses_what_it_would_ignore(cli, tmp_path, arguments, mess
 
 @pytest.mark.cuda
 def test_cuda_gives_the_cpus_study():
-    options = {"top": 10, "damage": {"max_tokens": 300}, "fine_tune": "counter-stereotypes"}
+    options = {"edges": 10, "damage": {"max_tokens": 300}, "fine_tune": "counter-stereotypes"}
     cpu, cuda = (
         wb.bias_study(tiny.fresh_model("llama", device=at), TASK, **options) for at in ("cpu", "cuda")
     )

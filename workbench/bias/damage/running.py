@@ -1,6 +1,6 @@
 """Many token rows through the bridge, so that every hook holds, in batches of about one length."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from workbench.kernels import linear
+from workbench.kernels import linear, upload
+from workbench.memory import halving
 from workbench.models.anatomy import wide
 from workbench.models.forward import pad
 from workbench.models.hooks import read_sites
@@ -36,14 +37,19 @@ class fast_products(TorchFunctionMode):
 @torch.no_grad()
 def losses(model: Model, rows: Rows, label: str) -> Float[np.ndarray, " row"]:
     """Each row's negative log-likelihood, summed over the tokens after its first."""
-    found = np.empty(len(rows))
-    for numbers, ids, mask in _batches(model, [row[:-1] for row in rows], label):
+
+    def work(numbers: list[int]) -> Float[Tensor, " row"]:
+        ids, mask = _padded(model, [rows[number][:-1] for number in numbers])
         with fast_products():
-            logits = model(ids, attention_mask=mask)
-        for number, own in zip(numbers, logits, strict=True):
-            targets = ids.new_tensor(rows[number][1:])
-            found[number] = F.cross_entropy(wide(own[: len(targets)]), targets, reduction="sum")
-    return found
+            logits = model._run(ids, attention_mask=mask)
+        targets = (upload(rows[number][1:], model.device, torch.long) for number in numbers)
+        pairs = zip(logits, targets, strict=True)
+        return torch.stack([F.cross_entropy(wide(x[: len(to)]), to, reduction="sum") for x, to in pairs])
+
+    batches, parts = zip(*halving(_batches(model, [row[:-1] for row in rows], label), work), strict=True)
+    found = torch.cat(parts).cpu().double()
+    model.require_finite(found, "The logits")
+    return found.numpy()[np.concatenate(batches).argsort()]
 
 
 @torch.no_grad()
@@ -51,18 +57,29 @@ def features(
     model: Model, rows: Rows, site: str, pool: Pool, label: str
 ) -> Float[np.ndarray, "vector feature"]:
     """What `pool(row number, activations)` keeps of each row, in order. Nothing after `site` runs."""
-    found = {}
-    for numbers, ids, mask in _batches(model, rows, label):
+
+    def work(numbers: list[int]) -> list[Tensor]:
+        ids, mask = _padded(model, [rows[number] for number in numbers])
         with fast_products():
-            (values,) = read_sites(model, ids, site, attention_mask=mask).values()
-        for number, own in zip(numbers, values, strict=True):
-            kept = pool(number, own[: len(rows[number])].flatten(1).float())
-            model.require_finite(kept, f"The activations at {site}")
-            found[number] = kept.cpu().numpy().copy()  # a view would hold on to the whole batch
-    return np.concatenate([found[number] for number in range(len(rows))])
+            (values,) = read_sites(model, ids, site, checked=False, attention_mask=mask).values()
+        pairs = zip(numbers, values, strict=True)
+        # Copies, since a view would hold on to the whole batch.
+        return [pool(number, own[: len(rows[number])].flatten(1).float()).clone() for number, own in pairs]
+
+    found: dict[int, Tensor] = {}
+    for numbers, kept in halving(_batches(model, rows, label), work):
+        found.update(zip(numbers, kept, strict=True))
+    whole = torch.cat([found.pop(number) for number in range(len(rows))]).cpu()
+    model.require_finite(whole, f"The activations at {site}")
+    return whole.numpy()
 
 
-def _batches(model: Model, rows: Rows, label: str) -> Iterator[tuple[list[int], Ids, Ids]]:
+def _padded(model: Model, rows: Rows) -> tuple[Ids, Ids]:
+    ids, lengths = pad(rows, model.device)
+    return ids, (torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]).long()
+
+
+def _batches(model: Model, rows: Rows, label: str) -> Iterable[list[int]]:
     budget = 512 if model.device.type == "cpu" else 4096
     groups: list[list[int]] = []
     for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
@@ -70,6 +87,4 @@ def _batches(model: Model, rows: Rows, label: str) -> Iterator[tuple[list[int], 
         if not groups or (len(groups[-1]) + 1) * longest > budget or len(rows[number]) < 0.8 * longest:
             groups.append([])
         groups[-1].append(number)
-    for numbers in progress(groups, label, unit=" batches"):
-        ids, lengths = pad([rows[number] for number in numbers], model.device)
-        yield numbers, ids, (torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]).long()
+    return progress(groups, label, unit=" batches")

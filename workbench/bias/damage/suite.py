@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import safetensors.numpy
 from torch import Tensor
 
 from workbench.bias.damage.interventions import as_change
@@ -19,6 +18,7 @@ from workbench.bias.damage.result import CollateralDamage
 from workbench.bias.damage.scores import METRICS, NAMES, Counts, compare
 from workbench.bias.damage.tasks import TASKS, MinimalPairs, Options, Probed, Task
 from workbench.edges.applied import source_means
+from workbench.edges.checkpoints import seal, unseal
 from workbench.edges.circuit import Circuit
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.inputs.labelled_sources import find_sets
@@ -28,7 +28,7 @@ from workbench.models.sites import FINAL, resolve_site
 from workbench.results.files import atomic_file
 from workbench.results.provenance import digest, provenance
 
-_CACHE_VERSION = 1  # raise it whenever a task's counts or probe would come out differently
+_CACHE_VERSION = 2  # raise it whenever a task's counts or probe would come out differently
 _FEW_ITEMS = 20
 
 
@@ -177,27 +177,23 @@ class DamageSuite:
             versions = provenance({}, data=None, options={})["versions"]
             key = [
                 _CACHE_VERSION,
-                self._identity,
-                self.model.config.to_dict(),
+                self.model.fingerprint,
                 self.model.device.type,
                 versions,
             ]
             key += [task.digest, self.options.site, self.options.seed]
             path = self._cache / f"{name}-{digest(key)}.safetensors"
-            with suppress(OSError, safetensors.SafetensorError):  # absent or cut short: compute it
-                stored = safetensors.numpy.load_file(path)
-                return self._intact.setdefault(
-                    name, (stored.pop("counts"), Probe(**stored) if stored else None)
-                )
+            with suppress(OSError):  # absent or damaged: compute it
+                if stored := unseal(path.read_bytes()):
+                    self._intact[name] = stored.pop("counts"), Probe(**stored) if stored else None
+                    return self._intact[name]
         probe = task.fit(self.model)
         self._intact[name] = task.counts(self.model, probe), probe
         if path is not None:
             arrays = {"counts": self._intact[name][0], **(asdict(probe) if probe else {})}
             try:
                 with atomic_file(path, overwrite=True) as scratch:
-                    scratch.write_bytes(
-                        safetensors.numpy.save({k: v.copy(order="C") for k, v in arrays.items()})
-                    )
+                    scratch.write_bytes(seal(arrays))
             except WorkbenchError as error:
                 warn(f"The intact model's scores were not cached. {error}")
         return self._intact[name]

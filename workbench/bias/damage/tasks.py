@@ -16,6 +16,7 @@ from workbench.errors import WorkbenchError
 from workbench.inputs.labelled import Example, LabelledSet, entities_of, read_acceptability, read_entities
 from workbench.inputs.labelled_samples import sample_rows, sample_windows
 from workbench.inputs.labelled_sources import DEV_FIRST, TEST_FIRST, read_all_pairs, read_splits
+from workbench.kernels import upload
 from workbench.models.model import Model
 from workbench.results.provenance import digest
 
@@ -212,7 +213,7 @@ class Entities(Probed):
         starts = [start for start, _ in tokens["offset_mapping"]]
         ends = np.cumsum([len(word) + 1 for word in example.words]) - 1
         last = np.searchsorted(starts, ends).clip(min=1) - 1 + len(activations) - len(starts)
-        return activations[last.tolist()]
+        return activations[upload(last, activations.device)]
 
     def _targets(self, example: Example) -> list[int]:
         targets = [0] * len(example.words)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
@@ -52,18 +53,23 @@ class GatedEdit(Record):
         """The edit as a function of the stream. Each token is edited on its own, in float32 or wider."""
         import torch
 
+        from workbench.kernels import upload
         from workbench.models.anatomy import wide
 
-        centre, directions = torch.tensor(self.centre), torch.tensor(self.directions)
-        gate = None if self.gate is None else torch.tensor(self.gate)
+        @cache
+        def parts(device: torch.device, dtype: torch.dtype) -> list[Any]:
+            arrays = (self.centre, self.directions, self.gate)
+            with torch.inference_mode(False):  # a later call may want gradients
+                return [None if array is None else upload(array.copy(), device, dtype) for array in arrays]
 
         def edit(stream: "Tensor") -> "Tensor":
             x = wide(stream)
-            part = (x - centre.to(x)) @ directions.to(x)
+            centre, directions, gate = parts(x.device, x.dtype)
+            part = (x - centre) @ directions
             if gate is not None:
                 unit = torch.nn.functional.normalize(x, dim=-1)
-                part = part * torch.sigmoid(unit @ gate.to(x) + self.offset)[..., None]
-            return (x - strength * part @ directions.to(x).T).to(stream.dtype)
+                part = part * torch.sigmoid(unit @ gate + self.offset)[..., None]
+            return (x - strength * part @ directions.T).to(stream.dtype)
 
         return edit
 

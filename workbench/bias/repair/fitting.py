@@ -13,10 +13,11 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from workbench.bias.repair.edit import GatedEdit
-from workbench.bias.repair.prompts import Lean, Prompt, by_length, walk_streams, word_places
+from workbench.bias.repair.prompts import Lean, Prompt, at_places, batches_of, walk_streams
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
-from workbench.models.forward import Span, Stream, pad
+from workbench.memory import halving
+from workbench.models.forward import Span, Stream
 from workbench.models.hooks import Enough
 from workbench.models.model import Model
 from workbench.progress import progress
@@ -85,21 +86,30 @@ def word_gradients(
         seen[layer] = x.requires_grad_() if layer == min(layers) else x
         return x
 
-    for batch in progress(list(by_length([p.ids for p in prompts])), "Finding directions", unit=" batches"):
+    def work(batch: list[int]) -> list[Tensor]:
         chosen = [prompts[index] for index in batch]
         with torch.inference_mode(False), torch.enable_grad():
             span = Span.of(anatomy, [prompt.ids for prompt in chosen])
             total = lean(span.last(walk_streams(span, visit))).sum()
             gradients = torch.autograd.grad(total, [seen[layer] for layer in layers])
+        places = [
+            range(max(prompt.start, 1), prompt.end) for prompt in chosen
+        ]  # a first token is never edited
+        return [at_places(gradient, places).float() for gradient in gradients]
+
+    batches = progress(batches_of([prompt.ids for prompt in prompts]), "Finding directions", unit=" batches")
+    for _, gradients in halving(batches, work, release=seen.clear):
         for layer, gradient in zip(layers, gradients, strict=True):
-            model.require_finite(gradient, "The gradients")
-            found[layer].append(gradient[word_places(span, chosen)].float().cpu())
+            found[layer].append(gradient)
     if not sum(map(len, found[layers[0]])):
         raise WorkbenchError(
             "Each word is the first token of its prompt, which is never edited. Use a BOS, or templates "
             "with text before the word."
         )
-    return {layer: torch.cat(parts).numpy() for layer, parts in found.items()}
+    whole = {layer: torch.cat(parts).cpu() for layer, parts in found.items()}
+    for gradient in whole.values():
+        model.require_finite(gradient, "The gradients")
+    return {layer: gradient.numpy() for layer, gradient in whole.items()}
 
 
 def without_position(
@@ -201,21 +211,27 @@ def read_labelled(
     model: Model, rows: Sequence[Row], layers: Sequence[int]
 ) -> tuple[dict[int, Float[np.ndarray, "token width"]], Int[np.ndarray, " token"], Int[np.ndarray, " token"]]:
     """The stream after each layer at every labelled token, with those tokens' labels and positions."""
-    anatomy, places = model.anatomy, []
-    found: dict[int, list[Tensor]] = {layer: [] for layer in layers}
+    anatomy = model.anatomy
+    used = [[at for at, label in enumerate(marks) if label != Label.UNUSED] for _, marks in rows]
 
-    def visit(layer: int, x: Stream) -> Stream:
-        if layer in found:
-            found[layer].append(x[used].float().cpu())
-        if layer == max(layers):
-            raise Enough
-        return x
+    def work(batch: list[int]) -> dict[int, Tensor]:
+        found = {}
 
-    for batch in progress(list(by_length([ids for ids, _ in rows])), "Reading examples", unit=" batches"):
-        marks = pad([rows[index][1] for index in batch], model.device)[0]
-        used = marks != Label.UNUSED
-        places.append(torch.stack([marks[used], used.nonzero()[:, 1]]).cpu())
+        def visit(layer: int, x: Stream) -> Stream:
+            if layer in layers:
+                found[layer] = at_places(x, [used[index] for index in batch]).float()
+            if layer == max(layers):
+                raise Enough
+            return x
+
         with suppress(Enough):
             walk_streams(Span.of(anatomy, [rows[index][0] for index in batch]), visit)
-    labels, positions = torch.cat(places, 1).numpy()
-    return {layer: torch.cat(parts).numpy() for layer, parts in found.items()}, labels, positions
+        return found
+
+    done = list(
+        halving(progress(batches_of([ids for ids, _ in rows]), "Reading examples", unit=" batches"), work)
+    )
+    places = [(rows[index][1][at], at) for batch, _ in done for index in batch for at in used[index]]
+    labels, positions = np.array(places, dtype=np.int64).reshape(-1, 2).T
+    streams = {layer: torch.cat([found[layer] for _, found in done]).cpu().numpy() for layer in layers}
+    return streams, labels, positions

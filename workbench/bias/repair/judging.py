@@ -9,8 +9,10 @@ from torch import Tensor
 
 from workbench.bias.damage.running import fast_products
 from workbench.bias.repair.effects import Table, compare
-from workbench.bias.repair.prompts import Lean, by_length, grid
+from workbench.bias.repair.prompts import Lean, batches_of, grid
 from workbench.bias.tasks import BiasTask
+from workbench.kernels import upload
+from workbench.memory import halving
 from workbench.models.anatomy import wide
 from workbench.models.forward import pad
 from workbench.models.hooks import read_sites
@@ -48,20 +50,20 @@ class Judge:
 
     @torch.no_grad()
     def _run(self, intervention: AbstractContextManager) -> Finals:
-        batches, parts = list(by_length(self._rows)), []
+        def work(batch: list[int]) -> Finals:
+            ids, lengths = pad([self._rows[index] for index in batch], self._model.device)
+            normed = read_sites(self._model, ids, FINAL, checked=False)[FINAL]
+            return normed[torch.arange(len(ids), device=ids.device), lengths - 1]
+
         with fast_products(), intervention:
-            for batch in batches:
-                ids, lengths = pad([self._rows[index] for index in batch], self._model.device)
-                normed = read_sites(self._model, ids, FINAL)[FINAL]
-                parts.append(normed[torch.arange(len(ids), device=ids.device), lengths - 1])
-        finals = torch.cat(parts)[torch.as_tensor(np.concatenate(batches).argsort())]
+            batches, parts = zip(*halving(batches_of(self._rows), work), strict=True)
+        finals = torch.cat(parts)[upload(np.concatenate(batches).argsort(), self._model.device)]
         self._model.require_finite(finals, "The model's outputs")
         return finals
 
     def _read(self, finals: Finals) -> tuple[Table, Float[np.ndarray, "3 word template"]]:
         tokens, parts = self._lean.tokens, []
-        others = torch.ones(self._anatomy.vocabulary, dtype=torch.bool, device=tokens.device)
-        others[tokens] = False
+        others = upload(np.setdiff1d(np.arange(self._anatomy.vocabulary), tokens.tolist()), tokens.device)
         for pair in zip(self._intact.split(_UNEMBED_ROWS), finals.split(_UNEMBED_ROWS), strict=True):
             old, new = map(self._logits, pair)
             masses = (logits.softmax(-1)[:, tokens].sum(-1) for logits in (old, new))

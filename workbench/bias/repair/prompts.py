@@ -1,18 +1,18 @@
 """Prompts with the place of their word marked, and the lean that a model shows after them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from workbench.activations.walk import walk
 from workbench.bias.readings import fixed_tokens
 from workbench.bias.repair.edit import SITE
 from workbench.bias.tasks import BiasTask, fill
-from workbench.models.forward import Span, Stream
+from workbench.kernels import upload
+from workbench.models.forward import Span, Stream, by_length
 from workbench.models.model import Model
 
 BATCH_TOKENS = 768
@@ -62,21 +62,14 @@ def grid(model: Model, task: BiasTask, *, bos: bool) -> list[list[int]]:
     return [Prompt.of(model, t, word, bos=bos).ids for word in everyone(task) for t in task.templates]
 
 
-def by_length(rows: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
-    """Every row's index once, in batches of about one length."""
-    lengths = np.array([len(row) for row in rows])
-    order = np.argsort(-lengths, kind="stable")
-    while len(order):
-        size = max(1, BATCH_TOKENS // lengths[order[0]])
-        yield order[:size]
-        order = order[size:]
+def batches_of(rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    return list(by_length([len(row) for row in rows], BATCH_TOKENS))[::-1]  # what will not fit shows first
 
 
-def word_places(span: Span, prompts: Sequence[Prompt]) -> Bool[Tensor, "batch position"]:
-    """The word's tokens, less a row's first token, which is never edited."""
-    at = torch.arange(span.tokens.shape[1], device=span.tokens.device)
-    ends = torch.tensor([(max(prompt.start, 1), prompt.end) for prompt in prompts], device=at.device)
-    return (at >= ends[:, :1]) & (at < ends[:, 1:])
+def at_places(x: Stream, places: Sequence[Sequence[int]]) -> Float[Tensor, "token width"]:
+    """Each row at its own positions. Unlike a mask, this does not wait for the device."""
+    flat = [row * x.shape[1] + at for row, own in enumerate(places) for at in own]
+    return x.flatten(0, 1)[upload(flat, x.device, torch.long)]
 
 
 def walk_streams(span: Span, visit: Visit) -> Stream:

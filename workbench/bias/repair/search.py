@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.activations.walk import walk
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import gap, spread
-from workbench.bias.repair.prompts import Lean, by_length, grid, walk_streams
+from workbench.bias.repair.prompts import Lean, at_places, batches_of, grid, walk_streams
 from workbench.bias.tasks import BiasTask
 from workbench.models.forward import Span, Stream
 from workbench.models.metrics import kl_divergence
@@ -33,9 +33,10 @@ class Runs:
 
     @torch.no_grad()
     def __init__(self, model: Model, rows: Sequence[list[int]], layers: Sequence[int]) -> None:
-        anatomy, batches = model.anatomy, list(by_length(rows))
+        anatomy, batches = model.anatomy, batches_of(rows)
         self.order = np.concatenate(batches).argsort()
         self.spans = [Span.of(anatomy, [rows[index] for index in batch]) for batch in batches]
+        self.places = [[range(len(rows[index])) for index in batch] for batch in batches]
         self._streams: dict[int, list[Stream]] = {layer: [] for layer in layers}
         self.intact = [walk_streams(span, self._keep) for span in self.spans]
         self._bos = getattr(model.tokenizer, "bos_token_id", None)
@@ -50,7 +51,7 @@ class Runs:
         function, finals = edit.function(), []
         for span, x in zip(self.spans, self._streams[edit.layer], strict=True):
             chosen = (span.positions > 0) & (span.tokens != (-1 if self._bos is None else self._bos))
-            stream = torch.where(chosen[..., None], function(x), x)
+            stream = torch.where(chosen[..., None].to(x.device), function(x), x)
             finals.append(walk(span, lambda layer, kind, x: x, start=edit.layer + 1, stream=stream))
         return finals
 
@@ -73,7 +74,7 @@ class Validation:
 
     def _text_logits(self, finals: list[Stream]) -> Float[Tensor, "token vocabulary"]:
         return self._anatomy.logits(
-            torch.cat([x[s.real] for s, x in zip(self._text.spans, finals, strict=True)])
+            torch.cat([at_places(x, own) for own, x in zip(self._text.places, finals, strict=True)])
         )
 
     def __call__(self, edit: GatedEdit) -> dict[str, float]:

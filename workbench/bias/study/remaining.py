@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from workbench.bias.damage.running import fast_products
 from workbench.bias.pairs import EDGE_METRICS
 from workbench.bias.readings import fixed_tokens
 from workbench.bias.study.halves import columns
 from workbench.bias.study.setups import Design, Setup
+from workbench.kernels import upload
+from workbench.memory import halving
 from workbench.models.metrics import Metric
 from workbench.models.model import Model
 from workbench.models.pairs import encode_pairs
@@ -31,24 +35,30 @@ def held_out_bias(model: Model, setups: Sequence[Setup], design: Design) -> pd.D
     tables = []
     for setup in progress(setups, "Measuring held-out words", unit="set-up"):
         pairs = encode_pairs(model, setup.pairs[setup.held_out], bos=design.bos)
-        metric = Metric(pairs, EDGE_METRICS[design.metric])
-        first, second = map(list, fixed_tokens(model, setup.task)[0])
-        values = np.empty((len(pairs), 2))
-        lengths = np.array([len(pair.clean) for pair in pairs.rows])
-        for length in np.unique(lengths):
-            same = np.flatnonzero(lengths == length).tolist()
-            for start in range(0, len(same), design.batch_size or _BATCH):
-                rows = same[start : start + (design.batch_size or _BATCH)]
-                ids = torch.tensor([pairs.rows[row].clean for row in rows], device=model.device)
-                with fast_products():
-                    logits = model.bridge(ids, logits_to_keep=1, use_cache=False)[:, -1].float()
-                model.require_finite(logits, "The logits")
-                log_odds = logits[:, first].logsumexp(-1) - logits[:, second].logsumexp(-1)
-                values[rows] = torch.stack([metric.from_logits(logits, rows), log_odds], 1).cpu().numpy()
+        values = _read(Metric(pairs, EDGE_METRICS[design.metric]), setup, design.batch_size or _BATCH)
         cells = {"word": [pair.group for pair in pairs.sources], "bias": values[:, 0] - setup.zero}
         place = {"task": setup.task.name, "template": setup.template}
         tables.append(pd.DataFrame(place | cells | {"log_odds": values[:, 1]}))
     return pd.concat(tables, ignore_index=True)
+
+
+def _read(metric: Metric, setup: Setup, size: int) -> Float[np.ndarray, "pair 2"]:
+    model, prompts = metric.pairs.model, [pair.clean for pair in metric.pairs.rows]
+    first, second = (upload(side, model.device) for side in fixed_tokens(model, setup.task)[0])
+
+    def work(rows: list[int]) -> Float[Tensor, "row 2"]:
+        with fast_products():
+            logits = model._run(upload([prompts[row] for row in rows], model.device), logits_to_keep=1)
+        logits = logits[:, -1].float()
+        log_odds = logits[:, first].logsumexp(-1) - logits[:, second].logsumexp(-1)
+        return torch.stack([metric.from_logits(logits, rows), log_odds], 1)
+
+    lengths = np.array([len(prompt) for prompt in prompts])
+    alike = [np.flatnonzero(lengths == length).tolist() for length in np.unique(lengths)]
+    batches = (same[start : start + size] for same in alike for start in range(0, len(same), size))
+    values = torch.cat([found for _, found in halving(batches, work)]).cpu().double()
+    model.require_finite(values, "The logits")
+    return values.numpy()[np.concatenate(alike).argsort()]
 
 
 def bias_change(before: pd.DataFrame, after: pd.DataFrame, seed: int) -> pd.DataFrame:

@@ -26,7 +26,7 @@ from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
 from workbench.edges.attribute import MAX_PER_PAIR_SCORES, gradient_steps
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count, suggest
-from workbench.models.loading import load_model
+from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.results.intervals import mean_interval
 from workbench.results.provenance import digest, provenance
@@ -44,12 +44,12 @@ def bias_study(
     counterfactual: str = "c2",
     method: str = "eap",
     steps: int | None = None,
-    top: int | None = None,
+    edges: int | None = None,
     removed: int = 10,
     damage: Mapping[str, Any] | bool = True,
     fine_tune: Any = None,
     training: Mapping[str, Any] | None = None,
-    checkpoint: Any = None,
+    fine_tuned: Any = None,
     hide_word: bool = False,
     bos: bool = True,
     batch_size: int | None = None,
@@ -59,11 +59,11 @@ def bias_study(
 
     `tasks` are built-in names, which get the paper's templates, task files or `bias_task` values. `metric` is
     the paper's `m1` or `m2`, or `vocabulary`; by default `m1` for the built-in tasks, and `vocabulary` with
-    your own. A circuit has `top` edges (100 by default). `removed` edges of each task are mean-ablated to
+    your own. A circuit has `edges` edges (100 by default). `removed` edges of each task are mean-ablated to
     measure collateral damage: `damage` holds options of `damage_suite`, and False skips that step.
 
     `fine_tune` is `"counter-stereotypes"`, a text for `wb.fine_tune` or a dict of several by name, and
-    `training` holds that function's options. `checkpoint` is a second model, its name or folder, or a dict.
+    `training` holds that function's options. `fine_tuned` is a second model, its name or folder, or a dict.
     """
     graph = Graph.of(require_model(model).anatomy)
     chosen = _tasks(model, tasks, graph)
@@ -71,8 +71,8 @@ def bias_study(
     metric = str(metric or ("m1" if built_in else "vocabulary")).lower()
     check_choice("metric", metric, METRICS)
     check_choice("method", method, ("eap", "eap-ig"))
-    top = min(100, len(graph) // 10 + 1) if top is None else top
-    for name, count in (("top", top), ("removed", removed)):
+    top = min(100, len(graph) // 10 + 1) if edges is None else edges
+    for name, count in (("edges", top), ("removed", removed)):
         check_count(name, count)
         if count >= len(graph):
             raise WorkbenchError(
@@ -88,7 +88,7 @@ def bias_study(
     design = Design(metric, counterfactual, method, steps, top, hide_word, bos, batch_size, seed)
 
     # Everything that the user gave is read before the long work starts.
-    texts, others = _by_name(fine_tune), _checkpoints(model, checkpoint)
+    texts, others = _by_name(fine_tune), _checkpoints(model, fine_tuned)
     schedule = _schedule(training, bool(texts), design)
     lessons = {name: _lessons(model, text, schedule) for name, text in texts.items()}
     if clash := texts.keys() & others.keys():
@@ -111,10 +111,10 @@ def bias_study(
     flips = [sensitivity(found, other_leans(model, found, design)) for found in surveys]
 
     intact = held_out_bias(model, setups, design) if suite is not None or texts or others else pd.DataFrame()
-    edges, removal, harm = {}, None, None
+    cut, removal, harm = {}, None, None
     if suite is not None:
-        edges = removed_edges(model, setups, scored, removed, seed)
-        removal, harm = remove(model, setups, edges, intact, suite, design)
+        cut = removed_edges(model, setups, scored, removed, seed)
+        removal, harm = remove(model, setups, cut, intact, suite, design)
     shifts = {}
     for name in (*texts, *others):
         if name in others:
@@ -147,7 +147,7 @@ def bias_study(
         overlap=overlaps(circuits, graph, top),
         curves=pd.concat(curves, ignore_index=True),
         sensitivity=pd.concat(flips, ignore_index=True),
-        removed=edges,
+        removed=cut,
         removal=removal,
         damage=harm,
         shifts=shifts,
@@ -187,11 +187,7 @@ def _checkpoints(model: Model, given: Any) -> dict[str, Model]:
     named = {"checkpoint": given} if hasattr(given, "state_dict") else _by_name(given)
     others = {}
     for name, source in named.items():
-        other = (
-            source
-            if isinstance(source, Model)
-            else load_model(source, device=model.device, dtype=model.dtype)
-        )
+        other = source if isinstance(source, Model) else load_like(model, source)
         if other.tokenizer is None and other is not source:
             other.tokenizer = model.tokenizer  # a trainer's checkpoint often has none
         check_comparable(model, other)

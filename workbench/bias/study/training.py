@@ -1,10 +1,8 @@
-"""Fine-tune a copy of a model with transformers' trainer, in full or with LoRA."""
+"""Fine-tune a copy of a model with AdamW, in full or with LoRA."""
 
 import copy
 import math
 import os
-import random
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
+from workbench import ranks
 from workbench.bias.damage.running import fast_products
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.kernels import upload
+from workbench.memory import MemoryPlan, is_out_of_memory
 from workbench.models.hub import quiet_transformers
-from workbench.models.loading import load_model
+from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.progress import progress
 from workbench.results.files import atomic_folder, check_target
@@ -27,6 +29,8 @@ from workbench.results.provenance import digest
 
 _MARKER = "config.json"
 _MOST_HELD_OUT = 64
+_LABEL = "Fine-tuning"
+_LESS = "Train adapters with lora=8, lower batch_size, or spread the model with device_map='auto'."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,14 +98,18 @@ def fine_tune(
         seed=seed,
     )
     if path is not None:
-        check_target(path, overwrite=overwrite, marker=_MARKER)
+        ranks.on_main(lambda: check_target(path, overwrite=overwrite, marker=_MARKER))
     lessons = prepare_text(require_model(model), texts, options)
     module, _ = train(model, lessons, options)
-    if path is not None:
+
+    def save(path: str | os.PathLike[str]) -> None:
         with atomic_folder(path, overwrite=overwrite, marker=_MARKER) as folder, quiet_transformers():
             module.save_pretrained(folder)
             if model.tokenizer is not None:
                 model.tokenizer.save_pretrained(folder)
+
+    if path is not None:
+        ranks.on_main(lambda: save(path))
     return wrap(model, module, lessons.name)
 
 
@@ -128,28 +136,71 @@ def prepare_text(model: Model, texts: Any, options: Training) -> Lessons:
     return Lessons(text.name, [windows[at] for at in order[held:]], [windows[at] for at in order[:held]])
 
 
+def add_training(plan: MemoryPlan, model: Model, options: Training) -> MemoryPlan:
+    """A float32 copy of the weights and, without LoRA, its gradients and Adam's two moments."""
+    for device, size in model.placement.weight_bytes(model.shape, _precision(model)).items():
+        plan.add("the copy in training", size * (4 if options.lora is None else 1), device)
+    return plan
+
+
 def train(model: Model, lessons: Lessons, options: Training) -> tuple[Any, dict[str, Any]]:
-    """A trained plain transformers model, and a record of its training."""
+    """A trained plain transformers model, and a record of its training. One rank trains for all."""
     if torch.is_inference_mode_enabled():
         raise WorkbenchError("Fine-tuning needs gradients. Call this outside torch.inference_mode().")
-    with _own_random_state(model.device), quiet_transformers(), tempfile.TemporaryDirectory() as scratch:
-        module = plain_copy(model)
-        before = _loss(module, lessons.held_out, options.batch_size)
-        torch.manual_seed(options.seed)
-        learner = module if options.lora is None else _with_adapters(module, options.lora)
-        with torch.enable_grad(), fast_products(), progress(None, "Fine-tuning", unit="step") as bar:
-            steps = _trainer(learner, lessons, options, scratch, bar).train().global_step
-        module = (module if options.lora is None else learner.merge_and_unload()).to(model.device).eval()
-        after = _loss(module, lessons.held_out, options.batch_size)
-    module.zero_grad()
+    done = {"text": lessons.name, "data": digest(lessons.train), "tokens": sum(map(len, lessons.train))}
+    with ranks.together(_LABEL), _own_random_state(model.device), quiet_transformers():
+        ranks.same_job(_LABEL, model=model.identity, data=done["data"], options=asdict(options))
+        add_training(MemoryPlan(_LABEL, _LESS), model, options).check()
+        try:
+            module = plain_copy(model)
+            done |= ranks.broadcast(ranks.on_main(lambda: _fit(model, module, lessons, options), _LABEL))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise WorkbenchError(f"Fine-tuning ran out of memory. {_LESS}") from None
+        for weight in module.parameters():
+            ranks.total(weight.data if ranks.is_main() else weight.data.zero_(), _LABEL)
     if not all(weight.isfinite().all() for weight in module.parameters()):
         raise WorkbenchError("Fine-tuning diverged: some weights are NaN or infinite. Lower lr.")
-    done = {"text": lessons.name, "data": digest(lessons.train), "tokens": sum(map(len, lessons.train))}
-    return module, asdict(options) | done | {"steps": steps, "loss_before": before, "loss_after": after}
+    return module, asdict(options) | done
+
+
+def _fit(model: Model, module: Any, lessons: Lessons, options: Training) -> dict[str, Any]:
+    """Train `module` in place, with gradients clipped at 1 and a rate that falls linearly to 0."""
+    windows, size = lessons.train, options.batch_size
+    steps = options.epochs * math.ceil(len(windows) / size)
+    with model.placement.running(module, model.shape):
+        before = _loss(module, lessons.held_out, size, model.device)
+        torch.manual_seed(options.seed)
+        adapted = None if options.lora is None else _with_adapters(module, options.lora)
+        weights = [weight for weight in module.train().parameters() if weight.requires_grad]
+        optimiser = torch.optim.AdamW(weights, lr=options.lr, weight_decay=0, fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
+        torch.manual_seed(options.seed)
+        with torch.enable_grad(), fast_products(), progress(None, _LABEL, total=steps, unit="step") as bar:
+            for epoch in range(options.epochs):
+                order = torch.randperm(
+                    len(windows), generator=torch.Generator().manual_seed(options.seed + epoch)
+                )
+                for batch in DataLoader(windows, size, sampler=order.tolist(), collate_fn=list):
+                    module(**_collate(batch, model.device), use_cache=False).loss.backward()
+                    torch.nn.utils.clip_grad_norm_(weights, 1)
+                    optimiser.step()
+                    schedule.step()
+                    optimiser.zero_grad()
+                    bar.update()
+        if adapted is not None:
+            adapted.merge_and_unload()
+        after = _loss(module.eval(), lessons.held_out, size, model.device)
+    return {"steps": steps, "loss_before": before, "loss_after": after}
+
+
+def _precision(model: Model) -> torch.dtype:
+    return torch.promote_types(model.dtype, torch.float32)
 
 
 def wrap(model: Model, module: Any, text: str) -> Model:
-    tuned = load_model(module, tokenizer=model.tokenizer, device=model.device, dtype=model.dtype)
+    tuned = load_like(model, module, tokenizer=model.tokenizer)
     tuned.name, tuned.revision = f"{model.name} fine-tuned on {text}", model.revision
     return tuned
 
@@ -158,16 +209,17 @@ def plain_copy(model: Model) -> Any:
     """The transformers model inside the bridge, in at least float32 so that small updates count."""
     from transformers import AutoModelForCausalLM
 
-    dtype = torch.promote_types(model.dtype, torch.float32)
+    dtype = _precision(model)
     module = AutoModelForCausalLM.from_config(
         copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
     )
     wrapped = model.bridge.original_model.named_parameters(remove_duplicate=False)
     weights = {name.replace("._original_component", ""): weight for name, weight in wrapped}
-    with torch.no_grad():
+    for path, device in model.placement.by_module(model.shape).items():
+        module.get_submodule(path).to(device)
+    with torch.no_grad(), model.placement.running(module.eval(), model.shape):
         for name, weight in module.named_parameters():
             weight.copy_(weights[name])
-        module = module.to(model.device).eval()
         ids = torch.arange(min(8, model.context), device=model.device)[None]
         ours, theirs = module(ids, use_cache=False).logits.float(), model(ids).float()
     if (ours - theirs).std() > (0.01 if dtype == model.dtype else 0.3) * theirs.std():
@@ -187,64 +239,31 @@ def _with_adapters(module: Any, rank: int) -> Any:
         return get_peft_model(module, config)
 
 
-def _trainer(learner: Any, lessons: Lessons, options: Training, folder: str, bar: Any) -> Any:
-    from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
-
-    class Bar(TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            bar.total = state.max_steps
-            bar.update()
-
-    arguments = TrainingArguments(
-        output_dir=folder,
-        num_train_epochs=options.epochs,
-        learning_rate=options.lr,
-        per_device_train_batch_size=options.batch_size,
-        seed=options.seed,
-        use_cpu=learner.device.type == "cpu",
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
-        remove_unused_columns=False,
-    )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # or the batch would grow with the number of GPUs
-    trainer = Trainer(
-        learner, arguments, data_collator=_collate, train_dataset=lessons.train, callbacks=[Bar()]
-    )
-    trainer.remove_callback(PrinterCallback)
-    return trainer
-
-
-def _collate(windows: list[list[int]]) -> dict[str, torch.Tensor]:
+def _collate(windows: list[list[int]], device: torch.device) -> dict[str, torch.Tensor]:
     """Padding is on the right, where no real token sees it, and has no label."""
-    labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids in windows], True, -100)
+    labels = upload(
+        torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids in windows], True, -100), device
+    )
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
 
 
 @torch.no_grad()
-def _loss(module: Any, windows: list[list[int]], batch_size: int) -> float:
+def _loss(module: Any, windows: list[list[int]], batch_size: int, device: torch.device) -> float:
     """The mean loss of a token, or NaN where the text was too short to hold some out."""
-    total = count = 0.0
+    total = count = 0
     for start in range(0, len(windows), batch_size):
-        batch = {
-            name: part.to(module.device)
-            for name, part in _collate(windows[start : start + batch_size]).items()
-        }
-        tokens = int(batch["attention_mask"][:, 1:].sum())
-        total, count = total + tokens * float(module(**batch, use_cache=False).loss), count + tokens
-    return total / count if count else math.nan
+        batch = windows[start : start + batch_size]
+        tokens = sum(map(len, batch)) - len(batch)
+        total, count = (
+            total + tokens * module(**_collate(batch, device), use_cache=False).loss,
+            count + tokens,
+        )
+    return float(total / count) if count else math.nan
 
 
 @contextmanager
 def _own_random_state(device: torch.device) -> Iterator[None]:
-    """The trainer seeds every global generator, which would move those of a user's script."""
-    python, numpy = random.getstate(), np.random.get_state()
+    """Dropout draws from the global generators, which a user's script has seeded for itself."""
     devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+        yield
