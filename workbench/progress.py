@@ -19,10 +19,12 @@ def progress(items: Iterable[Any] | None, label: str, *, total: int | None = Non
         warnings.simplefilter("ignore")  # without ipywidgets, tqdm warns and draws a text bar
         from tqdm.auto import tqdm
 
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    notebook = "ipykernel" in sys.modules
+    watched = sys.stderr.isatty() or notebook
     shown = {"0": False, "1": True}.get(os.environ.get("WORKBENCH_PROGRESS", ""), watched)
     shown = shown and ranks.is_main()
-    return tqdm(items, desc=label, total=total, unit=unit, delay=1, leave=False, disable=not shown)
+    file = sys.stdout if notebook else sys.stderr  # a notebook shows the latter as an error
+    return tqdm(items, desc=label, total=total, unit=unit, delay=1, leave=False, disable=not shown, file=file)
 
 
 def size_text(size: float) -> str:

@@ -119,7 +119,7 @@ def test_scan_refuses_before_any_model_runs(tmp_path, monkeypatch):
 
 def test_a_sample_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=30e6))
-    rows = torch.randint(400, (2500, 60), generator=torch.Generator().manual_seed(0))
+    rows = torch.randint(1, 400, (2500, 60), generator=torch.Generator().manual_seed(0))
     with pytest.raises(wb.WorkbenchError, match="Lower sample_tokens"):
         wb.decompose_gates(tiny.model("gpt2"), rows, sample_tokens=10**6)
     assert wb.decompose_gates(tiny.model("gpt2"), ROWS, skip=SKIP, sample_tokens=60).sampled_documents >= 2

@@ -43,9 +43,9 @@ def atom_footprints(
     """Ablate atoms one by one, as h - alpha z_k d_k, and measure how local the change in the output is.
 
     Name the `atoms`, or give `concepts` as for `align_atoms`: each concept's best atom is then chosen on half
-    of the input and judged on the other half. It is set beside `controls` random atoms of like mean activation
-    and decoder norm, and beside the component of each of the `baselines` (by default PCA and ICA) that
-    correlates most with the concept, or with the named atom.
+    of the input and judged on the other half. It is set beside `controls` random atoms of like mean
+    activation and decoder norm, and beside the component of each of the `baselines` (by default PCA and
+    ICA) that correlates most with the concept, or with the named atom.
 
     `readout` maps the model's output to a tensor with a value or a vector for each row or each example. The
     default is the output itself; for a language model, the next-token probabilities. Intervals resample tiles

@@ -36,7 +36,7 @@ class Learner(ABC):
     def step(
         self, batch: Float[Tensor, "rows width"], number: int, kept: Bool[Tensor, " rows"] | None = None
     ) -> Float[Tensor, " logged"]:
-        """Learn from a batch's `kept` rows. Returns the values in `LOGGED`, as they were before the update."""
+        """Learn from a batch's `kept` rows. Returns the values in `LOGGED`, from before the update."""
         for group in self.optimizer.param_groups:
             group["lr"] = self.settings.rate(number)
         kept = batch.new_ones(len(batch), dtype=torch.bool) if kept is None else kept

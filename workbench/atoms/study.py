@@ -85,9 +85,9 @@ def study_sae(
     job.plan.check()
     halves = None
     if pairs is not None:
-        encoded = encode_pairs(model, pairs, bos=bos)
-        Metric(encoded, metric)
-        halves = (pairs if isinstance(pairs, Pairs) else read_pairs(pairs)).split(seed=seed)
+        pairs = read_pairs(pairs)
+        Metric(encode_pairs(model, pairs, bos=bos), metric)
+        halves = pairs.split(seed=seed)
     if store is not None:
         check_origin(model, store)
     if dictionary is not None:

@@ -30,7 +30,7 @@ Text = Annotated[
     str | None,
     typer.Option(
         "--text",
-        help="A text, CSV, JSON Lines or Parquet file, a folder, hf:owner/name or hf:owner/name:subset:split. "
+        help="A text, CSV, JSON Lines or Parquet file, a folder, or hf:owner/name[:subset:split]. "
         "Default: a small built-in sample of model-written English.",
     ),
 ]

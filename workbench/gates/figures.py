@@ -73,7 +73,7 @@ def writer_figure(tables: Tables) -> Figure:
         if kind in shares:
             _curve(kinds, shares, kind, kind, colour)
     _finish(kinds, "layer", "share of the mean entering the layer")
-    layer = shares["layer"].iloc[len(shares) // 2]
+    layer = tables["edits"]["layer"].iloc[0] if "edits" in tables else shares["layer"].iloc[len(shares) // 2]
     there = writers[writers["layer"] == layer]
     largest = there.loc[there["share"].abs().nlargest(10).index]
     label = f"share of the mean entering layer {layer}"

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from workbench import ranks
@@ -122,7 +123,8 @@ def _run_batch(
 ) -> Float[Tensor, "batch edit 3"]:
     """Duty, firing and KL, summed over each passage's positions."""
     span = Span.of(survey.anatomy, [passage.tokens for passage in batch])
-    stream = pad_sequence([p.streams[layer] for p in batch], batch_first=True)
+    longest = span.tokens.shape[1]
+    stream = torch.stack([pad(p.streams[layer], (0, 0, 0, longest - len(p.tokens))) for p in batch])
     kept = upload(pad_sequence([p.kept for p in batch], batch_first=True), stream.device, stream.dtype)
     directions = Directions.of(survey, layer, batch, stream, held_out=held_out)
     places = [_spaced(passage.kept) for passage in batch]
