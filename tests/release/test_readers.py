@@ -212,3 +212,16 @@ def test_both_spellings_reach_the_same_rows_in_every_reader(tmp_path, monkeypatc
         wb.read_corpus(f"{name}:de", subset="en")
     with pytest.raises(wb.WorkbenchError, match="does not name a dataset"):
         wb.read_corpus("hf:")
+
+
+def test_a_first_row_without_its_text_does_not_make_another_column_the_text():
+    with pytest.raises(wb.WorkbenchError, match="row 2 has the column 'text'"):
+        documents([{"title": "A"}, {"title": "B", "text": "The body."}])
+
+
+@pytest.mark.parametrize("pasted", ["The\u00a0{word} said", "The cafe\u0301 {word} said"])
+def test_characters_that_hide_in_pasted_text_are_kept_and_noted(pasted):
+    pairs, (templates, notes) = wb.read_pairs([(pasted, "The café")]), read_templates([pasted])
+    assert pairs.rows[0].clean == templates[0] == pasted
+    assert pairs.notes[0].startswith("1 prompts have no-break spaces")
+    assert ascii(pasted) in notes[0]

@@ -68,8 +68,14 @@ def pick_column(names: Sequence[Any], column: str | None, place: str) -> Any:
 
 def record_cells(records: Iterable[Any], column: str | None, place: str) -> Iterator[Any]:
     """The text field of each record. What is not a record passes as it is."""
+    named = column is not None
     for number, record in enumerate(records):
         if isinstance(record, Mapping) and record:
+            if not named and column is not None and column_key(column) != "text" and "text" in record:
+                raise WorkbenchError(
+                    f"{place}, row {number + 1} has the column 'text', and the first row has not. Mend that "
+                    "row, or name the text's column with column= (--column)."
+                )
             column = pick_column(list(record), column, f"{place}, row {number + 1}")
             masked = column == "input_ids" and "attention_mask" in record
             record = unpadded(record, f"{place}, row {number + 1}") if masked else record[column]

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.inputs.separated import MAX_TITLE_ROWS, SEPARATORS, column_key
-from workbench.inputs.tables import Rows, is_blank, read_rows
+from workbench.inputs.tables import Rows, is_blank, many_objects, read_rows
 from workbench.inputs.text import read_text
 
 Entity = tuple[int, int, str]  # first word, one past the last word, type
@@ -46,6 +46,7 @@ class LabelledSet:
             raise WorkbenchError(f"{self.name} holds no examples.")
 
 
+@many_objects()
 def read_acceptability(source: Path | Rows, name: str) -> LabelledSet:
     """CoLA's four columns with no header, or any table with the columns `sentence` and `label`."""
     table = source if isinstance(source, Rows) else _cola_rows(source) or read_rows(source, SENTENCE + LABEL)
@@ -60,6 +61,7 @@ def read_acceptability(source: Path | Rows, name: str) -> LabelledSet:
     return LabelledSet(name, examples, table.notes)
 
 
+@many_objects()
 def read_minimal_pairs(source: Path | Rows, name: str) -> LabelledSet:
     """A table with `sentence_good` and `sentence_bad`. `UID`, or else the file's name, is the paradigm."""
     table = source if isinstance(source, Rows) else read_rows(source, GOOD + BAD)
@@ -70,6 +72,7 @@ def read_minimal_pairs(source: Path | Rows, name: str) -> LabelledSet:
     return LabelledSet(name, examples, table.notes)
 
 
+@many_objects()
 def read_entities(source: Path | Rows, name: str) -> LabelledSet:
     """A word a line with its tag last and a blank line between sentences, or JSON lists of both."""
     table = source if isinstance(source, Rows) else _conll_rows(source)

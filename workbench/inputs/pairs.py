@@ -20,9 +20,11 @@ from workbench.inputs.tables import (
     from_columns,
     from_mappings,
     is_blank,
+    many_objects,
     numbered,
     read_rows,
 )
+from workbench.inputs.text import hidden_characters
 from workbench.lineage import traced
 
 Prompt = str | tuple[int, ...]
@@ -162,6 +164,11 @@ def read_pairs(
         source = Pairs(tuple(source))
     if isinstance(source, Pairs) and not any(named.values()):
         return source if restore_spaces else replace(source, restore_spaces=False)
+    return _read(source, named, restore_spaces)
+
+
+@many_objects()
+def _read(source: Any, named: dict[str, str | None], restore_spaces: bool) -> Pairs:
     wanted = {column_key(name) for name in named.values() if name}.union(*_ALIASES.values())
     table = _rows(source, wanted)
     if not table.rows:
@@ -198,6 +205,7 @@ def read_pairs(
         table.notes.append(
             "There is no column of wrong answers, so prob-diff is the answer's probability alone."
         )
+    table.notes += hidden_characters((text for p in rows for text in (p.clean, p.corrupted)), "prompts")
     return Pairs(rows, tuple(table.notes), restore_spaces)
 
 

@@ -1,11 +1,13 @@
 """CSV, TSV, JSON and JSON Lines as rows of cells. Cells are never retyped or trimmed."""
 
+import gc
 import io
 import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,18 @@ class Rows:
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
+
+
+@contextmanager
+def many_objects() -> Iterator[None]:
+    """Pause the cycle collector. Rows hold no cycles, and once torch is loaded its passes are slow."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 def read_rows(path: Path, wanted: Collection[str]) -> Rows:

@@ -1,6 +1,9 @@
 """Text files as people save them: UTF-8, -16 or -32, with or without a byte-order mark, or Windows-1252."""
 
 import codecs
+import re
+import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
@@ -61,3 +64,22 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> tuple[str, list[str]]:
         raise WorkbenchError(f"{path} holds binary data, not text. Save it as UTF-8 text.")
     notes = [f"{path.name} is not UTF-8, so it was read as Windows-1252."] if encoding == "cp1252" else []
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n"), notes
+
+
+def hidden_characters(texts: Iterable[object], what: str) -> list[str]:
+    """A note on texts that look ordinary but tokenize otherwise, as pasted ones may. They are not changed."""
+    odd = [
+        text
+        for text in texts
+        if isinstance(text, str)
+        and not text.isascii()
+        and (
+            re.search("[\u00a0\u00ad\u200b\u202f\ufeff]", text) or not unicodedata.is_normalized("NFC", text)
+        )
+    ]
+    if not odd:
+        return []
+    return [
+        f"{len(odd):,} {what} have no-break spaces, invisible characters or detached accents, such as "
+        f"{odd[0][:60]!a}. They were kept, and give other tokens than typed text does."
+    ]

@@ -9,7 +9,7 @@ from pathlib import Path
 from workbench.errors import WorkbenchError
 from workbench.inputs.separated import SEPARATORS, column_key
 from workbench.inputs.tables import is_blank
-from workbench.inputs.text import read_text
+from workbench.inputs.text import hidden_characters, read_text
 
 Source = str | os.PathLike[str] | Iterable[str]
 
@@ -132,4 +132,4 @@ def _distinct(entries: list[str], name: str, notes: list[str]) -> tuple[tuple[st
     distinct = tuple(dict.fromkeys(entries))
     if len(distinct) < len(entries):
         notes.append(f"{len(entries) - len(distinct)} repeated entries in {name} were counted once.")
-    return distinct, notes
+    return distinct, notes + hidden_characters(distinct, f"entries in {name}")
