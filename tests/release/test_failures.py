@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from workbench.results.rescue import rescuing
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 NOBODY = 65534
+FINDING = Path(__file__).parents[1] / "fixtures" / "finding-v1"
 
 
 @contextmanager
@@ -141,6 +143,34 @@ def test_a_read_only_folder_is_refused_before_any_work_and_can_still_be_read(cli
     out.chmod(0)
     with ordinary_user(), pytest.raises(wb.WorkbenchError, match="Permission denied"):
         wb.load_result(out)
+
+
+@pytest.mark.parametrize(
+    "words", [["bias"], ["gates"], ["sae"], ["cache", "--site", SITE]], ids=lambda w: w[0]
+)
+def test_every_analysis_refuses_a_read_only_folder_before_it_loads_a_model(cli, public, words):
+    arguments = [*words, "--model", "/no/model", "--out"]
+    assert "is not a folder" in cli(*arguments, public / "allowed")[2]
+    public.chmod(0o555)
+    with ordinary_user():
+        status, _, error = cli(*arguments, public / "run")
+    assert (status, "is not a writable folder" in error) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[: len(data) // 2], "damaged or cut short"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 2', 1), "Upgrade circuit-workbench"),
+    ],
+)
+def test_commands_explain_a_result_that_is_cut_short_or_newer_and_leave_it(cli, tmp_path, damage, message):
+    folder = shutil.copytree(FINDING, tmp_path / "finding")
+    (folder / "result.json").write_bytes(data := damage((folder / "result.json").read_bytes()))
+    for arguments in (["check", folder], ["compare", FINDING, folder]):
+        status, _, error = cli(*arguments)
+        assert (status != 0, message in error, error.count("\n")) == (True, True, 1)
+    assert (folder / "result.json").read_bytes() == data
 
 
 def test_a_writable_folder_in_a_read_only_one_takes_a_result(public):

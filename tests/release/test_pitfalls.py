@@ -119,6 +119,10 @@ PITFALLS = {
     "there are no scores for single pairs": [
         ("edges/test_attribute.py", "scores_do_not_depend_on_batching_or_order"),
     ],
+    "the code assumes one device": [
+        ("edges/test_devices.py", "a_model_split_over_two_devices_gives_the_one_device_scores"),
+        ("bias/test_devices.py", "two_devices_give_the_one_device_result"),
+    ],
 }
 
 
