@@ -3,7 +3,7 @@
     python benchmarks/scaling.py [JOB...]
 
 Each measurement runs in a fresh fork, so that memory freed by an earlier one cannot hide its own. Memory is
-the rise of the resident set while the job runs.
+the rise of the resident set while the job runs. Each figure is the least of three.
 """
 
 import ctypes
@@ -186,7 +186,8 @@ def main(names: list[str]) -> None:
     for job, (size, unit) in JOBS.items():
         if names and job.__name__ not in names:
             continue
-        (time_1, memory_1), (time_10, memory_10) = (in_a_fork(job, model, n) for n in (size, 10 * size))
+        runs = [[in_a_fork(job, model, count) for count in (size, 10 * size)] for _ in range(3)]
+        (time_1, memory_1), (time_10, memory_10) = np.min(runs, axis=0)
         rows.append(
             {"job": job.__name__, "size": f"{size:,} {unit}", "s": time_1, "s, 10x": time_10}
             | {"time ratio": time_10 / time_1, "MB": memory_1, "MB, 10x": memory_10}
