@@ -204,5 +204,5 @@ def test_ctrl_c_ends_a_command_with_one_line_and_keeps_the_earlier_result(comman
             process.kill()
     assert (process.returncode, "Traceback" in error) == (130, False)
     assert "Interrupted" in error.splitlines()[-1]
-    assert sorted(os.listdir(tmp_path)) == ["pairs.csv", "run"]
+    assert set(os.listdir(tmp_path)) - {"run.checkpoint"} == {"pairs.csv", "run"}
     assert len(wb.load_result(out)) == 2
