@@ -1,9 +1,11 @@
 """Time and memory of caching one mid-stack site to disk, against a forward pass and `run_with_cache`.
 
 python benchmarks/caching.py [TEXT] [--model NAME] [--tokens N] [--only time|memory]
+python benchmarks/caching.py --shape 7b --dtype bfloat16    # random weights and tokens: no download
 """
 
 import argparse
+import copy
 import multiprocessing
 import statistics
 import tempfile
@@ -16,7 +18,7 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from common import peak_gigabytes, seconds
+from common import SHAPES, peak_gigabytes, random_plain, seconds
 
 import workbench as wb
 from workbench.inputs.corpus_tokens import tokenize_corpus
@@ -28,10 +30,12 @@ class Job:
     """Full windows of the text, so that no contender spends time on padding."""
 
     def __init__(self, options: argparse.Namespace, tokens: int) -> None:
-        self.model = wb.load_model(options.model, device=options.device)
+        source = random_plain(options.shape, options.dtype) if options.shape else options.model
+        self.model = wb.load_model(source, device=options.device, dtype=options.dtype)
         self.layer = self.model.anatomy.layers // 2
         self.site = f"blocks.{self.layer}.hook_resid_pre"
-        text = tokenize_corpus(self.model, options.text, max_tokens=tokens + CONTEXT)
+        given = torch.randint(1, 1000, (tokens // CONTEXT, CONTEXT)) if options.shape else options.text
+        text = tokenize_corpus(self.model, given, max_tokens=tokens + CONTEXT)
         ids = torch.tensor([token for window in range(len(text)) for token in text.window(window)])
         self.ids = ids.repeat(-(-tokens // len(ids)))[: tokens - tokens % CONTEXT].view(-1, CONTEXT)
 
@@ -57,10 +61,18 @@ class Job:
         self.run_with_cache(stop_at_layer=self.layer)
 
 
-def forward_to_layer(job: Job, name: str) -> Callable[[], None]:
+def forward_to_layer(job: Job, options: argparse.Namespace) -> Callable[[], None]:
     """The plain transformers model, with its default attention, cut off at the site's layer."""
     transformers.logging.set_verbosity_error()
-    plain = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, num_hidden_layers=job.layer)
+    if options.shape:
+        config = copy.deepcopy(SHAPES[options.shape])
+        config.num_hidden_layers = job.layer
+        with job.model.device:
+            plain = transformers.AutoModel.from_config(config, dtype=job.model.dtype)
+    else:
+        plain = transformers.AutoModel.from_pretrained(
+            options.model, dtype=job.model.dtype, num_hidden_layers=job.layer
+        )
     plain.to(job.model.device).eval()
 
     @torch.no_grad()
@@ -74,7 +86,7 @@ def forward_to_layer(job: Job, name: str) -> Callable[[], None]:
 def report_time(options: argparse.Namespace) -> None:
     job = Job(options, options.tokens)
     contenders = {
-        "forward pass up to the layer": forward_to_layer(job, options.model),
+        "forward pass up to the layer": forward_to_layer(job, options),
         "wb.cache, to disk": job.cache,
         "wb.cache, to disk, without oneDNN": job.cache_without_onednn,
         "run_with_cache, one name, stop_at_layer": job.run_with_cache_stopped,
@@ -88,7 +100,9 @@ def report_time(options: argparse.Namespace) -> None:
         [seconds(work, 1, warm_up=False) for work in contenders.values()] for _ in range(options.repeats)
     ]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    print(f"{options.model}, {job.site}, {ids.numel():,} tokens, {torch.get_num_threads()} threads")
+    print(
+        f"{options.shape or options.model}, {job.site}, {ids.numel():,} tokens, {torch.get_num_threads()} threads"
+    )
     for name, median in zip(contenders, medians, strict=True):
         print(f"{name:42} {median:7.2f} s {median / medians[0]:6.2f} x")
 
@@ -122,6 +136,8 @@ if __name__ == "__main__":
         "text", nargs="?", type=Path, help="default: the built-in model-written text, repeated"
     )
     parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--shape", choices=SHAPES, help="random weights of this shape, in place of --model")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--device")
     parser.add_argument("--tokens", type=int, default=16_384)
     parser.add_argument("--repeats", type=int, default=3)

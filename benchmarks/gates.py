@@ -2,6 +2,7 @@
 
 python benchmarks/gates.py time wiki.valid.raw
 python benchmarks/gates.py memory wiki.valid.raw
+python benchmarks/gates.py time --shape 7b --dtype bfloat16    # random weights and tokens: no download
 """
 
 import argparse
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from common import forward_seconds, seconds
+from common import SHAPES, forward_seconds, random_plain, seconds
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
@@ -20,9 +21,17 @@ LENGTH = 128
 SITES = ("hook_resid_pre", "ln2.hook_out", "mlp.hook_pre")
 
 
-def load(name: str, path: Path, documents: int):
-    model = wb.load_model(name)
-    ids = model.tokenize(path.read_text(encoding="utf-8")[: documents * LENGTH * 6])
+def plain_model(options: argparse.Namespace):
+    if options.shape:
+        return random_plain(options.shape, options.dtype)
+    return AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
+
+
+def load(options: argparse.Namespace, documents: int):
+    model = wb.load_model(plain_model(options) if options.shape else options.model, dtype=options.dtype)
+    if options.shape:
+        return model, torch.randint(1, 1000, (documents, LENGTH))
+    ids = model.tokenize(options.text.read_text(encoding="utf-8")[: documents * LENGTH * 6])
     return model, torch.tensor(ids[: documents * LENGTH]).view(documents, LENGTH)
 
 
@@ -40,9 +49,9 @@ def with_run_with_cache(model, rows) -> None:
             sums[layer] += (cache[f"blocks.{layer}.mlp.hook_pre"][:, 16:] > 0).sum((0, 1))
 
 
-def time_it(name: str, path: Path, documents: int, repeats: int) -> None:
-    model, rows = load(name, path, documents)
-    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(model.device)
+def time_it(options: argparse.Namespace, documents: int, repeats: int) -> None:
+    model, rows = load(options, documents)
+    plain = plain_model(options).to(model.device)
     unit = forward_seconds(plain, rows.tolist(), batch_size=8, repeats=repeats)
     print(f"F = {unit:.2f} s for {rows.numel():,} tokens")
 
@@ -51,15 +60,15 @@ def time_it(name: str, path: Path, documents: int, repeats: int) -> None:
 
     wb.decompose_gates(model, rows[:2])
     show("run_with_cache", lambda: with_run_with_cache(model, rows))
-    for torch.backends.mkldnn.enabled in (True, False):
+    for torch.backends.mkldnn.enabled in (True, False) if model.device.type == "cpu" else (True,):
         kernels = "oneDNN" if torch.backends.mkldnn.enabled else "default BLAS"
         show(f"decomposition, {kernels}", lambda: wb.decompose_gates(model, rows, sample_tokens=0))
         show(f"with removal on the sample, {kernels}", lambda: wb.decompose_gates(model, rows))
 
 
-def peak(name: str, path: Path, documents: int) -> None:
+def peak(options: argparse.Namespace, documents: int) -> None:
     """Sampled during the analysis alone, since loading the model has a peak of its own."""
-    model, rows = load(name, path, documents)
+    model, rows = load(options, documents)
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
@@ -78,16 +87,20 @@ def peak(name: str, path: Path, documents: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["time", "memory"])
-    parser.add_argument("text", type=Path)
+    parser.add_argument("text", type=Path, nargs="?")
+    parser.add_argument("--shape", choices=SHAPES, help="random weights of this shape, in place of --model")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--documents", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    if (arguments.text is None) == (arguments.shape is None):
+        parser.error("give a text or --shape")
     if arguments.what == "time":
-        return time_it(arguments.model, arguments.text, arguments.documents, arguments.repeats)
+        return time_it(arguments, arguments.documents, arguments.repeats)
     for documents in (arguments.documents, 10 * arguments.documents):
         fresh = multiprocessing.get_context("spawn")
-        run = fresh.Process(target=peak, args=(arguments.model, arguments.text, documents))
+        run = fresh.Process(target=peak, args=(arguments, documents))
         run.start()
         run.join()
 

@@ -3,27 +3,32 @@
 python benchmarks/sae_step.py [--device cuda] [--dead 0.1 0.5]
 
 Each step is whole: forward, backward, clipping and Adam. Before every step the same latents are marked dead
-in every trainer. The trainers take turns, and each one's median step is reported.
+in every trainer. The trainers take turns, and each one's median turn is reported. On a GPU a turn is many
+steps, and SAELens gets what we use there: bfloat16 autocast and fused Adam. Nothing is downloaded.
 """
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
+from common import seconds
 from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
 from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
 
 from workbench.atoms.learners import TopKLearner
 from workbench.atoms.settings import Settings
+from workbench.atoms.train import has_bfloat16
+from workbench.models.loading import pick_device
 
-Step = Callable[[torch.Tensor, torch.Tensor], None]
+# From batches and the mask of dead latents to the last step's auxiliary loss, as a share of its error.
+Turn = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 LONG_AGO = 10_000
 
 
-def ours(args: argparse.Namespace, onednn: bool) -> Step:
+def ours(args: argparse.Namespace, onednn: bool) -> Turn:
     settings = Settings(
         architecture="topk",
         width=args.width,
@@ -38,31 +43,42 @@ def ours(args: argparse.Namespace, onednn: bool) -> Step:
         outlier_ratio=None,
         seed=0,
     )
-    learner = TopKLearner(settings, torch.device(args.device))
+    learner = TopKLearner(settings, args.device, args.autocast)
 
-    def step(batch: torch.Tensor, dead: torch.Tensor) -> None:
-        learner.idle.copy_(dead * LONG_AGO)
-        torch.backends.mkldnn.enabled = onednn
-        loss, unexplained, _, _ = learner.step(batch, 0)
+    def turn(batches: torch.Tensor, dead: torch.Tensor) -> torch.Tensor:
+        learner.foreseen, torch.backends.mkldnn.enabled = 0, onednn  # other latents are dead in each turn
+        for batch in batches:
+            learner.idle.copy_(dead * LONG_AGO)
+            loss, unexplained, _, _ = learner.step(batch, 0)
         torch.backends.mkldnn.enabled = True
-        assert loss > 1.001 * unexplained * args.width, "the auxiliary loss was not active"
+        return loss / (unexplained * args.width) - 1
 
-    return step
+    return turn
 
 
-def saelens(args: argparse.Namespace, sparse: bool) -> Step:
+def saelens(args: argparse.Namespace, sparse: bool) -> Turn:
+    device = str(args.device)
     config = TopKTrainingSAEConfig(
-        d_in=args.width, d_sae=args.latents, k=args.k, use_sparse_activations=sparse, device=args.device
+        d_in=args.width, d_sae=args.latents, k=args.k, use_sparse_activations=sparse, device=device
     )
-    run = SAETrainerConfig(100 * args.batch_size, args.batch_size, lr_end=3e-4, device=args.device)
+    run = SAETrainerConfig(
+        10**4 * args.batch_size, args.batch_size, lr_end=3e-4, device=device, autocast=args.autocast
+    )
     trainer = SAETrainer(run, TopKTrainingSAE(config), iter(()))
+    for group in trainer.optimizer.param_groups if args.device.type == "cuda" else ():
+        group["fused"] = True
 
-    def step(batch: torch.Tensor, dead: torch.Tensor) -> None:
-        trainer.n_forward_passes_since_fired.copy_(dead * LONG_AGO)
-        losses = trainer.step(batch).losses
-        assert losses["auxiliary_reconstruction_loss"] > 0, "the auxiliary loss was not active"
+    def turn(batches: torch.Tensor, dead: torch.Tensor) -> torch.Tensor:
+        for batch in batches:
+            trainer.n_forward_passes_since_fired.copy_(dead * LONG_AGO)
+            losses = trainer.step(batch).losses
+        return losses["auxiliary_reconstruction_loss"] / losses["mse_loss"]
 
-    return step
+    return turn
+
+
+def checked(turn: Turn, batches: torch.Tensor, dead: torch.Tensor) -> None:
+    assert turn(batches, dead) > 0.001, "the auxiliary loss was not active"
 
 
 def main() -> None:
@@ -70,35 +86,45 @@ def main() -> None:
     for name, default in {"width": 768, "latents": 12288, "k": 32, "batch-size": 4096, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--dead", type=float, nargs="+", default=[0.1, 0.5], help="shares of dead latents")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--steps", type=int, help="in a turn; default: 1 on a CPU and 50 on a GPU")
+    parser.add_argument("--autocast", action=argparse.BooleanOptionalAction, help="default: on a GPU")
+    parser.add_argument("--device", help="default: the best one present")
     args = parser.parse_args()
+    args.device = pick_device(args.device)
+    args.autocast = has_bfloat16(args.device) if args.autocast is None else args.autocast
+    steps = args.steps or (1 if args.device.type == "cpu" else 50)
 
     torch.manual_seed(0)
-    steps = {"SAELens default": saelens(args, False), "SAELens sparse": saelens(args, True)}
-    steps["ours"] = ours(args, True)
-    if args.device == "cpu":
-        steps["ours, oneDNN off"] = ours(args, False)
+    turns = {"SAELens default": saelens(args, False), "SAELens sparse": saelens(args, True)}
+    turns["ours"] = ours(args, True)
+    if args.device.type == "cpu":
+        turns["ours, oneDNN off"] = ours(args, False)
 
-    def one_round(share: float) -> dict[str, float]:
-        batch = torch.randn(args.batch_size, args.width, device=args.device)
-        dead = torch.randperm(args.latents, device=args.device) < share * args.latents
-        seconds = {}
-        for name, step in steps.items():
-            start = time.perf_counter()
-            step(batch, dead)  # its assertion reads the loss, which waits for the device
-            seconds[name] = time.perf_counter() - start
-        return seconds
+    def draw(share: float) -> tuple[torch.Tensor, torch.Tensor]:
+        batches = torch.randn(steps, args.batch_size, args.width, device=args.device)
+        return batches, torch.randperm(args.latents, device=args.device) < share * args.latents
 
-    one_round(args.dead[0])
+    for name, turn in list(turns.items()):
+        try:
+            checked(turn, *draw(args.dead[0]))
+        except RuntimeError as error:
+            if name != "SAELens sparse":
+                raise
+            print(f"{name} does not run here, and is left out: {str(error).splitlines()[0]}")
+            del turns[name]
+    rivals = [name for name in turns if name.startswith("SAELens")]
     print(f"{args.width} x {args.latents}, k={args.k}, batch {args.batch_size}, on {args.device}", end=", ")
-    print(f"{torch.get_num_threads()} threads")
-    print("| Dead | Trainer | Seconds a step | Tokens a second | x default | x sparse |")
+    print(f"autocast {'on' if args.autocast else 'off'}, {torch.get_num_threads()} threads")
+    print(f"| Dead | Trainer | Seconds a step | Tokens a second | x {' | x '.join(rivals)} |")
     for share in args.dead:
-        rounds = [one_round(share) for _ in range(args.repeats)]
-        median = {name: statistics.median(seconds[name] for seconds in rounds) for name in steps}
+        rounds = [
+            {name: seconds(partial(checked, turn, *given), 1, warm_up=False) for name, turn in turns.items()}
+            for given in map(draw, [share] * args.repeats)
+        ]
+        median = {name: statistics.median(taken[name] for taken in rounds) / steps for name in turns}
         for name, taken in median.items():
-            ratios = " | ".join(f"{median[f'SAELens {mode}'] / taken:.1f}" for mode in ("default", "sparse"))
-            print(f"| {share:.0%} | {name} | {taken:.3f} | {args.batch_size / taken:,.0f} | {ratios} |")
+            ratios = " | ".join(f"{median[rival] / taken:.1f}" for rival in rivals)
+            print(f"| {share:.0%} | {name} | {taken:.4f} | {args.batch_size / taken:,.0f} | {ratios} |")
 
 
 if __name__ == "__main__":

@@ -177,6 +177,19 @@ def test_a_killed_job_fails_and_resumes_on_another_number_of_ranks(one, name, tm
         assert steps == {"disk": [2, 1, 1], "topk": [4, 4, 4]}[name]
 
 
+def on_own_gpu():
+    return trained(planted_rows(), device="cuda", autocast=False), str(ranks.device())
+
+
+@pytest.mark.cuda
+def test_ranks_on_gpus_train_the_same_sae():
+    """With two GPUs the gradients go through NCCL, and with one through gloo."""
+    found = processes.run(on_own_gpu, 2, environment={"NCCL_SOCKET_IFNAME": "lo"})
+    assert len({device for _, device in found}) == min(2, torch.cuda.device_count())
+    for weights, _ in found:
+        assert_same(weights, on_own_gpu()[0])
+
+
 def different_jobs(folder):
     model, rank, errors = tiny.model("llama"), ranks.rank(), []
 

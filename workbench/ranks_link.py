@@ -44,7 +44,8 @@ class Link:
         try:
             self._store = self._open_store()
             self._await_everyone()
-            self._group = dist.ProcessGroupGloo(dist.PrefixStore("gloo", self._store), rank, world, _FOREVER)
+            own = dist.PrefixStore("gloo", self._store)
+            self._group: Any = dist.ProcessGroupGloo(own, rank, world, _FOREVER)
         except WorkbenchError:
             raise
         except (RuntimeError, ValueError) as error:

@@ -147,7 +147,7 @@ def test_bad_input_is_refused(rows, options, message):
 @pytest.mark.cuda
 @pytest.mark.parametrize("architecture", ["topk", "batchtopk", "jumprelu"])
 def test_cuda_trains_like_the_cpu(architecture, tmp_path):
-    on_gpu = train(architecture, TRAIN.cuda(), steps=30, checkpoint=tmp_path / "run")
+    on_gpu = train(architecture, TRAIN.cuda(), steps=30, autocast=False, checkpoint=tmp_path / "run")
     expected = train(architecture, steps=30).to_frame()["unexplained"]
     np.testing.assert_allclose(on_gpu.to_frame()["unexplained"], expected, rtol=0.02)
     found = on_gpu.reconstruct(HELD_OUT.cuda()).cpu()

@@ -109,7 +109,8 @@ def _scan(
     at: Placement, atoms: list[int], chunks: Iterable[tuple[Tensor, Tensor]]
 ) -> tuple[pd.DataFrame, int]:
     """Every firing of `atoms` in chunks of states with their (example, position), and the row count."""
-    found, waiting, rows = [], [], 0
+    waiting: list[tuple[Tensor, Tensor]] = []
+    found, rows = [], 0
 
     def fetch() -> None:
         z, where = (torch.cat(parts).cpu() for parts in zip(*waiting, strict=True))

@@ -78,7 +78,8 @@ def study_sae(
     store = open_store(store) if isinstance(store, str | os.PathLike) else store
     dictionary = None if dictionary is None else load_sae(dictionary)
     others = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
-    reading = {"held_out_tokens": held_out_tokens, "context": context, "max_tokens": max_tokens, "bos": bos}
+    reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "bos": bos}
+    reading["held_out_tokens"] = held_out_tokens
     job = prepare(model, texts, held_out, site, store, dictionary, training, **reading)
 
     # Whatever can be refused is refused before training starts.

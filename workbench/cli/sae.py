@@ -100,13 +100,13 @@ def command(
         raise WorkbenchError(
             "--held-out-split chooses within a dataset. Name it as --held-out hf:owner/name."
         )
-    layout, hub = {"column": column, "unit": unit}, (held_out or "").startswith("hf:")
+    layout, hub = {"column": column, "unit": unit}, hub_dataset(held_out)
     own = (
         {} if hub and not (text or "").startswith("hf:") and not split else {"subset": subset, "split": split}
     )
     corpus = cache.corpus_option(text, **layout, **own)
     within = {
-        "subset": subset if hub and not hub_dataset(str(held_out)).subset else None,
+        "subset": subset if hub and not hub.subset else None,
         "split": held_out_split,
     }
     unseen = cache.corpus_option(held_out, **layout, **within) if held_out else None
