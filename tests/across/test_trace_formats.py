@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import workbench as wb
+from tests import tiny
 from tests.across import planted
 from workbench.across.atoms import trace_atoms
 from workbench.across.gates import trace_gates
@@ -41,3 +42,16 @@ def test_opening_a_trace_needs_no_torch():
     assert (
         subprocess.run([sys.executable, "-c", code, FIXTURES / "atoms", FIXTURES / "gates"]).returncode == 0
     )
+
+
+def test_a_report_stands_without_intervals_and_with_many_edges():
+    model, fit, test = tiny.model("llama"), tiny.PAIRS[:3], tiny.PAIRS[3:4]
+    edges = [f"a0.h{head}->{end}" for head in range(4) for end in ("m1", "logits")]
+    options = {"test": test, "edges": edges, "controls": 1, "steps": 1}
+    for found in (
+        trace_atoms(model, planted.dictionary(), fit, atoms=12, **options),
+        trace_gates(model, fit, texts=planted.TEXTS, skip=2, **options),
+    ):
+        page = found._repr_html_()
+        assert "nothing has an interval" in page
+        assert "The first 6 of 8 are shown" in page

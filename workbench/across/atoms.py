@@ -125,7 +125,7 @@ class _Tracer:
         )
 
     def survey(self, batch: Batch) -> dict[Key, Tensor]:
-        found = {}
+        found: dict[Key, Tensor] = {}
         for route in self.routes:
             split = self.split(batch, route)
             found[route.name, WHOLE] = dot(split.slope, split.channel.message)
@@ -134,7 +134,7 @@ class _Tracer:
         return found
 
     def check(self, selections: dict[str, Selection], batch: Batch) -> dict[Key, Tensor]:
-        found = {}
+        found: dict[Key, Tensor] = {}
         for route in self.routes:
             split, selection = self.split(batch, route), selections[route.name]
             channel, message = split.channel, split.channel.message

@@ -64,7 +64,7 @@ class Projections:
         self.random = normalize(torch.as_tensor(random).to(like), dim=1)
 
     def check(self, batch: Batch) -> dict[Key, Tensor]:
-        found = {}
+        found: dict[Key, Tensor] = {}
         for route in self.routes:
             channel = Channel(batch, route)
             message, slope = channel.message, channel.slope(self.steps)

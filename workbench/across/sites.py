@@ -106,8 +106,9 @@ class Lens:
                 return own, theirs
             case "attn.hook_z":
                 z = clean.z[layer]
-                own = torch.arange(self.anatomy.heads, device=z.device)[:, None] == channel.route.head
-                return z.flatten(2), torch.where(own, other.z[layer], z).flatten(2)
+                assert channel.route.head is not None
+                source = torch.arange(self.anatomy.heads, device=z.device)[:, None] == channel.route.head
+                return z.flatten(2), torch.where(source, other.z[layer], z).flatten(2)
             case "hook_attn_out":
                 h = clean.middle(layer) - clean.streams[layer]
             case _:
