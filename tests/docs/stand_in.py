@@ -125,7 +125,8 @@ def reduce_sizes(monkeypatch):
 def _limited(function, limits):
     @functools.wraps(function)
     def limited(*arguments, **options):
-        for option, limit in limits.items():
+        trained = options.get("dictionary") is not None  # so options for training would be refused
+        for option, limit in () if trained else limits.items():
             given = options.get(option)
             if isinstance(given, int):
                 options[option] = min(given, limit)
