@@ -23,9 +23,8 @@ def warn(message: str) -> None:
     if not ranks.is_main():
         return
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = itertools.takewhile(
-        lambda frame: frame.f_globals.get("__name__", "").startswith("workbench."), frames
-    )
+    ours = ("workbench.", "torch.utils._contextlib", "contextlib")  # decorators stand between our own calls
+    inside = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith(ours), frames)
     warnings.warn(message, WorkbenchWarning, stacklevel=1 + sum(1 for _ in inside))
 
 

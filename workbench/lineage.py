@@ -5,6 +5,7 @@ A record holds plain values, other records and small inputs. It never keeps a mo
 
 import dataclasses
 import functools
+import hashlib
 import inspect
 import os
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_ITEMS = 20_000  # of a list that a recipe spells out
+MAX_COPIED_BYTES = 2 * 2**20  # of an input that goes into a finding
 _ORIGIN = "_origin"
 _inside = ContextVar("inside", default=False)
 
@@ -23,14 +25,14 @@ _inside = ContextVar("inside", default=False)
 class Call:
     """`function` is a public name or, if there is an argument `self`, a method.
 
-    `files` has the size and time, at the call, of each file that an argument named from within `folder`.
+    `files` has the stamp, at the call, of each file that an argument named from within `folder`.
     `revision` is the commit of a model that the call loaded.
     """
 
     function: str
     arguments: dict[str, Any]
     folder: Path
-    files: dict[str, tuple[int, int]]
+    files: dict[str, str]
     revision: str | None
 
 
@@ -94,11 +96,16 @@ def set_origin(value: Any, origin: Any) -> None:
     vars(value)[_ORIGIN] = origin
 
 
-def file_stamp(path: str | Path) -> tuple[int, int] | None:
-    if not os.path.isfile(path := os.path.expanduser(path)):
+def file_stamp(path: str | Path) -> str | None:
+    """A small file's hash, or a large one's size and time. None for anything else."""
+    try:
+        if not (file := Path(os.path.expanduser(path))).is_file():
+            return None
+        if (status := file.stat()).st_size > MAX_COPIED_BYTES:
+            return f"{status.st_size} bytes at {status.st_mtime_ns}"
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    except (OSError, ValueError):
         return None
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
 
 
 def freeze(value: Any) -> Any:

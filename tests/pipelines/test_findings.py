@@ -118,7 +118,7 @@ def test_plain_calls_export_their_own_recipe(project, tmp_path_factory, monkeypa
         scores.top(50).export("b"),
         wb.evaluate(model, pairs, found.circuit).export("c"),
     ]
-    folders.append(wb.read_recipe("recipe.toml").run()["scores"].export("d"))
+    folders += [wb.read_recipe("recipe.toml").run()["scores"].export("d"), found.circuit.export("e")]
     assert 'run = "scores.top"' in (folders[1] / "recipe.toml").read_text()
     assert 'circuit = "@found.circuit"' in (folders[2] / "recipe.toml").read_text()
     assert "device" not in (folders[0] / "recipe.toml").read_text()
@@ -149,7 +149,8 @@ def test_what_a_recipe_cannot_hold_is_said_and_never_run(project, cli):
         return logits[:, 5] - logits[:, 6]
 
     scores = wb.attribute(wb.load_model("tiny-gpt2"), wb.read_pairs("pairs.json"), metric=margin)
-    book, space = execute(scores.export("own"))
+    with pytest.warns(wb.WorkbenchWarning, match="the function margin"):
+        book, space = execute(scores.export("own"))
     assert "def margin" in book.cells[-1].source
     assert "margin" not in space
     status, _, err = cli("check", "own")
@@ -157,14 +158,24 @@ def test_what_a_recipe_cannot_hold_is_said_and_never_run(project, cli):
 
     in_memory = wb.attribute(tiny.model(), tiny.PAIRS)
     loaded = wb.load_result(in_memory.save("plain"))
-    late = wb.attribute(wb.load_model("tiny-gpt2"), "pairs.json")
-    (project / "pairs.json").write_text("[]")
-    for number, (result, cause) in enumerate(
-        ((in_memory, "from memory"), (loaded, "not recorded"), (late, "changed"))
-    ):
-        assert np.array_equal(wb.load_result(result.export(f"f{number}")).score, result.score)
+    for result, cause in ((in_memory, "from memory"), (loaded, "not recorded")):
+        with pytest.warns(wb.WorkbenchWarning, match=cause):
+            assert np.array_equal(wb.load_result(result.export(cause)).score, result.score)
         with pytest.raises(wb.WorkbenchError, match=cause):
-            wb.check(f"f{number}")
+            wb.check(cause)
+
+
+def test_an_input_that_changed_is_not_passed_off_as_the_original(project, edit):
+    results = [wb.attribute(wb.load_model("tiny-gpt2"), "pairs.json"), wb.read_recipe("recipe.toml").run()]
+    (project / "pairs.json").write_text((project / "pairs.json").read_text())
+    assert (results[0].export("touched") / "inputs" / "pairs.json").exists()
+    edit("The clerk", "The king", "pairs.json")
+    for number, result in enumerate(results):
+        with pytest.warns(wb.WorkbenchWarning, match="has changed since"):
+            assert not (result.export(f"f{number}") / "inputs" / "pairs.json").exists()
+    assert "is not the file" in wb.check("f0").summary()
+    edit("The king said", "The clerk said", "pairs.json")
+    assert wb.check("f0").agrees
 
 
 def test_private_inputs_can_stay_out(project):
@@ -202,7 +213,7 @@ class Text(HTMLParser):
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(derandomize=True, max_examples=600, deadline=None)
 @given(st.sampled_from(HOSTILE) | st.text("ab1 \n$\\`*_<>&|~#[]():!-+=.@/ש", min_size=1).filter(str.strip))
 def test_text_stays_text_in_markdown(text):
     source = notebook.literal(text)
@@ -281,6 +292,15 @@ def test_compare_finds_exactly_the_planted_change(found):
     assert fewer.loc["edges.rows", ["a", "b"]].tolist() == [len(found.circuit), len(found.scores.top(30))]
 
 
+def test_a_large_unit_in_a_column_hides_no_other_row():
+    damage = wb.load_result(FIXTURE.parent / "collateral-damage-v1")
+    table = damage.table.assign(intact=np.where(damage.table["task"] == "perplexity", 700, 0.54))
+    moved = table.assign(intact=table["intact"].where(table["task"] != "blimp", 0.56))
+    assert list(differing(replace(damage, table=table), replace(damage, table=moved)).index) == [
+        "table.intact"
+    ]
+
+
 def test_the_compare_command_says_what_was_made_differently(tmp_path, cli, found):
     found.save(tmp_path / "a")
     wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, edges=60, method="eap").save(tmp_path / "b")
@@ -296,6 +316,7 @@ def test_the_compare_command_says_what_was_made_differently(tmp_path, cli, found
     assert "no figure in common" in cli("compare", tmp_path / "c", tmp_path / "d")[2]
 
 
+@pytest.mark.filterwarnings("ignore:The finding can be read")
 def test_every_kind_of_result_exports_and_compares(tmp_path):
     from workbench.pipelines.measures import headline
     from workbench.result import Result

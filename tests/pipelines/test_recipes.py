@@ -55,6 +55,17 @@ def no_model(monkeypatch):
         ("title =", "tolerance = -1\ntitle =", "tolerance: expected"),
         ('"keep"', "“keep”", "not valid TOML.*line 28.*straight quotes"),
         ("n = 40", "n = " + "[" * 5000, "nest at most"),
+        ("n = 40", 'n = "@none"', "steps.circuit.n: expected a whole number, not None"),
+        ("@halves.test", "@model", "steps.judged.pairs: expected a step that gives a Pairs"),
+        ("@halves.test", "halves.test", "steps.judged.pairs: .*write '@halves.test'"),
+        ("n = 40", 'n = 40\n[steps.b]\nrun = "measure_bias"\ntask = "gendr"', "steps.b.task: .*'gender'"),
+        ("n = 40", 'n = 40\n[steps.b]\nrun = "find_bias_circuit"\nedges = -3', "steps.b.edges: .*at least 1"),
+        (
+            "n = 40",
+            'n = 40\n[steps.b]\nrun = "bias_study"\ntraining.epoch = 1',
+            "b.training.epoch: .*'epochs'",
+        ),
+        ("n = 40", 'n = 40\n[steps.b]\nrun = "bias_study"\ndamage.cache = "."', "b.damage.cache: unknown"),
         # Nothing of the author's runs, and nothing is written where the author says.
         ('"evaluate"', '"os.system"', "steps.judged.run: there is no earlier step 'os'"),
         ('"evaluate"', '"write_mib"', "unknown function"),
@@ -163,6 +174,25 @@ def test_listed_choices_are_the_functions_own():
             set(choices) == set(built[key]) if key in built else re.search(rf"\(\s*{spelled},?\s*\)", source)
         )
     assert options >= catalog.PATHS
+
+
+def test_every_option_that_can_name_a_file_is_hashed():
+    never = {
+        "concepts",
+        "direction",
+        "groups",
+        "control",
+        "intervention",
+        "before",
+        "after",
+        "device",
+        "device_map",
+        "dtype",
+    }
+    for name in catalog.FUNCTIONS:
+        for option, types in catalog.signature(name).types.items():
+            if {"Any", "os.PathLike", "Source", "Folder"} & set(types) and not catalog.writes(name, option):
+                assert option in catalog.PATHS | never, (name, option)
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "recipes").glob("*.toml")), ids=lambda file: file.name)

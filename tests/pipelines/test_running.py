@@ -144,6 +144,7 @@ def test_a_sweep_gathers_one_table_and_shares_steps(project, edit, cli, monkeypa
     with pytest.raises(wb.WorkbenchError, match="2 combinations match"):
         saved.get("judged", n=60)
     assert wb.check("swept").agrees
+    assert wb.compare("swept", wb.read_recipe("swept").run()).agrees
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
@@ -280,6 +281,65 @@ def test_what_cannot_be_stored_is_made_again_only_when_needed(project):
         (7, []),
         (8, ["total"]),
     ]
+
+
+def test_a_step_that_changes_a_model_spoils_no_other(project):
+    def halve(model):
+        next(model.bridge.parameters()).data *= 0.5
+        return model
+
+    pipeline = wb.Pipeline()
+    model = pipeline.step("model", wb.load_model, "tiny-gpt2")
+    pipeline.step("changed", wb.attribute, pipeline.step("halved", halve, model), tiny.PAIRS)
+    pipeline.step("intact", wb.attribute, model, tiny.PAIRS)
+    run, plain = pipeline.run(), wb.load_model("tiny-gpt2")
+    assert np.array_equal(run["intact"].score, wb.attribute(plain, tiny.PAIRS).score)
+    assert np.array_equal(run["changed"].score, wb.attribute(halve(plain), tiny.PAIRS).score)
+    with pytest.raises(wb.WorkbenchError, match="changed the Model that it was given"):
+        ran(halve, plain)
+
+
+def test_files_that_a_step_writes_and_folders_that_it_reads_count(project):
+    def write(count):
+        Path(name := "made" + os.extsep + "json").write_text(
+            json.dumps([dict(zip(("clean", "corrupted"), pair, strict=False)) for pair in tiny.PAIRS[:count]])
+        )
+        return name
+
+    def size(count):
+        pipeline = wb.Pipeline()
+        pipeline.step("size", len, pipeline.step("pairs", wb.read_pairs, pipeline.step("file", write, count)))
+        return pipeline.run()["size"]
+
+    assert [size(count) for count in (3, 5, 3)] == [3, 5, 3]
+    (project / "texts").mkdir()
+    assert [ran(os.listdir, "texts"), ran(os.listdir, "texts")] == [True, False]
+    (project / "texts" / "a.txt").write_text("a")
+    assert ran(os.listdir, "texts")
+
+
+def test_edits_to_a_users_packages_and_classes_are_seen(project, monkeypatch):
+    (project / "mine").mkdir()
+    monkeypatch.syspath_prepend(project)
+    for number in (1, 2):
+        (project / "mine" / "part.py").write_text(f"VALUE = {number}")
+        assert ran(own("import mine.part\ndef step(): return mine.part.VALUE"))
+        assert ran(own("def step():\n    from mine import part\n    return part.VALUE"))
+        assert ran(own(f"class Scale:\n    _value = {number}\ndef step(): return Scale._value"))
+    del sys.modules["mine"], sys.modules["mine.part"]
+
+
+def test_a_users_values_reach_the_table_and_the_comparison_or_warn(project):
+    def run(value):
+        pipeline = wb.Pipeline()
+        pipeline.step("mine", lambda value: value, value)
+        return pipeline.run()
+
+    table = run({"a": torch.tensor(1.5), "b": [1.0, 2.0]}).to_frame()
+    assert table.iloc[0].to_dict() == {"mine.a": 1.5, "mine.b.0": 1.0, "mine.b.1": 2.0}
+    assert not wb.compare(run({"n": 2, "top": ["she", "he"]}), run({"n": 2, "top": ["he", "she"]})).agrees
+    with pytest.warns(wb.WorkbenchWarning, match="cannot be saved"):
+        assert run({1, 2})["mine"] == {1, 2}
 
 
 def test_python_mistakes_are_named_at_once(project):

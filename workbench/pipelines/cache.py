@@ -7,9 +7,9 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,16 @@ _REMEMBERED_BYTES = 2**20  # smaller files are hashed on every run
 
 @dataclass(frozen=True)
 class Entry:
-    """`digest` hashes the value. `form` is `value`, `folder`, or `transient` if it could not be stored."""
+    """`digest` hashes the value. `form` is `value`, `folder`, or `transient` if it could not be stored.
+
+    `paths` hashes the files that the value names. They count as part of it.
+    """
 
     digest: str
     form: str
     seconds: float
     sizes: dict[str, int]
+    paths: dict[str, str] = field(default_factory=dict)
 
 
 class StepCache:
@@ -51,6 +55,8 @@ class StepCache:
         try:
             entry = Entry(**json.loads((place / _ENTRY).read_bytes()))
             base = self.folder(key) if entry.form == "folder" else place
+            if entry.paths != self._hash_each(entry.paths):
+                return None
             return (
                 entry if all((base / n).stat().st_size == size for n, size in entry.sizes.items()) else None
             )
@@ -81,7 +87,9 @@ class StepCache:
         finally:
             lock.release()
 
-    def store(self, key: str, value: Any, seconds: float, *, in_folder: bool) -> Entry:
+    def store(
+        self, key: str, value: Any, seconds: float, *, in_folder: bool, paths: Iterable[Path] = ()
+    ) -> Entry:
         """Call this under the key's lock."""
         from workbench.pipelines.packing import Packed, UnstorableError, pack
         from workbench.results.records import write_record
@@ -95,7 +103,10 @@ class StepCache:
                     form, digest = "value", keys.file_hash(scratch / MANIFEST)[:32]
             base = self.folder(key) if in_folder else scratch
             sizes = {file.relative_to(base).as_posix(): file.stat().st_size for file in keys.files_in(base)}
-            entry = Entry(digest, form, round(seconds, 2), sizes)
+            hashes = self._hash_each(paths)
+            entry = Entry(
+                keys.hashed([digest, list(hashes.values())]), form, round(seconds, 2), sizes, hashes
+            )
             (scratch / _ENTRY).write_text(json.dumps(asdict(entry)))
         shutil.rmtree(self.work(key), ignore_errors=True)
         return entry
@@ -118,6 +129,11 @@ class StepCache:
                 f"Cannot read {error.filename}: {error.strerror}. Check the path."
             ) from error
         return self._hashes[path]
+
+    def _hash_each(self, paths: Iterable[str | Path]) -> dict[str, str]:
+        return {
+            str(path): keys.path_hash(Path(path), self._file_hash, skip=self.root.parent) for path in paths
+        }
 
     def _file_hash(self, file: Path) -> str:
         """A large file is read again only once it has been written to. Its change time cannot be set back."""

@@ -37,10 +37,18 @@ FOLDERS = ("cache", "fine_tune")
 PATHS = frozenset(
     {"source", "model", "models", "tokenizer", "fine_tuned", "dictionary", "others", "path", "a", "b"}
     | {"pairs", "test", "chosen_on", "name", "task", "tasks", "words", "templates"}
-    | {"texts", "text", "test_text", "against", "inputs", "reference", "fine_tune"}
+    | {"texts", "text", "test_text", "against", "inputs", "reference", "fine_tune", "held_out", "store"}
     | {"damage", "data", "cola", "blimp", "ner"}
 )
-BUILT_IN = {"gender", "demographic", "ioi", "greater-than", "paper", "GSS1", "GSS2", "DSS1", "DSS2"}
+PAIRS = ("pairs", "test", "chosen_on")
+TASKS = ("task", "tasks", "name")
+# Names that these options take for built in, whatever files there are.
+BUILT_IN = {
+    **dict.fromkeys(TASKS, ("gender", "demographic")),
+    "templates": ("paper", "GSS1", "GSS2", "DSS1", "DSS2"),
+}
+# Options that are tables of another function's options.
+NESTED = {"damage": "damage_suite", "training": "fine_tune"}
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".txt", ".raw", ".parquet", ".conll", ".gz")
 
 _FORWARDS = {"collateral_damage": "damage_suite", "scan_gates": "probe_gates"}  # their **options
@@ -75,7 +83,8 @@ _CHOICES = {
     "sweep_positions.mode": ("corrupt", "restore"),
     "task_pairs.task": ("ioi", "greater-than"),
 }
-COUNTS = ("batch_size", "batch_tokens", "context", "epochs", "k", "latents", "max_tokens", "steps")
+COUNTS = ("batch_size", "batch_tokens", "context", "edges", "epochs", "k", "latents", "max_tokens", "steps")
+SIGNED = ("layer", "layers", "edit_layers", "positions", "heads", "units")  # these count from the end too
 SHARES = ("faithfulness", "held_out")
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 ROUNDING = 1e-6  # figures this close agree, however small they are
 _LISTED = 25
+_SHORT = 200  # rows
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -147,14 +148,17 @@ def compare(
 def _gap(a: Measure | None, b: Measure | None) -> tuple[str, float, float, float]:
     """Where two figures are furthest apart, their values there, and that gap as a share of their size."""
     if a is None or b is None or type(a) is not type(b):
-        return (
-            ("only in B" if a is None else "only in A" if b is None else "of different kinds"),
-            np.nan,
-            np.nan,
-            np.inf,
-        )
+        where = "only in B" if a is None else "only in A" if b is None else "of different kinds"
+        return where, np.nan, np.nan, np.inf
     if isinstance(a, pd.Index) and isinstance(b, pd.Index):
         shared, either = len(a.intersection(b)), len(a.union(b))
+        if len(a) == len(b) == 1:
+            return (
+                " against ".join(dict.fromkeys(str(side[0])[:40] for side in (a, b))),
+                np.nan,
+                np.nan,
+                1.0 - shared,
+            )
         return f"{shared:,} in both", len(a), len(b), 1 - shared / either if either else 0.0
     labels: Any = None
     x: Any = a
@@ -174,16 +178,20 @@ def _gap(a: Measure | None, b: Measure | None) -> tuple[str, float, float, float
     with np.errstate(invalid="ignore"):
         gaps = np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf).ravel()
     gaps[((x == y) | (np.isnan(x) & np.isnan(y))).ravel()] = 0
-    size = max(np.abs(side[np.isfinite(side)]).max(initial=0) for side in (x, y))
-    difference = 0.0 if gaps.max() <= ROUNDING else gaps.max() / size if size else np.inf
-    at = 0 if isinstance(a, Estimate) and gaps[0] > gaps.max() / 10 else int(gaps.argmax())
-    place = (
-        labels[at]
-        if labels is not None
-        else str(list(map(int, np.unravel_index(at, x.shape))))
-        if x.ndim
-        else ""
-    )
+    sizes = np.maximum(*(np.nan_to_num(np.abs(side), posinf=0).ravel() for side in (x, y)))
+    if (
+        isinstance(a, pd.Series) and len(sizes) <= _SHORT and sizes.any()
+    ):  # its rows may differ in their units
+        sizes = np.maximum(sizes, np.quantile(sizes[sizes > 0], 0.5, method="lower"))
+    else:
+        sizes[:] = sizes.max()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        shares = np.where(gaps <= ROUNDING, 0, gaps / sizes)
+    difference, at = shares.max(), int(shares.argmax())
+    if isinstance(a, Estimate) and shares[0] >= difference / 10:
+        at = 0
+    index = str([int(n) for n in np.unravel_index(at, x.shape)]) if x.ndim else ""
+    place = index if labels is None else labels[at]
     return place, float(x.flat[at]), float(y.flat[at]), float(difference)
 
 

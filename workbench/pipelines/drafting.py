@@ -1,22 +1,19 @@
-"""Work out the recipe of any result, and put the inputs that it needs into a finding's folder."""
+"""Work out the recipe of any result."""
 
 import inspect
-import json
 import os
 import re
-import shutil
 import textwrap
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.pairs import Pairs, read_pairs
-from workbench.lineage import Call, Held, Part, Unrecorded, file_stamp, freeze, origin_of
-from workbench.pipelines import catalog, keys
+from workbench.lineage import Call, Held, Part, Unrecorded, freeze, origin_of
+from workbench.pipelines import catalog
 from workbench.pipelines.comparison import compare
+from workbench.pipelines.copying import Inputs
 from workbench.pipelines.locating import Places
 from workbench.pipelines.pipeline import TOLERANCE, Pipeline
 from workbench.pipelines.planning import PLACEMENT, at_point
@@ -26,11 +23,7 @@ from workbench.pipelines.run import Made
 from workbench.pipelines.steps import File, Python, Ref, Step, leaves, map_leaves
 from workbench.pipelines.validation import RESERVED
 from workbench.result import Result
-from workbench.results.records import write_record
 
-INPUTS = "inputs"
-MAX_COPIED_BYTES = 2 * 2**20
-_MAX_HASHED_BYTES = 2**30
 _NAMES = {
     "split": "halves",
     "attribute": "scores",
@@ -41,22 +34,18 @@ _NAMES = {
 
 
 class Draft:
-    """A recipe that holds plain values only. `renamed` gives each input's new name, and `inputs` its hash."""
+    """A recipe that holds plain values only. `text` is its author's own wording, if it had one."""
 
     def __init__(self, folder: Path, *, copy_inputs: bool) -> None:
-        self._folder, self._copy = folder, copy_inputs
+        self.inputs = Inputs(folder, copy=copy_inputs)
         self.head: dict[str, Any] = {}
-        self.needs: dict[str, str] = {}
         self.sweeps: dict[str, list[Any]] = {}
         self.steps: dict[str, Step] = {}
         self.reported: list[str] = []
         self.commits: dict[str, str] = {}
-        self.renamed: dict[str, str] = {}
-        self.inputs: dict[str, str | None] = {}
         self.text: str | None = None
         self._taken = set(RESERVED)
         self._refs: dict[int, tuple[Ref, Any]] = {}  # with the object, so that its id is not used again
-        self._files: dict[Path, str] = {}
 
     @property
     def python(self) -> list[Python]:
@@ -71,7 +60,10 @@ class Draft:
                 if origin.step is None
                 else _part(plan.pipeline, origin.step, plan.points[origin.at])
             )
+            self.inputs.used = {file.path: plan.cache.path_hash(file.path) for file in plan.files.values()}
             self._add_pipeline(pipeline, plan.places.folders, plan.commits)
+        elif isinstance(origin, Part) and origin.call.function != "load_result":
+            self.reported = self.head["report"] = [repr(self._portable(origin, "found"))[1:]]
         elif isinstance(origin, Call) and origin.function != "load_result":
             self.reported = [self._portable(origin, "result")._name]
         elif not (isinstance(origin, Call) and self._add_finding(origin, result)):
@@ -91,7 +83,7 @@ class Draft:
         return same
 
     def _add_pipeline(self, pipeline: Pipeline, folders: Sequence[Path], commits: dict[str, str]) -> None:
-        self.needs, self.commits, self.text = dict(pipeline._needs), dict(commits), pipeline._text
+        self.inputs.needs, self.commits, self.text = dict(pipeline._needs), dict(commits), pipeline._text
         self.reported, places = pipeline._reported(), Places(folders, {}, strict=False)
         self.head = {"title": pipeline._title, "about": pipeline._about, "report": pipeline._report}
         self.head["tolerance"] = None if pipeline._tolerance == TOLERANCE else pipeline._tolerance
@@ -122,13 +114,13 @@ class Draft:
     def _portable(self, value: Any, role: Any) -> Any:
         """A plain value, or a reference to a step that makes it. `role` suggests that step's name."""
         if isinstance(value, File):
-            return self._file(value)
+            return self.inputs.file(value)
         if isinstance(value, Part):
             return self._portable(value.call, "found")[value.key]
         if isinstance(value, Ref | bool | int | float | str | None):
             return value
         if isinstance(value, os.PathLike):
-            return self._file(File(str(value), Path(value).absolute()))
+            return self.inputs.file(File(str(value), Path(value).absolute()))
         if not isinstance(value, Call | Held | Unrecorded):
             return map_leaves(lambda leaf: self._portable(leaf, role), freeze(value))
         key = id(value.value if isinstance(value, Held) else value)
@@ -142,13 +134,12 @@ class Draft:
         if isinstance(frozen, Unrecorded):
             return Step(name, Python(frozen.description), {})
         if isinstance(frozen, Held):
-            return self._held(name, frozen.value)
-        for path in (str(frozen.arguments.get(option)) for option in catalog.PATHS):
-            if (
-                path in frozen.files
-                and file_stamp(frozen.folder / os.path.expanduser(path)) != frozen.files[path]
-            ):
-                return Step(name, Python(f"made from {Path(path).name}, which changed before the export"), {})
+            if inspect.isfunction(frozen.value):
+                return Step(name, replace(_python(frozen.value), called=False), {})
+            lost = Step(name, Python(f"{type(frozen.value).__name__} from memory"), {})
+            return self.inputs.saved(name, frozen.value) or lost
+        for path, stamp in frozen.files.items():
+            self.inputs.used[Path(os.path.abspath(frozen.folder / os.path.expanduser(path)))] = stamp
         arguments = {
             option: value
             for option, value in frozen.arguments.items()
@@ -157,55 +148,6 @@ class Draft:
         if frozen.revision and isinstance(source := arguments.get("source"), str):
             arguments["revision"] = self.commits[source] = frozen.revision
         return Places([frozen.folder], {}, strict=False).locate(Step(name, frozen.function, arguments))
-
-    def _held(self, name: str, value: Any) -> Step:
-        if inspect.isfunction(value):
-            return Step(name, replace(_python(value), called=False), {})
-        place = self._folder / (relative := self._free(f"{name}.json" if isinstance(value, Pairs) else name))
-        if self._copy:
-            place.parent.mkdir(exist_ok=True)
-            if not isinstance(value, Pairs):
-                place.mkdir()
-                write_record(value, place)
-                self.inputs[relative] = keys.path_hash(place)
-                return Step(name, "load_result", {"path": relative})
-            options: dict[str, Any] = {} if value.restore_spaces else {"restore_spaces": False}
-            with suppress(WorkbenchError, TypeError, ValueError):
-                rows = value.to_frame().to_dict("records")
-                place.write_text(json.dumps(rows, indent=1, ensure_ascii=False), encoding="utf-8")
-                if read_pairs(place, **options) == value:
-                    self.inputs[relative] = keys.path_hash(place)
-                    return Step(name, "read_pairs", {"source": relative, **options})
-            place.unlink(missing_ok=True)
-        return Step(name, Python(f"{type(value).__name__} from memory"), {})
-
-    def _file(self, file: File) -> str:
-        if file.path not in self._files:
-            parts = [part for part in keys.files_in(file.path) if not part.is_relative_to(self._folder)]
-            size, listed = sum(part.stat().st_size for part in parts), os.path.normpath(file.name)
-            if self._copy and parts and size <= MAX_COPIED_BYTES and listed not in self.needs:
-                name = self._free(file.path.name)
-                for part in parts:
-                    target = self._folder / name / part.relative_to(file.path)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(part, target)
-            else:
-                elsewhere = os.path.isabs(listed) or listed.startswith(("~", ".."))
-                name = self._free(file.path.name, "") if elsewhere else listed
-                self.needs[name] = self.needs.pop(listed, "Ask the finding's author for it.")
-            self._files[file.path] = name
-            self.inputs[name] = (
-                keys.path_hash(file.path, skip=self._folder) if parts and size <= _MAX_HASHED_BYTES else None
-            )
-        self.renamed[file.name] = self._files[file.path]
-        return self._files[file.path]
-
-    def _free(self, name: str, folder: str = f"{INPUTS}/") -> str:
-        """Two inputs of one name go to numbered folders, since a file's name can end up in a result."""
-        options = (
-            f"{folder}{number}/{name}" if number > 1 else f"{folder}{name}" for number in range(1, 10**6)
-        )
-        return next(option for option in options if option not in self.inputs)
 
     def _name(self, role: Any) -> str:
         stem = (
@@ -218,9 +160,11 @@ class Draft:
 
 def _part(pipeline: Pipeline, name: str, point: dict[str, Any]) -> Pipeline:
     """The pipeline of one step's value in one combination."""
-    wanted, part = {name}, Pipeline(tolerance=pipeline._tolerance, needs=pipeline._needs)
+    wanted = {name.partition(".")[0]}
+    part = Pipeline(report=[name], tolerance=pipeline._tolerance, needs=pipeline._needs)
     for step in reversed(pipeline._steps.values()):
         wanted.update(step.inputs if step.name in wanted else ())
+    part._types = pipeline._types
     part._steps = {key: at_point(step, point) for key, step in pipeline._steps.items() if key in wanted}
     return part
 

@@ -7,6 +7,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
+from workbench.errors import warn
 from workbench.lineage import origin_of
 from workbench.pipelines import keys, record
 from workbench.pipelines.drafting import Draft
@@ -43,6 +44,11 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
             folder / record.NAME, json.dumps(_provenance(draft, origin, main), indent=1, default=str) + "\n"
         )
         write_record(main, folder)
+    if draft.python:
+        warn(
+            f"The finding can be read and loaded, but not rerun by `workbench check`: it rests on "
+            f"{draft.python[0].description}."
+        )
 
 
 def _rerun_cells(draft: Draft, main: Result) -> list[Any]:
@@ -53,7 +59,7 @@ def _rerun_cells(draft: Draft, main: Result) -> list[Any]:
         words = f"This finding rests on Python that a recipe cannot hold: {lacking}. These were the calls."
         return [*cells, *notebook.prose([words]), notebook.listing(code)]
     words = "These calls made the result. They load the model, and take as long as they did for the author."
-    needs = [f"It needs {name}, beside this notebook. {where}" for name, where in draft.needs.items()]
+    needs = [f"It needs {name}, beside this notebook. {where}" for name, where in draft.inputs.needs.items()]
     cells += notebook.prose([words, *needs])
     if draft.sweeps:
         return [*cells, notebook.printing(code, main.summary())]
@@ -80,7 +86,7 @@ def _provenance(draft: Draft, origin: Any, main: Result) -> dict[str, Any]:
         "exported": datetime.date.today().isoformat(),
         "plan": origin.runner.plan.key if isinstance(origin, Made) and origin.step is None else None,
         "revisions": draft.commits,
-        "inputs": draft.inputs,
+        "inputs": draft.inputs.hashes,
         "steps": steps,
         "versions": keys.versions() | {"python": platform.python_version()},
         "platform": f"{platform.system()} {platform.machine()}",

@@ -4,17 +4,19 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import itertools
 import os
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from workbench.pipelines.keys import hashed
 
+_MAX_FILES = 10_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -37,9 +39,7 @@ class Fingerprints:
         if value is None or type(value) in (bool, int, float):
             return repr(value)
         if isinstance(value, str | os.PathLike):
-            path = Path(os.path.expanduser(value))
-            named = os.path.isfile(path) or (not isinstance(value, str) and os.path.isdir(path))
-            return ["text", str(value), self._hash_path(path) if named else None]
+            return ["text", str(value), [self._hash_path(path) for path in named_paths([value])]]
         if id(value) in self._open:
             return ["cycle", self._open.index(id(value))]
         self._open.append(id(value))
@@ -114,17 +114,19 @@ class Fingerprints:
                 return self([value.__code__, getattr(value, "__wrapped__", cells)])
             names = sorted(set(_names(value.__code__)))
             read = {name: value.__globals__[name] for name in names if name in value.__globals__}
-            imported = [_local_file(name) for name in names if name not in read]
+            imported = [_local_files(name) for name in names if name not in read]
             for module in [*filter(inspect.ismodule, read.values())]:
                 if not _is_installed(module):  # what it holds now, which a notebook may have changed
                     read |= {f"{module.__name__}.{n}": vars(module)[n] for n in names if n in vars(module)}
             return self([value.__code__, value.__defaults__, value.__kwdefaults__, cells, read, imported])
         if inspect.isclass(value):
             own = {k: getattr(v, "fget", getattr(v, "__func__", v)) for k, v in vars(value).items()}
-            kept = {k: v for k, v in own.items() if not k.startswith("_") or inspect.isfunction(v)}
+            kept = {
+                k: v for k, v in own.items() if inspect.isfunction(v) or not k.startswith(("__", "_abc_"))
+            }
             return self([value.__qualname__, value.__bases__, kept])
         if inspect.ismodule(value):
-            return self(getattr(value, "__file__", None))
+            return self(_sources(getattr(value, "__path__", None) or [value.__file__]))
         raise UnhashableError(f"a {type(value).__name__}")
 
     def _array(self, value: Any) -> Any:
@@ -143,19 +145,37 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _local_file(name: str) -> Path | None:
-    """The user's own module that an import inside a function would find."""
-    for folder in sys.path:
-        file = Path(folder, *name.split(".")).with_suffix(".py") if name else Path()
-        if not os.path.abspath(folder).startswith(_INSTALLED) and file.is_file():
-            return file.resolve()
-    return None
+def named_paths(values: Iterable[Any]) -> list[Path]:
+    """The files and folders that any of these name. Text such as "/" or "." is taken for text."""
+    paths = []
+    for value in (value for value in values if isinstance(value, str | os.PathLike)):
+        path = Path(os.path.expanduser(value))
+        if os.path.isfile(path):
+            paths.append(path)
+        elif os.path.isdir(path) and not Path.cwd().is_relative_to(path.resolve()):
+            counts = itertools.accumulate(len(names) + 1 for _, _, names in os.walk(path))
+            if all(count <= _MAX_FILES for count in counts):
+                paths.append(path)
+    return paths
+
+
+def _local_files(name: str) -> list[Path]:
+    """The user's own module or package that an import inside a function would find."""
+    top = name.partition(".")[0]
+    folders = [Path(folder) for folder in sys.path if not os.path.abspath(folder).startswith(_INSTALLED)]
+    places = [folder / (top + suffix) for folder in folders for suffix in ("", ".py")]
+    return _sources(places) if top and top != "workbench" else []
+
+
+def _sources(places: Iterable[Any]) -> list[Path]:
+    found = [[place] if place.is_file() else place.rglob("*.py") for place in map(Path, places)]
+    return sorted({file.resolve() for files in found for file in files})
 
 
 def _is_installed(module: Any) -> bool:
     if module is None or module.__name__ == "__main__":
         return False
-    file = getattr(module, "__file__", None)
+    file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
     ours = module.__name__.split(".")[0] == "workbench"
     return ours or file is None or file.startswith(_INSTALLED) or "site-packages" in Path(file).parts
 

@@ -9,6 +9,7 @@ from typing import Any
 from workbench.errors import WorkbenchError, suggest
 from workbench.pipelines import catalog
 from workbench.pipelines.steps import File, Step
+from workbench.pipelines.validation import unknown
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,25 @@ class Places:
         arguments = {}
         for option, value in step.arguments.items():
             key = f"steps.{step.name}.{option}"
-            if isinstance(step.function, str) and option in catalog.PATHS:
+            if (
+                isinstance(step.function, str)
+                and option in catalog.PATHS
+                and not catalog.choices(step.function, option)
+            ):
                 value = self._within(key, value, texts=option not in ("models", "others", "tasks"))
+                self._check_found(key, step.function, option, value)
             arguments[option] = value
         return Step(step.name, step.function, arguments)
+
+    def _check_found(self, key: str, function: str, option: str, value: Any) -> None:
+        """Some options take no text but a file's name, or that of a built-in task."""
+        for name in value if option == "tasks" and isinstance(value, list | tuple) else [value]:
+            if not self.strict or not isinstance(name, str) or name in catalog.BUILT_IN.get(option, ()):
+                continue
+            if option in catalog.TASKS:
+                unknown(key, "task", name, catalog.BUILT_IN[option])
+            if option in (*catalog.PAIRS, "store", "path") or (function, option) == ("read_pairs", "source"):
+                self._find(key, name, certain=True)
 
     def _within(self, key: str, value: Any, *, texts: bool, listed: bool = False) -> Any:
         if type(value) is dict:
@@ -40,7 +56,9 @@ class Places:
             return type(value)(self._within(key, item, texts=texts, listed=texts) for item in value)
         if isinstance(value, os.PathLike):
             return self._find(key, os.fspath(value), certain=True)
-        if not isinstance(value, str) or not value.strip() or value in catalog.BUILT_IN or len(value) > 1000:
+        if not isinstance(value, str) or not value.strip() or len(value) > 1000:
+            return value
+        if value in catalog.BUILT_IN.get(key.rpartition(".")[2], ()):
             return value
         suffix = os.path.splitext(value)[1].lower()
         if listed and not suffix[1:].isalnum():  # in a list, a word is a text even if a folder has that name
@@ -65,6 +83,9 @@ class Places:
         if certain:
             parent = (self.folders[0] / os.path.expanduser(name)).parent
             near = suggest(Path(name).name, os.listdir(parent)) if parent.is_dir() else ""
+            near += (
+                f" For a step, write '@{name}'." if name.replace(".", "_").isidentifier() and not near else ""
+            )
             raise WorkbenchError(f"{key}: there is no file or folder {name} in {self.folders[0]}.{near}")
         return name
 

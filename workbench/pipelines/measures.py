@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from workbench.inputs.pairs import Pairs
 from workbench.pipelines.packing import Packed, unpack
 from workbench.results.intervals import Estimate
 from workbench.results.records import Record
@@ -19,15 +20,21 @@ _KEYS = ("layer", "head", "position", "atom", "gate", "neuron", "seed", "pinn_se
 _HEADLINE_ROWS = 32
 
 
-def measures(value: Any, name: str = "") -> Iterator[tuple[str, Measure]]:
-    """Named numbers, arrays and columns. A table also gives the labels of its rows, as an index."""
+def measures(value: Any, name: str = "", *, words: bool = False) -> Iterator[tuple[str, Measure]]:
+    """Named numbers, arrays and columns. A table also gives the labels of its rows, as an index.
+
+    Text counts only in a step's own value, where it is the answer and not the wording of one.
+    """
     if isinstance(value, Packed):
         value = unpack(value)
         value = value.double().numpy() if hasattr(value, "detach") else value
+        value = value.to_frame() if isinstance(value, Pairs) else value
     if isinstance(value, Estimate):
         yield name, value
     elif isinstance(value, bool | int | float):
         yield name, float(value)
+    elif words and (value is None or isinstance(value, str)):
+        yield name, pd.Index([repr(value)])
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         yield name, value
     elif isinstance(value, pd.DataFrame | pd.Series):
@@ -38,15 +45,22 @@ def measures(value: Any, name: str = "") -> Iterator[tuple[str, Measure]]:
         yield name, np.array(value, dtype=float)
     else:
         for key, item in _parts(value):
-            yield from measures(item, _join(name, key))
+            own = value.kind == "run" if isinstance(value, Record) else words
+            yield from measures(item, _join(name, key), words=own)
 
 
 def headline(value: Any, name: str = "") -> Iterator[tuple[str, Estimate | float]]:
     """A result's estimates or, if it has none, the first rows of its table."""
     value = unpack(value)
+    if (
+        hasattr(value, "tolist")
+        and not isinstance(value, pd.Series)
+        and len(value.reshape(-1)) <= _HEADLINE_ROWS
+    ):
+        value = value.tolist()
     if isinstance(value, Estimate | bool | int | float):
         yield name, value if isinstance(value, Estimate) else float(value)
-    elif isinstance(value, dict | tuple):
+    elif isinstance(value, dict) or (isinstance(value, list | tuple) and len(value) <= _HEADLINE_ROWS):
         for key, item in _parts(value):
             yield from headline(item, _join(name, key))
     elif isinstance(value, pd.DataFrame | pd.Series):

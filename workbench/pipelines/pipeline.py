@@ -85,7 +85,7 @@ class Pipeline:
                 else self._types[each.name]
             )
         self._steps, self._types = steps, types
-        return self._ref(name)
+        return self._follow(name)
 
     def run(
         self,
@@ -115,8 +115,13 @@ class Pipeline:
             dict(zip(self._sweeps, row, strict=True)) for row in itertools.product(*self._sweeps.values())
         ]
 
-    def _ref(self, name: str) -> Ref:
-        return Ref(name, parts=2 if self._types.get(name) == "Halves" else 0)
+    def _follow(self, dotted: str) -> Ref:
+        """The stand-in for a step, or for a part of it such as `found.circuit`."""
+        name, *parts = dotted.split(".")
+        ref = Ref(name, parts=2 if self._types.get(name) == "Halves" else 0)
+        for part in parts:
+            ref = ref[int(part) if part.isdecimal() else part]
+        return ref
 
     def _reported(self) -> list[str]:
         if not self._steps:
@@ -126,8 +131,9 @@ class Pipeline:
         for name in self._sweeps.keys() - swept:
             raise WorkbenchError(f'sweep.{name}: no step uses it. In a recipe, write "${name}" as a value.')
         for name in self._report or ():
-            if name not in self._steps:
+            if name.partition(".")[0] not in self._steps:
                 validation.unknown("report", "step", name, self._steps)
+            validation.type_of(self._follow(name), self._types, "report")
         return list(dict.fromkeys(self._report or [name for name in self._steps if name not in used]))
 
     def __repr__(self) -> str:

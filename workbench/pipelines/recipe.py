@@ -96,19 +96,12 @@ def _add(pipeline: Pipeline, name: str, table: Any) -> None:
             return value[1:] if match else value
         if value == NONE:
             return None
-        return Ref(value[1:], swept=True) if match[2] else follow(value[1:])
-
-    def follow(dotted: str) -> Ref:
-        first, *parts = dotted.split(".")
-        ref = pipeline._ref(first)
-        for part in parts:
-            ref = ref[int(part) if part.isdecimal() else part]
-        return ref
+        return Ref(value[1:], swept=True) if match[2] else pipeline._follow(value[1:])
 
     options = map_leaves(reference, table)
     function = table["run"].removeprefix("wb.").removeprefix("@")
     del options["run"]
-    pipeline.step(name, follow(function) if "." in function else function, **options)
+    pipeline.step(name, pipeline._follow(function) if "." in function else function, **options)
 
 
 def _check_plain(value: Any, key: str, depth: int) -> None:

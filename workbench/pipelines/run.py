@@ -1,16 +1,17 @@
 """What running a pipeline gives: the reported steps' values, and one table across its sweeps."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from workbench.errors import WorkbenchError, suggest
+from workbench.errors import WorkbenchError, suggest, warn
 from workbench.lineage import origin_of, set_origin
 from workbench.pipelines import keys
 from workbench.pipelines.measures import headline
-from workbench.pipelines.packing import pack, unpack
+from workbench.pipelines.packing import UnstorableError, pack, unpack
 from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.page import Block, Details, Heading, Note, Picture, Table
@@ -54,7 +55,7 @@ class Run(Result):
         """A step's value, in the combination that has these swept values."""
         made = origin_of(self)
         runner = made.runner if isinstance(made, Made) else None
-        known = runner.plan.steps[0] if runner else self.values[0]
+        known = (runner.plan.steps[0] if runner else {}) | self.values[0]
         if step not in known:
             raise WorkbenchError(
                 f"This run has no step {step!r}. It has {', '.join(known)}.{suggest(step, known)}"
@@ -64,7 +65,7 @@ class Run(Result):
             for at, point in enumerate(self.points)
             if all(k in point and point[k] == v for k, v in swept.items())
         ]
-        distinct = {runner.settled[at][step].key if runner else at for at in matches}
+        distinct = {runner.settled[at][step.partition(".")[0]].key if runner else at for at in matches}
         if len(distinct) != 1:
             example = ", ".join(f"{name}={value!r}" for name, value in self.points[-1].items())
             raise WorkbenchError(
@@ -129,9 +130,15 @@ class Run(Result):
         return only[0] if not self.points[0] and len(only) == 1 and isinstance(only[0], Result) else self
 
     def _labelled(self) -> dict[str, Any]:
+        """Every value by name. A swept file counts by its own name, since exporting moves it."""
+        short = [
+            {k: v.rstrip("/").rpartition("/")[2] if isinstance(v, str) else v for k, v in p.items()}
+            for p in self.points
+        ]
+        points = short if len(set(map(_label, short))) == len(short) else self.points
         return {
             f"{step}[{_label(point)}]" if point else step: value
-            for point, values in zip(self.points, self.values, strict=True)
+            for point, values in zip(points, self.values, strict=True)
             for step, value in values.items()
         }
 
@@ -194,10 +201,18 @@ class Run(Result):
 
 def gather(runner: "Runner") -> Run:
     plan, pipeline = runner.plan, runner.plan.pipeline
-    values = [
-        {name: pack(runner.value(at, name)) for name in plan.reported if settled[name].entry.form == "value"}
-        for at, settled in enumerate(runner.settled)
-    ]
+    values: list[dict[str, Any]] = [{} for _ in plan.points]
+    for name in plan.reported:
+        ref = pipeline._follow(name)
+        for at, settled in enumerate(runner.settled):
+            if settled[ref._name].entry.form == "value":
+                with suppress(UnstorableError):
+                    values[at][name] = pack(runner.resolved(at, ref))
+        if callable(pipeline._steps[ref._name].function) and any(name not in kept for kept in values):
+            warn(
+                f"The value of {name!r} cannot be saved, so the run's table and its finding leave it out. "
+                "Return results, numbers, text, arrays, tensors or tables, or lists and dicts of them."
+            )
     record = {"revisions": plan.commits, "plan": plan.key, "versions": keys.versions()}
     run = Run(
         provenance=record, name=pipeline._title, about=pipeline._about, points=plan.points, values=values

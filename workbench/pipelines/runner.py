@@ -1,10 +1,11 @@
 """Run a plan. A step runs only if the cache has nothing for its options and the content of its inputs."""
 
 import gc
+import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,9 @@ from workbench import ranks
 from workbench.errors import WorkbenchError, suggest
 from workbench.pipelines import catalog, keys
 from workbench.pipelines.cache import Entry
+from workbench.pipelines.fingerprints import Fingerprints, UnhashableError, named_paths
 from workbench.pipelines.planning import Plan
-from workbench.pipelines.steps import HALVES, Ref, Step, map_leaves
+from workbench.pipelines.steps import HALVES, Ref, Step, leaves, map_leaves
 
 if TYPE_CHECKING:
     from workbench.pipelines.run import Run
@@ -113,7 +115,8 @@ class Runner:
             start = time.perf_counter()
             made = self._call(at, step, key)
             seconds, in_folder = time.perf_counter() - start, step.function in catalog.FOLDERS
-            entry = shared(lambda: cache.store(key, made, seconds, in_folder=in_folder))
+            written = named_paths(leaves(made)) if callable(step.function) else []
+            entry = shared(lambda: cache.store(key, made, seconds, in_folder=in_folder, paths=written))
         assert entry is not None
         if entry.form == "transient":
             self._live[step.name] = (key, made)
@@ -121,13 +124,16 @@ class Runner:
 
     def _call(self, at: int, step: Step, key: str) -> Any:
         try:
-            arguments = self._resolved(at, self.plan.arguments(step))
+            arguments = self.resolved(at, self.plan.arguments(step))
             positional = [arguments.pop(number) for number in [n for n in arguments if isinstance(n, int)]]
             if callable(step.function):
-                return step.function(*positional, **arguments)
+                with self._guarding(at, step):
+                    return step.function(*positional, **arguments)
             if "self" in arguments:
                 return _member(arguments.pop("self"), str(step.function))(*positional, **arguments)
             name = str(step.function)
+            if isinstance(damage := arguments.get("damage"), dict) and "cache" in damage:
+                raise WorkbenchError("A step writes only to the step cache. Leave out damage's cache.")
             return getattr(workbench, name)(**arguments, **self._places(name, key))
         except (_StepError, _DamagedEntryError):
             raise
@@ -137,7 +143,30 @@ class Runner:
             error.add_note(f"This was in the step {self._label(at, step.name)}. Earlier steps are cached.")
             raise
 
-    def _resolved(self, at: int, arguments: Any) -> Any:
+    @contextmanager
+    def _guarding(self, at: int, step: Step) -> Iterator[None]:
+        """If a user's function changes what it is given, no other step may see that under its old key."""
+        given = [leaf for leaf in leaves(step.arguments) if not isinstance(leaf, Ref | str | os.PathLike)]
+        live = {name: self._live[name][1] for name in step.inputs if name in self._live}
+        before = [_state(value) for value in (*given, *live.values())]
+        yield
+        after = [_state(value) for value in (*given, *live.values())]
+        for value, old, new in zip(given, before, after, strict=False):
+            if old is not None and old != new:
+                raise WorkbenchError(
+                    f"This step changed the {type(value).__name__} that it was given, which other steps may "
+                    "use. Change a copy, or make that object in a step of its own."
+                )
+        states = zip(live, before[len(given) :], after[len(given) :], strict=True)
+        spoilt = {name for name, old, new in states if old is None or old != new}
+        for later in self.plan.steps[at].values():
+            if spoilt & {later.name, *later.inputs}:
+                spoilt.add(later.name)
+                self._live.pop(later.name, None)
+
+    def resolved(self, at: int, arguments: Any) -> Any:
+        """With each stand-in replaced by its value."""
+
         def resolve(leaf: Any) -> Any:
             if not isinstance(leaf, Ref):
                 return leaf
@@ -160,7 +189,7 @@ class Runner:
     def _reopen(self, at: int, step: Step, key: str) -> Any:
         if step.function == "cache":
             return workbench.open_store(self.plan.cache.folder(key))
-        like = self._resolved(at, step.arguments["model"])
+        like = self.resolved(at, step.arguments["model"])
         return workbench.load_model(
             self.plan.cache.folder(key) / "fine-tuned", dtype=like.dtype, device=like.device
         )
@@ -176,6 +205,13 @@ class Runner:
     def _label(self, at: int, name: str) -> str:
         point = ", ".join(f"{sweep}={value}" for sweep, value in self.plan.points[at].items())
         return f"{name} ({point})" if point else name
+
+
+def _state(value: Any) -> str | None:
+    try:
+        return keys.hashed(Fingerprints(lambda _: "")(value))
+    except UnhashableError:
+        return None
 
 
 def _member(value: Any, part: str | int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from workbench.errors import WorkbenchError, suggest
 from workbench.pipelines import catalog
-from workbench.pipelines.signatures import Signature, ancestry, classes, members
+from workbench.pipelines.signatures import Signature, ancestry, classes, function_signature, members
 from workbench.pipelines.steps import Ref, Step, leaves
 
 Sweeps = Mapping[str, list[Any]]
@@ -116,11 +116,25 @@ def check_step(step: Step, types: Types, sweeps: Sweeps) -> str:
             unknown(f"{key}.{option}", f"option of {function}", option, options)
         for each in sweeps[value._name] if isinstance(value, Ref) and value._swept else [value]:
             _check_value(f"{key}.{option}", function, option, each, signature.types[option], types)
+            if option in catalog.NESTED and isinstance(each, dict):
+                _check_nested(f"{key}.{option}", catalog.NESTED[option], each, types)
     if missing := [name for name in signature.required if name not in step.arguments]:
         raise WorkbenchError(
             f"{key}.{missing[0]}: {function} needs this. Give it, or name an earlier step {missing[0]!r}."
         )
     return "Halves" if function == "split" else signature.returns
+
+
+def _check_nested(key: str, function: str, table: dict[str, Any], types: Types) -> None:
+    signature = function_signature(function)
+    options = [
+        n for n in signature.types if n not in signature.positional and not catalog.writes(function, n)
+    ]
+    for option, value in table.items():
+        if option not in options:
+            unknown(f"{key}.{option}", "option", option, options)
+        if not (isinstance(value, Ref) and value._swept):
+            _check_value(f"{key}.{option}", function, option, value, signature.types[option], types)
 
 
 def _check_own(step: Step) -> None:
@@ -142,6 +156,8 @@ def _check_value(
     key: str, function: str, option: str, value: Any, wanted: tuple[str, ...], types: Types
 ) -> None:
     rules = _LITERALS | dict.fromkeys(classes(), ())
+    if option in catalog.PAIRS and isinstance(value, Ref):
+        wanted = ("Pairs",)
     if isinstance(value, Ref):
         given = type_of(value, types, key)
         if given == "Halves":
@@ -149,7 +165,7 @@ def _check_value(
         allowed = {*ancestry(given), *(["AnyModel"] if given == "Model" else [])}
         fits = (given not in classes() and given != "Model") or bool(allowed & set(wanted))
         shown = f"{value}, which gives a {given}"
-    elif type(value) in (int, float, bool, str, list, dict):
+    elif value is None or type(value) in (int, float, bool, str, list, dict):
         fits = any(type(value) in rules.get(name, ()) for name in wanted)
         shown = repr(value)[:60]
     else:
@@ -164,7 +180,7 @@ def _check_value(
     if choices and isinstance(value, str) and (value.lower() if either_case else value) not in choices:
         unknown(key, option, value, choices)
     least = int(option in catalog.COUNTS)
-    if type(value) is int and option in (*catalog.COUNTS, "n", "seed") and value < least:
+    if type(value) is int and "int" in wanted and option not in catalog.SIGNED and value < least:
         raise WorkbenchError(f"{key}: expected a whole number of at least {least}, not {value}.")
     if type(value) in (int, float) and option in catalog.SHARES and not 0 < value <= 1:
         raise WorkbenchError(f"{key}: expected a share between 0 and 1, not {value}.")

@@ -34,10 +34,10 @@ def as_toml(draft: Draft) -> str:
         return {"run": f"{owner}{step.function}"} | options
 
     head = {key: value for key, value in draft.head.items() if value or value == 0}
-    rest = {key: value for key, value in (("needs", draft.needs), ("sweep", draft.sweeps)) if value}
+    rest = {key: value for key, value in (("needs", draft.inputs.needs), ("sweep", draft.sweeps)) if value}
     if draft.text is not None:
         text = draft.text
-        for old, new in draft.renamed.items():
+        for old, new in draft.inputs.renamed.items():
             for quoted in (json.dumps(old, ensure_ascii=False), f"'{old}'"):
                 text = text.replace(quoted, json.dumps(new, ensure_ascii=False))
         if _same(text, rest, {name: table(step) for name, step in draft.steps.items()}):

@@ -23,7 +23,8 @@ saved = wb.load_result(".")
 figures, frames = saved.figures(), saved.frames()"""
 # Markdown's own marks, and the underscores, brackets and colons that would make emphasis, links or emoji.
 _MARKS = re.compile(
-    r"[\\`*<>&|~#$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=\S)|(?<=www)\.|@|^[-+=]|(?<=^\d)[.)](?= )"
+    r"[\\`*<>&|~#$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=\S)|(?<=www)\.|@|^[-+=]"
+    r"|^\d(?=\d*[.)](?: |$))"
 )
 
 
