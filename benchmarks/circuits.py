@@ -3,6 +3,7 @@
     python benchmarks/circuits.py ioi --pairs gpt2.csv --corrupted corrupted_hard --keep SCRATCH
     python benchmarks/circuits.py greater-than --methods eap-ig learned --keep SCRATCH
     python benchmarks/circuits.py gender --methods eap-ig learned --keep SCRATCH
+    python benchmarks/circuits.py random --methods eap --keep SCRATCH    # no download: random weights, pairs
 
 Scores are kept in SCRATCH and reused, so that a timed fit and its evaluation can run separately.
 """
@@ -14,8 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import transformers
-from common import forward_seconds
+from common import forward_seconds, random_pairs, random_plain
 
 import workbench as wb
 from workbench.edges.effects import keeping, run_plans
@@ -23,7 +23,7 @@ from workbench.edges.search import smallest_size
 from workbench.edges.setup import prepare
 
 MODEL = "openai-community/gpt2"
-METRICS = {"ioi": "logit-diff", "greater-than": "prob-diff", "gender": "log-odds"}
+METRICS = {"ioi": "logit-diff", "greater-than": "prob-diff", "gender": "log-odds", "random": "logit-diff"}
 METHODS = {
     "random": {},
     "eap": {"method": "eap"},
@@ -49,8 +49,11 @@ def main() -> None:
     parser.add_argument("--swap", action="store_true", help="exchange the fitting and the test pairs")
     options = parser.parse_args()
     warnings.simplefilter("ignore", wb.WorkbenchWarning)
-    model, metric = wb.load_model(MODEL), METRICS[options.task]
-    if options.task == "gender":
+    model = wb.load_model(random_plain("gpt2") if options.task == "random" else MODEL)
+    metric = METRICS[options.task]
+    if options.task == "random":
+        fit, test = random_pairs(48, 8).split()
+    elif options.task == "gender":
         fit, test = wb.bias_pairs(model).split()
     else:
         pairs = (
@@ -73,7 +76,7 @@ def fitted(model, fit, metric: str, name: str):
     if name == "random":
         scores = wb.attribute(model, fit[:2], method="eap", metric=metric)
         return replace(scores, score=np.random.default_rng(0).normal(size=len(scores)))
-    plain = transformers.AutoModelForCausalLM.from_pretrained(MODEL).to(model.device)
+    plain = random_plain("gpt2")  # its time does not depend on its weights
     unit = forward_seconds(plain, [model.encode(pair.clean) for pair in fit], repeats=1)
     del plain
     start, cpu = time.perf_counter(), time.process_time()

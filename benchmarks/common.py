@@ -1,4 +1,4 @@
-"""Timing and memory helpers that the benchmarks share."""
+"""Timing and memory helpers, and random models and pairs, that the benchmarks share."""
 
 import resource
 import statistics
@@ -8,6 +8,35 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import transformers
+
+import workbench as wb
+from workbench import ranks
+
+SHAPES = {
+    "gpt2": transformers.GPT2Config(),
+    "1b": transformers.LlamaConfig(  # TinyLlama's: 1.1 billion weights
+        hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_key_value_heads=4
+    ),
+    "7b": transformers.LlamaConfig(),  # Llama-2-7B's
+}
+
+
+def random_plain(shape: str, dtype: str = "float32") -> Any:
+    """A transformers model with seeded random weights, on the best device. Nothing is downloaded."""
+    torch.manual_seed(0)
+    with ranks.device():
+        return transformers.AutoModelForCausalLM.from_config(
+            SHAPES[shape], dtype=getattr(torch, dtype)
+        ).eval()
+
+
+def random_pairs(count: int, tokens: int = 32) -> Any:
+    """Pairs of random token ids that differ in one token, the first of their second half."""
+    clean = torch.randint(1000, (count, tokens), generator=torch.Generator().manual_seed(0))
+    corrupted = clean.clone()
+    corrupted[:, tokens // 2] += 1000
+    return wb.read_pairs([(a, b, 5, 6) for a, b in zip(clean.tolist(), corrupted.tolist(), strict=True)])
 
 
 def seconds(work: Callable[[], Any], repeats: int = 3, warm_up: bool = True) -> float:

@@ -1,6 +1,7 @@
 """Speed and memory of the edge engine, in units of F, the time of one plain forward pass.
 
 python benchmarks/edges.py PAIRS.csv --corrupted corrupted_hard
+python benchmarks/edges.py --no-peer                    # no download: GPT-2's shape, random weights and pairs
 python benchmarks/edges.py --random-7b --no-peer        # no download; needs a large GPU
 """
 
@@ -10,7 +11,7 @@ import sys
 
 import torch
 import transformers
-from common import forward_seconds, peak_gigabytes, seconds
+from common import forward_seconds, peak_gigabytes, random_pairs, random_plain, seconds
 
 import workbench as wb
 from workbench.models.pairs import encode_pairs
@@ -34,26 +35,23 @@ def main() -> None:
             arguments = [argument for argument in sys.argv if argument != "--memory"]
             subprocess.run([sys.executable, *arguments, "--peak", "--count", str(count)], check=True)
     elif options.random_7b:
-        speed(*random_7b(), options)
+        plain = random_plain("7b", "bfloat16")
+        speed(wb.load_model(plain, dtype="bfloat16"), plain, random_pairs(128), options)
     else:
-        model = wb.load_model(options.model)
-        pairs = wb.read_pairs(options.pairs, corrupted=options.corrupted)[: options.count]
+        if options.pairs:
+            model = wb.load_model(options.model)
+            pairs = wb.read_pairs(options.pairs, corrupted=options.corrupted)[: options.count]
+        else:
+            model, pairs = wb.load_model(random_plain("gpt2")), random_pairs(options.count, 16)
         if options.peak:
             return peak(model, pairs)
-        plain = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=model.dtype)
-        speed(model, plain.to(model.device), pairs, options)
+        speed(model, plain_like(model, options.model if options.pairs else None), pairs, options)
 
 
-def random_7b():
-    with torch.device(torch.accelerator.current_accelerator()):
-        plain = transformers.AutoModelForCausalLM.from_config(
-            transformers.LlamaConfig(), dtype=torch.bfloat16
-        )
-    clean = torch.randint(1000, (128, 32), generator=torch.Generator().manual_seed(0))
-    corrupted = clean.clone()
-    corrupted[:, 16] += 1000
-    pairs = wb.read_pairs([(a, b, 5, 6) for a, b in zip(clean.tolist(), corrupted.tolist(), strict=True)])
-    return wb.load_model(plain, dtype="bfloat16"), plain.eval(), pairs
+def plain_like(model, name):
+    if name is None:
+        return random_plain("gpt2")
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=model.dtype).to(model.device)
 
 
 def peak(model, pairs) -> None:
@@ -68,7 +66,17 @@ def speed(model, plain, pairs, options) -> None:
     encoded = encode_pairs(model, pairs)
     unit = forward_seconds(plain, [row.clean for row in encoded.rows], repeats=5)
     print(f"{model}, {len(pairs)} pairs: F = {unit:.3f} s")
+    on_gpu = model.device.type == "cuda"
+    if on_gpu:
+        plain.cpu()  # it is only the yardstick, and takes no part in the memory that is measured
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     scores = wb.attribute(model, pairs, method="eap")
+    if on_gpu:
+        held, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        print(
+            f"EAP's peak, with the weights: {held / 1e9:.1f} GB in tensors, {reserved / 1e9:.1f} GB reserved"
+        )
     circuit, leaders = scores.top(1000, prune=False), scores.top(100, prune=False)
     eap = seconds(lambda: wb.attribute(model, pairs, method="eap"), warm_up=False)
     print(f"EAP: {eap / unit:.2f} F")

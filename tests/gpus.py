@@ -237,4 +237,4 @@ def devices(kind, count):
         return simulated(count)
     if torch.cuda.device_count() < count:
         pytest.skip(f"fewer than {count} CUDA devices")
-    return mock.patch.object(torch.accelerator, "device_count", lambda: count)
+    return mock.patch.object(torch.accelerator, "device_count", return_value=count)

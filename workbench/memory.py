@@ -54,10 +54,11 @@ def check_memory(size: float, fix: str, device: torch.device = HOST) -> None:
 
 
 def batch_budget(device: torch.device, weights: int = 0, pending: int = 0) -> float:
-    """The bytes that one batch should take beside `weights` bytes, of which `pending` are yet to be loaded."""
+    """The bytes that one batch should take beside `weights` bytes, `pending` of them not yet loaded."""
     if device.type == "cuda":
-        return min(_GPU_BATCH, _BATCH_SHARE * (free_memory(device) - pending))
-    return min(max(_HOST_BATCH, weights / 2), _BATCH_SHARE * (free_memory() / ranks.neighbours() - pending))
+        return min(_GPU_BATCH, _BATCH_SHARE * max(0, free_memory(device) - pending))
+    left = free_memory() / ranks.neighbours() - pending
+    return min(max(_HOST_BATCH, weights / 2), _BATCH_SHARE * max(0, left))
 
 
 @dataclass

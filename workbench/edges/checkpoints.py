@@ -83,8 +83,9 @@ class Checkpoint:
                 with ranks.alone(), atomic_file(self._path, overwrite=True) as scratch:
                     scratch.write_bytes(seal(arrays))
             except WorkbenchError as error:
+                cause = getattr(error.__cause__, "strerror", None) or error
+                warn(f"Progress is not being saved in {self._path.parent} ({cause}). The run goes on.")
                 self._path = None
-                warn(f"Progress is not being saved, and the run goes on. {error}")
         spent = ranks.broadcast(time.monotonic() - start, "saving progress")
         self._next = time.monotonic() + max(SECONDS, spent / _MOST_TIME_SAVING)
 

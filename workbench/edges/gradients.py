@@ -4,9 +4,9 @@ The model runs as usual, with no input of its own for any head. Gradients are ta
 input, and each head's is then carried back through its weights and the norm's Jacobian.
 
 With u the standardised stream and s its scale factor, a gradient g at u is s (g - u (g . u) / width) at the
-stream, less its mean under LayerNorm. The first term is linear, so it is summed over EAP-IG's steps while it is
-still as small as q, k and v. In the second, g . u is the gradient at q times q itself, and u is scored as one
-more destination. So the large [head, token, width] gradient is written once and read once, for all steps.
+stream, less its mean under LayerNorm. The first term is linear, so it is summed over EAP-IG's steps while it
+is still as small as q, k and v. In the second, g . u is the gradient at q times q itself, and u is scored as
+one more destination. So the large [head, token, width] gradient is written once and read once, for all steps.
 """
 
 from collections.abc import Iterator, Sequence
@@ -167,7 +167,7 @@ def _score(
     table: Float[Tensor, "source token width"],
     scores: Float[Tensor, "row edge"],
 ) -> None:
-    """Several stages read the table together. One product a token keeps a GPU busy, and the sum in float32."""
+    """Several stages read the table together. A product for each token lets their sum be in float32."""
     sizes = [reader.rows for _, reader in stages]
     gradients = table.new_empty(sum(sizes), *table.shape[1:])
     for (_, reader), rows in zip(stages, gradients.split(sizes), strict=True):

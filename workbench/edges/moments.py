@@ -61,5 +61,7 @@ class PairMoments:
         assert self._sums is not None
         total, squares, weighted = self._sums
         mean = total / len(self._groups)
-        residuals = (squares - 2 * mean * weighted + mean**2 * float((self._sizes**2).sum())).clamp(min=0)
-        return mean.cpu().numpy(), margin(residuals.cpu().numpy(), len(self._groups), len(self._sizes))
+        residuals = (-2 * weighted).add_(mean, alpha=float((self._sizes**2).sum())).mul_(mean).add_(squares)
+        return mean.cpu().numpy(), margin(
+            residuals.clamp_(min=0).cpu().numpy(), len(self._groups), len(self._sizes)
+        )

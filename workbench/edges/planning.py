@@ -51,6 +51,7 @@ def plan_circuit(
         peak |= most
     for device, size in peak.items():
         plan.add("the largest batch", size, device)
+        plan.add("working space", sizes.working_space(device, size), device)
     plan.add("sums over pairs", sizes.totals(groups), model.device)
     if search or method == "learned":
         kept = min(sizes.room_to_keep, sum(sizes.kept(*extents[row]) for row in mine))

@@ -18,6 +18,7 @@ IG_STEPS = 5
 STEPS_AT_ONCE = 8  # of EAP-IG, that are scored together
 LEARNING_BATCH = 12
 _KEPT_BYTES = 800e6
+_HOST_SLACK = 0.4
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,24 @@ class Sizes:
         trace, prefix = self._layer_runs(rest, start)
         return self.shape.layers * ((2 if start else 3) * trace + prefix) + self.shape.vocabulary * self.wide
 
+    def _saved(self, tokens: int, keys: int) -> int:
+        """What one layer leaves for the backward pass: its norms' inputs, its attention and its neurons."""
+        shape, narrow, wide = self.shape, self.narrow, self.wide
+        inner = shape.heads * shape.d_head
+        attention = tokens * inner * (3 * narrow + wide) + keys * (tokens * shape.heads + inner) * (
+            wide + narrow
+        )
+        return attention + tokens * (
+            3 * shape.width * wide + (4 if shape.gated else 2) * shape.neurons * narrow
+        )
+
     def _pair(self, job: Job, rest: int, start: int) -> dict[torch.device, int]:
         shape, narrow, wide = self.shape, self.narrow, self.wide
-        width, heads, inner, keys = shape.width, shape.heads, shape.heads * shape.d_head, start + rest
+        width, heads, inner = shape.width, shape.heads, shape.heads * shape.d_head
         trace, prefix = self._layer_runs(rest, start)
         runs = (2 if start else 3) * trace + prefix
-        # What one layer leaves for the backward pass: its norms' inputs, attention, and the neurons.
-        saved = rest * (3 * width * wide + inner * (3 * narrow + wide) + heads * keys * (wide + narrow))
-        saved += keys * inner * (wide + narrow) + rest * shape.neurons * narrow * (4 if shape.gated else 2)
-        passing = 2 * saved * max(rest, start) // rest
+        saved = self._saved(rest, start + rest)
+        passing = 2 * max(saved, self._saved(start, start))
         table = rest * len(self.graph.nodes) * width * narrow
         own_inputs = rest * 3 * heads * width * wide
         logits = 4 * shape.vocabulary * wide
@@ -124,6 +134,11 @@ class Sizes:
             groups[-1].append(row)
             rest, start = found[row][0], max(start, found[row][1])
         return groups
+
+    def working_space(self, device: torch.device, batch: float) -> float:
+        """Copies of a layer's weights and, on the host, freed blocks that the process still holds."""
+        copies = 3 * self.shape.heads * self.shape.d_head * self.shape.width * self.narrow
+        return copies + (_HOST_SLACK * batch if device.type == "cpu" else 0)
 
     def totals(self, groups: np.ndarray) -> int:
         """Running sums for every edge, and the sum of each group of pairs until it is complete."""

@@ -223,7 +223,7 @@ class Model:
             for name, weight in self.bridge.original_model.named_parameters() if self.bridge else ():
                 if not weight.isfinite().all():
                     name = name.replace("._original_component", "")
-                    fix = f"The weight {name} is not finite. Use an undamaged checkpoint, in a type that holds it."
+                    fix = f"The weight {name} is not finite. Check the checkpoint and the dtype."
                     break
             raise WorkbenchError(f"{what} came out as NaN or infinite in {self.dtype}. {fix}")
 

@@ -1,0 +1,103 @@
+"""Count what EAP asks of a device at Llama-2-7B's shape: arithmetic, bytes moved, kernels and peak memory.
+
+python benchmarks/costs.py
+
+It runs on meta tensors, which have shapes and no numbers, so it needs no GPU, memory or download. These are
+counts, not timings. Where CUDA has a fused kernel, as for RMSNorm, the unfused steps are counted.
+"""
+
+import weakref
+from collections import Counter
+
+import torch
+import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from workbench.edges.batches import Batch
+from workbench.edges.gradients import edge_scores
+from workbench.edges.graph import Graph
+from workbench.models.metrics import Metric
+from workbench.models.model import Model
+from workbench.models.pairs import encode_pairs
+
+_NO_KERNEL = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
+_OVERWRITES = ("copy_", "zero_", "fill_")
+_GATHERS = ("index", "index_select", "embedding", "gather")
+
+
+def _bytes(tensor):
+    """A broadcast dimension is read once."""
+    sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
+    return torch.Size(sizes).numel() * tensor.itemsize
+
+
+class Costs(TorchDispatchMode):
+    """`moved` has each operation's bytes: every input read once and every output written once."""
+
+    def __init__(self):
+        super().__init__()
+        self.flops = self.kernels = self.held = self.peak = 0
+        self.moved = Counter()
+
+    def _free(self, size):
+        self.held -= size
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        if func.is_view or name in ("_unsafe_view", "lift_fresh"):
+            return result
+        outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        if not func._schema.is_mutable:
+            for storage in (x.untyped_storage() for x in outputs):
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+            self.peak = max(self.peak, self.held)
+        if name not in _NO_KERNEL:
+            read = outputs if name in _GATHERS else tree_leaves(args[name in _OVERWRITES :])
+            self.moved[name] += sum(_bytes(x) for x in [*read, *outputs] if isinstance(x, torch.Tensor))
+            self.kernels += 1
+        if func.overloadpacket in flop_registry:
+            self.flops += flop_registry[func.overloadpacket](*args, out_val=result)
+        return result
+
+
+def meta_model(config, dtype=torch.bfloat16):
+    """A model with shapes and no numbers. Nothing of it can be checked, so `load_model` would refuse it."""
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    with torch.device("meta"):
+        plain = hf.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
+        bridge = build_bridge_from_module(plain.eval(), type(plain).__name__, hf_config=plain.config)
+    return Model(bridge.requires_grad_(False), config, None, config.model_type, None)
+
+
+def main() -> None:
+    from common import SHAPES, random_pairs
+
+    def show(name, costs):
+        print(
+            f"{name}: {costs.flops / 1e12:.1f} TFLOP, {costs.moved.total() / 1e9:,.0f} GB moved, "
+            f"{costs.kernels:,} kernels, peak {costs.peak / 1e9:.1f} GB beside the weights"
+        )
+
+    model, count = meta_model(SHAPES["7b"]), 64
+    metric = Metric(encode_pairs(model, random_pairs(count)))
+    print(f"One batch of {count} pairs of 32 tokens, in bfloat16")
+    with torch.device("meta"):
+        plain = hf.AutoModel.from_config(SHAPES["7b"], dtype=model.dtype)
+        ids, mask = torch.zeros(count, 32, dtype=torch.long), torch.zeros(count, 1, 32, 32, dtype=model.dtype)
+    with Costs() as costs, torch.no_grad():
+        plain(ids, attention_mask=mask, use_cache=False)
+    show("A plain forward pass", costs)
+    for name, steps in (("EAP", None), ("EAP-IG, 5 steps", 5)):
+        with Costs() as costs:
+            edge_scores(Batch(metric, list(range(count)), None), Graph.of(model.anatomy), steps)
+        show(name, costs)
+
+
+if __name__ == "__main__":
+    main()
