@@ -8,8 +8,9 @@ from workbench.edges.circuit import Circuit
 from workbench.edges.effects import keeping, removing, run_plans
 from workbench.edges.evaluation import Evaluation
 from workbench.edges.graph import Graph
+from workbench.edges.search import random_rankings
 from workbench.edges.setup import describe, own_metric, prepare
-from workbench.errors import WorkbenchError, check_choice, warn
+from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.results.intervals import mean_interval
@@ -21,20 +22,25 @@ def evaluate(
     circuit: Circuit,
     *,
     mode: str = "keep",
+    controls: int = 0,
     replacement: str = "counterfactual",
     metric: MetricOption | None = None,
     bos: bool = True,
     unequal: str = "align",
     batch_size: int | None = None,
+    seed: int = 0,
     checkpoint: Folder = None,
 ) -> Evaluation:
     """Run the model with only the circuit's edges (`mode="keep"`), or without them (`"remove"`).
 
     A replaced edge carries its source's output on the corrupted prompt (`counterfactual`), its `mean` over
     these pairs, or `zero`. Use pairs that did not select the circuit. `metric` defaults to the built-in
-    one that scored it, or else to `logit-diff`.
+    one that scored it, or else to `logit-diff`. `controls` is how many random sets of as many edges are
+    treated in the same way; each costs as much as the circuit.
     """
     check_choice("mode", mode, ("keep", "remove"))
+    check_count("controls", controls, least=0)
+    check_count("seed", seed, least=0)
     if not isinstance(circuit, Circuit):
         raise WorkbenchError(
             f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or wb.Circuit.from_edges."
@@ -50,7 +56,8 @@ def evaluate(
         checkpoint=checkpoint,
     )
     Graph.of(batches.metric.anatomy).require_same(circuit.graph, "This circuit")
-    plans = (keeping if mode == "keep" else removing)(batches, [circuit.edges])
+    randoms = [ranking[: len(circuit)] for ranking in random_rankings(circuit.graph, controls, seed)]
+    plans = (keeping if mode == "keep" else removing)(batches, [circuit.edges, *randoms])
     runs = run_plans(batches, plans, "Evaluating")
     caveats = selection_caveats(batches, circuit) + gap_caveats(runs)
     if mode == "keep" and not circuit.connected:
@@ -58,7 +65,7 @@ def evaluate(
             "The circuit does not connect the input to the logits, so it cannot carry the behaviour."
         )
         warn(caveats[-1])
-    record = describe(batches, mode=mode, edges=len(circuit))
+    record = describe(batches, seed=seed, mode=mode, edges=len(circuit), controls=controls)
     means = {
         "clean": runs.clean,
         "corrupted": runs.corrupted,
@@ -66,8 +73,11 @@ def evaluate(
         "value": runs.values[:, 0],
     }
     estimates = {name: mean_interval(values, runs.groups) for name, values in means.items()}
+    estimates["faithfulness"] = runs.share(0)
+    if controls:
+        estimates["random"] = runs.share(range(1, 1 + controls))
     return Evaluation(
         provenance=record["provenance"],
         notes=(*record["notes"], *caveats),
-        estimates=estimates | {"faithfulness": runs.share(0)},
+        estimates=estimates,
     )

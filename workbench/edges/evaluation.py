@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Evaluation(Result):
-    """Means over pairs, as floats. `estimates` has the same figures with their 95% intervals."""
+    """Means over pairs, as floats. `estimates` has the same figures with their 95% intervals.
+
+    With controls, its `random` is the faithfulness of as many random edges.
+    """
 
     kind = "evaluation"
     title = "Circuit evaluation"
@@ -62,8 +65,12 @@ class Evaluation(Result):
 
     def _lines(self) -> list[str]:
         found = self.estimates
+        control = "Pass controls=5 to set it against random edges."
+        if "random" in found:
+            control = f"With as many random edges, {found['random']:z.0%} is left."
         return [
             f"With {self._patch()}, the metric is {found['value']}. It is {found['clean']} intact, "
             f"and {found['empty']} with all edges replaced.",
-            f"That leaves {found['faithfulness']:.0%} of the behaviour. Brackets are 95% intervals.",
+            f"That leaves {found['faithfulness']:.0%} of the behaviour. {control}",
+            "Brackets are 95% intervals.",
         ]
