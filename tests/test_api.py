@@ -1,0 +1,72 @@
+"""The public surface, pinned a fact a line in public_api.txt.
+
+A line there is a promise to programs that exist: never edit or delete one. To add a name, an option or a
+flag, append the lines that the second test prints. A new option of a released function needs a default.
+"""
+
+import importlib.util
+import inspect
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import typer
+
+import workbench as wb
+from workbench.cli.app import COMMANDS
+from workbench.result import Result
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def parameters(name, function):
+    for place, each in enumerate(
+        p for p in inspect.signature(function).parameters.values() if p.name != "self"
+    ):
+        default = "required" if each.default is each.empty else f"= {each.default!r}"
+        if each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+            yield f"{name}({'**' if each.kind is each.VAR_KEYWORD else '*'})"
+        else:
+            how = "by name" if each.kind is each.KEYWORD_ONLY else f"at {place}"
+            yield f"{name}({each.name}) {how} {default}"
+
+
+def surface():
+    """Everything that docs/api.md lists."""
+    spec = importlib.util.spec_from_file_location("api", Path(__file__).parents[1] / "docs" / "api.py")
+    spec.loader.exec_module(api := importlib.util.module_from_spec(spec))
+    public = {name: inspect.unwrap(getattr(wb, name)) for name in wb.__all__}
+    for name, item in public.items():
+        yield f"wb.{name}"
+        if not inspect.isclass(item) or name == "Pipeline":
+            yield from parameters(f"wb.{name}", item)
+    results = [each for each in api._all_classes() if issubclass(each, Result) and "kind" in vars(each)]
+    for owner in api._reachable([*public.values(), *results]):
+        for name, member, _ in api._members(owner):
+            yield f"{owner.__name__}.{name}"
+            if callable(member):
+                yield from parameters(f"{owner.__name__}.{name}", member)
+    for name in COMMANDS:
+        app = typer.Typer(add_completion=False)
+        app.command(name)(import_module(f"workbench.cli.{name}").command)
+        for place, each in enumerate(typer.main.get_command(app).params):
+            default = "required" if each.required else f"= {each.default!r}"
+            for flag in (*each.opts, *each.secondary_opts):
+                yield f"workbench {name} {flag if flag.startswith('-') else f'argument {place}'} {default}"
+
+
+@pytest.fixture(scope="module")
+def facts():
+    return set(surface()), set(PINNED.read_text(encoding="utf-8").splitlines())
+
+
+def test_nothing_released_has_changed(facts):
+    now, pinned = facts
+    assert len(pinned) > 1000
+    assert not pinned - now, "Programs rely on these:\n" + "\n".join(sorted(pinned - now))
+
+
+def test_nothing_becomes_public_unnoticed(facts):
+    now, pinned = facts
+    added = sorted(now - pinned)
+    assert not added, f"If these are meant to stay, add them to {PINNED.name}:\n" + "\n".join(added)
