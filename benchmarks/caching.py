@@ -100,9 +100,8 @@ def report_time(options: argparse.Namespace) -> None:
         [seconds(work, 1, warm_up=False) for work in contenders.values()] for _ in range(options.repeats)
     ]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    print(
-        f"{options.shape or options.model}, {job.site}, {ids.numel():,} tokens, {torch.get_num_threads()} threads"
-    )
+    print(f"{options.shape or options.model}", end=", ")
+    print(f"{job.site}, {ids.numel():,} tokens, {torch.get_num_threads()} threads")
     for name, median in zip(contenders, medians, strict=True):
         print(f"{name:42} {median:7.2f} s {median / medians[0]:6.2f} x")
 

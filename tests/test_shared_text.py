@@ -24,7 +24,7 @@ _RANDOM = np.random.default_rng(0)
 ROWS = [_RANDOM.integers(1, 400, length).tolist() for length in _RANDOM.integers(6, 30, 23)]
 SITE, NEURONS = "blocks.1.hook_resid_pre", "blocks.0.mlp.hook_post"
 GATES = {"skip": 2, "sample_tokens": 40, "batch_tokens": 30}  # a sample of two passages leaves a rank idle
-SAE = {"latents": 48, "batch_size": 50, "steps": 12, "dead_after": 2, "checkpoint_every": 4, "device": "cpu"}
+SAE = {"latents": 200, "batch_size": 50, "steps": 12, "dead_after": 1, "checkpoint_every": 4, "device": "cpu"}
 
 
 def small_steps():

@@ -39,7 +39,7 @@ class Link:
         self.rank, self.world, self.patience = rank, world, patience
         self._unheard: tuple[Any, list[Tensor]] | None = None
         self._broken: str | None = None
-        self._fast: dict[torch.device, Any] = {}
+        self._fast: dict[tuple[str | None, ...], Any] = {}
         self._stop = threading.Event()
         try:
             self._store = self._open_store()
@@ -108,7 +108,7 @@ class Link:
     def add_up(self, values: Any, label: str) -> None:
         tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values.detach()
         place = f"{label} of {tuple(tensor.shape)} {tensor.dtype}"
-        if group := self._fast_group(self.meet(place, _gpu_name(tensor.device)), tensor.device):
+        if group := self._fast_group(tuple(self.meet(place, _gpu_name(tensor.device)))):
             work = tensor.contiguous()
             group.allreduce([work]).wait()  # orders the device's streams, and leaves the host free
         else:
@@ -161,15 +161,15 @@ class Link:
                 self._wait(self._group.broadcast([part], options), label)
         return whole
 
-    def _fast_group(self, gpus: list[str | None], device: torch.device) -> Any:
-        """NCCL, if every rank holds the tensor on a GPU of its own."""
+    def _fast_group(self, gpus: tuple[str | None, ...]) -> Any:
+        """NCCL, if every rank holds the tensor on a GPU of its own. Each set of GPUs needs its own group."""
         if None in gpus or len(set(gpus)) < self.world or not dist.is_nccl_available():
             return None
-        if device not in self._fast:
+        if gpus not in self._fast:
             store = dist.PrefixStore(f"nccl{len(self._fast)}", self._store)
             options = dist.ProcessGroupNCCL.Options()
-            self._fast[device] = dist.ProcessGroupNCCL(store, self.rank, self.world, options)
-        return self._fast[device]
+            self._fast[gpus] = dist.ProcessGroupNCCL(store, self.rank, self.world, options)
+        return self._fast[gpus]
 
     def _post(self, note: dict[str, Any]) -> tuple[Any, list[Tensor]]:
         while len(data := json.dumps(note).encode()) > _NOTE_BYTES:

@@ -102,7 +102,7 @@ def prepare(
 
 def check_room(capture: Capture, folder: Path | None) -> MemoryPlan:
     """Refuse a store that has no room, and say what memory the making of it takes."""
-    model, rows = capture.model, _cut(capture)[1]
+    model, (windows, rows) = capture.model, _cut(capture)
     row_bytes = capture.row_bytes + 4 * len(capture.sites) + _INDEX_BYTES
     size, shard = sum(rows) * row_bytes, max(rows) * row_bytes
     _room_check(folder)(size)
@@ -110,7 +110,8 @@ def check_room(capture: Capture, folder: Path | None) -> MemoryPlan:
     needs = model.memory_plan(title, fix) if isinstance(model, Model) else MemoryPlan(title, fix)
     needs.facts.append(f"{size_text(size)} {'in memory' if folder is None else 'on disk'}")
     if isinstance(model, Model):
-        add_batch(needs, model, capture.text, capture.batch_tokens, capture.token_bytes)
+        most = int(np.add.reduceat(capture.text.lengths, np.cumsum([0, *windows[:-1]])).max())  # in a shard
+        add_batch(needs, model, capture.text, min(most, capture.batch_tokens), capture.token_bytes)
         for device in {site_device(model, site) for site in capture.sites} - {HOST}:
             needs.add("a shard", shard, device)
     needs.add("shards being written", shard * (1 + 2 * ranks.world() * (ranks.world() > 1)))

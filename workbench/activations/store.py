@@ -179,8 +179,9 @@ class Store:
         """Write a copy that `open_store` opens. All of it is written, or none."""
         if self.path == Path(path).expanduser().resolve():
             return self.path
-        ranks.same_job("saving a store", store=self.key, path=os.fspath(path))
+        # Written first, so that a script in which only the main rank saves gets its error but loses nothing.
         ranks.on_main(lambda: self._write(path, overwrite), "saving a store")
+        ranks.same_job("saving a store", store=self.key, path=os.fspath(path))
         return Path(path).expanduser()
 
     def _write(self, path: str | os.PathLike[str], overwrite: bool) -> None:

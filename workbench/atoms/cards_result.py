@@ -50,7 +50,7 @@ class AtomCards(Result):
     metric: str | None
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each atom: how often and how strongly it fires, and its effect beside the control."""
+        """A row for each atom: how and where it fires, its effect beside the control, and what it promotes."""
         rows = []
         for card in self.cards:
             effect, control = (
@@ -61,6 +61,8 @@ class AtomCards(Result):
                 | {"peak": card.contexts[0]["peak"] if card.contexts else 0.0}
                 | {"effect": effect.value, "low": effect.low, "high": effect.high}
                 | {"control": control.value, "control_low": control.low, "control_high": control.high}
+                | {"fires_on": "|".join(_peak_tokens(card))}
+                | {"promotes": "" if card.tokens is None else "|".join(card.tokens["promoted"][:5])}
             )
         return pd.DataFrame(rows)
 
@@ -115,3 +117,9 @@ class AtomCards(Result):
             card.draw(axes)
             blocks.append(Picture(figure))
         return blocks
+
+
+def _peak_tokens(card: AtomCard) -> list[str]:
+    """The distinct tokens at which the atom's strongest examples peak."""
+    peaks = (each["tokens"][np.abs(each["values"]).argmax()] for each in card.contexts if each["tokens"])
+    return list(dict.fromkeys(peaks))[:5]

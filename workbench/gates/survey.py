@@ -76,9 +76,9 @@ class Survey:
         drawing = {"budget": settings.sample_tokens, "skip": settings.skip, "seed": settings.seed}
         self.sample = draw_sample(text, self.windows, self._document, **drawing)
         self.shapes = self._shapes()
-        # Until a batch is done, each of its windows has sums of its own.
+        # Until a batch is done each of its windows has sums of its own, and an open layer keeps its gates.
         grouped = sum(size for (name, _), (_, size) in self.shapes.items() if name not in _POOLED)
-        self.token_bytes = 4 * grouped / text.lengths[usable].mean()
+        self.token_bytes = 4 * (grouped / text.lengths[usable].mean() + 4 * model.shape.neurons)
         longest = int(text.lengths.max())
         self.batch_tokens = settings.batch_tokens or tokens_a_batch(model, longest, self.token_bytes)
         self._sums: dict[Key, Tensor] = {}
