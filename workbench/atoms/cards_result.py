@@ -50,7 +50,7 @@ class AtomCards(Result):
     metric: str | None
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each atom: how and where it fires, its effect beside the control, and what it promotes."""
+        """A row for each atom: where it fires, its effect beside the control, and what it promotes."""
         rows = []
         for card in self.cards:
             effect, control = (
