@@ -73,6 +73,7 @@ class Result(Record, ABC):
                 (folder / REPORT).write_text(self._page(whole=True), encoding="utf-8", errors="replace")
                 write_record(self, folder)
 
+        ranks.same_job("saving", path=os.fspath(path))
         ranks.on_main(write, "saving")
         return Path(path).expanduser()
 
@@ -85,6 +86,7 @@ class Result(Record, ABC):
         """
         from workbench.pipelines.findings import export
 
+        ranks.same_job("exporting", path=os.fspath(path))
         ranks.on_main(lambda: export(self, path, overwrite=overwrite, copy_inputs=copy_inputs), "exporting")
         return Path(path).expanduser()
 

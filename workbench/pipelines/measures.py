@@ -1,6 +1,7 @@
 """The numbers in any result: all of them for comparing two, and the main ones for a sweep's table."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ Measure: TypeAlias = Estimate | float | np.ndarray | pd.Series | pd.Index
 _BOOKKEEPING = ("provenance", "notes", "prompts", "groups", "graph", "config")
 # Whole-number columns that say which row this is, and measure nothing.
 _KEYS = ("layer", "head", "position", "atom", "gate", "neuron", "seed", "pinn_seed", "sae_seed", "step")
+_SENTENCE = re.compile(r" [-+(\[]?\d+(\.\d|%)")  # its rounded numbers would make a row look new
 _HEADLINE_ROWS = 32
 
 
@@ -89,7 +91,7 @@ def labelled(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
     words = [
         [f"{name} {cell}" if name in _KEYS else str(cell) for cell in cells]
         for name, cells in table.items()
-        if name not in numeric
+        if name not in numeric and (name in _KEYS or not any(_SENTENCE.search(str(cell)) for cell in cells))
     ]
     labels = pd.Series(
         [", ".join(row) for row in zip(*words, strict=True)] or ["row"] * len(table), dtype=str
