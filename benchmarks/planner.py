@@ -59,16 +59,13 @@ def main() -> None:
         "learning": (Job("learning"), lambda: wb.attribute(model, pairs, method="learned", steps=2, **batch)),
     }
     for name, (job, work) in jobs.items():
-        estimate = sizes.batch(job, found)[model.device]
-        estimate += sizes.working_space(model.device, estimate) + totals
+        estimate = sizes.footprint(job, found)[model.device] + totals
         report(f"{name}, beside the weights", estimate, growth(device, work))
 
 
 def report(name: str, estimate: float, measured: float) -> None:
-    print(
-        f"{name}: estimated {estimate / 1e9:.2f} GB, measured {measured / 1e9:.2f} GB ({estimate / measured:.2f})",
-        flush=True,
-    )
+    sizes = f"estimated {estimate / 1e9:.2f} GB, measured {measured / 1e9:.2f} GB"
+    print(f"{name}: {sizes} ({estimate / measured:.2f})", flush=True)
 
 
 def held(device: torch.device) -> int:

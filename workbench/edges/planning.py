@@ -43,7 +43,7 @@ def plan_circuit(
         batches = sizes.bucket(job, mine, extents, size)
         most: Counter[torch.device] = Counter()
         for batch in batches:
-            most |= Counter(sizes.batch(job, [extents[row] for row in batch]))
+            most |= Counter(sizes.footprint(job, [extents[row] for row in batch]))
         plan.facts.append(
             f"{name}: {len(batches):,} batches, the largest of {max(map(len, batches)):,} pairs "
             f"and {size_text(max(most.values()))}"
@@ -51,7 +51,6 @@ def plan_circuit(
         peak |= most
     for device, size in peak.items():
         plan.add("the largest batch", size, device)
-        plan.add("working space", sizes.working_space(device, size), device)
     plan.add("sums over pairs", sizes.totals(groups), model.device)
     if search or method == "learned":
         kept = min(sizes.room_to_keep, sum(sizes.kept(*extents[row]) for row in mine))

@@ -1,7 +1,7 @@
 """How much memory the edge engine needs, and the batches that follow from it. Nothing here reads a weight."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,7 +18,7 @@ IG_STEPS = 5
 STEPS_AT_ONCE = 8  # of EAP-IG, that are scored together
 LEARNING_BATCH = 12
 _KEPT_BYTES = 800e6
-_HOST_SLACK = 0.4
+_HOST_BUFFERS = 250_000_000  # of the matrix libraries
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,15 @@ class Sizes:
             3 * shape.width * wide + (4 if shape.gated else 2) * shape.neurons * narrow
         )
 
-    def _pair(self, job: Job, rest: int, start: int) -> dict[torch.device, int]:
+    def _pair(
+        self, job: Job, rest: int, start: int, pick: Callable[..., int] = max
+    ) -> dict[torch.device, int]:
         shape, narrow, wide = self.shape, self.narrow, self.wide
         width, heads, inner = shape.width, shape.heads, shape.heads * shape.d_head
         trace, prefix = self._layer_runs(rest, start)
         runs = (2 if start else 3) * trace + prefix
         saved = self._saved(rest, start + rest)
-        passing = 2 * max(saved, self._saved(start, start))
+        passing = max(2 * saved, self._saved(start, 0) + 3 * heads * start**2 * wide)  # or the prefix's run
         table = rest * len(self.graph.nodes) * width * narrow
         own_inputs = rest * 3 * heads * width * wide
         logits = 4 * shape.vocabulary * wide
@@ -102,7 +104,7 @@ class Sizes:
         else:
             phases = [(runs + trace + prefix, passing, 0), (runs, passing + 4 * own_inputs, table + logits)]
         return {
-            device: max(
+            device: pick(
                 count * layer + each + home * (device == self.placement.home) for layer, each, home in phases
             )
             for device, count in self._layers.items()
@@ -112,6 +114,19 @@ class Sizes:
         """Every pair of a batch is padded to its longest prefix and its longest rest."""
         rests, starts = zip(*batch, strict=True)
         return {device: len(batch) * size for device, size in self.pair(job, max(rests), max(starts)).items()}
+
+    def footprint(self, job: Job, batch: Sequence[Extent]) -> dict[torch.device, int]:
+        """What a batch takes from each device, with copies of a layer's weights and the allocator's waste.
+
+        The host's allocator holds on to the small blocks of one phase while the next takes new large ones.
+        """
+        rests, starts = zip(*batch, strict=True)
+        copies = 3 * self.shape.heads * self.shape.d_head * self.shape.width * self.narrow
+        on_host = self.placement.home.type == "cpu"
+        sizes = self.pair(job, max(rests), max(starts), sum if on_host else max)
+        return {
+            device: len(batch) * size + copies + on_host * _HOST_BUFFERS for device, size in sizes.items()
+        }
 
     def bucket(
         self, job: Job, order: Sequence[int], found: Sequence[Extent], size: int | None
@@ -134,11 +149,6 @@ class Sizes:
             groups[-1].append(row)
             rest, start = found[row][0], max(start, found[row][1])
         return groups
-
-    def working_space(self, device: torch.device, batch: float) -> float:
-        """Copies of a layer's weights and, on the host, freed blocks that the process still holds."""
-        copies = 3 * self.shape.heads * self.shape.d_head * self.shape.width * self.narrow
-        return copies + (_HOST_SLACK * batch if device.type == "cpu" else 0)
 
     def totals(self, groups: np.ndarray) -> int:
         """Running sums for every edge, and the sum of each group of pairs until it is complete."""
