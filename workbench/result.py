@@ -49,6 +49,10 @@ class Result(Record, ABC):
         """What the report shows below the findings."""
         return [Picture(self.plot()), Table(self.to_frame(), limit=20)]
 
+    def _csv_tables(self) -> dict[str, pd.DataFrame]:
+        """The tables that a finding holds besides those of its report."""
+        return {"result": self.to_frame()}
+
     def _write_extras(self, folder: Path) -> None:
         """Add files that other tools read to the folder being saved."""
 

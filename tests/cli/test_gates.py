@@ -11,7 +11,7 @@ def test_default_run_uses_the_built_in_text_and_says_so(cli, model_folder, tmp_p
     assert "model-written" in printed
     assert "Removing the direction at layer 1" in printed
     assert "gates rest below zero" in (out / "report.html").read_text()
-    gates = pd.read_csv(out / "gates.csv")
+    gates = pd.read_csv(out / "tables" / "gates.csv")
     assert gates.resting.tolist() == pytest.approx(
         wb.load_result(out).to_frame("gates").resting.tolist(), rel=1e-5
     )

@@ -49,7 +49,10 @@ def test_scan_saves_and_opens_with_labels_kept_as_text(scan, tmp_path):
     page = (folder / "report.html").read_text()
     assert "=planted &lt;b&gt;" in page
     assert "Phi-2" in page
-    assert pd.read_csv(folder / "models.csv").model[0].startswith("'=")
+    with pytest.warns(wb.WorkbenchWarning, match="not rerun"):
+        assert (
+            pd.read_csv(scan.export(tmp_path / "found") / "tables" / "result.csv").model[0].startswith("'=")
+        )
 
 
 def test_first_format_opens_without_torch():
@@ -143,12 +146,17 @@ def test_an_intervention_late_in_the_text_is_refused():
             wb.decompose_gates(model, rows)
 
 
-def test_saving_over_a_result_leaves_none_of_its_tables(scan, tmp_path):
-    scan.save(tmp_path)
-    scan.results["llama"].save(tmp_path, overwrite=True)
-    (tmp_path / "mine.csv").write_text("a")
-    wb.decompose_gates(tiny.model("gpt2"), ROWS, skip=SKIP).save(tmp_path, overwrite=True)
-    assert {path.stem for path in tmp_path.glob("*.csv")} == {"layers", "gates", "writers", "mine"}
+@pytest.mark.filterwarnings("ignore:The finding can be read")
+def test_exporting_over_a_result_leaves_none_of_its_tables(scan, tmp_path):
+    scan.results["llama"].export(tmp_path)
+    (tmp_path / "tables" / "mine.csv").write_text("a")
+    wb.decompose_gates(tiny.model("gpt2"), ROWS, skip=SKIP).export(tmp_path, overwrite=True)
+    assert {path.stem for path in tmp_path.glob("tables/[a-z]*.csv")} == {
+        "layers",
+        "gates",
+        "writers",
+        "mine",
+    }
 
 
 def test_a_model_with_no_bias_is_not_said_to_outweigh_it(scan):

@@ -1,7 +1,6 @@
 """The result of `decompose_gates` and `probe_gates`."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -76,6 +75,5 @@ class Gates(Result):
     def _blocks(self) -> list[Block]:
         return report.blocks(self)
 
-    def _write_extras(self, folder: Path) -> None:
-        for name, table in self.tables.items():
-            table.to_csv(folder / f"{name}.csv", index=False, float_format="%.6g")
+    def _csv_tables(self) -> dict[str, pd.DataFrame]:
+        return self.tables

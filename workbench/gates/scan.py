@@ -1,7 +1,6 @@
 """The result of `scan_gates`: several models side by side."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -84,11 +83,6 @@ class GateScan(Result):
             Picture(self.plot()),
             *(Details(name, [*result._lines(), *result._blocks()]) for name, result in self.results.items()),
         ]
-
-    def _write_extras(self, folder: Path) -> None:
-        table = self.to_frame()
-        table["model"] = table["model"].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)  # never a formula
-        table.to_csv(folder / "models.csv", index=False, float_format="%.6g")
 
 
 def _summary(name: str, result: Gates) -> dict[str, Any]:

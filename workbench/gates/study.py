@@ -164,7 +164,9 @@ def _decompose(
     layers = pd.DataFrame(rows)
     # The estimates come first and their intervals last, so that the table's first screen is the finding.
     layers = layers[sorted(layers.columns, key=lambda name: name.endswith(("_low", "_high")))]
-    tables = {"layers": layers, "gates": pd.concat(per_gate, ignore_index=True)}
+    every = pd.concat(per_gate, ignore_index=True)
+    every = every.astype(dict.fromkeys(every.select_dtypes("float"), "float32"))  # most of the saved size
+    tables = {"layers": layers, "gates": every}
     return tables | ({"shift": pd.DataFrame(shifts)} if shifts else {})
 
 

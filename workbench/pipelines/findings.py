@@ -39,7 +39,7 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
         _write(folder / REPORT, main._page(whole=True, title=title, blocks=blocks))
         _write(folder / NOTEBOOK, notebook.write(title, blocks, _rerun_cells(draft, main)))
         write_figures(blocks, folder / "figures")
-        write_tables(blocks, main.to_frame(), folder / "tables")
+        write_tables(blocks, main._csv_tables(), folder / "tables")
         _write(
             folder / record.NAME, json.dumps(_provenance(draft, origin, main), indent=1, default=str) + "\n"
         )

@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.show.page import Block, Details, Heading, Picture, Table
 
-MAX_ROWS = 10_000
+MAX_ROWS = 5000
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
 
@@ -31,9 +31,9 @@ def write_figures(blocks: Sequence[Block], folder: Path) -> None:
             (folder / f"{name}.{file_type}").write_bytes(render(picture.figure, file_type))
 
 
-def write_tables(blocks: Sequence[Block], main: pd.DataFrame, folder: Path) -> None:
+def write_tables(blocks: Sequence[Block], main: dict[str, pd.DataFrame], folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    for name, frame in [("result", main), *((name, table.frame) for name, table in _named(blocks, Table))]:
+    for name, frame in [*main.items(), *((name, table.frame) for name, table in _named(blocks, Table))]:
         cut = f"-first-{MAX_ROWS}-rows" if len(frame) > MAX_ROWS else ""
         write_csv(frame.head(MAX_ROWS), folder / f"{name}{cut}.csv")
 
