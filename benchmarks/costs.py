@@ -85,6 +85,7 @@ def main() -> None:
         )
 
     model, count = meta_model(SHAPES["7b"]), 64
+    graph = Graph.of(model.anatomy)
     metric = Metric(encode_pairs(model, random_pairs(count)))
     print(f"One batch of {count} pairs of 32 tokens, in bfloat16")
     with torch.device("meta"):
@@ -95,7 +96,7 @@ def main() -> None:
     show("A plain forward pass", costs)
     for name, steps in (("EAP", None), ("EAP-IG, 5 steps", 5)):
         with Costs() as costs:
-            edge_scores(Batch(metric, list(range(count)), None), Graph.of(model.anatomy), steps)
+            edge_scores(Batch(metric, list(range(count)), None), graph, steps)
         show(name, costs)
 
 

@@ -9,6 +9,7 @@ import argparse
 import subprocess
 import sys
 
+import numpy as np
 import torch
 import transformers
 from common import forward_seconds, peak_gigabytes, random_pairs, random_plain, seconds
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true", help="skip transformer-lens's attribution_patch")
     parser.add_argument("--no-onednn", action="store_true", help="use PyTorch's default matrix product")
     parser.add_argument("--memory", action="store_true", help="peak memory at --count and ten times as many")
+    parser.add_argument("--precision", action="store_true", help="bfloat16's scores against float32's")
     parser.add_argument("--peak", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.backends.mkldnn.enabled = not options.no_onednn
@@ -45,6 +47,8 @@ def main() -> None:
             model, pairs = wb.load_model(random_plain("gpt2")), random_pairs(options.count, 16)
         if options.peak:
             return peak(model, pairs)
+        if options.precision:
+            return precision(model, plain_like(model, options.model if options.pairs else None), pairs)
         speed(model, plain_like(model, options.model if options.pairs else None), pairs, options)
 
 
@@ -60,6 +64,18 @@ def peak(model, pairs) -> None:
     wb.evaluate(model, pairs, scores.top(1000))
     wb.attribute(model, pairs, method="exact", edges=scores.top(5, prune=False))
     print(f"{len(pairs)} pairs: peak memory {peak_gigabytes():.2f} GB")
+
+
+def precision(model, plain, pairs) -> None:
+    models = model, wb.load_model(plain, dtype="bfloat16")
+    for method in ("eap", "eap-ig"):
+        full, narrow = (wb.attribute(each, pairs, method=method) for each in models)
+        error = np.linalg.norm(narrow.score - full.score) / np.linalg.norm(full.score)
+        shared = len(np.intersect1d(full.order()[:1000], narrow.order()[:1000]))
+        print(f"{method}: off by {error:.1%} in norm; {shared} of the top 1,000 edges are the same")
+    leaders = full.top(20, prune=False)
+    full, narrow = (wb.attribute(each, pairs, method="exact", edges=leaders).score for each in models)
+    print(f"20 exact effects of up to {abs(full).max():.2f}: off by up to {abs(narrow - full).max():.3f}")
 
 
 def speed(model, plain, pairs, options) -> None:

@@ -75,7 +75,8 @@ def _train(
     model, graph, groups = batches.metric.pairs.model, Graph.of(batches.metric.anatomy), batches.groups(Job())
     options = {"objective": objective, "steps": steps, "seed": seed, "batch_size": len(groups[0])}
     checkpoint = batches.agree(
-        _LABEL, lambda: options | {"start": hashlib.sha256(first).hexdigest(), "device": model.device.type}
+        _LABEL,
+        lambda: options | {"start": hashlib.sha256(first.tobytes()).hexdigest(), "device": model.device.type},
     )
     weights = upload(first, model.device, torch.float32).requires_grad_()
     optimiser = torch.optim.Adam([weights], lr=_RATE, eps=1e-12)

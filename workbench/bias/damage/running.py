@@ -80,6 +80,8 @@ def _padded(model: Model, rows: Rows) -> tuple[Ids, Ids]:
 
 
 def _batches(model: Model, rows: Rows, label: str) -> Iterable[list[int]]:
+    for row in rows:  # they may have been made for another checkpoint, with a shorter context
+        model.encode(row, place="The input")
     budget = 512 if model.device.type == "cpu" else 4096
     groups: list[list[int]] = []
     for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -182,7 +182,7 @@ def _fit(model: Model, module: Any, lessons: Lessons, options: Training) -> dict
                 order = torch.randperm(
                     len(windows), generator=torch.Generator().manual_seed(options.seed + epoch)
                 )
-                for batch in DataLoader(windows, size, sampler=order.tolist(), collate_fn=list):
+                for batch in DataLoader(cast(Any, windows), size, sampler=order.tolist(), collate_fn=list):
                     module(**_collate(batch, model.device), use_cache=False).loss.backward()
                     torch.nn.utils.clip_grad_norm_(weights, 1)
                     optimiser.step()
