@@ -90,3 +90,48 @@ def test_swapped_answers_give_the_same_ablation_curve_and_equal_prompts_are_refu
     same = [(pair.clean, pair.clean, " she", " he") for pair in planted_pairs]
     with pytest.warns(wb.WorkbenchWarning), pytest.raises(wb.WorkbenchError, match="nothing to explain"):
         wb.find_circuit(planted, same)
+
+
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+def test_a_found_circuit_stands_in_for_its_circuit_and_its_scores(tmp_path):
+    model, pairs = tiny.model(), tiny.PAIRS
+    found = wb.find_circuit(model, pairs, edges=60)
+    for call, part in (
+        (lambda given: wb.evaluate(model, pairs, given, mode="remove"), found.circuit),
+        (lambda given: wb.attribute(model, pairs, method="exact", edges=given), found.circuit),
+        (lambda given: wb.overlap([given, found.scores], n=20), found.circuit),
+        (lambda given: wb.faithfulness_curve(model, pairs, given, controls=0), found.scores),
+        (lambda given: wb.verify_top(model, pairs, given, k=2, candidates=6), found.scores),
+    ):
+        assert call(found).to_frame().equals(call(part).to_frame())
+    assert list(wb.evaluate(model, pairs, found, mode="remove").estimates)[-1] == "left"
+    wb.write_mib(tmp_path / "a.json", scores=found, circuit=found)
+    assert set(wb.read_mib(tmp_path / "a.json").circuit) == set(found.circuit)
+    ids = model.encode(pairs[0][0])
+    with found.applied(model, replacement="zero"):
+        ablated = model(ids)
+    with found.circuit.applied(model, replacement="zero"):
+        assert model(ids).equal(ablated)
+    assert not model(ids).allclose(ablated)
+
+
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+def test_held_out_prompts_that_served_as_counterfactuals_are_noted():
+    fit = [
+        ("The nurse said", "The doctor said", " she", " he"),
+        ("The king said", "The queen said", " he", " she"),
+    ]
+    test = [
+        ("The doctor said", "The clerk said", " he", " she"),
+        ("The pilot said", "The clerk said", " he", " she"),
+    ]
+    assert (
+        "1 of the 2 held-out prompts were"
+        in wb.find_circuit(tiny.model(), fit, test=test, edges=30).summary()
+    )
+
+
+def test_every_bad_row_is_listed_at_once():
+    rows = [("The nurse", "The king", answer, " he") for answer in (" zebra", " she", " quagga")]
+    with pytest.raises(wb.WorkbenchError, match=r"zebra.*\n.*quagga"):
+        wb.find_circuit(tiny.model(), rows)

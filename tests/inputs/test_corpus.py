@@ -207,3 +207,10 @@ def test_padded_ids_with_no_mask_warn():
     with pytest.warns(WorkbenchWarning, match="look padded: 2"):
         text = tokenize_corpus(model, [[5, 6, 1, 1], [1, 1, 1, 7], [5, 6, 7, 8]])
     assert "attention_mask" in text.notes[0]
+
+
+@pytest.mark.parametrize("name", ["wikitext", "my notes/corpus"])
+def test_a_mistyped_name_is_not_taken_for_the_text(name):
+    with pytest.raises(WorkbenchError, match="no file or folder"):
+        read_corpus(name)
+    assert list(read_corpus([name])) == [(0, name)]

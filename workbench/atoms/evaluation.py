@@ -31,6 +31,7 @@ from workbench.results.intervals import Estimate, mean_interval, ratio_interval
 from workbench.results.provenance import provenance
 
 Measures = dict[str, Estimate]
+_FEW_DOCUMENTS = 10
 _SAMPLE_TOKENS, _LOGITS_AT_ONCE = 4096, 256
 _SAME_ATOM = 0.9
 
@@ -114,12 +115,20 @@ def evaluate_sae(
             "the figures and are not spliced. outlier_ratio=None keeps them."
         )
         warn(notes[-1])
+    if tally.units < _FEW_DOCUMENTS:
+        notes.append(
+            f"Intervals are rough with only {tally.units} documents. Give {_FEW_DOCUMENTS} or more."
+        )
     if tally.rows < 10 * dictionary.latents:
         notes.append(
             f"On only {tally.rows:,} rows, rare atoms count as dead. Use more data to tell them apart."
         )
     measures = tally.measures() | measures | _agreement(dictionary, peers, tally.density > 0, seed)
-    rows = [(name, found.value, found.low, found.high) for name, found in measures.items()]
+    floors = dict.fromkeys(("kl", "ce_clean", "ce_spliced", "ce_mean", "ce_zero"), 0.0)
+    rows = [
+        (name, e.value, np.maximum(e.low, min(floors.get(name, -np.inf), e.value)), e.high)
+        for name, e in measures.items()
+    ]
     return SaeEvaluation(
         provenance=record,
         notes=tuple(notes),

@@ -44,7 +44,7 @@ class Tally:
     """
 
     def __init__(self, dictionary: Dictionary, units: int, limit: Float[Tensor, ""]) -> None:
-        self.dictionary, self.limit, self.outliers = dictionary, limit, 0
+        self.dictionary, self.units, self.limit, self.outliers = dictionary, int(units), limit, 0
         zeros = partial(torch.zeros, dtype=torch.float64, device=summing_device(limit.device))
         self._sums = zeros(units, 5)  # rows, error, active atoms, squares, outliers
         self._totals, self._fired = zeros(units, dictionary.width), zeros(dictionary.latents)

@@ -12,8 +12,6 @@ import workbench as wb
 from workbench.cli import common
 from workbench.errors import WorkbenchError
 
-Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that has this role.")]
-
 
 def command(
     pairs: Annotated[
@@ -24,11 +22,11 @@ def command(
     test: Annotated[
         Path | None, typer.Option(help="Pairs to check on. Default: a random half of PAIRS.")
     ] = None,
-    clean: Column = None,
-    corrupted: Column = None,
-    answer: Column = None,
-    wrong: Column = None,
-    group: Column = None,
+    clean: common.PairColumn = None,
+    corrupted: common.PairColumn = None,
+    answer: common.PairColumn = None,
+    wrong: common.PairColumn = None,
+    group: common.PairColumn = None,
     metric: Annotated[
         str, typer.Option(help="logit-diff, log-odds, prob-diff, kl, or your own as FILE.py:FUNCTION.")
     ] = "logit-diff",

@@ -34,6 +34,7 @@ Steps = Annotated[int | None, typer.Option(min=1, help="Steps of eap-ig (default
 Faithfulness = Annotated[float, typer.Option(help="The share of the behaviour that the circuit must reach.")]
 EdgeCount = Annotated[int | None, typer.Option(min=1, help="Take this many top edges instead of searching.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Pairs a batch. Default: what fits the device.")]
+PairColumn = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of pairs with this role.")]
 ShowTokens = Annotated[bool, typer.Option("--show-tokens", help="Print what the model would see, and stop.")]
 OptionalOut = Annotated[Path | None, typer.Option("--out", help="The folder for the result and report.html.")]
 

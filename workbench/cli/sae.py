@@ -50,6 +50,11 @@ def command(
         bool | None, typer.Option(help="Train with products in bfloat16. Default: on a GPU that has it.")
     ] = None,
     pairs: Annotated[Path | None, typer.Option(help="Find the atoms behind these prompt pairs.")] = None,
+    clean: common.PairColumn = None,
+    corrupted: common.PairColumn = None,
+    answer: common.PairColumn = None,
+    wrong: common.PairColumn = None,
+    group: common.PairColumn = None,
     task: Annotated[str | None, typer.Option(help="Or behind a bias: gender or demographic.")] = None,
     metric: Annotated[
         str | None, typer.Option(help="For --pairs: logit-diff, log-odds or prob-diff.")
@@ -110,7 +115,10 @@ def command(
         "split": held_out_split,
     }
     unseen = cache.corpus_option(held_out, **layout, **within) if held_out else None
-    prompts, bias = pairs and wb.read_pairs(pairs), task and wb.bias_task(task)
+    columns = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
+    if not pairs and any(columns.values()):
+        raise WorkbenchError("--clean, --corrupted, --answer, --wrong and --group name columns of --pairs.")
+    prompts, bias = pairs and wb.read_pairs(pairs, **columns), task and wb.bias_task(task)
     stored = None if store is None else wb.open_store(store)
     dictionary = wb.load_sae(sae, sae_id) if sae else None
     others = [wb.load_sae(folder) for folder in compare or ()]

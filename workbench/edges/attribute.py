@@ -10,6 +10,7 @@ from workbench.edges.batches import Batch, Batches
 from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
 from workbench.edges.effects import exact_effects
+from workbench.edges.finding import CheckedCircuit
 from workbench.edges.gradients import edge_scores
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.scores import EdgeScores
@@ -31,7 +32,7 @@ def attribute(
     *,
     method: str = "eap-ig",
     steps: int | None = None,
-    edges: Circuit | Iterable[str] | None = None,
+    edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
     objective: str = "match",
     metric: MetricOption = "logit-diff",
     replacement: str = "counterfactual",
@@ -122,8 +123,9 @@ def gradient_steps(method: str, steps: int | None, metric: MetricOption, replace
     return steps or defaults[method] if method in defaults else None
 
 
-def edge_numbers(graph: Graph, edges: Circuit | Iterable[str]) -> Edges:
+def edge_numbers(graph: Graph, edges: Circuit | CheckedCircuit | Iterable[str]) -> Edges:
     """A circuit's edges or named ones, each once."""
+    edges = edges.circuit if isinstance(edges, CheckedCircuit) else edges
     if isinstance(edges, Circuit):
         graph.require_same(edges.graph, "This circuit")
     numbers = edges.edges if isinstance(edges, Circuit) else Circuit.unique(graph.index(edges))

@@ -68,14 +68,17 @@ class Circuit(Result):
         score, margin = (None if values is None else values[kept] for values in (self.score, self.margin))
         return replace(self, edges=self.edges[kept], score=score, margin=margin)
 
-    def applied(self, model: "Model", **options: Any) -> AbstractContextManager[Any]:
+    def applied(
+        self, model: "Model", *, replacement: str = "mean", texts: Any = None, skip: int = 1
+    ) -> AbstractContextManager[Any]:
         """Ablate these edges in ordinary calls and in generation, for the length of a `with` block.
 
         Each carries its source's mean over `texts` (the built-in text by default), or `replacement="zero"`.
+        The first `skip` positions and any BOS hold the model's attention sink, and pass untouched.
         """
         from workbench.edges.applied import ablated
 
-        return ablated(model, self, **options)
+        return ablated(model, self, replacement=replacement, texts=texts, skip=skip)
 
     def to_frame(self) -> pd.DataFrame:
         """Columns edge, source and destination and, where the edges have them, score, low and high."""

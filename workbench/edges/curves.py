@@ -9,6 +9,7 @@ from workbench.edges.caveats import gap_caveats, selection_caveats
 from workbench.edges.checkpoints import Folder
 from workbench.edges.curve import FaithfulnessCurve
 from workbench.edges.effects import Runs, keeping, removing, run_plans
+from workbench.edges.finding import CheckedCircuit, scores_of
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.edges.search import random_rankings
@@ -24,7 +25,7 @@ FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 def faithfulness_curve(
     model: Model,
     pairs: Any,
-    scores: EdgeScores,
+    scores: EdgeScores | CheckedCircuit,
     *,
     metric: MetricOption | None = None,
     replacement: str = "counterfactual",
@@ -36,6 +37,7 @@ def faithfulness_curve(
     checkpoint: Folder = None,
 ) -> FaithfulnessCurve:
     """Evaluate the pruned circuits of the top 0.1% to 100% of edges. Use pairs that did not make `scores`."""
+    scores = scores_of(scores)
     require_scores(scores, whole=True)
     check_count("controls", controls, least=0)
     batches = prepare(

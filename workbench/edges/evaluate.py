@@ -7,6 +7,7 @@ from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
 from workbench.edges.effects import keeping, removing, run_plans
 from workbench.edges.evaluation import Evaluation
+from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.graph import Graph
 from workbench.edges.search import random_rankings
 from workbench.edges.setup import describe, own_metric, prepare
@@ -19,7 +20,7 @@ from workbench.results.intervals import mean_interval
 def evaluate(
     model: Model,
     pairs: Any,
-    circuit: Circuit,
+    circuit: Circuit | CheckedCircuit,
     *,
     mode: str = "keep",
     controls: int = 0,
@@ -41,6 +42,7 @@ def evaluate(
     check_choice("mode", mode, ("keep", "remove"))
     check_count("controls", controls, least=0)
     check_count("seed", seed, least=0)
+    circuit = circuit_of(circuit)
     if not isinstance(circuit, Circuit):
         raise WorkbenchError(
             f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or wb.Circuit.from_edges."
@@ -73,7 +75,7 @@ def evaluate(
         "value": runs.values[:, 0],
     }
     estimates = {name: mean_interval(values, runs.groups) for name, values in means.items()}
-    estimates["faithfulness"] = runs.share(0)
+    estimates["faithfulness" if mode == "keep" else "left"] = runs.share(0)
     if controls:
         estimates["random"] = runs.share(range(1, 1 + controls))
     return Evaluation(

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 class Evaluation(Result):
     """Means over pairs, as floats. `estimates` has the same figures with their 95% intervals.
 
-    With controls, its `random` is the faithfulness of as many random edges.
+    After a removal the share is under `left`, so that no table takes it for the circuit's faithfulness.
+    With controls, `random` is the same share for as many random edges.
     """
 
     kind = "evaluation"
@@ -46,7 +47,7 @@ class Evaluation(Result):
     @property
     def faithfulness(self) -> float:
         """(value - empty) / (clean - empty): the share of the behaviour that is still there."""
-        return self.estimates["faithfulness"].value
+        return self._share().value
 
     def to_frame(self) -> pd.DataFrame:
         rows = [(name, e.value, e.low, e.high) for name, e in self.estimates.items()]
@@ -58,6 +59,9 @@ class Evaluation(Result):
         labels = {"clean": "intact model", "value": self._patch(), "empty": "all edges replaced"}
         shown = {label: self.estimates[name] for name, label in labels.items()}
         return draw_estimates(shown, self.provenance["options"]["metric"])
+
+    def _share(self) -> Estimate:
+        return self.estimates.get("left") or self.estimates["faithfulness"]
 
     def _patch(self) -> str:
         options = self.provenance["options"]
@@ -71,6 +75,6 @@ class Evaluation(Result):
         return [
             f"With {self._patch()}, the metric is {found['value']}. It is {found['clean']} intact, "
             f"and {found['empty']} with all edges replaced.",
-            f"That leaves {found['faithfulness']:.0%} of the behaviour. {control}",
+            f"That leaves {self._share():.0%} of the behaviour. {control}",
             "Brackets are 95% intervals.",
         ]

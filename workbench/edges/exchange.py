@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from workbench.edges.circuit import Circuit
+from workbench.edges.finding import CheckedCircuit, circuit_of, scores_of
 from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, warn
@@ -89,15 +90,17 @@ def read_mib(
 def write_mib(
     path: str | os.PathLike[str],
     *,
-    scores: EdgeScores | None = None,
-    circuit: Circuit | None = None,
+    scores: EdgeScores | CheckedCircuit | None = None,
+    circuit: Circuit | CheckedCircuit | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write `scores`, `circuit` or both.
 
     Positive supports the behaviour, and an edge with no score gets 0.
     """
+    circuit = None if circuit is None else circuit_of(circuit)
     if scores is not None:
+        scores = scores_of(scores)
         require_scores(scores)
     source = circuit if scores is None else scores
     if source is None or not isinstance(circuit, Circuit | None):

@@ -152,11 +152,19 @@ def _split(
 ) -> tuple[EncodedPairs, EncodedPairs, tuple[str, ...]]:
     """Pairs to fit and pairs to test. Every row is checked before any long work starts."""
     whole = encode_pairs(model, pairs, bos=bos, unequal=unequal)
-    if test is None:
-        return (*whole.split(seed), whole.notes)
-    held_out = encode_pairs(model, test, bos=bos, unequal=unequal)
-    notes = [*whole.notes, *(f"Held-out pairs: {note}" for note in held_out.notes if note not in whole.notes)]
-    return whole, held_out, tuple(notes)
+    fit, held_out = (
+        whole.split(seed) if test is None else (whole, encode_pairs(model, test, bos=bos, unequal=unequal))
+    )
+    notes = list(whole.notes)
+    if test is not None:
+        notes += [f"Held-out pairs: {note}" for note in held_out.notes if note not in whole.notes]
+    stand_ins = {row.corrupted for row in fit.rows} - {row.clean for row in fit.rows}
+    if met := sum(row.clean in stand_ins for row in held_out.rows):
+        notes.append(
+            f"{met} of the {len(held_out)} held-out prompts were the corrupted prompt of a fitting pair, so "
+            "they are not wholly new. To keep them apart, swap only within groups, and name the group column."
+        )
+    return fit, held_out, tuple(notes)
 
 
 def _ablation(runs: Runs, sizes: list[int], top: np.ndarray, random: np.ndarray) -> pd.DataFrame:

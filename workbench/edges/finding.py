@@ -1,7 +1,8 @@
 """A circuit with its checks, and the report that explains them."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,8 @@ from workbench.show.page import Block, Details, Heading, Picture, Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from workbench.models.model import Model
 
 _REPLACED = {
     "counterfactual": "what its source wrote on the counterfactual prompt",
@@ -43,6 +46,12 @@ class CheckedCircuit(Result):
     def faithfulness(self) -> float:
         """The share of the behaviour that the circuit alone reproduces on held-out pairs."""
         return self.estimates["kept"].value
+
+    def applied(
+        self, model: "Model", *, replacement: str = "mean", texts: Any = None
+    ) -> AbstractContextManager[Any]:
+        """Ablate the circuit for the length of a `with` block, as `circuit.applied` does."""
+        return self.circuit.applied(model, replacement=replacement, texts=texts)
 
     def to_frame(self) -> pd.DataFrame:
         """Every edge's score, whether it is in the circuit and, for the leaders, its exact effect."""
@@ -159,3 +168,12 @@ class CheckedCircuit(Result):
             for row in self.leaders.itertuples()
         ]
         return pd.DataFrame(rows, columns=["edge", "estimate [95% interval]", "exact effect [95% interval]"])
+
+
+def circuit_of(given: Circuit | CheckedCircuit) -> Circuit:
+    """What `find_circuit` returns stands in for its circuit. Anything else passes, to be refused later."""
+    return given.circuit if isinstance(given, CheckedCircuit) else given
+
+
+def scores_of(given: EdgeScores | CheckedCircuit) -> EdgeScores:
+    return given.scores if isinstance(given, CheckedCircuit) else given

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.stats import hypergeom, spearmanr
 
 from workbench.edges.circuit import Circuit
+from workbench.edges.finding import CheckedCircuit
 from workbench.edges.resampling import leaders, reweighted, split_halves
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SPLITS = 20
+
+Edged = Circuit | EdgeScores | CheckedCircuit
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -61,7 +64,7 @@ class Overlap(Result):
 
 
 def overlap(
-    circuits: Mapping[str, Circuit | EdgeScores] | Sequence[Circuit | EdgeScores],
+    circuits: Mapping[str, Edged] | Sequence[Edged],
     *,
     n: int = 100,
     seed: int = 0,
@@ -76,11 +79,12 @@ def overlap(
     check_count("n", n)
     if not isinstance(circuits, Mapping | list | tuple) or len(circuits) < 2:
         raise WorkbenchError("Give two or more circuits or sets of scores, in a list or as {name: circuit}.")
-    named = (
+    given = (
         dict(circuits)
         if isinstance(circuits, Mapping)
         else {f"circuit {i}": c for i, c in enumerate(circuits, 1)}
     )
+    named = {name: item.circuit if isinstance(item, CheckedCircuit) else item for name, item in given.items()}
     sides = {str(name): _Side.of(item, n) for name, item in named.items()}
     graph = next(iter(named.values())).graph
     for name, item in named.items():

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from workbench.edges.finding import CheckedCircuit, scores_of
 from workbench.edges.resampling import bootstrap_counts, leaders, reweighted
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
@@ -55,8 +56,11 @@ class Stability(Result):
         ]
 
 
-def stability(scores: EdgeScores, *, n: int = 100, draws: int = 200, seed: int = 0) -> Stability:
+def stability(
+    scores: EdgeScores | CheckedCircuit, *, n: int = 100, draws: int = 200, seed: int = 0
+) -> Stability:
     """Resample the pairs with replacement, and count how often each edge is among the top `n`."""
+    scores = scores_of(scores)
     require_scores(scores)
     check_count("n", n)
     check_count("draws", draws)

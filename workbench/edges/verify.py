@@ -12,6 +12,7 @@ from workbench.edges.batches import Batches
 from workbench.edges.caveats import selection_caveats
 from workbench.edges.checkpoints import Folder
 from workbench.edges.effects import exact_effects, removing, run_plans
+from workbench.edges.finding import CheckedCircuit, scores_of
 from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.edges.setup import describe, own_metric, prepare
@@ -29,7 +30,7 @@ _GROUPS_FOR_MISSED = 32
 def verify_top(
     model: Model,
     pairs: Any,
-    scores: EdgeScores,
+    scores: EdgeScores | CheckedCircuit,
     *,
     k: int = 20,
     candidates: int | None = None,
@@ -49,6 +50,7 @@ def verify_top(
     effort goes to the contenders. The edges that were no candidates are patched in `random_groups` groups.
     `test` pairs measure the winners again, free of their selection.
     """
+    scores = scores_of(scores)
     require_scores(scores, whole=True)
     check_count("k", k)
     check_count("random_groups", random_groups, least=0)

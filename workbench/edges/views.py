@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.edges.attribute import edge_numbers, gradient_steps
 from workbench.edges.batches import Batch
 from workbench.edges.circuit import Circuit
+from workbench.edges.finding import CheckedCircuit
 from workbench.edges.gradients import edge_scores, tapped_runs
 from workbench.edges.graph import Graph
 from workbench.edges.setup import describe, prepare
@@ -35,7 +36,7 @@ def breakdown(
     pairs: Any,
     *,
     by: str = "node",
-    edges: Circuit | Iterable[str] | None = None,
+    edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
     template: str | Sequence[str] = (),
     method: str = "eap-ig",
     steps: int | None = None,

@@ -110,10 +110,9 @@ def _names_a_path(text: str) -> bool:
     """A mistyped file name must not be analysed as a three-token text."""
     if "\n" in text or len(text) > 1000 or not text.strip():
         return False
-    one_word_with_slash = re.fullmatch(r"\S*[/\\]\S*", text)
-    return bool(
-        os.path.exists(os.path.expanduser(text)) or one_word_with_slash or suffix_of(text) in SUFFIXES
-    )
+    words = len(text.split())
+    like_a_path = (words == 1 and text.isascii()) or (words <= 4 and re.search(r"\S[/\\]|[/\\]\S", text))
+    return bool(os.path.exists(os.path.expanduser(text)) or like_a_path or suffix_of(text) in SUFFIXES)
 
 
 def _from_paths(paths: list[Path], column: str | None, unit: str | None) -> Corpus:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -162,7 +163,12 @@ class Model:
         With `bos`, text starts with exactly one BOS if the tokenizer has one. Ids are taken as they are.
         """
         if not isinstance(prompt, str):
-            ids = [int(token) for token in prompt]
+            try:
+                ids = [operator.index(token) for token in prompt]
+            except TypeError:
+                raise WorkbenchError(
+                    f"{place} must be one text or one list of token ids. Give one at a time."
+                ) from None
         elif len(prompt) > 200 * self.context:
             raise WorkbenchError(
                 f"{place} is far over the model's limit of {self.context} tokens. Shorten it."

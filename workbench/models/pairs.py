@@ -14,6 +14,7 @@ from workbench.inputs.pairs import Pair, Pairs, Prompt, read_pairs
 from workbench.models.model import Model, require_model
 from workbench.results.provenance import digest
 
+_LISTED_FAULTS = 20
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\xad\u200b\u202f\ufeff]")
 
 
@@ -118,7 +119,17 @@ def encode_pairs(model: Model, pairs: Any, *, bos: bool = True, unequal: str = "
     check_choice("unequal", unequal, ("align", "drop", "error"))
     pairs = read_pairs(pairs)
     restored: list[str] = []
-    rows = [_encode(model, pair, bos, restored if pairs.restore_spaces else None) for pair in pairs]
+    rows, faults = [], []
+    for pair in pairs:
+        try:
+            rows.append(_encode(model, pair, bos, restored if pairs.restore_spaces else None))
+        except WorkbenchError as error:
+            faults.append(str(error))
+            if len(faults) == _LISTED_FAULTS or pair.place not in str(error):
+                break
+    if faults:
+        more = ["Later rows were not checked."] if len(faults) == _LISTED_FAULTS else []
+        raise WorkbenchError("\n".join([*faults, *more]))
     notes = list(pairs.notes)
     if restored:
         notes.append(

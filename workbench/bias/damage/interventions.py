@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workbench.edges.applied import EdgePatch, ablated, source_means
 from workbench.edges.circuit import Circuit
+from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError
 from workbench.models.model import Model
 from workbench.results.provenance import digest
@@ -33,6 +34,7 @@ def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | Non
                 "paired. Compare checkpoints of one model."
             )
         return Change(intervention, nullcontext(), intervention.identity)
+    intervention = circuit_of(intervention)
     record: dict[str, Any] = {"type": getattr(intervention, "__name__", type(intervention).__name__)}
     if isinstance(intervention, Circuit):
         block: Any = ablated(model, intervention, replacement=means() if means else source_means(model))

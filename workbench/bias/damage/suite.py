@@ -20,6 +20,7 @@ from workbench.bias.damage.tasks import TASKS, MinimalPairs, Options, Probed, Ta
 from workbench.edges.applied import source_means
 from workbench.edges.checkpoints import seal, unseal
 from workbench.edges.circuit import Circuit
+from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.inputs.labelled_sources import find_sets
 from workbench.models.checks import check_unedited, probe_tokens
@@ -74,9 +75,9 @@ def collateral_damage(
 ) -> CollateralDamage:
     """`damage_suite(model, **options).measure(intervention)`. A circuit's control is as many random edges."""
     suite = damage_suite(model, **options)
-    if control and isinstance(intervention, Circuit):
+    if control and isinstance(intervention := circuit_of(intervention), Circuit):
         edges = np.random.default_rng(suite.options.seed).permutation(len(intervention.graph))
-        random = replace(intervention, edges=edges[: len(intervention)], score=None)
+        random = replace(intervention, edges=edges[: len(intervention)], score=None, margin=None)
         intervention = {"circuit": intervention, "random edges": random}
     return suite.measure(intervention, refit=refit)
 
