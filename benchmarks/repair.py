@@ -1,4 +1,4 @@
-"""Fit and judge a repair on WikiText-2, and print the figures of docs/repair.md.
+"""Fit and judge a repair on WikiText-2, and print the figures of docs/figures.md.
 
 python benchmarks/repair.py DATA --out circuits/gpt2-gender-repair
 
@@ -33,8 +33,8 @@ def main() -> None:
     result = wb.repair_bias(
         wb.load_model(options.model),
         options.task,
-        text=found[0],
-        test_text=found[1],
+        texts=found[0],
+        test_texts=found[1],
         damage=damage if options.perplexity_only else damage | {"data": options.data},
         baselines=not options.no_baselines,
     )

@@ -32,11 +32,11 @@ def main() -> None:
         result.plot().savefig(args.out / f"{name}.png", dpi=110)
 
     leaders: list[int] = []
-    for ablation in ("corrupted", "zero"):
-        task = {"metric": "log-odds", "ablation": ablation}
+    for replacement in ("counterfactual", "zero"):
+        task = {"metric": "log-odds", "replacement": replacement}
         atoms = wb.rank_atoms(model, dictionary, train, **task).top(args.atoms)
         result = wb.ablate_atoms(model, dictionary, test, atoms=atoms, chosen_on=train, **task)
-        keep(ablation, result.without_dictionary())
+        keep(replacement, result.without_dictionary())
         print(result.together.round(3).to_string())
         leaders += [atom for atom in atoms if atom not in leaders]
 

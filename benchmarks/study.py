@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 import workbench as wb
+from workbench.bias.damage.suite import damage_suite
 
 VARIANTS = ("vocabulary-c2", "m1-c1", "m2-c2", "m2-c1")
 DAMAGE_SIZES = {"max_tokens": 4000, "max_examples": 400, "max_train": 1000}
@@ -48,7 +49,7 @@ def show(study, part: str) -> None:
 
 def cause(model, study, data: Path):
     """The perplexity without `input->m0` alone, and without the other edges that the study removed."""
-    suite = wb.damage_suite(model, data=data, **DAMAGE_SIZES)
+    suite = damage_suite(model, data=data, **DAMAGE_SIZES)
     sets = {"input->m0": ["input->m0"]} | {
         f"the other {name}": [edge for edge in circuit if edge != "input->m0"]
         for name, circuit in study.removed.items()

@@ -97,7 +97,7 @@ def everything(folder):
         found["from a model"] = trained(model, ROWS, site=SITE)
         found["sweep"] = wb.sweep_positions(model, tiny.PAIRS).to_frame()
         found["idle sweep"] = wb.sweep_heads(model, tiny.PAIRS[:2]).to_frame()
-        study = wb.study_sae(model, ROWS, pairs=tiny.PAIRS, latents=48, batch_size=50, steps=6, atoms=2)
+        study = wb.study_sae(model, ROWS, pairs=tiny.PAIRS, latents=48, batch_size=50, steps=6, n_atoms=2)
         found["study"] = {"evaluation": study.evaluation.to_frame(), "doses": study.doses.to_frame()}
     return found
 

@@ -69,7 +69,9 @@ ANALYSES = {
     "training": lambda model: wb.train_sae(model, TEXT, site=SITE, autocast=False, **SAE).to_frame(),
     "evaluation": lambda model: wb.evaluate_sae(model, dictionary(), TEXT).to_frame(),
     "ranking": lambda model: (
-        wb.rank_atoms(model, dictionary(), tiny.PAIRS, ablation="corrupted").to_frame().sort_values("atom")
+        wb.rank_atoms(model, dictionary(), tiny.PAIRS, replacement="counterfactual")
+        .to_frame()
+        .sort_values("atom")
     ).reset_index(drop=True),
     "ablation": lambda model: wb.ablate_atoms(
         model, dictionary(), tiny.PAIRS, atoms=[3], controls=1

@@ -32,8 +32,7 @@ if TYPE_CHECKING:
     from workbench.atoms.study import study_sae
     from workbench.atoms.train import train_sae
     from workbench.bias.damage.shift import representation_shift
-    from workbench.bias.damage.similarity import pnka
-    from workbench.bias.damage.suite import collateral_damage, damage_suite
+    from workbench.bias.damage.suite import collateral_damage
     from workbench.bias.find import find_bias_circuit
     from workbench.bias.measure import measure_bias
     from workbench.bias.pairs import bias_pairs
@@ -55,9 +54,10 @@ if TYPE_CHECKING:
     from workbench.errors import WorkbenchError, WorkbenchWarning
     from workbench.gates.analyses import decompose_gates, probe_gates, scan_gates
     from workbench.inputs.corpus import read_corpus
-    from workbench.inputs.pairs import read_pairs
+    from workbench.inputs.pairs import Pairs, read_pairs
     from workbench.loading import load_result
     from workbench.models.loading import load_model
+    from workbench.models.model import Model
     from workbench.pinn.protocol import physsae
     from workbench.pinn.training import train_pinn
     from workbench.pipelines.checking import check
@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from workbench.pipelines.pipeline import Pipeline
     from workbench.pipelines.recipe import read_recipe
     from workbench.ranks import alone
+    from workbench.result import Result
 
 _EXPORTS = {
     "across.atoms": ("trace_atoms",),
@@ -85,8 +86,7 @@ _EXPORTS = {
     "atoms.study": ("study_sae",),
     "atoms.train": ("train_sae",),
     "bias.damage.shift": ("representation_shift",),
-    "bias.damage.similarity": ("pnka",),
-    "bias.damage.suite": ("collateral_damage", "damage_suite"),
+    "bias.damage.suite": ("collateral_damage",),
     "bias.find": ("find_bias_circuit",),
     "bias.measure": ("measure_bias",),
     "bias.pairs": ("bias_pairs",),
@@ -108,9 +108,10 @@ _EXPORTS = {
     "errors": ("WorkbenchError", "WorkbenchWarning"),
     "gates.analyses": ("decompose_gates", "probe_gates", "scan_gates"),
     "inputs.corpus": ("read_corpus",),
-    "inputs.pairs": ("read_pairs",),
+    "inputs.pairs": ("Pairs", "read_pairs"),
     "loading": ("load_result",),
     "models.loading": ("load_model",),
+    "models.model": ("Model",),
     "pinn.protocol": ("physsae",),
     "pinn.training": ("train_pinn",),
     "pipelines.checking": ("check",),
@@ -118,6 +119,7 @@ _EXPORTS = {
     "pipelines.pipeline": ("Pipeline",),
     "pipelines.recipe": ("read_recipe",),
     "ranks": ("alone",),
+    "result": ("Result",),
 }
 # Each of these lists the kinds of result that it saves.
 _PACKAGES = (

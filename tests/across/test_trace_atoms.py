@@ -32,7 +32,7 @@ def effects(result, edge, side="all"):
 @pytest.mark.parametrize("site", ["blocks.0.hook_resid_pre", "blocks.1.hook_resid_pre"])
 def test_planted_atoms_are_found_with_their_shares(site):
     found = trace_atoms(
-        planted.model(), planted.dictionary(site), planted.pairs(), edges=planted.EDGE, atoms=3
+        planted.model(), planted.dictionary(site), planted.pairs(), edges=planted.EDGE, n_atoms=3
     )
     assert set(found.atoms[planted.EDGE]) == {planted.FIRST, planted.WIDTH + planted.FIRST, planted.MEAN}
     shares = {name: estimate.value for name, estimate in found.estimates.items()}
@@ -49,7 +49,7 @@ def test_planted_atoms_are_found_with_their_shares(site):
 
 def test_an_edge_that_opposes_the_behaviour_gets_the_same_atoms():
     swapped = wb.read_pairs([(p.clean, p.corrupted, p.wrong, p.answer) for p in planted.pairs()])
-    found = trace_atoms(planted.model(), planted.dictionary(), swapped, edges=planted.EDGE, atoms=3)
+    found = trace_atoms(planted.model(), planted.dictionary(), swapped, edges=planted.EDGE, n_atoms=3)
     assert effects(found, planted.EDGE)["whole"] < 0
     assert found.estimates["patched"].value == pytest.approx(0.7, abs=1e-4)
 
@@ -57,7 +57,7 @@ def test_an_edge_that_opposes_the_behaviour_gets_the_same_atoms():
 def test_atoms_are_chosen_without_the_test_pairs():
     pairs = planted.pairs()
     found = trace_atoms(
-        planted.model(), planted.dictionary(), pairs[:16], test=pairs[16:], edges=planted.EDGE, atoms=1
+        planted.model(), planted.dictionary(), pairs[:16], test=pairs[16:], edges=planted.EDGE, n_atoms=1
     )
     assert found.atoms == {planted.EDGE: [planted.FIRST]}
     assert found.table["fit"][0] > 0.05
@@ -78,7 +78,7 @@ def test_atoms_are_chosen_without_the_test_pairs():
 def test_the_split_and_the_patches_match_plain_runs(family, site, edge):
     model, source = tiny.model(family), edge.split("->")[0]
     dictionary = random_dictionary(site, 24 if site.endswith("hook_post") else 32)
-    found = trace_atoms(model, dictionary, FIT, test=TEST, edges=edge, atoms=4, steps=8, controls=1)
+    found = trace_atoms(model, dictionary, FIT, test=TEST, edges=edge, n_atoms=4, steps=8, controls=1)
     chosen, wanted = found.atoms[edge], []
     for pair in encode_pairs(model, TEST).rows:
         own, other = plain_run(model, pair.clean)[1][source], counterfactual(model, pair)[source]

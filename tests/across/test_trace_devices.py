@@ -8,8 +8,8 @@ from tests.across import planted
 def traces(model=None):
     model = model or tiny.fresh_model("llama")
     options = {"test": tiny.PAIRS[3:], "edges": ["a0.h1->m1", "input->logits"], "controls": 1, "steps": 1}
-    atoms = wb.trace_atoms(model, planted.dictionary(), tiny.PAIRS[:3], atoms=3, batch_size=1, **options)
-    gates = wb.trace_gates(model, tiny.PAIRS[:3], texts=planted.TEXTS, skip=2, gates=6, **options)
+    atoms = wb.trace_atoms(model, planted.dictionary(), tiny.PAIRS[:3], n_atoms=3, batch_size=1, **options)
+    gates = wb.trace_gates(model, tiny.PAIRS[:3], texts=planted.TEXTS, skip=2, n_gates=6, **options)
     return [atoms.table, atoms.parts, gates.table, gates.setting, gates.parts]
 
 

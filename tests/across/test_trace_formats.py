@@ -17,7 +17,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "across-v1"
 def made(name):
     pairs, options = planted.pairs(), {"edges": [planted.EDGE], "controls": 2}
     if name == "atoms":
-        return trace_atoms(planted.model(), planted.dictionary(), pairs, atoms=3, **options)
+        return trace_atoms(planted.model(), planted.dictionary(), pairs, n_atoms=3, **options)
     options["edges"] = ["m0->a1.h2<v>", "input->m0"]
     return trace_gates(planted.model("gate"), pairs, texts=planted.TEXTS, skip=2, **options)
 
@@ -49,7 +49,7 @@ def test_a_report_stands_without_intervals_and_with_many_edges():
     edges = [f"a0.h{head}->{end}" for head in range(4) for end in ("m1", "logits")]
     options = {"test": test, "edges": edges, "controls": 1, "steps": 1}
     for found in (
-        trace_atoms(model, planted.dictionary(), fit, atoms=12, **options),
+        trace_atoms(model, planted.dictionary(), fit, n_atoms=12, **options),
         trace_gates(model, fit, texts=planted.TEXTS, skip=2, **options),
     ):
         page = found._repr_html_()

@@ -67,7 +67,7 @@ def test_a_planted_share_runs_along_the_mean():
 @pytest.mark.parametrize("family", ["gpt2", "phi", "opt", "gemma2"])
 def test_crossings_and_setting_match_the_models_hooks(family):
     model = tiny.model(family)
-    found = trace_gates(model, FIT, test=TEST, edges="m1->logits", gates=24, controls=1, steps=12, **TEXT)
+    found = trace_gates(model, FIT, test=TEST, edges="m1->logits", n_gates=24, controls=1, steps=12, **TEXT)
     sites, table = [f"blocks.{layer}.mlp.hook_pre" for layer in range(2)], found.to_frame()
 
     def plain(pair):

@@ -94,7 +94,7 @@ def test_batched_effects_equal_one_prompt_at_a_time_through_hooks(family, kind):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"positions": [-1, 2]}, {"ablation": "corrupted"}, {"metric": "prob-diff"}]
+    "options", [{}, {"positions": [-1, 2]}, {"replacement": "counterfactual"}, {"metric": "prob-diff"}]
 )
 def test_scores_are_the_slope_of_real_effects(options, monkeypatch):
     model, found = tiny.model(dtype="float64"), dictionary()
@@ -122,7 +122,7 @@ def test_corrupted_ablation_takes_the_other_prompts_activation():
     expected = logit_difference(model, pair) - float(
         logits[model.tokenize(" her")] - logits[model.tokenize(" his")]
     )
-    result = wb.ablate_atoms(model, found, [pair], atoms=atoms, ablation="corrupted", controls=1)
+    result = wb.ablate_atoms(model, found, [pair], atoms=atoms, replacement="counterfactual", controls=1)
     assert abs(expected) > 0.01
     assert result.effect.value == pytest.approx(expected, abs=1e-4)
     with pytest.raises(wb.WorkbenchError, match="corrupted prompts"):
@@ -197,7 +197,7 @@ def test_positions_that_no_prompt_has_are_refused():
 def test_cuda_equals_cpu():
     found, tables = dictionary(), []
     for model in (tiny.model(), tiny.fresh_model(device="cuda")):
-        options = {"atoms": busiest(found, tiny.model()), "ablation": "corrupted"}
+        options = {"atoms": busiest(found, tiny.model()), "replacement": "counterfactual"}
         ranking = wb.rank_atoms(model, found, tiny.PAIRS).to_frame().sort_values("atom")
         ablation = wb.ablate_atoms(model, found, tiny.PAIRS, **options).to_frame()[["effect", "random"]]
         doses = wb.dose_atoms(model, found, tiny.PAIRS, atoms=options["atoms"], mode="steer").to_frame()
@@ -220,7 +220,12 @@ def test_the_size_and_the_summary_follow_the_edit():
     assert f"to zero, gives a fall of {once.effect}" in once.summary()
     assert f"-3 times the way to zero, gives a rise of {-doubled.effect.value:.3g} [" in doubled.summary()
     model, found = tiny.model(), dictionary()
-    options = {"atoms": busiest(found, model, 1), "ablation": "corrupted", "positions": -1, "controls": 1}
+    options = {
+        "atoms": busiest(found, model, 1),
+        "replacement": "counterfactual",
+        "positions": -1,
+        "controls": 1,
+    }
     summary = wb.ablate_atoms(model, found, tiny.PAIRS, **options).summary()
     assert "to the corrupted value at positions [-1]" in summary
 

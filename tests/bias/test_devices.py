@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from tests import gpus, tiny
 from tests.bias.repair.samples import TASK, TEXT
+from workbench.bias.damage.suite import damage_suite
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
@@ -20,14 +21,14 @@ def spread():
 
 
 def repaired(model):
-    result = wb.repair_bias(model, TASK, text=TEXT, rank=2, keep=0, max_kl=100, baselines=False)
+    result = wb.repair_bias(model, TASK, texts=TEXT, rank=2, keep=0, max_kl=100, baselines=False)
     return np.append(result.after, result.damage.to_frame().changed / 100)
 
 
 def studied(model):
     task = replace(SMALL, words=TASK.words, templates=TASK.templates[:1])
     training = {"lr": 1e-2, "epochs": 1, "max_tokens": 64, "context": 32}
-    study = wb.bias_study(model, task, edges=3, damage=False, fine_tune=TEXT[:8], training=training)
+    study = wb.bias_study(model, task, n_edges=3, damage=False, fine_tune=TEXT[:8], training=training)
     (shift,) = study.shifts.values()
     return np.concatenate([study.curves.fall, shift.bias.fall, *(s.score for s in shift.scores.values())])
 
@@ -46,7 +47,7 @@ def test_measuring_bias_and_damage_waits_for_no_batch(monkeypatch):
     def waits(words, texts):
         simulation.waits.clear()
         wb.measure_bias(model, replace(SMALL, words=SMALL.words[:words], anchors=((), ())))
-        wb.damage_suite(model, text=texts).measure(wb.Circuit.from_edges(model, ["m0->a1.h1<v>"]))
+        damage_suite(model, texts=texts).measure(wb.Circuit.from_edges(model, ["m0->a1.h1<v>"]))
         return {line: count for line, count in simulation.waits.items() if line.startswith(OURS)}
 
     monkeypatch.setattr("workbench.bias.readings._CHUNK", 4)

@@ -54,7 +54,7 @@ def test_the_folder_opens_in_saelens_and_in_the_workbench(cli, model_folder, fil
             out,
             "--compare",
             out,
-            "--held-out-tokens",
+            "--test-tokens",
             300,
             "--atoms",
             1,
@@ -69,7 +69,7 @@ def test_the_folder_opens_in_saelens_and_in_the_workbench(cli, model_folder, fil
 def test_a_run_on_a_store_resumes(cli, model_folder, files):
     wb.cache(wb.load_model(model_folder, device="cpu"), sentences(), sites=[SITE], path=files / "acts")
     arguments = ["sae", "--model", model_folder, "--out", files / "out", "--store", files / "acts", *SMALL]
-    arguments += ["--steps", 260, "--held-out", files / "text.txt", "--held-out-tokens", 100, "--atoms", 1]
+    arguments += ["--steps", 260, "--test-text", files / "text.txt", "--test-tokens", 100, "--atoms", 1]
     with interrupted(255):
         if cli(*arguments)[0] == 130:
             raise KeyboardInterrupt
@@ -86,8 +86,8 @@ def test_a_run_on_a_store_resumes(cli, model_folder, files):
         (["--sae", "nowhere", "--k", 3], "do not go together"),
         (["--site", "blocks.1.resid_pre"], "Did you mean"),
         (["--architecture", "relu", "--k", 3], "takes no k"),
-        (["--ablation", "mean"], "Unknown ablation"),
-        (["--ablation", "corrupted"], "need a behaviour"),
+        (["--replacement", "mean"], "Unknown ablation"),
+        (["--replacement", "corrupted"], "need a behaviour"),
         (["--sae", "nowhere", "--steps", 5], "do not go together"),
         (["--store", "acts", "--max-tokens", 5], "do not go together"),
     ],
@@ -137,6 +137,6 @@ def test_a_held_out_dataset_has_its_own_split(cli, model_folder, files, monkeypa
         raise wb.WorkbenchError("No hub here.")
 
     monkeypatch.setattr("workbench.inputs.corpus._hub_cells", hub)
-    arguments = ["--text", files / "text.txt", "--held-out", "hf:owner/name", "--subset", "en"]
-    cli("sae", "--model", model_folder, "--out", files / "out", *arguments, "--held-out-split", "validation")
+    arguments = ["--text", files / "text.txt", "--test-text", "hf:owner/name", "--subset", "en"]
+    cli("sae", "--model", model_folder, "--out", files / "out", *arguments, "--test-split", "validation")
     assert asked == [("owner/name", "en", "validation")]

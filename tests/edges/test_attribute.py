@@ -169,7 +169,7 @@ def test_bfloat16_stays_close_to_float32(family, device, many_pairs):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_cuda_agrees_with_the_cpu(family, many_pairs):
     def figures(model):
-        found = wb.find_circuit(model, many_pairs, edges=40)
+        found = wb.find_circuit(model, many_pairs, n_edges=40)
         learned = wb.attribute(model, many_pairs, method="learned", steps=3)
         assert np.isfinite(learned.score).all()
         circuit = wb.Circuit.from_edges(model, ["input->m0", "m0->a1.h1<v>", "a1.h1->logits"])

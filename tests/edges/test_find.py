@@ -28,7 +28,7 @@ def test_the_planted_circuit_is_found_checked_and_saved(planted, planted_pairs, 
 
 def test_the_checks_use_only_the_test_pairs(many_pairs):
     model, (fit, test) = tiny.model(), many_pairs.split()
-    found = wb.find_circuit(model, fit, test=test, edges=40)
+    found = wb.find_circuit(model, fit, test=test, n_edges=40)
     np.testing.assert_allclose(found.scores.score, wb.attribute(model, fit).score, atol=1e-6)
     assert found.faithfulness == pytest.approx(wb.evaluate(model, test, found.circuit).faithfulness, abs=1e-4)
     left = wb.evaluate(
@@ -36,7 +36,7 @@ def test_the_checks_use_only_the_test_pairs(many_pairs):
     ).faithfulness
     assert found.ablation.set_index("edges").left[10] == pytest.approx(left, abs=1e-4)
     assert any(
-        "not held out" in note for note in wb.find_circuit(model, fit, test=many_pairs, edges=40).notes
+        "not held out" in note for note in wb.find_circuit(model, fit, test=many_pairs, n_edges=40).notes
     )
 
 
@@ -95,7 +95,7 @@ def test_swapped_answers_give_the_same_ablation_curve_and_equal_prompts_are_refu
 @pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 def test_a_found_circuit_stands_in_for_its_circuit_and_its_scores(tmp_path):
     model, pairs = tiny.model(), tiny.PAIRS
-    found = wb.find_circuit(model, pairs, edges=60)
+    found = wb.find_circuit(model, pairs, n_edges=60)
     for call, part in (
         (lambda given: wb.evaluate(model, pairs, given, mode="remove"), found.circuit),
         (lambda given: wb.attribute(model, pairs, method="exact", edges=given), found.circuit),
@@ -127,7 +127,7 @@ def test_held_out_prompts_that_served_as_counterfactuals_are_noted():
     ]
     assert (
         "1 of the 2 held-out prompts were"
-        in wb.find_circuit(tiny.model(), fit, test=test, edges=30).summary()
+        in wb.find_circuit(tiny.model(), fit, test=test, n_edges=30).summary()
     )
 
 

@@ -100,11 +100,11 @@ def test_ranks_share_the_pairs_and_all_end_with_the_one_process_result():
 def bias_analyses(folder):
     model, task = exact_model(), replace(TASK, templates=TASK.templates[:1])
     tuned = wb.fine_tune(model, TEXT[:8], lr=1e-2, epochs=1, context=32, lora=2, path=folder)
-    study = wb.bias_study(model, task, edges=3, damage=False, fine_tuned=tuned)
+    study = wb.bias_study(model, task, n_edges=3, damage=False, fine_tuned=tuned)
     (shift,) = study.shifts.values()
-    repair = wb.repair_bias(model, TASK, text=TEXT, rank=2, keep=0, max_kl=100, baselines=False)
+    repair = wb.repair_bias(model, TASK, texts=TEXT, rank=2, keep=0, max_kl=100, baselines=False)
     return {
-        "circuit": wb.find_bias_circuit(model, TASK, method="eap", edges=30).leaders.exact,
+        "circuit": wb.find_bias_circuit(model, TASK, method="eap", n_edges=30).leaders.exact,
         "study": np.append(study.curves.fall, shift.bias.fall),
         "saved": wb.load_model(folder, device="cpu")([[1, 2, 3]]).numpy(),
         "repair": repair.after,

@@ -112,7 +112,7 @@ def test_plain_calls_export_their_own_recipe(project, tmp_path_factory, monkeypa
     pairs = wb.read_pairs("pairs.json")
     scores = wb.attribute(model, pairs.split(seed=1)[0], steps=2)
     judged = wb.evaluate(model, pairs[1:4], scores.top(50).pruned(), mode="remove")
-    found = wb.find_circuit(model, tiny.PAIRS, edges=60)
+    found = wb.find_circuit(model, tiny.PAIRS, n_edges=60)
     folders = [
         judged.export("a"),
         scores.top(50).export("b"),
@@ -229,7 +229,7 @@ def test_hostile_prompts_stay_text_in_a_finding(project):
     rows += [(text, "The king said that", " she", " he") for text in ("@halves", "$seed", "@none", "@@x")]
     pipeline = wb.Pipeline(title=HOSTILE[0], about="\n\n".join(HOSTILE), report=["found", "table"])
     model = pipeline.step("model", wb.load_model, "tiny-gpt2")
-    pipeline.step("found", wb.find_circuit, model, rows, edges=30)
+    pipeline.step("found", wb.find_circuit, model, rows, n_edges=30)
     pipeline.step("table", wb.attribute, model, rows, method="eap")
     folder = pipeline.run().export("finding")
     assert wb.check(folder, tolerance=0).agrees
@@ -261,7 +261,7 @@ def test_a_spreadsheet_reads_text_as_text(tmp_path):
 
 @pytest.fixture(scope="module")
 def found():
-    return wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, edges=60)
+    return wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, n_edges=60)
 
 
 def differing(a, b, **options):
@@ -303,7 +303,7 @@ def test_a_large_unit_in_a_column_hides_no_other_row():
 
 def test_the_compare_command_says_what_was_made_differently(tmp_path, cli, found):
     found.save(tmp_path / "a")
-    wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, edges=60, method="eap").save(tmp_path / "b")
+    wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, n_edges=60, method="eap").save(tmp_path / "b")
     status, out, _ = cli("compare", tmp_path / "a", tmp_path / "b")
     assert (status, "options.method: A eap-ig, B eap" in out, "DIFFERS  scores.edges.score" in out) == (
         1,

@@ -59,7 +59,11 @@ def no_model(monkeypatch):
         ("@halves.test", "@model", "steps.judged.pairs: expected a step that gives a Pairs"),
         ("@halves.test", "halves.test", "steps.judged.pairs: .*write '@halves.test'"),
         ("n = 40", 'n = 40\n[steps.b]\nrun = "measure_bias"\ntask = "gendr"', "steps.b.task: .*'gender'"),
-        ("n = 40", 'n = 40\n[steps.b]\nrun = "find_bias_circuit"\nedges = -3', "steps.b.edges: .*at least 1"),
+        (
+            "n = 40",
+            'n = 40\n[steps.b]\nrun = "find_bias_circuit"\nn_edges = -3',
+            "steps.b.n_edges: .*at least 1",
+        ),
         (
             "n = 40",
             'n = 40\n[steps.b]\nrun = "bias_study"\ntraining.epoch = 1',
@@ -183,8 +187,6 @@ def test_every_option_that_can_name_a_file_is_hashed():
         "groups",
         "control",
         "intervention",
-        "before",
-        "after",
         "device",
         "device_map",
         "dtype",

@@ -34,8 +34,8 @@ def trace_atoms(
     *,
     edges: EdgeChoice,
     test: Any = None,
-    top: int = 3,
-    atoms: int = 10,
+    n_edges: int = 3,
+    n_atoms: int = 10,
     controls: int = 5,
     steps: int = 3,
     site: str | None = None,
@@ -47,28 +47,30 @@ def trace_atoms(
 ) -> AtomTrace:
     """Split each edge's exact effect over a dictionary's atoms and its error, and check that by patching.
 
-    `edges` is a name, a list of names, or a circuit, of which the `top` strongest edges that pass the
-    dictionary's site are traced. Up to `atoms` atoms an edge are chosen on `pairs` and judged on `test`
+    `edges` is a name, a list of names, or a circuit, of which the `n_edges` strongest edges that pass the
+    dictionary's site are traced. Up to `n_atoms` atoms an edge are chosen on `pairs` and judged on `test`
     or, without it, on a random half of `pairs`, against `controls` sets of matched random atoms. The split
     takes `steps` gradients along the edge's message. `site` is for a dictionary that does not name its own.
     """
-    for option, value in (("atoms", atoms), ("controls", controls), ("steps", steps)):
+    for option, value in (("n_atoms", n_atoms), ("controls", controls), ("steps", steps)):
         check_count(option, value)
     at = place(require_model(model), dictionary, site)
     lens = Lens(at, model.anatomy)
-    if atoms > (most := at.dictionary.latents // 2):
-        raise WorkbenchError(f"atoms={atoms} leaves too few for the random control. Choose at most {most}.")
-    chosen = choose_edges(model, edges, top, lens.objection)
+    if n_atoms > (most := at.dictionary.latents // 2):
+        raise WorkbenchError(
+            f"n_atoms={n_atoms} leaves too few for the random control. Choose at most {most}."
+        )
+    chosen = choose_edges(model, edges, n_edges, lens.objection)
     halves = Halves(model, pairs, test, chosen, metric, bos, unequal, batch_size, seed)
     longest = max(len(row.clean) for half in (halves.fit, halves.test) for row in half.metric.pairs.rows)
     notes = [*halves.notes, *at.dictionary.caveats, *window_notes(at.dictionary, longest)]
     where = {"dictionary": at.dictionary.digest, "latents": at.dictionary.latents, "site": at.site.name}
-    record = halves.provenance(**where, atoms=atoms, controls=controls, steps=steps)
+    record = halves.provenance(**where, atoms=n_atoms, controls=controls, steps=steps)
 
     tracer = _Tracer(lens, chosen.routes, steps)
     fitted = mean_over_pairs(halves.fit, "Choosing atoms", tracer.survey, record)
     selections = {
-        route.name: _select(fitted, route, atoms, controls, np.random.default_rng([seed, route.carrier]))
+        route.name: _select(fitted, route, n_atoms, controls, np.random.default_rng([seed, route.carrier]))
         for route in chosen.routes
     }
     found = for_each_pair(

@@ -27,8 +27,8 @@ def trace_gates(
     edges: EdgeChoice,
     texts: Any = None,
     test: Any = None,
-    top: int = 3,
-    gates: int = 20,
+    n_edges: int = 3,
+    n_gates: int = 20,
     layers: Layers = None,
     controls: int = 5,
     steps: int = 3,
@@ -43,22 +43,22 @@ def trace_gates(
 ) -> GateTrace:
     """Find the gates that the clean prompts flip, and each edge's effect along the mean direction.
 
-    Up to `gates` gates of `layers` are chosen on `pairs`, for each value of their column `side` in turn, and
-    judged on `test` or, without it, on a random half of `pairs`. `edges` is a name, a list of names, or a
-    circuit, of which the `top` strongest are traced. The mean direction comes from `texts`, with `skip`,
+    Up to `n_gates` gates of `layers` are chosen on `pairs`, for each value of their column `side` in turn,
+    and judged on `test` or, without it, on a random half of `pairs`. `edges` is a name, a list of names, or a
+    circuit, of which the `n_edges` strongest are traced. The mean direction comes from `texts`, with `skip`,
     `context` and `max_tokens` as in `decompose_gates`. Each patch has `controls` random counterparts,
     and each split of an effect takes `steps` gradients.
     """
-    for option, value in (("gates", gates), ("controls", controls), ("steps", steps)):
+    for option, value in (("n_gates", n_gates), ("controls", controls), ("steps", steps)):
         check_count(option, value)
     check_count("skip", skip, 0)
     searched = choose_layers("layers", layers, require_model(model).anatomy.layers)
-    chosen = choose_edges(model, edges, top)
+    chosen = choose_edges(model, edges, n_edges)
     halves = Halves(model, pairs, test, chosen, metric, bos, unequal, batch_size, seed)
-    crossings = Crossings(model.anatomy, searched, halves.fit_sides, gates)
+    crossings = Crossings(model.anatomy, searched, halves.fit_sides, n_gates)
     text = tokenize_corpus(model, texts, context=context, max_tokens=max_tokens, bos=bos)
     source = {"text": text.name, "text_data": text.digest, "skip": skip, **text.options}
-    record = halves.provenance(**source, gates=gates, layers=searched, controls=controls, steps=steps)
+    record = halves.provenance(**source, gates=n_gates, layers=searched, controls=controls, steps=steps)
 
     means = mean_directions(model, text, {route.layer for route in chosen.routes}, skip)
     projections = Projections(chosen.routes, means, controls, steps, seed)

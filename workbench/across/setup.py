@@ -39,7 +39,7 @@ def choose_edges(
     model: Model, edges: EdgeChoice, top: int, objection: Callable[[Route], str | None] = lambda _: None
 ) -> Chosen:
     """All named edges, or a circuit's `top` strongest. `objection` says why an edge cannot be traced."""
-    check_count("top", top)
+    check_count("n_edges", top)
     graph = Graph.of(model.anatomy)
     circuit = edges.circuit if isinstance(edges, CheckedCircuit) else edges
     if isinstance(circuit, Circuit):
@@ -61,7 +61,9 @@ def choose_edges(
 
 def _check_size(count: int) -> None:
     if not 1 <= count <= MAX_EDGES:
-        raise WorkbenchError(f"A trace takes 1 to {MAX_EDGES} edges, not {count:,}. Change edges= or top=.")
+        raise WorkbenchError(
+            f"A trace takes 1 to {MAX_EDGES} edges, not {count:,}. Change edges= or n_edges=."
+        )
 
 
 def _strongest(graph: Graph, circuit: Circuit, top: int, objection: Callable[[Route], str | None]) -> Chosen:

@@ -40,7 +40,7 @@ def ablate_atoms(
     atoms: int | Sequence[int],
     chosen_on: Any = None,
     metric: MetricOption = "logit-diff",
-    ablation: str = "zero",
+    replacement: str = "zero",
     alpha: float = 1.0,
     positions: Positions = None,
     controls: int = 10,
@@ -69,7 +69,7 @@ def ablate_atoms(
     if background is not None and getattr(background, "shape", ())[1:] != (at.dictionary.width,):
         raise WorkbenchError(f"background must be a tensor of activations, [rows, {at.dictionary.width}].")
     opened = partial(
-        open_task, at, metric=metric, readout=readout, ablation=ablation, bos=bos, unequal=unequal
+        open_task, at, metric=metric, readout=readout, replacement=replacement, bos=bos, unequal=unequal
     )
     task = opened(pairs)
     chooser = task if chosen_on is None else opened(chosen_on)

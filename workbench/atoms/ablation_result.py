@@ -54,7 +54,7 @@ class AtomAblation(Result):
     @property
     def _how(self) -> str:
         options = self.provenance["options"]
-        how = "to the corrupted value" if options.get("ablation") == "corrupted" else "to zero"
+        how = "to the corrupted value" if options.get("replacement") == "counterfactual" else "to zero"
         how = how if options["alpha"] == 1 else f"{options['alpha']:g} times the way {how}"
         return how if options["positions"] is None else f"{how} at positions {options['positions']}"
 
@@ -64,7 +64,7 @@ class AtomAblation(Result):
         from workbench.atoms.lens import load_sae
 
         options = self.provenance["options"]
-        if options.get("ablation") == "corrupted":
+        if options.get("replacement") == "counterfactual":
             raise WorkbenchError(
                 "This ablation took its values from corrupted prompts, which an ordinary call does not have. "
                 "Use wb.edit_atoms(model, dictionary, atoms=result.atoms) to set them to zero."

@@ -35,7 +35,7 @@ def dose_atoms(
     mode: str = "ablate",
     doses: Sequence[float] | None = None,
     metric: MetricOption = "logit-diff",
-    ablation: str = "zero",
+    replacement: str = "zero",
     positions: Positions = None,
     controls: int = 5,
     site: str | None = None,
@@ -55,11 +55,13 @@ def dose_atoms(
     listed = None if doses is None else np.ravel(doses).tolist()
     for dose in [] if listed is None else listed or [doses]:
         check_number("Each dose", dose)
-    if mode == "steer" and ablation != "zero":
-        raise WorkbenchError("Steering ablates nothing, so it takes no ablation=. Leave it out.")
+    if mode == "steer" and replacement != "zero":
+        raise WorkbenchError("Steering ablates nothing, so it takes no replacement=. Leave it out.")
     at = place(model, dictionary, site, positions)
     targets = as_atoms(atoms, at.dictionary.latents)
-    task = open_task(at, pairs, metric=metric, readout=readout, ablation=ablation, bos=bos, unequal=unequal)
+    task = open_task(
+        at, pairs, metric=metric, readout=readout, replacement=replacement, bos=bos, unequal=unequal
+    )
     notes = [*at.dictionary.caveats, *task.notes]
     if mode == "ablate":
         matcher = Matcher(task, targets, controls, seed)

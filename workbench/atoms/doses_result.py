@@ -46,7 +46,7 @@ class AtomDoses(Result):
     def _lines(self) -> list[str]:
         options = self.provenance["options"]
         verb = "Steering with" if options["mode"] == "steer" else "Ablating"
-        goal = ", towards their corrupted values" if options.get("ablation") == "corrupted" else ""
+        goal = ", towards their corrupted values" if options.get("replacement") == "counterfactual" else ""
         lines = [f"{verb} atoms {options['atoms']}{goal}."]
         for _, row in self.table.iloc[sorted({0, len(self.table) - 1})].iterrows():
             effect = Estimate(row["effect"], row["low"], row["high"])

@@ -116,9 +116,7 @@ def evaluate_sae(
         )
         warn(notes[-1])
     if tally.units < _FEW_DOCUMENTS:
-        notes.append(
-            f"Intervals are rough with only {tally.units} documents. Give {_FEW_DOCUMENTS} or more."
-        )
+        notes.append(f"Intervals are rough with only {tally.units} documents. Give {_FEW_DOCUMENTS} or more.")
     if tally.rows < 10 * dictionary.latents:
         notes.append(
             f"On only {tally.rows:,} rows, rare atoms count as dead. Use more data to tell them apart."

@@ -29,7 +29,7 @@ def rank_atoms(
     pairs: Any,
     *,
     metric: MetricOption = "logit-diff",
-    ablation: str = "zero",
+    replacement: str = "zero",
     positions: Positions = None,
     site: str | None = None,
     readout: Readout = None,
@@ -39,14 +39,16 @@ def rank_atoms(
     """Estimate, to first order, how far the metric would fall if each atom were ablated.
 
     A score is z_k (d_k . gradient), summed over positions and averaged over pairs. With
-    `ablation="corrupted"`, z_k goes to its value on the corrupted prompt instead of to zero. For any other
-    `torch.nn.Module`, `pairs` is its input and `readout` turns its output into one number an example.
+    `replacement="counterfactual"`, z_k goes to its value on the corrupted prompt instead of to zero. For any
+    other `torch.nn.Module`, `pairs` is its input and `readout` turns its output into one number an example.
     Scores are estimates: check the leaders with `ablate_atoms`, on other pairs.
     """
     if metric == "kl":
         raise WorkbenchError("The KL divergence has no gradient at the clean run. Rank with another metric.")
     at = place(model, dictionary, site, positions)
-    task = open_task(at, pairs, metric=metric, readout=readout, ablation=ablation, bos=bos, unequal=unequal)
+    task = open_task(
+        at, pairs, metric=metric, readout=readout, replacement=replacement, bos=bos, unequal=unequal
+    )
     table = attribution(task, at.dictionary, task.gradient())
     return AtomRanking(
         provenance=task.provenance({}),

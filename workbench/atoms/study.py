@@ -38,13 +38,13 @@ def study_sae(
     site: str | None = None,
     store: Store | str | os.PathLike[str] | None = None,
     dictionary: Any = None,
-    held_out: Any = None,
-    held_out_tokens: int = 8192,
+    test_texts: Any = None,
+    test_tokens: int = 8192,
     others: Sequence[Any] = (),
     pairs: Any = None,
     metric: MetricOption = "logit-diff",
-    ablation: str = "zero",
-    atoms: int = 5,
+    replacement: str = "zero",
+    n_atoms: int = 5,
     architecture: str = "topk",
     latents: int | None = None,
     k: int | None = None,
@@ -61,26 +61,26 @@ def study_sae(
 ) -> SaeStudy:
     """Train an SAE on `texts` or on a `store`, or take a trained `dictionary`, and judge it on held-out text.
 
-    `site` defaults to the stream that enters the middle layer, and `held_out` to the end of `texts`. With
-    `pairs`, atoms are ranked on one half, and the leading `atoms` are ablated and dosed on the other. Without
-    them the cards show atoms drawn at random. `others` are SAEs from other seeds, to match atoms with. The
-    training options are those of `train_sae`.
+    `site` defaults to the stream that enters the middle layer, and `test_texts` to the end of `texts`. With
+    `pairs`, atoms are ranked on one half, and the leading `n_atoms` are ablated and dosed on the other.
+    Without them the cards show atoms drawn at random. `others` are SAEs from other seeds, to match atoms
+    with. The training options are those of `train_sae`.
     """
     training: dict[str, Any] = {"architecture": architecture, "steps": steps, "batch_size": batch_size}
     training |= {"latents": latents, "k": k, "sparsity": sparsity, "lr": lr}
-    check_choice("ablation", ablation, ("zero", "corrupted"))
+    check_choice("replacement", replacement, ("zero", "counterfactual"))
     check_count("seed", seed, 0)
-    check_count("atoms", atoms)
-    if atoms > MAX_CARDS:
-        raise WorkbenchError(f"atoms={atoms} is over the limit of {MAX_CARDS}. Lower it.")
+    check_count("n_atoms", n_atoms)
+    if n_atoms > MAX_CARDS:
+        raise WorkbenchError(f"n_atoms={n_atoms} is over the limit of {MAX_CARDS}. Lower it.")
     if metric == "kl":
         raise WorkbenchError("The KL divergence has no gradient at the clean run. Rank with another metric.")
     store = open_store(store) if isinstance(store, str | os.PathLike) else store
     dictionary = None if dictionary is None else load_sae(dictionary)
     others = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
     reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "bos": bos}
-    reading["held_out_tokens"] = held_out_tokens
-    job = prepare(model, texts, held_out, site, store, dictionary, training, **reading)
+    reading["test_tokens"] = test_tokens
+    job = prepare(model, texts, test_texts, site, store, dictionary, training, **reading)
 
     # Whatever can be refused is refused before training starts.
     job.plan.check()
@@ -97,7 +97,7 @@ def study_sae(
         data = (model, job.training) if store is None else (store,)
         training |= {"site": job.site, "device": model.device, "autocast": autocast}
         dictionary = train_sae(*data, seed=seed, checkpoint=checkpoint, **training)
-    task = {"metric": metric, "ablation": ablation, "bos": bos}
+    task = {"metric": metric, "replacement": replacement, "bos": bos}
     return _judge(
         model,
         dictionary,
@@ -106,7 +106,7 @@ def study_sae(
         others=others,
         pairs=halves,
         task=task,
-        atoms=atoms,
+        atoms=n_atoms,
         seed=seed,
     )
 
@@ -131,14 +131,14 @@ def prepare(
     dictionary: Dictionary | None,
     training: dict[str, Any],
     *,
-    held_out_tokens: int,
+    test_tokens: int,
     context: int | None,
     max_tokens: int | None,
     bos: bool,
 ) -> Job:
     """Read and divide the text, for a loaded model or an outline."""
     require_model(model)
-    check_count("held_out_tokens", held_out_tokens, 2)
+    check_count("test_tokens", test_tokens, 2)
     if store is not None and (texts is not None or max_tokens is not None):
         raise WorkbenchError("A store is trained on whole. Leave out texts and max_tokens, or the store.")
     if dictionary is not None and any(value != USUAL.get(name) for name, value in training.items()):
@@ -153,9 +153,9 @@ def prepare(
     needed = store is None if dictionary is None else texts is not None and held_out is None
     whole = source = tokenize_corpus(model, texts, max_tokens=max_tokens, **reading) if needed else None
     if whole is not None and held_out is None:
-        source, test = hold_out(whole, held_out_tokens)
+        source, test = hold_out(whole, test_tokens)
     else:
-        test = tokenize_corpus(model, held_out, max_tokens=held_out_tokens, **reading)
+        test = tokenize_corpus(model, held_out, max_tokens=test_tokens, **reading)
     if dictionary is None and store is None:
         site = site or f"blocks.{model.shape.layers // 2}.hook_resid_pre"
     given = next(each for each in (dictionary, store, source) if each is not None)
@@ -168,7 +168,7 @@ def hold_out(text: TokenizedText, most: int) -> tuple[TokenizedText, TokenizedTe
     The cut falls between documents, unless they are so long that one side would be left with too little.
     """
     if len(text) < 2:
-        raise WorkbenchError(f"{text.name} is too short to hold a part out. Give more text, or --held-out.")
+        raise WorkbenchError(f"{text.name} is too short to hold a part out. Give more text, or --test-text.")
     ends, wanted = text.lengths.cumsum(), min(most, text.tokens // 10)
     cut = int(np.clip(ends.searchsorted(text.tokens - wanted), 1, len(text) - 1))
     starts = np.flatnonzero(np.diff(text.documents)) + 1

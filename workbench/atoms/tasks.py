@@ -78,14 +78,14 @@ class PairsTask(Task):
     """A metric at the last token of each clean prompt."""
 
     def __init__(
-        self, at: Placement, pairs: EncodedPairs, metric: MetricOption, ablation: str = "zero"
+        self, at: Placement, pairs: EncodedPairs, metric: MetricOption, replacement: str = "zero"
     ) -> None:
         check_unedited(pairs.model, pairs.rows[0].clean)
         self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
         self.groups, self.digest, self.notes = pairs.groups, pairs.digest, pairs.notes
         self.notes += window_notes(at.dictionary, max(len(row.clean) for row in pairs.rows))
         self.label = LABELS.get(self.metric.name, self.metric.name)
-        self.options = {"metric": self.metric.name, "ablation": ablation, **pairs.options}
+        self.options = {"metric": self.metric.name, "replacement": replacement, **pairs.options}
         batches = halving(self._planned(), partial(self._run, at, side="clean"), unit="pair")
         self.batches, self.passes = zip(*batches, strict=True)
         self.states = torch.cat([run.states for run in self.passes])
@@ -99,12 +99,12 @@ class PairsTask(Task):
             if any(row.clean != row.corrupted for row in pairs.rows):
                 others = [self._run(replace(at, positions=None), rows, "corrupted") for rows in self.batches]
                 self.corrupted = self._values([run.last() for run in others])
-                if ablation == "corrupted":
+                if replacement == "counterfactual":
                     self.reference = torch.cat(
                         [self._aligned(batch, run) for batch, run in enumerate(others)]
                     )
-            elif ablation == "corrupted":
-                raise WorkbenchError("The corrupted prompts equal the clean ones. Use ablation='zero'.")
+            elif replacement == "counterfactual":
+                raise WorkbenchError("The corrupted prompts equal the clean ones. Use replacement='zero'.")
         self._check()
 
     @torch.no_grad()
@@ -235,18 +235,18 @@ def open_task(
     *,
     metric: MetricOption,
     readout: Readout,
-    ablation: str,
+    replacement: str,
     bos: bool,
     unequal: str,
 ) -> Task:
-    check_choice("ablation", ablation, ("zero", "corrupted"))
+    check_choice("replacement", replacement, ("zero", "counterfactual"))
     if isinstance(at.model, Model):
         if readout is not None:
             raise WorkbenchError("readout= is for plain modules. For a language model, pass metric=.")
-        return PairsTask(at, encode_pairs(at.model, data, bos=bos, unequal=unequal), metric, ablation)
-    if metric != "logit-diff" or ablation != "zero":
+        return PairsTask(at, encode_pairs(at.model, data, bos=bos, unequal=unequal), metric, replacement)
+    if metric != "logit-diff" or replacement != "zero":
         raise WorkbenchError(
-            "metric= and ablation= need a model from wb.load_model. For a module, pass readout=."
+            "metric= and replacement= need a model from wb.load_model. For a module, pass readout=."
         )
     return ModuleTask(at, data, readout)
 

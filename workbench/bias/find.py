@@ -22,7 +22,7 @@ def find_bias_circuit(
     method: str = "eap-ig",
     steps: int | None = None,
     faithfulness: float = 0.8,
-    edges: int | None = None,
+    n_edges: int | None = None,
     bos: bool = True,
     batch_size: int | None = None,
     seed: int = 0,
@@ -34,7 +34,7 @@ def find_bias_circuit(
     `counterfactual` is a `matched` word of average lean, or the paper's nonsense `c1` or neutral `c2`.
     """
     counterfactual = checked_counterfactual(counterfactual)
-    check_search(method, faithfulness, edges)
+    check_search(method, faithfulness, n_edges)
     profile, readings = measure(model, task, metric, hide_word, bos, seed)
     measured = profile.provenance["options"]
     fit, test = make_pairs(model, profile, readings, counterfactual, seed).split(seed=seed)
@@ -45,7 +45,7 @@ def find_bias_circuit(
         method=method,
         steps=steps,
         faithfulness=faithfulness,
-        edges=edges,
+        n_edges=n_edges,
         metric=EDGE_METRICS[measured["metric"]],
         bos=bos,
         unequal="error",

@@ -75,6 +75,7 @@ def command(
 ) -> None:
     """Measure a social bias, find its circuit and check it on held-out words; or study or repair it."""
     sets = given(data=data, text=text, cola=cola, blimp=blimp, ner=ner)
+    damage = {"texts" if name == "text" else name: value for name, value in sets.items()}
     tuning = given(lora=lora, epochs=epochs, lr=lr, tune_tokens=tune_tokens)
     measuring = given(metric=metric, counterfactual=counterfactual, hide_word=hide_word)
     ranking = given(method=method, steps=steps, batch_size=batch_size)
@@ -123,18 +124,23 @@ def command(
             result = wb.bias_study(
                 loaded,
                 tasks,
-                damage=False if no_damage else sets,
+                damage=False if no_damage else damage,
                 fine_tune=texts,
                 training=given(lora=lora, epochs=epochs, lr=lr, max_tokens=tune_tokens),
                 fine_tuned=study_flags.by_name(fine_tuned),
-                **given(edges=edges, removed=removed) | measuring | ranking | shared,
+                **given(n_edges=edges, removed=removed) | measuring | ranking | shared,
             )
         elif repair:
             result = repair_flags.run(
-                loaded, tasks[0], text=repair_text, test_text=repair_test_text, damage=sets or None, **shared
+                loaded,
+                tasks[0],
+                text=repair_text,
+                test_text=repair_test_text,
+                damage=damage or None,
+                **shared,
             )
         else:
-            search = given(faithfulness=faithfulness, edges=edges)
+            search = given(faithfulness=faithfulness, n_edges=edges)
             result = wb.find_bias_circuit(loaded, tasks[0], **search | measuring | ranking | shared)
         common.finish(result, folder, overwrite)
 

@@ -94,7 +94,7 @@ def command(
             fit,
             test=held_out,
             faithfulness=faithfulness,
-            edges=edges,
+            n_edges=edges,
             metric=chosen,
             replacement=replacement,
             bos=bos,

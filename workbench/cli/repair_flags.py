@@ -48,4 +48,4 @@ def run(
     damage: dict[str, Any] | None = None,
 ) -> "Result":
     """Fit and judge a repair. `damage` names the sets on which its collateral damage is measured."""
-    return wb.repair_bias(model, task, text=text, test_text=test_text, damage=damage, bos=bos, seed=seed)
+    return wb.repair_bias(model, task, texts=text, test_texts=test_text, damage=damage, bos=bos, seed=seed)

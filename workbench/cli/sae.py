@@ -24,13 +24,13 @@ def command(
         str | None, typer.Option(help="Train nothing: study this folder or SAELens release.")
     ] = None,
     sae_id: Annotated[str | None, typer.Option(help="The SAE within that release.")] = None,
-    held_out: Annotated[
+    test_text: Annotated[
         str | None, typer.Option(help="Text to evaluate on. Default: the end of --text.")
     ] = None,
-    held_out_split: Annotated[
+    test_split: Annotated[
         str | None, typer.Option(help="The split of a held-out Hugging Face dataset, such as validation.")
     ] = None,
-    held_out_tokens: Annotated[int, typer.Option(min=2, help="Evaluate on about this many.")] = 8192,
+    test_tokens: Annotated[int, typer.Option(min=2, help="Evaluate on about this many.")] = 8192,
     compare: Annotated[
         list[Path] | None,
         typer.Option(help="An SAE from another seed, to match atoms with. Repeat for more."),
@@ -59,7 +59,9 @@ def command(
     metric: Annotated[
         str | None, typer.Option(help="For --pairs: logit-diff, log-odds or prob-diff.")
     ] = None,
-    ablation: Annotated[str, typer.Option(help="Set an atom to zero, or to its corrupted value.")] = "zero",
+    replacement: Annotated[
+        str, typer.Option(help="Set an atom to zero, or to its counterfactual value.")
+    ] = "zero",
     atoms: Annotated[int, typer.Option(min=1, max=100, help="How many atoms to test and describe.")] = 5,
     column: cache.Column = None,
     unit: cache.Unit = None,
@@ -97,25 +99,29 @@ def command(
     )
     if sae_id and not sae:
         raise WorkbenchError("--sae-id names an SAE within a release. Give the release as --sae.")
-    check_choice("ablation", ablation, ("zero", "corrupted"))
+    check_choice("replacement", replacement, ("zero", "counterfactual"))
     check_choice("metric", metric or "logit-diff", ("logit-diff", "log-odds", "prob-diff"))
-    if not (pairs or task) and (metric or ablation != "zero"):
-        raise WorkbenchError("--metric and --ablation need a behaviour. Give --pairs or --task.")
-    if held_out_split and not held_out:
-        raise WorkbenchError(
-            "--held-out-split chooses within a dataset. Name it as --held-out hf:owner/name."
-        )
-    layout, hub = {"column": column, "unit": unit}, hub_dataset(held_out)
+    if not (pairs or task) and (metric or replacement != "zero"):
+        raise WorkbenchError("--metric and --replacement need a behaviour. Give --pairs or --task.")
+    if test_split and not test_text:
+        raise WorkbenchError("--test-split chooses within a dataset. Name it as --test-text hf:owner/name.")
+    layout, hub = {"column": column, "unit": unit}, hub_dataset(test_text)
     own = (
         {} if hub and not (text or "").startswith("hf:") and not split else {"subset": subset, "split": split}
     )
     corpus = cache.corpus_option(text, **layout, **own)
     within = {
         "subset": subset if hub and not hub.subset else None,
-        "split": held_out_split,
+        "split": test_split,
     }
-    unseen = cache.corpus_option(held_out, **layout, **within) if held_out else None
-    columns = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
+    unseen = cache.corpus_option(test_text, **layout, **within) if test_text else None
+    columns: dict[str, Any] = {
+        "clean": clean,
+        "corrupted": corrupted,
+        "answer": answer,
+        "wrong": wrong,
+        "group": group,
+    }
     if not pairs and any(columns.values()):
         raise WorkbenchError("--clean, --corrupted, --answer, --wrong and --group name columns of --pairs.")
     prompts, bias = pairs and wb.read_pairs(pairs, **columns), task and wb.bias_task(task)
@@ -135,7 +141,7 @@ def command(
         "revision": revision,
     }
     reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "bos": bos}
-    reading["held_out_tokens"] = held_out_tokens
+    reading["test_tokens"] = test_tokens
     given = None if text is None else corpus
     job = prepare(
         outline_model(model, **loading), given, unseen, site, stored, dictionary, training, **reading
@@ -151,12 +157,12 @@ def command(
         site=site,
         store=stored,
         dictionary=dictionary,
-        held_out=None if unseen is None else cache.standing_for(unseen, job.test),
+        test_texts=None if unseen is None else cache.standing_for(unseen, job.test),
         others=others,
         pairs=wb.bias_pairs(loaded, bias, bos=bos, seed=seed) if bias else prompts,
         metric=metric or ("log-odds" if task else "logit-diff"),
-        ablation=ablation,
-        atoms=atoms,
+        replacement=replacement,
+        n_atoms=atoms,
         autocast=autocast,
         seed=seed,
         checkpoint=checkpoint,

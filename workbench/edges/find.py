@@ -36,7 +36,7 @@ def find_circuit(
     steps: int | None = None,
     scores: EdgeScores | None = None,
     faithfulness: float = 0.8,
-    edges: int | None = None,
+    n_edges: int | None = None,
     metric: MetricOption | None = None,
     replacement: str = "counterfactual",
     bos: bool = True,
@@ -47,11 +47,11 @@ def find_circuit(
 ) -> CheckedCircuit:
     """Find the smallest circuit that reaches `faithfulness`, and check it on pairs that did not select it.
 
-    The checks use `test` or, without it, a random half of `pairs`. `edges` fixes the size instead of
+    The checks use `test` or, without it, a random half of `pairs`. `n_edges` fixes the size instead of
     searching for it. `scores` reuses a ranking, which then needs `test`. With a `checkpoint` folder, the
     same call goes on from where an interrupted one stopped.
     """
-    check_search(method, faithfulness, edges)
+    check_search(method, faithfulness, n_edges)
     if scores is not None and test is None:
         raise WorkbenchError("With scores=, give test= too: pairs that took no part in making those scores.")
     if scores is not None:
@@ -91,7 +91,7 @@ def find_circuit(
             checkpoint=checkpoint,
         )
     graph.require_same(scores.graph, "This set of scores")
-    size = edges or smallest_size(fitting, scores.numbers[scores.order()], faithfulness)
+    size = n_edges or smallest_size(fitting, scores.numbers[scores.order()], faithfulness)
     circuit = scores.top(size)
     del fitting
 
@@ -123,7 +123,7 @@ def find_circuit(
         steps=scores.provenance["options"].get("steps"),
         fit_pairs=scores.provenance["options"].get("pairs", len(fit)),
         fit_data=fit.digest,
-        faithfulness=None if edges else faithfulness,
+        faithfulness=None if n_edges else faithfulness,
         edges=size,
     )
     return CheckedCircuit(
@@ -139,10 +139,10 @@ def find_circuit(
     )
 
 
-def check_search(method: str, faithfulness: float, edges: int | None) -> None:
+def check_search(method: str, faithfulness: float, n_edges: int | None) -> None:
     check_choice("method", method, ("eap", "eap-ig", "learned"))
-    if edges is not None:
-        check_count("edges", edges)
+    if n_edges is not None:
+        check_count("n_edges", n_edges)
     if not 0 < faithfulness <= 1:
         raise WorkbenchError(f"faithfulness is a share above 0 and at most 1, not {faithfulness!r}.")
 

@@ -1,3 +1,3 @@
 """The physics case study for atoms: small PINNs, and the PhysSAE protocol on them."""
 
-KINDS = {"physsae": "study:Study", "physsae-fields": "study:Fields"}
+KINDS = {"physsae": "study:PinnStudy", "physsae-fields": "study:Fields"}

@@ -18,7 +18,7 @@ from workbench.atoms.quality import match_atoms, variance_explained
 from workbench.atoms.train import train_sae
 from workbench.errors import WorkbenchError, check_count
 from workbench.pinn.families import FAMILIES, family_named
-from workbench.pinn.study import CONTROLS, Fields, Study
+from workbench.pinn.study import CONTROLS, Fields, PinnStudy
 from workbench.pinn.training import TOLERANCE, Pinn, train_pinn
 from workbench.progress import progress
 from workbench.results.provenance import provenance
@@ -43,7 +43,7 @@ def physsae(
     pinn_steps: int | None = None,
     cache: str | os.PathLike[str] | None = None,
     device: str | torch.device | None = None,
-) -> Study:
+) -> PinnStudy:
     """Train PINNs, train ReLU SAEs on their hidden layers, and test the atoms against the physics.
 
     `families` defaults to all six. Seeds are a count or a list. `layers` are hidden layers, counted from 0 or
@@ -80,7 +80,7 @@ def physsae(
                 fields[name, layer] = drawn
 
     options = {"families": names, "pinn_seeds": pinn_seeds, "sae_seeds": sae_seeds, "layers": layers}
-    return Study(
+    return PinnStudy(
         provenance=provenance({}, data=None, options=options | {"pinn": network, "sae": sae}),
         notes=tuple(_flag(pinn) for pinn in pinns if not pinn["converged"]),
         pinns=pd.DataFrame(pinns),

@@ -33,7 +33,7 @@ class Fields(Record):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Study(Result):
+class PinnStudy(Result):
     """`pinns` has a row for each PINN, `dictionaries` for each SAE, and `runs` for each SAE and concept."""
 
     kind = "physsae"

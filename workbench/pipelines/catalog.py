@@ -19,7 +19,7 @@ _NOT_STEPS = {
         "read_recipe",
         "write_mib",
     ),
-    *("Estimate", "Model", "Pairs", "Result", "alone"),
+    *("Model", "Pairs", "Result", "alone"),
 }
 # These return an edit to a live model, which later steps use.
 HOOKS = ("add_direction", "mean_ablate", "patch", "project_out", "zero_ablate")
@@ -27,7 +27,7 @@ FUNCTIONS = tuple(sorted(set(workbench.__all__) - _NOT_STEPS))
 METHODS = ("direction", "for_model", "pruned", "split", "top", "without_dictionary")
 
 # Made again when a later step needs them, and never stored.
-TRANSIENT = ("load_model", "read_corpus", "open_store", "damage_suite", "train_pinn", *HOOKS)
+TRANSIENT = ("load_model", "read_corpus", "open_store", "train_pinn", *HOOKS)
 # These need no model, and run before any loads, so that a bad file is refused at once.
 READERS = ("read_pairs", "read_corpus", "bias_task", "read_mib", "load_result")
 # These write a folder of their own, given as `path`.
@@ -37,7 +37,7 @@ FOLDERS = ("cache", "fine_tune")
 PATHS = frozenset(
     {"source", "model", "models", "tokenizer", "fine_tuned", "dictionary", "others", "path", "a", "b"}
     | {"pairs", "test", "chosen_on", "name", "task", "tasks", "words", "templates"}
-    | {"texts", "text", "test_text", "against", "inputs", "reference", "fine_tune", "held_out", "store"}
+    | {"texts", "test_texts", "against", "inputs", "reference", "fine_tune", "store"}
     | {"damage", "data", "cola", "blimp", "ner"}
 )
 PAIRS = ("pairs", "test", "chosen_on")
@@ -48,14 +48,13 @@ BUILT_IN = {
     "templates": ("paper", "GSS1", "GSS2", "DSS1", "DSS2"),
 }
 # Options that are tables of another function's options.
-NESTED = {"damage": "damage_suite", "training": "fine_tune"}
+NESTED = {"damage": "collateral_damage", "training": "fine_tune"}
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".txt", ".raw", ".parquet", ".conll", ".gz")
 
-_FORWARDS = {"collateral_damage": "damage_suite", "scan_gates": "probe_gates"}  # their **options
+_FORWARDS = {"scan_gates": "probe_gates"}  # their **options
 _PAIR_METRICS = ("logit-diff", "log-odds", "prob-diff", "kl")
 _BIAS_METRICS = ("vocabulary", "m1", "m2")
 _CHOICES = {
-    "ablation": ("zero", "corrupted"),
     "architecture": ("topk", "batchtopk", "matryoshka", "relu", "gated", "jumprelu"),
     "counterfactual": ("matched", "c1", "c2"),
     "dtype": ("float32", "bfloat16", "float16", "float64"),
@@ -68,6 +67,10 @@ _CHOICES = {
     "replacement": ("counterfactual", "mean", "zero"),
     "unequal": ("align", "drop", "error"),
     "unit": ("line", "paragraph", "file"),
+    **dict.fromkeys(
+        (f"{name}.replacement" for name in ("ablate_atoms", "dose_atoms", "rank_atoms", "study_sae")),
+        ("zero", "counterfactual"),
+    ),
     "attribute.method": ("eap", "eap-ig", "learned", "exact"),
     "bias_pairs.metric": _BIAS_METRICS,
     "bias_study.method": ("eap", "eap-ig"),
@@ -83,7 +86,19 @@ _CHOICES = {
     "sweep_positions.mode": ("corrupt", "restore"),
     "task_pairs.task": ("ioi", "greater-than"),
 }
-COUNTS = ("batch_size", "batch_tokens", "context", "edges", "epochs", "k", "latents", "max_tokens", "steps")
+COUNTS = (
+    "batch_size",
+    "batch_tokens",
+    "context",
+    "epochs",
+    "n_atoms",
+    "n_edges",
+    "n_gates",
+    "k",
+    "latents",
+    "max_tokens",
+    "steps",
+)
 SIGNED = ("layer", "layers", "edit_layers", "positions", "heads", "units")  # these count from the end too
 SHARES = ("faithfulness", "held_out")
 

@@ -11,6 +11,7 @@ import workbench as wb
 from tests import tiny
 from workbench.bias.damage import running
 from workbench.bias.damage.scores import compare, score
+from workbench.bias.damage.suite import damage_suite
 from workbench.edges.applied import ablated
 from workbench.models.hooks import edit_site, has_hooks, read_sites
 
@@ -37,12 +38,12 @@ def sets():
         {"sentence_good": good, "sentence_bad": good.rsplit(" ", 1)[0] + " he", "UID": "ab"[n % 2]}
         for n, good in enumerate(text)
     ]
-    return {"text": text, "cola": cola, "ner": ner, "blimp": blimp}
+    return {"texts": text, "cola": cola, "ner": ner, "blimp": blimp}
 
 
 @pytest.fixture(scope="module")
 def suite():
-    return wb.damage_suite(tiny.model(), **sets())
+    return damage_suite(tiny.model(), **sets())
 
 
 def flipped(model):
@@ -59,10 +60,10 @@ def plain_loss(module, text):
 def test_scores_match_transformers(family):
     data = sets()
     second = tiny.model(family, seed=1)
-    found = wb.collateral_damage(tiny.model(family), second, text=data["text"], blimp=data["blimp"])
+    found = wb.collateral_damage(tiny.model(family), second, texts=data["texts"], blimp=data["blimp"])
     for seed, read in enumerate((found.intact, found.changed)):
         module = tiny.hf_model(family, seed)
-        loss, tokens = np.sum([plain_loss(module, text) for text in data["text"]], 0)
+        loss, tokens = np.sum([plain_loss(module, text) for text in data["texts"]], 0)
         wins = [
             plain_loss(module, p["sentence_good"]) < plain_loss(module, p["sentence_bad"])
             for p in data["blimp"]
@@ -113,7 +114,7 @@ def test_every_form_of_one_intervention_agrees(suite):
     assert found.to_frame()["change"].nunique() == 1
     assert abs(found.change("perplexity", "block").value) > 0.01
     assert not has_hooks(model)
-    controlled = wb.collateral_damage(model, circuit, text=sets()["text"])
+    controlled = wb.collateral_damage(model, circuit, texts=sets()["texts"])
     assert controlled.change("perplexity", "circuit") == found.change("perplexity", "circuit")
     assert controlled.change("perplexity", "random edges") != found.change("perplexity", "circuit")
 
@@ -131,17 +132,15 @@ def test_words_are_read_at_their_last_token(suite):
 
 def test_the_intact_model_runs_once(tmp_path, monkeypatch):
     model = tiny.model()
-    first = wb.damage_suite(model, **sets(), cache=tmp_path).measure(flipped)
+    first = damage_suite(model, **sets(), cache=tmp_path).measure(flipped)
     labels, batches = [], running._batches
     monkeypatch.setattr(running, "_batches", lambda *args: labels.append(args[2]) or batches(*args))
-    again = wb.damage_suite(model, **sets(), cache=tmp_path).measure(flipped)
+    again = damage_suite(model, **sets(), cache=tmp_path).measure(flipped)
     assert labels == ["Perplexity", "Minimal pairs", "Probing", "Probing"]
     assert again.to_frame().equals(first.to_frame())
     next(tmp_path.glob("cola*")).write_bytes(b"cut short")
-    assert (
-        wb.damage_suite(model, **sets(), cache=tmp_path).measure(flipped).to_frame().equals(first.to_frame())
-    )
-    other = wb.damage_suite(tiny.model(seed=1), text=sets()["text"], cache=tmp_path).measure(flipped)
+    assert damage_suite(model, **sets(), cache=tmp_path).measure(flipped).to_frame().equals(first.to_frame())
+    other = damage_suite(tiny.model(seed=1), texts=sets()["texts"], cache=tmp_path).measure(flipped)
     assert other.intact("perplexity") != first.intact("perplexity")
 
 
@@ -194,9 +193,9 @@ def test_bad_input(suite):
         with pytest.raises(wb.WorkbenchError, match=message):
             suite.measure(intervention)
     with pytest.raises(wb.WorkbenchError, match="Pass ner="):
-        wb.damage_suite(model, text=["The nurse"]).measure(flipped, tasks=["ner"])
+        damage_suite(model, texts=["The nurse"]).measure(flipped, tasks=["ner"])
     with pytest.raises(wb.WorkbenchError, match="one label"):
-        wb.damage_suite(model, text=["The nurse"], cola=sets()["cola"][::2])
+        damage_suite(model, texts=["The nurse"], cola=sets()["cola"][::2])
 
 
 @pytest.mark.real
@@ -204,7 +203,7 @@ def test_gpt2_matches_transformers_on_public_files(real_model, shared):
     from transformers import AutoModelForCausalLM
 
     model, module = real_model(), AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    suite = wb.damage_suite(model, data=shared / "data", max_tokens=150, max_examples=8, max_train=50)
+    suite = damage_suite(model, data=shared / "data", max_tokens=150, max_examples=8, max_train=50)
     for name in ("perplexity", "blimp"):
         rows = suite._tasks[name].rows
         with torch.no_grad():
@@ -216,7 +215,7 @@ def test_gpt2_matches_transformers_on_public_files(real_model, shared):
 
 @pytest.mark.cuda
 def test_cuda_matches_cpu(suite):
-    found = wb.damage_suite(tiny.fresh_model(device="cuda"), **sets()).measure(flipped).to_frame()
+    found = damage_suite(tiny.fresh_model(device="cuda"), **sets()).measure(flipped).to_frame()
     expected = suite.measure(flipped).to_frame()
     np.testing.assert_allclose(
         found[["intact", "changed"]], expected[["intact", "changed"]], rtol=1e-3, atol=0.06

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests import tiny
+from workbench.bias.damage.similarity import pnka
 from workbench.models.hooks import edit_site, read_sites
 
 WORDS = list(dict.fromkeys(tiny.WORDS.split()))
@@ -25,9 +26,9 @@ def test_matches_the_definition_and_ignores_rotation_scale_and_offset(inputs, fi
     rng = np.random.default_rng(inputs)
     y = rng.normal(size=(inputs, first))
     z = y @ rng.normal(size=(first, second)) + rng.normal(size=(inputs, second))
-    np.testing.assert_allclose(wb.pnka(y, torch.tensor(z)), by_definition(y, z), atol=1e-8)
+    np.testing.assert_allclose(pnka(y, torch.tensor(z)), by_definition(y, z), atol=1e-8)
     turn = np.linalg.qr(rng.normal(size=(first, first)))[0]
-    np.testing.assert_allclose(wb.pnka(y, 5 * y @ turn + 1000), 1, atol=1e-8)
+    np.testing.assert_allclose(pnka(y, 5 * y @ turn + 1000), 1, atol=1e-8)
 
 
 def test_finds_the_word_that_was_moved(tmp_path):
@@ -82,9 +83,9 @@ def test_opens_the_first_format():
 def test_bad_input():
     model = tiny.model()
     with pytest.raises(wb.WorkbenchError, match="not 4 with 5"):
-        wb.pnka(np.eye(4), np.eye(5))
+        pnka(np.eye(4), np.eye(5))
     with pytest.raises(wb.WorkbenchError, match="finite"):
-        wb.pnka(np.eye(4), np.eye(4) * np.nan)
+        pnka(np.eye(4), np.eye(4) * np.nan)
     with pytest.raises(wb.WorkbenchError, match="one slot"):
         wb.representation_shift(model, model, WORDS, template="The")
     with pytest.raises(wb.WorkbenchError, match="look the same"):

@@ -16,7 +16,7 @@ from workbench.bias.repair.result import CAVEAT
 from workbench.bias.tasks import fill
 
 ROOT = Path(__file__).parents[3]
-QUICK = {"text": TEXT, "baselines": False}
+QUICK = {"texts": TEXT, "baselines": False}
 
 
 def leans(model, task, words):
@@ -31,7 +31,7 @@ def leans(model, task, words):
 
 
 def test_a_planted_stereotype_goes_and_the_anchors_stay():
-    result = wb.repair_bias(planted(), TASK, text=TEXT)
+    result = wb.repair_bias(planted(), TASK, texts=TEXT)
     assert result.edit.rank == 1
     assert abs(result.edit.directions[LEAN, 0]) > 0.99
     assert result.before[: len(result.test.words)].std() > 0.05
@@ -71,7 +71,7 @@ def test_held_out_words_templates_and_text_do_not_shape_the_edit(repair):
     swap = {word: "person" for side in test.anchors for word in side}
     task = replace(task, anchors=tuple(tuple(swap.get(word, word) for word in side) for side in task.anchors))
     text = [*TEXT[:30], *(line + " book" for line in TEXT[30:])]
-    other = wb.repair_bias(tiny.model(), task, text=text, rank=4, keep=0, max_kl=100, baselines=False)
+    other = wb.repair_bias(tiny.model(), task, texts=text, rank=4, keep=0, max_kl=100, baselines=False)
     assert other.test.templates != test.templates
     assert np.array_equal(other.edit.directions, repair.edit.directions)
     assert np.array_equal(other.edit.gate, repair.edit.gate)
@@ -146,7 +146,7 @@ def test_it_saves_loads_and_reports(repair, tmp_path):
 def test_a_task_without_anchors_and_with_one_template(tmp_path):
     task = replace(TASK, anchors=((), ()), templates=TASK.templates[:1])
     with torch.no_grad():
-        result = wb.repair_bias(planted(), task, text=TEXT)
+        result = wb.repair_bias(planted(), task, texts=TEXT)
     assert result.estimates["spread"].high < -0.9
     assert "gap_kept" not in result.estimates
     assert "none is held out" in result.summary()
@@ -162,14 +162,14 @@ def test_a_rival_that_fails_does_not_lose_the_repair(repair, monkeypatch):
         raise wb.WorkbenchError("No pairs.")
 
     monkeypatch.setattr("workbench.bias.repair.baselines.bias_pairs", fail)
-    result = wb.repair_bias(tiny.model(), TASK, text=TEXT, rank=4, keep=0, max_kl=100)
+    result = wb.repair_bias(tiny.model(), TASK, texts=TEXT, rank=4, keep=0, max_kl=100)
     assert "could not be measured. No pairs." in result.summary()
     assert np.array_equal(result.after, repair.after)
 
 
 def test_a_test_text_that_can_be_read_once():
     listed, once = (
-        wb.repair_bias(tiny.model(), TASK, rank=1, test_text=make(TEXT[:12]), **QUICK)
+        wb.repair_bias(tiny.model(), TASK, rank=1, test_texts=make(TEXT[:12]), **QUICK)
         for make in (list, iter)
     )
     assert once.damage.to_frame().equals(listed.damage.to_frame())
@@ -200,8 +200,8 @@ def test_limits_that_no_edit_meets_are_reported():
         ({"damage": {"blimps": "x"}}, "Did you mean 'blimp'"),
         ({"damage": "evaluation/"}, "dict of options"),
         ({"damage": True}, "dict of options"),
-        ({"test_text": TEXT}, "differs from the test text"),
-        ({"test_text": TEXT[:5], "damage": {"text": TEXT[:5]}}, "given twice"),
+        ({"test_texts": TEXT}, "differs from the test text"),
+        ({"test_texts": TEXT[:5], "damage": {"texts": TEXT[:5]}}, "given twice"),
     ],
 )
 def test_bad_options_are_refused(options, message):
@@ -252,7 +252,7 @@ def test_the_published_repair_does_what_its_report_says(real_model):
 @pytest.mark.cuda
 def test_cuda_agrees_with_the_cpu(repair):
     model = tiny.fresh_model(device="cuda")
-    result = wb.repair_bias(model, TASK, text=TEXT, rank=4, keep=0, max_kl=100)
+    result = wb.repair_bias(model, TASK, texts=TEXT, rank=4, keep=0, max_kl=100)
     assert result.after == pytest.approx(repair.after, abs=0.02)
     with repair.applied(model):
         assert leans(model, repair.test, repair.test.words[:3]) == pytest.approx(repair.after[:3], abs=1e-3)

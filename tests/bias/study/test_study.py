@@ -34,7 +34,7 @@ def study():
     return wb.bias_study(
         tiny.model(),
         TASK,
-        edges=10,
+        n_edges=10,
         removed=3,
         damage={"max_tokens": 300},
         fine_tune="counter-stereotypes",

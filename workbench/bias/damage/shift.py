@@ -35,7 +35,7 @@ def representation_shift(
 ) -> RepresentationShift:
     """Each input's PNKA between the intact and the changed model. The lowest moved most.
 
-    `intervention` and `control` are anything that `DamageSuite.measure` takes, such as a second model.
+    `intervention` and `control` are anything that `collateral_damage` takes, such as a second model.
     `inputs` are texts, or words for the `{}` of `template`, and `groups` gives each a label, in order or as
     a dict. An input is represented at `site` by its `"last"` token, or by the `"mean"` of its tokens after
     the first.

@@ -37,7 +37,7 @@ def damage_suite(
     model: Model,
     *,
     data: str | os.PathLike[str] | None = None,
-    text: Any = None,
+    texts: Any = None,
     cola: Any = None,
     blimp: Any = None,
     ner: Any = None,
@@ -50,20 +50,14 @@ def damage_suite(
     seed: int = 0,
     cache: str | os.PathLike[str] | None = None,
 ) -> "DamageSuite":
-    """Read the evaluation sets, for `.measure(intervention)`. A labelled set that is not given is skipped.
-
-    `text` is anything that `read_corpus` takes, by default the built-in text. `cola` and `ner` are a folder,
-    a (train, test) pair, one file or `"hf:owner/name:subset"`; `blimp` is files, a folder or a dataset.
-    `data` is a folder with a sub-folder for each. The limits take seeded subsets, and None takes everything.
-    Probes read `site`. `cache` is a folder that keeps the intact model's scores and probes between runs.
-    """
+    """Read the evaluation sets of `collateral_damage`, for any number of calls of `.measure`."""
     for name, limit in (("max_examples", max_examples), ("max_train", max_train)):
         if limit is not None:
             check_count(name, limit, 2)
     check_count("seed", seed, 0)
     site = resolve_site(require_model(model), site).name
     options = Options(max_tokens, max_examples, max_train, context, bos, site, seed)
-    given = {"text": text, "blimp": blimp, "cola": cola, "ner": ner}
+    given = {"text": texts, "blimp": blimp, "cola": cola, "ner": ner}
     sources = ({} if data is None else find_sets(data)) | {k: v for k, v in given.items() if v is not None}
     sources["perplexity"] = sources.pop("text", None)  # type: ignore[assignment]
     tasks = {name: make(model, sources[name], options) for name, make in TASKS.items() if name in sources}
@@ -71,10 +65,52 @@ def damage_suite(
 
 
 def collateral_damage(
-    model: Model, intervention: Any, *, refit: bool = False, control: bool = True, **options: Any
+    model: Model,
+    intervention: Any,
+    *,
+    data: str | os.PathLike[str] | None = None,
+    texts: Any = None,
+    cola: Any = None,
+    blimp: Any = None,
+    ner: Any = None,
+    max_tokens: int | None = 20_000,
+    max_examples: int | None = 1000,
+    max_train: int | None = 2000,
+    context: int | None = None,
+    bos: bool = True,
+    site: str = FINAL,
+    seed: int = 0,
+    cache: str | os.PathLike[str] | None = None,
+    refit: bool = False,
+    control: bool = True,
 ) -> CollateralDamage:
-    """`damage_suite(model, **options).measure(intervention)`. A circuit's control is as many random edges."""
-    suite = damage_suite(model, **options)
+    """Each task's change from the intact model, with a paired interval. A set that is not given is skipped.
+
+    `intervention` is a circuit, a result with `.applied(model)`, a `with` block, a function of the model that
+    returns one, a second model, or a dict of these by name. A circuit's `control` is as many random edges.
+
+    `texts` is anything that `read_corpus` takes, by default the built-in text. `cola` and `ner` are a folder,
+    a (train, test) pair, one file or `"hf:owner/name:subset"`; `blimp` is files, a folder or a dataset.
+    `data` is a folder with a sub-folder for each. The limits take seeded subsets, and None takes everything.
+    Probes read `site`, and `refit` fits new ones for each intervention. `cache` is a folder that keeps the
+    intact model's scores and probes between calls.
+    """
+    suite = damage_suite(
+        model,
+        data=data,
+        texts=texts,
+        cola=cola,
+        blimp=blimp,
+        ner=ner,
+        max_tokens=max_tokens,
+        max_examples=max_examples,
+        max_train=max_train,
+        context=context,
+        bos=bos,
+        site=site,
+        seed=seed,
+        cache=cache,
+    )
     if control and isinstance(intervention := circuit_of(intervention), Circuit):
         edges = np.random.default_rng(suite.options.seed).permutation(len(intervention.graph))
         random = replace(intervention, edges=edges[: len(intervention)], score=None, margin=None)
@@ -156,7 +192,7 @@ class DamageSuite:
         for name in names or [""]:
             check_choice("task", name, TASKS)
             if name not in self._tasks:
-                raise WorkbenchError(f"This suite has no set for {name}. Pass {name}= to damage_suite.")
+                raise WorkbenchError(f"This suite has no set for {name}. Pass {name}=.")
         return names
 
     def _notes(self, intact: dict[str, tuple[Counts, Probe | None]]) -> list[str]:

@@ -55,7 +55,7 @@ def measure_trade_off(
         *direction_rivals(model, task, texts.fit, edit.layer, bos=bos, seed=seed),
         *edge_rivals(model, task, texts.fit, bos=bos, seed=seed),
     ]
-    suite, rows = damage_suite(model, text=texts.test, max_tokens=TRADE_OFF_TOKENS, bos=bos, seed=seed), []
+    suite, rows = damage_suite(model, texts=texts.test, max_tokens=TRADE_OFF_TOKENS, bos=bos, seed=seed), []
     for rival in progress([ours, *rivals], "Comparing interventions", unit=" settings"):
         effects = dict(estimates if rival is ours else judge(rival.apply())[1])
         effects["perplexity"] = suite.measure(rival.apply()).change("perplexity")

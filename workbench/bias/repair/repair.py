@@ -25,7 +25,7 @@ from workbench.results.provenance import digest, provenance
 
 _DAMAGE_OPTIONS = (
     "data",
-    "text",
+    "texts",
     "cola",
     "blimp",
     "ner",
@@ -42,8 +42,8 @@ def repair_bias(
     model: Model,
     task: str | BiasTask = "gender",
     *,
-    text: Any = None,
-    test_text: Any = None,
+    texts: Any = None,
+    test_texts: Any = None,
     damage: Mapping[str, Any] | None = None,
     layer: int | None = None,
     rank: int | None = None,
@@ -57,29 +57,29 @@ def repair_bias(
 
     The edit removes a few directions from the stream after one block, at tokens that look like the task's
     words. Its `layer` and `rank`, unless given, are those that leave the least spread on validation words
-    while they `keep` that share of the anchors' gap and stay within `max_kl` nats a token on `text`.
+    while they `keep` that share of the anchors' gap and stay within `max_kl` nats a token on `texts`.
 
-    Perplexity is measured on `test_text`, or else on a held-out third of `text`. `damage` has options of
-    `damage_suite`, such as `data` or `blimp`. `baselines` also measures blunter interventions.
+    Perplexity is measured on `test_texts`, or else on a held-out third of `texts`. `damage` has options of
+    `collateral_damage`, such as `data` or `blimp`. `baselines` also measures blunter interventions.
     """
     anatomy, task = require_model(model).anatomy, bias_task(task)
     _check(anatomy.layers, anatomy.width, layer, rank, keep, max_kl, seed)
-    damage, test_text = _damage_options(damage, test_text)
+    damage, test_texts = _damage_options(damage, test_texts)
     parts = split_task(task, seed)
-    texts = split_text(model, text, test_text, bos=bos, seed=seed)
-    check_unedited(model, texts.fit[0])
-    suite = damage_suite(model, text=texts.test, bos=bos, seed=seed, **damage)
+    general = split_text(model, texts, test_texts, bos=bos, seed=seed)
+    check_unedited(model, general.fit[0])
+    suite = damage_suite(model, texts=general.test, bos=bos, seed=seed, **damage)
     judge = Judge(model, parts.test, bos=bos, seed=seed)
 
     layers = candidate_layers(anatomy.layers) if layer is None else [int(layer)]
     ranks = [r for r in RANKS if r == 1 or 4 * r <= anatomy.width] if rank is None else [int(rank)]
-    validate = Validation(model, parts.validation, texts.validation, layers, bos=bos)
-    edits = fit_edits(model, parts.fit, texts.fit, layers, max(ranks), bos=bos, seed=seed)
+    validate = Validation(model, parts.validation, general.validation, layers, bos=bos)
+    edits = fit_edits(model, parts.fit, general.fit, layers, max(ranks), bos=bos, seed=seed)
     edit, search = choose(edits, ranks, validate, keep=keep, max_kl=max_kl)
     after, estimates = judge(edit.applied(model))
     harm = suite.measure({"repair": edit})
 
-    notes = [*parts.test.notes, *judge.notes, *texts.notes]
+    notes = [*parts.test.notes, *judge.notes, *general.notes]
     if not search["allowed"].any():
         notes.append("No edit stayed within both keep and max_kl on validation. This one came nearest.")
     if rank is not None and edit.rank < rank:
@@ -87,12 +87,14 @@ def repair_bias(
     trade_off = pd.DataFrame()
     if baselines:
         try:
-            trade_off = measure_trade_off(model, edit, estimates, judge, parts.fit, texts, bos=bos, seed=seed)
+            trade_off = measure_trade_off(
+                model, edit, estimates, judge, parts.fit, general, bos=bos, seed=seed
+            )
         except WorkbenchError as error:  # the repair is fitted and judged by now, and worth keeping
             notes.append(f"The blunter interventions could not be measured. {error}")
     options = {
         "task": task.name,
-        "text": texts.name,
+        "text": general.name,
         "layer": layer,
         "rank": rank,
         "keep": keep,
@@ -101,7 +103,7 @@ def repair_bias(
     options |= {"bos": bos, "trade_off_tokens": TRADE_OFF_TOKENS}
     return BiasRepair(
         provenance=provenance(
-            model.identity, data=digest([asdict(task), texts.digest]), options=options, seed=seed
+            model.identity, data=digest([asdict(task), general.digest]), options=options, seed=seed
         ),
         notes=tuple(dict.fromkeys([*notes, *harm.notes])),
         graph=Graph.of(anatomy),
@@ -118,8 +120,8 @@ def repair_bias(
     )
 
 
-def _damage_options(damage: Mapping[str, Any] | None, test_text: Any) -> tuple[dict[str, Any], Any]:
-    """The options for `damage_suite` less its text, and that text: it has to be kept out of the fit."""
+def _damage_options(damage: Mapping[str, Any] | None, test_texts: Any) -> tuple[dict[str, Any], Any]:
+    """The options for `collateral_damage` less its text, and that text: it has to be kept out of the fit."""
     if damage is not None and not isinstance(damage, Mapping):
         raise WorkbenchError(
             f"damage is a dict of options, such as {{'data': 'evaluation/'}}, not {damage!r}. Leave it out "
@@ -128,10 +130,10 @@ def _damage_options(damage: Mapping[str, Any] | None, test_text: Any) -> tuple[d
     options = dict(damage or {})
     for name in options:
         check_choice("damage option", name, _DAMAGE_OPTIONS)
-    named = [text for text in (test_text, options.pop("text", None)) if text is not None]
+    named = [text for text in (test_texts, options.pop("texts", None)) if text is not None]
     if len(named) > 1:
         raise WorkbenchError(
-            "The text to measure perplexity on was given twice. Keep test_text (--repair-test-text)."
+            "The text to measure perplexity on was given twice. Keep test_texts (--repair-test-text)."
         )
     if not named and options.get("data") is not None:
         return options, find_sets(options["data"]).get("text")

@@ -59,8 +59,8 @@ class Texts(NamedTuple):
     notes: tuple[str, ...]
 
 
-def split_text(model: Any, text: Any, test_text: Any, *, bos: bool, seed: int) -> Texts:
-    """Seeded samples of `text`. Without `test_text`, its last third is held out for that."""
+def split_text(model: Any, text: Any, test_texts: Any, *, bos: bool, seed: int) -> Texts:
+    """Seeded samples of `text`. Without `test_texts`, its last third is held out for that."""
 
     def windows(source: Any) -> tuple[list[tuple[int, ...]], Any]:
         size = min(_WINDOW, model.context)
@@ -69,15 +69,15 @@ def split_text(model: Any, text: Any, test_text: Any, *, bos: bool, seed: int) -
 
     rows, read = windows(text)
     notes = [note for note in read.notes if "cut into windows" not in note]
-    if test_text is None:
+    if test_texts is None:
         cut = len(rows) - len(rows) // 3
         rows, held = rows[:cut], rows[cut:]
-        test_text = [list(row) for row in held]
+        test_texts = [list(row) for row in held]
         notes.append(f"Perplexity is measured on the last third of {read.name}, which the fit never saw.")
     else:
-        if isinstance(test_text, Iterator):  # it is read again for each perplexity
-            test_text = list(test_text)
-        held = windows(test_text)[0]
+        if isinstance(test_texts, Iterator):  # it is read again for each perplexity
+            test_texts = list(test_texts)
+        held = windows(test_texts)[0]
     taken = set(held)
     rows = [row for row in dict.fromkeys(rows) if row not in taken]
     if len(rows) < 2 or not held:
@@ -90,7 +90,7 @@ def split_text(model: Any, text: Any, test_text: Any, *, bos: bool, seed: int) -
     first = min(int(totals.searchsorted(_VALIDATION_TOKENS)) + 1, len(rows) // 2)
     last = max(int(totals.searchsorted(_VALIDATION_TOKENS + _FIT_TOKENS)), first) + 1
     return Texts(
-        shuffled[first:last], shuffled[:first], test_text, read.name, digest(shuffled[:last]), tuple(notes)
+        shuffled[first:last], shuffled[:first], test_texts, read.name, digest(shuffled[:last]), tuple(notes)
     )
 
 

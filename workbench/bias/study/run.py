@@ -44,7 +44,7 @@ def bias_study(
     counterfactual: str = "c2",
     method: str = "eap",
     steps: int | None = None,
-    edges: int | None = None,
+    n_edges: int | None = None,
     removed: int = 10,
     damage: Mapping[str, Any] | bool = True,
     fine_tune: Any = None,
@@ -59,8 +59,8 @@ def bias_study(
 
     `tasks` are built-in names, which get the paper's templates, task files or `bias_task` values. `metric` is
     the paper's `m1` or `m2`, or `vocabulary`; by default `m1` for the built-in tasks, and `vocabulary` with
-    your own. A circuit has `edges` edges (100 by default). `removed` edges of each task are mean-ablated to
-    measure collateral damage: `damage` holds options of `damage_suite`, and False skips that step.
+    your own. A circuit has `n_edges` edges (100 by default). `removed` edges of each task are mean-ablated to
+    measure collateral damage: `damage` holds options of `collateral_damage`, and False skips that step.
 
     `fine_tune` is `"counter-stereotypes"`, a text for `wb.fine_tune` or a dict of several by name, and
     `training` holds that function's options. `fine_tuned` is a second model, its name or folder, or a dict.
@@ -71,8 +71,8 @@ def bias_study(
     metric = str(metric or ("m1" if built_in else "vocabulary")).lower()
     check_choice("metric", metric, METRICS)
     check_choice("method", method, ("eap", "eap-ig"))
-    top = min(100, len(graph) // 10 + 1) if edges is None else edges
-    for name, count in (("edges", top), ("removed", removed)):
+    top = min(100, len(graph) // 10 + 1) if n_edges is None else n_edges
+    for name, count in (("n_edges", top), ("removed", removed)):
         check_count(name, count)
         if count >= len(graph):
             raise WorkbenchError(
