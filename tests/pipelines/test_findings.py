@@ -279,6 +279,10 @@ def test_compare_finds_exactly_the_planted_change(found):
     assert differing(found, moved)["difference"].to_dict() == {"clean": pytest.approx(0.05)}
     assert differing(found, moved, tolerance={"*": 0, "clea*": 0.06}).empty
 
+    assert "1 more have no limit" in wb.compare(found, moved, tolerance={"clean": np.inf}).summary()
+    with pytest.raises(wb.WorkbenchError, match="nothing is checked"):
+        wb.compare(found, moved, tolerance=np.inf)
+
     shuffled = found.leaders[::-1].reset_index(drop=True)
     assert differing(found, replace(found, leaders=shuffled)).empty
     shuffled.loc[0, "exact"] = np.nan

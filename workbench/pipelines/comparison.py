@@ -53,7 +53,7 @@ class Comparison(Result):
         """The largest differences, each against its tolerance."""
         from workbench.show.figures import BLUE, INK, ORANGE, literal, subplots
 
-        worst = self.table.sort_values("difference", ascending=False, kind="stable").head(_LISTED)
+        worst = self._judged().sort_values("difference", ascending=False, kind="stable").head(_LISTED)
         figure, axes = subplots(size=(7, 1 + 0.22 * len(worst)))
         places, gaps = np.arange(len(worst)), worst["difference"].clip(upper=10)
         for agrees, colour, marker in ((True, BLUE, "o"), (False, ORANGE, "X")):
@@ -74,9 +74,21 @@ class Comparison(Result):
         return figure
 
     def _lines(self) -> list[str]:
-        good, (a, b) = int(self.table["agrees"].sum()), self.names
-        count = f"All {good:,}" if self.agrees else f"{good:,} of {len(self.table):,}"
-        return [f"{count} figures agree within their tolerance between {a} (A) and {b} (B)."]
+        judged, (a, b) = self._judged(), self.names
+        count = (
+            f"All {len(judged):,}" if self.agrees else f"{int(judged['agrees'].sum()):,} of {len(judged):,}"
+        )
+        lines = [f"{count} figures agree within their tolerance between {a} (A) and {b} (B)."]
+        if len(rest := self.table.drop(judged.index)):
+            close = int((rest["difference"] <= TOLERANCE).sum())
+            lines.append(
+                f"{len(rest):,} more have no limit, so they are not judged. {close:,} of them are within "
+                f"{TOLERANCE:.0%}."
+            )
+        return lines
+
+    def _judged(self) -> pd.DataFrame:
+        return self.table[np.isfinite(self.table["tolerance"])]
 
     def summary(self) -> str:
         """What differs in the making, the figures that differ, some that agree, and the verdict."""
@@ -84,7 +96,7 @@ class Comparison(Result):
             f"Made differently: {row.item}: A {row.a}, B {row.b}"
             for row in self.changes.head(_LISTED).itertuples()
         ]
-        for agrees, rows in self.table.groupby("agrees"):
+        for agrees, rows in self._judged().groupby("agrees"):
             lines += [_sentence(row) for row in rows.head(10 if agrees else _LISTED).itertuples()]
             if (more := len(rows) - (10 if agrees else _LISTED)) > 0:
                 lines.append(f"... and {more:,} more that {'agree' if agrees else 'differ'}")
@@ -135,6 +147,8 @@ def compare(
         allowed = float(matching[-1] if matching else TOLERANCE)
         where, x, y, difference = _gap(ours.get(name), theirs.get(name))
         rows.append((name, where, x, y, difference, allowed, bool(difference <= allowed)))
+    if all(np.isinf(row[5]) for row in rows):
+        raise WorkbenchError("The tolerance puts no limit on any figure, so nothing is checked. Lower it.")
     made = [dict(_making(side)) for side in (first, second)]
     changes = [(key, *(side.get(key, "not set") for side in made)) for key in made[0] | made[1]]
     return Comparison(

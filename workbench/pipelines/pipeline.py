@@ -147,7 +147,7 @@ class Pipeline:
 
 def check_tolerance(tolerance: Any) -> None:
     for value in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]:
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
             raise WorkbenchError(
                 f"tolerance: expected a share of a figure's size, such as 0.01, not {value!r}."
             )
