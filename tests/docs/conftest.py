@@ -29,7 +29,7 @@ def checkout(tmp_path, monkeypatch):
             shutil.copytree(ROOT / name, tmp_path / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WORKBENCH_PROGRESS", "0")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.delenv("WORKBENCH_CACHE", raising=False)
     return tmp_path
 
 
