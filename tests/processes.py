@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = "127.0.0.1"
@@ -66,7 +67,8 @@ def launch(function, count, *arguments, environment=None, awaited=None):
 
     Once the `awaited` ranks (by default all) have ended, the rest are killed.
     """
-    context = multiprocessing.get_context("forkserver")
+    # sae_lens asks for CUDA as it is imported, after which a forked process cannot use it.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
     context.set_forkserver_preload(_WARM)
     store = loopback_store(LOOPBACK, 0, is_master=True, wait_for_workers=False)
     shared = _ENVIRONMENT | {

@@ -1,5 +1,7 @@
 """The matrix products and the copy to a device that the hot loops share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 # Below this many multiplications, choosing a oneDNN kernel costs more than it saves.
 _WORTH_ONEDNN = 1 << 22
+_WIDE_COLUMNS = 4096
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -43,6 +46,45 @@ def linear(
     ):
         return _OneDnnLinear.apply(x, weight, bias)
     return torch.nn.functional.linear(x, weight.T, bias)
+
+
+def wide_linear(
+    x: Float[Tensor, "*rows inner"],
+    weight: Float[Tensor, "inner outer"],
+    bias: Float[Tensor, " outer"] | None,
+) -> Float[Tensor, "*rows outer"]:
+    """`linear` in the precision of `x`, for frozen weights that may be narrower. No wide copy is kept."""
+    if weight.dtype == x.dtype:
+        return linear(x, weight, bias)
+    product = _WideLinear.apply(x, weight)
+    return product if bias is None else product + bias
+
+
+@contextmanager
+def wide_sums() -> Iterator[None]:
+    """Left to itself, cuBLAS may add up the parts of a 16-bit product in 16 bits."""
+    settings = torch.backends.cuda.matmul
+    names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
+    changed = [name for name in names if getattr(settings, name)]
+    try:
+        for name in changed:
+            setattr(settings, name, False)
+        yield
+    finally:
+        for name in changed:
+            setattr(settings, name, True)
+
+
+class _WideLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return torch.cat([linear(x, part.to(x.dtype)) for part in weight.split(_WIDE_COLUMNS, 1)], -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, None]:
+        parts = zip(grad.split(_WIDE_COLUMNS, -1), ctx.saved_tensors[0].split(_WIDE_COLUMNS, 1), strict=True)
+        return sum(linear(some, part.to(grad.dtype).T) for some, part in parts), None
 
 
 class _OneDnnLinear(torch.autograd.Function):

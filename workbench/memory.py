@@ -11,6 +11,7 @@ import torch
 
 from workbench import ranks
 from workbench.errors import WorkbenchError, warn
+from workbench.kernels import wide_sums
 from workbench.progress import size_text
 
 Part = TypeVar("Part")
@@ -56,7 +57,8 @@ def check_memory(size: float, fix: str, device: torch.device = HOST) -> None:
 def batch_budget(device: torch.device, weights: int = 0, pending: int = 0) -> float:
     """The bytes that one batch should take beside `weights` bytes, `pending` of them not yet loaded."""
     if device.type == "cuda":
-        return min(_GPU_BATCH, _BATCH_SHARE * max(0, free_memory(device) - pending))
+        sharing = -(-ranks.neighbours() // max(1, torch.cuda.device_count()))
+        return min(_GPU_BATCH, _BATCH_SHARE * max(0, free_memory(device) / sharing - pending))
     left = free_memory() / ranks.neighbours() - pending
     return min(max(_HOST_BATCH, weights / 2), _BATCH_SHARE * max(0, left))
 
@@ -121,7 +123,8 @@ def halving(
         while start < len(whole):
             part = whole if limit is None or len(whole) <= limit else whole[start : start + limit]
             try:
-                outputs = [work(part)]
+                with wide_sums():
+                    outputs = [work(part)]
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -242,6 +242,8 @@ class Link:
         else:
             for group in self._fast.values():
                 group.shutdown()
+            # Its threads need the interpreter to free a tensor, and abort the process if that has ended.
+            del self._group
 
 
 def _finished(work: Any) -> bool:

@@ -115,7 +115,7 @@ def test_the_split_and_the_patches_match_plain_runs(family, site, edge):
 def test_the_whole_is_the_edges_exact_effect_at_any_batch_size(family):
     model, dictionary = tiny.model(family), random_dictionary("blocks.0.hook_resid_post")
     edges = ["input->a1.h0<q>", "a0.h3->m1", "m0->logits"]
-    options = {"test": TEST, "edges": edges, "atoms": 3, "controls": 1, "steps": 1, "metric": "prob-diff"}
+    options = {"test": TEST, "edges": edges, "n_atoms": 3, "controls": 1, "steps": 1, "metric": "prob-diff"}
     found, single = (trace_atoms(model, dictionary, FIT, batch_size=size, **options) for size in (None, 1))
     exact = wb.attribute(model, TEST, method="exact", edges=edges, metric="prob-diff").score
     assert [effects(found, edge)["whole"] for edge in edges] == pytest.approx(exact, rel=2e-3, abs=2e-9)
@@ -157,7 +157,7 @@ def test_a_circuit_gives_its_strongest_passing_edges_its_metric_and_its_prompts(
     circuit = wb.attribute(model, FIT, method="eap", metric="prob-diff").top(60)
     frame = circuit.to_frame()
     passing = frame[frame.source.str.match("input|.0") & ~frame.destination.str.match(".0")]
-    options = {"edges": circuit, "top": 2, "controls": 1, "steps": 1}
+    options = {"edges": circuit, "n_edges": 2, "controls": 1, "steps": 1}
     found = trace_atoms(model, dictionary, FIT, test=TEST, **options)
     assert list(found.atoms) == passing.edge[:2].tolist() != frame.edge[:2].tolist()
     assert found.provenance["options"]["metric"] == "prob-diff"
@@ -182,7 +182,7 @@ def test_test_pairs_that_also_choose_are_flagged():
         ({"edges": []}, "1 to 50 edges"),
         ({"edges": 3}, "not a int"),
         ({"edges": "input->a9.h0<v>"}, "Unknown edge"),
-        ({"atoms": 33}, "at most 32"),
+        ({"n_atoms": 33}, "at most 32"),
         ({"controls": 0}, "controls must be"),
         ({"seed": -1}, "seed must be"),
         ({"metric": lambda logits, batch: logits[:, 0] * torch.nan}, "NaN"),

@@ -138,7 +138,7 @@ def test_other_precisions_agree(dtype):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"gates": 13, "layers": 0}, "at most 12"),
+        ({"n_gates": 13, "layers": 0}, "at most 12"),
         ({"layers": [2]}, "layers must be"),
         ({"skip": 40}, "lower skip"),
     ],

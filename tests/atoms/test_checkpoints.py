@@ -123,3 +123,19 @@ def test_a_config_of_the_users_is_not_overwritten(tmp_path):
     with pytest.raises(wb.WorkbenchError, match="no checkpoint"):
         wb.train_sae(torch.eye(8), steps=1, batch_size=4, checkpoint=tmp_path)
     assert (tmp_path / "cfg.json").read_text() == "mine"
+
+
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+def test_a_checkpoint_is_not_read_under_a_hook_or_at_another_precision(tmp_path):
+    from tests import tiny
+
+    model = tiny.fresh_model()
+    options = {"site": "blocks.1.hook_resid_pre", "latents": 16, "k": 2, "steps": 3, "batch_size": 32}
+    options |= {"max_tokens": 300, "checkpoint": tmp_path / "progress"}
+    plain = wb.train_sae(model, **options)
+    with wb.zero_ablate(model, "blocks.0.hook_mlp_out"):
+        hooked = wb.train_sae(model, **options)
+    assert hooked.digest != plain.digest == wb.train_sae(model, **options).digest
+    assert "had a hook" in hooked.summary()
+    with pytest.raises(wb.WorkbenchError, match="autocast"):
+        wb.train_sae(model, autocast=True, **options)

@@ -144,7 +144,7 @@ def test_an_atom_without_effect_has_no_esf80_and_is_no_control():
         ({"atoms": [-1]}, "whole number"),
         ({"atoms": [0.5]}, "whole number"),
         ({"alpha": 0}, "alpha"),
-        ({"matched": 10**9}, "less input"),
+        ({"controls": 10**9}, "less input"),
         ({"readout": lambda y: y.sum()}, "read-out gave shape"),
         ({"readout": lambda y: {"y": y}}, "read-out gave a dict"),
         ({"readout": lambda y: y.log()}, "NaN"),

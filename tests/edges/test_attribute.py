@@ -183,3 +183,28 @@ def test_cuda_agrees_with_the_cpu(family, many_pairs):
     np.testing.assert_allclose(
         figures(tiny.model(family, "float32", "cuda")), figures(tiny.model(family)), atol=2e-4
     )
+
+
+def test_a_metric_with_another_setting_reads_no_saved_progress(tmp_path):
+    def capped(limit):
+        return lambda logits, batch: logits[:, 5].where(logits.std(-1) > 3, logits[:, 5] * limit)
+
+    model = tiny.model()
+    once, twice = (
+        wb.attribute(model, tiny.PAIRS, metric=capped(n), checkpoint=tmp_path).score for n in (1, 2)
+    )
+    assert np.abs(once).max() > 0.01
+    np.testing.assert_allclose(twice, 2 * once, atol=1e-5)
+
+
+def test_bfloat16_keeps_a_small_divergence_beside_large_logits():
+    module = tiny.hf_model("phi")
+    module.lm_head.bias.data.fill_(-100)
+    wide, narrow = (
+        wb.load_model(module, tokenizer=tiny.tokenizer(), dtype=d) for d in ("float32", "bfloat16")
+    )
+    exact = [
+        wb.attribute(model, tiny.PAIRS, method="exact", edges=["a1.h0->logits"], metric="kl").score[0]
+        for model in (wide, narrow)
+    ]
+    assert 1e-3 < exact[0] == pytest.approx(exact[1], rel=0.1)

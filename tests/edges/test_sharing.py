@@ -126,7 +126,7 @@ def killed_on_the_second_rank(arguments):
 def test_a_command_that_lost_a_rank_ends_and_then_resumes_on_one_process(cli, model_folder, tmp_path):
     pairs = tmp_path / "pairs.csv"
     pairs.write_text("\n".join(map(",".join, [ROWS[0], *(row.values() for row in ROWS)])))
-    options = {"method": "eap", "edges": 30, "batch_size": 1}
+    options = {"method": "eap", "n_edges": 30, "batch_size": 1}
     arguments = ["circuit", pairs, "--test", pairs, "--model", model_folder, "--out", tmp_path / "run"]
     arguments += ["--device", "cpu", "--method", "eap", "--edges", 30, "--batch-size", 1]
     first, second = processes.launch(killed_on_the_second_rank, 2, arguments)

@@ -20,6 +20,7 @@ from workbench.atoms import passages
 from workbench.atoms.placement import tensor_digest
 from workbench.errors import WorkbenchError
 from workbench.kernels import upload
+from workbench.models.hooks import has_hooks
 from workbench.models.model import Model
 from workbench.models.sites import resolve_site
 from workbench.progress import progress
@@ -117,11 +118,14 @@ class StreamFeed:
         self.options = capture.text.options | {"skip": capture.skip, "positions": capture.positions}
         self.origin = _origin(self.identity | {"data": capture.text.digest}, self.options, self.site)
         self.origin[passages.KEY] = passages.sample_passages(capture.text.window, len(capture.text))
-        self.count = int(capture.counts.sum())
+        self.count, self.hooked = int(capture.counts.sum()), has_hooks(capture.model)
+        if self.hooked:
+            self.notes = (*self.notes, "The model had a hook or an intervention on it.")
         self._held: tuple[list[int], Tensor] | None = None
 
     def fingerprint(self) -> str:
-        return digest([self.identity, self.capture.text.digest, self.site, self.options])
+        facts = [self.identity, self.capture.text.digest, self.site, self.options]
+        return digest([*facts, "hooked"] if self.hooked else facts)
 
     def sample(self, seed: int) -> Tensor:
         self.capture.check_same_hooks()

@@ -86,7 +86,11 @@ def train_sae(
         identity = asdict(settings) | {"data": feed.fingerprint()}
         saving = {"checkpoint": checkpoint is not None, "checkpoint_every": checkpoint_every}
         ranks.same_job("training an SAE", **identity, **saving, device=place.type, autocast=autocast)
-        folder = None if checkpoint is None else Checkpoint(checkpoint, identity)
+        if checkpoint is not None and isinstance(feed, StreamFeed) and feed.hooked:
+            warn("A checkpoint cannot tell one hook on the model from another, so none is read or written.")
+            checkpoint = None
+        precision = {"autocast": True} if autocast else {}
+        folder = None if checkpoint is None else Checkpoint(checkpoint, identity | precision)
         with folder.held() if folder else nullcontext():
             run = Run(feed, settings, place, folder, autocast)
             run.train(checkpoint_every)

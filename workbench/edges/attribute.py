@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench import ranks
 from workbench.edges import learning
 from workbench.edges.batches import Batch, Batches
 from workbench.edges.checkpoints import Folder
@@ -85,7 +86,8 @@ def attribute(
             keep=True,
             checkpoint=checkpoint,
         )
-        small.groups(Job("learning"))  # refuses at once what cannot fit
+        with ranks.together("planning to learn"):  # refuses at once what cannot fit
+            small.groups(Job("learning"), small.longest(-(-options["batch_size"] // ranks.world())))
         start, half, each = estimate(batches, IG_STEPS)
         score = learning.learn(small, start, half, objective=objective, steps=options["steps"], seed=seed)
         half = np.full_like(half, np.nan)

@@ -166,6 +166,10 @@ class Batches:
                 check_memory(size, fix, device)
         return groups
 
+    def longest(self, count: int) -> list[int]:
+        """The pairs that need the most memory."""
+        return sorted(range(len(self._extents)), key=self._extents.__getitem__)[-count:]
+
     def batch(self, rows: Sequence[int]) -> Batch:
         if (key := tuple(rows)) in self._kept:
             return self._kept[key]
@@ -198,7 +202,8 @@ class Batches:
             self._setting | {"pairs": self.metric.pairs.digest, "metric": self.metric.fingerprint} | facts()
         )
         ranks.same_job(label, **whole, checkpoint=self.checkpoint is not None)
-        return Checkpoint(self.checkpoint, whole)
+        own = {"function": self.metric.content} if self.checkpoint and callable(self.metric.option) else {}
+        return Checkpoint(self.checkpoint, whole | own)
 
     @cached_property
     def _setting(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from workbench.edges.patching import patched
 from workbench.edges.plans import Plan
 from workbench.edges.sizes import Job
 from workbench.errors import WorkbenchError
-from workbench.kernels import upload
+from workbench.kernels import upload, wide_sums
 from workbench.memory import is_out_of_memory
 from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
@@ -36,6 +36,7 @@ _BUDGETS = (0.001, 0.5)
 _LABEL = "Learning the ranking"
 
 
+@wide_sums()
 def learn(
     batches: Batches,
     start: Float[np.ndarray, " edge"],

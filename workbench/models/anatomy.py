@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.kernels import linear
+from workbench.kernels import linear, wide_linear
 
 FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "phi", "opt", "gemma2")
 
@@ -172,7 +172,8 @@ class Anatomy:
         """The logits of the final residual stream: all of them, or only those of `tokens`."""
         normed = self.final_norm(stream)
         if tokens is None:
-            logits = wide(self.unembed(normed))
+            # In bfloat16, GPT-2's logits of about -100 would lie 0.5 apart.
+            logits = wide_linear(normed, self.unembed.weight, self.unembed.bias)
         else:
             logits = (self.unembed.weight.T[tokens] * normed[..., None, :]).sum(-1)
             if self.unembed.bias is not None:

@@ -1,6 +1,7 @@
 """One number a pair, read from the logits at the last token. Higher always means more of the behaviour."""
 
 import hashlib
+import uuid
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_choice, suggest
+from workbench.fingerprints import Fingerprints, UnhashableError, hashed
 from workbench.kernels import upload
+from workbench.lineage import file_stamp
 from workbench.models.anatomy import wide
 from workbench.models.forward import pad
 from workbench.models.pairs import EncodedPairs
@@ -95,6 +98,14 @@ class Metric:
             values = torch.cat([self.from_logits(logits[: len(part)].clone(), list(part)) for part in parts])
         total.update(values.float().cpu().numpy().tobytes())
         return f"{self.name} {total.hexdigest()[:16]}"
+
+    @cached_property
+    def content(self) -> str:
+        """A hash of all that a user's function reads, or else a name that no saved progress has."""
+        try:
+            return hashed(Fingerprints(lambda path: str(file_stamp(path)))(self.option))
+        except UnhashableError:
+            return uuid.uuid4().hex
 
     def _token_sets(
         self, sets: list[tuple[int, ...]]

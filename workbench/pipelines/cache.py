@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.fingerprints import hashed
 from workbench.pipelines import keys
 from workbench.results.files import MANIFEST, atomic_file, atomic_folder
 
@@ -104,9 +105,7 @@ class StepCache:
             base = self.folder(key) if in_folder else scratch
             sizes = {file.relative_to(base).as_posix(): file.stat().st_size for file in keys.files_in(base)}
             hashes = self._hash_each(paths)
-            entry = Entry(
-                keys.hashed([digest, list(hashes.values())]), form, round(seconds, 2), sizes, hashes
-            )
+            entry = Entry(hashed([digest, list(hashes.values())]), form, round(seconds, 2), sizes, hashes)
             (scratch / _ENTRY).write_text(json.dumps(asdict(entry)))
         shutil.rmtree(self.work(key), ignore_errors=True)
         return entry
@@ -141,7 +140,7 @@ class StepCache:
         if status.st_size < _REMEMBERED_BYTES:
             return keys.file_hash(file)
         stamp = [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-        note = self.root / "files" / keys.hashed(stamp)
+        note = self.root / "files" / hashed(stamp)
         with suppress(OSError, ValueError):
             if len(known := note.read_text()) == 64:
                 return known

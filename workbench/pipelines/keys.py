@@ -2,20 +2,15 @@
 
 import functools
 import hashlib
-import json
 import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import workbench
+from workbench.fingerprints import hashed
 
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "sae-lens", "numpy", "scipy", "scikit-learn")
-
-
-def hashed(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 @functools.cache

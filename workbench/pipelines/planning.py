@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import ranks
 from workbench.errors import WorkbenchError, warn
+from workbench.fingerprints import Fingerprints, UnhashableError, hashed
 from workbench.pipelines import catalog, keys
 from workbench.pipelines.cache import StepCache
-from workbench.pipelines.fingerprints import Fingerprints, UnhashableError
 from workbench.pipelines.locating import Places, commit_of
 from workbench.pipelines.steps import File, Ref, Step, leaves, map_leaves
 
@@ -63,9 +63,9 @@ class Plan:
             found: dict[str, str] = {}
             self.lineages.append(found)
             for name, step in steps.items():
-                found[name] = keys.hashed([own[name], [found[earlier] for earlier in step.inputs]])
+                found[name] = hashed([own[name], [found[earlier] for earlier in step.inputs]])
         words = [pipeline._title, pipeline._about, pipeline._tolerance, pipeline._needs]
-        self.key = keys.hashed([self.points, self.lineages, self.reported, words])
+        self.key = hashed([self.points, self.lineages, self.reported, words])
 
     @property
     def files(self) -> dict[str, File]:
@@ -108,7 +108,7 @@ class Plan:
             if isinstance(leaf, str | int | float):
                 return self._fingerprints(leaf)
             if id(leaf) not in self._seen:  # a sweep meets the same model or table many times
-                self._seen[id(leaf)] = keys.hashed(self._fingerprints(leaf))
+                self._seen[id(leaf)] = hashed(self._fingerprints(leaf))
             return self._seen[id(leaf)]
 
         try:
@@ -127,7 +127,7 @@ class Plan:
             )
             if isinstance(name, str) and isinstance(step.function, str)
         ]
-        return keys.hashed([keys.versions(), function, arguments, others])
+        return hashed([keys.versions(), function, arguments, others])
 
 
 def at_point(step: Step, point: Mapping[str, Any]) -> Step:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import workbench
 from workbench import ranks
 from workbench.errors import WorkbenchError, suggest
-from workbench.pipelines import catalog, keys
+from workbench.fingerprints import Fingerprints, UnhashableError, hashed, named_paths
+from workbench.pipelines import catalog
 from workbench.pipelines.cache import Entry
-from workbench.pipelines.fingerprints import Fingerprints, UnhashableError, named_paths
 from workbench.pipelines.planning import Plan
 from workbench.pipelines.steps import HALVES, Ref, Step, leaves, map_leaves
 
@@ -82,7 +82,7 @@ class Runner:
 
     def _settle(self, at: int, name: str) -> None:
         step = self.plan.steps[at][name]
-        key = keys.hashed([self.plan.own[at][name], [self.settled[at][n].entry.digest for n in step.inputs]])
+        key = hashed([self.plan.own[at][name], [self.settled[at][n].entry.digest for n in step.inputs]])
         if key not in self._done:
             if step.function in catalog.TRANSIENT:
                 self._done[key] = Settled(key, Entry(key, "transient", 0, {}), ran=False)
@@ -209,7 +209,7 @@ class Runner:
 
 def _state(value: Any) -> str | None:
     try:
-        return keys.hashed(Fingerprints(lambda _: "")(value))
+        return hashed(Fingerprints(lambda _: "")(value))
     except UnhashableError:
         return None
 

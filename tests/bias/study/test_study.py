@@ -211,7 +211,7 @@ def test_the_first_stored_format_opens():
     ("options", "message"),
     [
         ({"metric": "m3"}, "Unknown metric"),
-        ({"edges": 10**6}, "edges must be under"),
+        ({"n_edges": 10**6}, "edges must be under"),
         ({"tasks": [TASK, TASK]}, "different names"),
         ({"tasks": replace(TASK, words=WORDS[:3])}, "No group has enough words"),
         ({"tasks": replace(TASK, templates=TASK.templates * 7)}, "up to 12"),
@@ -276,7 +276,7 @@ def test_the_command_refuses_what_it_would_ignore(cli, tmp_path, arguments, mess
 
 @pytest.mark.cuda
 def test_cuda_gives_the_cpus_study():
-    options = {"edges": 10, "damage": {"max_tokens": 300}, "fine_tune": "counter-stereotypes"}
+    options = {"n_edges": 10, "damage": {"max_tokens": 300}, "fine_tune": "counter-stereotypes"}
     cpu, cuda = (
         wb.bias_study(tiny.fresh_model("llama", device=at), TASK, **options) for at in ("cpu", "cuda")
     )

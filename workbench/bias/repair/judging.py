@@ -11,7 +11,7 @@ from workbench.bias.damage.running import fast_products
 from workbench.bias.repair.effects import Table, compare
 from workbench.bias.repair.prompts import Lean, batches_of, grid
 from workbench.bias.tasks import BiasTask
-from workbench.kernels import upload
+from workbench.kernels import upload, wide_linear
 from workbench.memory import halving
 from workbench.models.anatomy import wide
 from workbench.models.forward import pad
@@ -73,5 +73,6 @@ class Judge:
         return tables[0], tables[1:]
 
     def _logits(self, normed: Finals) -> Float[Tensor, "prompt vocabulary"]:
-        logits, cap = wide(self._anatomy.unembed(normed)), self._anatomy.logit_cap
+        unembed, cap = self._anatomy.unembed, self._anatomy.logit_cap
+        logits = wide_linear(wide(normed).to(unembed.weight.device), unembed.weight, unembed.bias)
         return logits if cap is None else cap * torch.tanh(logits / cap)

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from typing import Any, cast
@@ -210,9 +210,11 @@ def plain_copy(model: Model) -> Any:
     from transformers import AutoModelForCausalLM
 
     dtype = _precision(model)
-    module = AutoModelForCausalLM.from_config(
-        copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
-    )
+    # On one device it is built there: at 7B, each rank would otherwise take 27 GB of the host's memory.
+    with model.device if len(model.placement.devices) == 1 else nullcontext():
+        module = AutoModelForCausalLM.from_config(
+            copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
+        )
     wrapped = model.bridge.original_model.named_parameters(remove_duplicate=False)
     weights = {name.replace("._original_component", ""): weight for name, weight in wrapped}
     for path, device in model.placement.by_module(model.shape).items():

@@ -1,10 +1,11 @@
-"""Describe a user's Python functions and objects by their content, for a step's key."""
+"""Describe a user's Python functions and objects by their content, for the key of a cached result."""
 
 import dataclasses
 import functools
 import hashlib
 import inspect
 import itertools
+import json
 import os
 import sys
 import sysconfig
@@ -14,14 +15,16 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from workbench.pipelines.keys import hashed
-
 _MAX_FILES = 10_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class UnhashableError(Exception):
-    """Something whose content cannot be read, so a step that uses it cannot be cached."""
+    """Something whose content cannot be read, so what uses it cannot be cached."""
+
+
+def hashed(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 class Fingerprints:
