@@ -33,6 +33,16 @@ def test_a_planted_gate_is_found_though_the_sides_cancel():
     assert set(found.setting["side"]) == {"all", "up", "down"}
 
 
+def test_answers_that_swap_roles_are_the_sides_and_too_few_groups_are_noted():
+    pairs = wb.read_pairs(planted.pairs().to_frame().drop(columns="side"))
+    model, options = planted.model("gate"), {"edges": "m0->a1.h2<v>", "controls": 1, **TEXT}
+    found = trace_gates(model, pairs[::2], test=pairs[1::2], **options)
+    assert found.table[["gate", "confirmed"]].to_numpy().tolist() == [[planted.GATE, True]]
+    assert "one side" not in found.summary()
+    assert "can be confirmed" in trace_gates(model, pairs[::2], test=pairs[1::8], **options).summary()
+    assert "one side" in trace_gates(model, pairs[:16:2], test=pairs[1:16:2], **options).summary()
+
+
 def test_a_gate_that_crosses_only_on_the_fitting_pairs_is_not_confirmed():
     pairs = planted.pairs()
     fit, test = (wb.read_pairs(part.to_frame().drop(columns="side")) for part in (pairs[:16], pairs[16:]))

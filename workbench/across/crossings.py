@@ -56,7 +56,7 @@ class Crossings:
         self.width = anatomy.blocks[0].gate.weight.shape[1]
         if count > (most := len(layers) * self.width // 2):
             raise WorkbenchError(
-                f"gates={count} leaves too few for the random control. Choose at most {most}."
+                f"n_gates={count} leaves too few for the random control. Choose at most {most}."
             )
         self.sides, self._fit_sides = np.unique(fit_sides, return_inverse=True)
         self._reach = {n: wide(anatomy.blocks[n].down.weight).square().sum(1) for n in layers}

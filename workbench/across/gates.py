@@ -78,6 +78,17 @@ def trace_gates(
     setting = part_table(crossings.parts(found), groups, sides, POOLED)
     parts = {route.name: direction_parts(found, route.name) for route in chosen.routes}
     notes = [*halves.notes, *text.notes, *edge_caveats(parts, groups)]
+    if set(halves.fit_sides) == {POOLED}:
+        notes.append(
+            "The pairs count as one side, so a gate that some turn on and others off cancels and is missed. "
+            "If they push in several directions, name each pair's in a column 'side'."
+        )
+    fewest = min((len(set(groups[sides == side])) for side in table["side"]), default=0)
+    if len(table) * 0.5**fewest >= 0.05:
+        notes.append(
+            f"With {fewest} held-out groups on a side, none of its gates can be confirmed among "
+            f"{len(table)}. Use more pairs, or lower n_gates."
+        )
     if (gap := look_up(setting, WHOLE, share=False)).low <= 0 <= gap.high:
         notes.append(
             f"The clean and corrupted prompts differ in the metric by {gap}, which these pairs cannot tell "

@@ -81,23 +81,28 @@ class GateTrace(Result):
             lines = [
                 f"Gates were chosen on {options['fit_pairs']:,} pairs for crossing their threshold, and "
                 f"{options['pairs']:,} held-out pairs confirm {self.table['confirmed'].sum()} of "
-                f"{len(self.table)}. They cross in a net {found['crossing']:z.0%} of {whose}, and matched "
-                f"random gates in {found['random crossing']:z.0%}.{elsewhere} Brackets are 95% intervals.",
-                f"Setting them to their corrupted values removes {found['set']:z.1%} of the gap of "
-                f"{look_up(self.setting, WHOLE, share=False):z.3g} in the metric ({options['metric']}), and "
-                f"setting matched random gates {found['random set']:z.1%}.",
+                f"{len(self.table)}. All {len(self.table)} cross in a net {found['crossing']:z.0%} of "
+                f"{whose}, and matched random gates in {found['random crossing']:z.0%}.{elsewhere} A "
+                "negative rate is a crossing the other way. Brackets are 95% intervals.",
+                f"Setting all {len(self.table)} to their corrupted values removes {found['set']:z.1%} of the "
+                f"gap of {look_up(self.setting, WHOLE, share=False):z.3g} in the metric "
+                f"({options['metric']}), and setting matched random gates {found['random set']:z.1%}.",
             ]
             best = self.table.loc[self.table["effect"].abs().nlargest(3).index]
+            doubts = {True: "", False: ", not confirmed"}
             listed = ", ".join(
-                f"m{row.layer} gate {row.gate} ({row.effect:z.2g})" for row in best.itertuples()
+                f"m{row.layer} gate {row.gate} ({row.effect:z.2g}{doubts[row.confirmed]})"
+                for row in best.itertuples()
             )
             lines[-1] += f" The largest parts are those of {listed}."
+        strict = self.nulls.set_index("edge")["sized_p"]
         for edge, table in split_by(self.parts, "edge").items():
             lines.append(
                 f"{edge} has an effect of {look_up(table, WHOLE, share=False):z.3g}, of which "
                 f"{look_up(table, 'along'):z.1%} runs along the mean direction. Patching only that component "
                 f"gives {look_up(table, 'patched'):z.1%}, and only that along a random direction "
-                f"{look_up(table, 'random patched'):z.1%}."
+                f"{look_up(table, 'random patched'):z.1%}. Against random directions that are sent the same "
+                f"amount, p = {strict[edge]:.2g}."
             )
         if len(self.nulls) > 1:
             lines.append(
@@ -128,8 +133,9 @@ class GateTrace(Result):
             f"on {options['text']}. The mean gradient along the message splits the edge's effect between "
             "the component along that direction and the rest.",
             *(
-                Table(printed(table, _SUM | patches), edge)
+                block
                 for edge, table in split_by(self.parts, "edge").items()
+                for block in (Heading(edge, level=3), Table(printed(table, _SUM | patches)))
             ),
             Table(
                 self.nulls,

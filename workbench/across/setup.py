@@ -114,6 +114,12 @@ class Halves:
         self._chosen, self._seed = chosen, seed
 
         sides = np.array([str(row.source.extra.get("side", POOLED)) for row in (*fit.rows, *held_out.rows)])
+        readings = [(row.answer, row.wrong) for row in (*fit.rows, *held_out.rows)]
+        mirrored = set(readings) == set(readings[: len(fit)]) == {readings[0], readings[0][::-1]}
+        if set(sides) == {POOLED} and mirrored and len(set(readings)) == 2:
+            sides = np.array(
+                [f"answer {'/'.join(map(repr, model.token_text(answer[:3])))}" for answer, _ in readings]
+            )
         if (count := len(set(sides))) > MAX_SIDES:
             self.notes.append(f"The column 'side' has {count} values, over {MAX_SIDES}, so it was ignored.")
             sides = np.full(len(sides), POOLED)

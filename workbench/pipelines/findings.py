@@ -34,15 +34,14 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
         opening: list[Block] = [] if isinstance(main, Run) else [*filter(str.strip, about.split("\n\n"))]
         blocks = [*opening, *main._opening(), *main._blocks()]
 
+        made = _provenance(draft, origin, main)
         main._write_extras(folder)
         _write(folder / NAME, as_toml(draft))
         _write(folder / REPORT, main._page(whole=True, title=title, blocks=blocks))
-        _write(folder / NOTEBOOK, notebook.write(title, blocks, _rerun_cells(draft, main)))
+        _write(folder / NOTEBOOK, notebook.write(title, blocks, _rerun_cells(draft, main, made["steps"])))
         write_figures(blocks, folder / "figures")
         write_tables(blocks, main._csv_tables(), folder / "tables")
-        _write(
-            folder / record.NAME, json.dumps(_provenance(draft, origin, main), indent=1, default=str) + "\n"
-        )
+        _write(folder / record.NAME, json.dumps(made, indent=1, default=str) + "\n")
         write_record(main, folder)
     if draft.python:
         warn(
@@ -51,14 +50,17 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
         )
 
 
-def _rerun_cells(draft: Draft, main: Result) -> list[Any]:
+def _rerun_cells(draft: Draft, main: Result, steps: list[dict[str, Any]]) -> list[Any]:
     cells = notebook.prose([Heading("Compute it again")])
     code = as_python(draft)
     if draft.python:
         lacking = "; ".join(dict.fromkeys(part.description for part in draft.python))
         words = f"This finding rests on Python that a recipe cannot hold: {lacking}. These were the calls."
         return [*cells, *notebook.prose([words]), notebook.listing(code)]
-    words = "These calls made the result. They load the model, and take as long as they did for the author."
+    seconds = sum({step["key"]: step["seconds"] for step in steps}.values())
+    words = "These calls made the result." + (
+        f" They took about {seconds:,.0f} seconds." if seconds >= 1 else ""
+    )
     needs = [f"It needs {name}, beside this notebook. {where}" for name, where in draft.inputs.needs.items()]
     cells += notebook.prose([words, *needs])
     if draft.sweeps:

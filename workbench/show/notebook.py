@@ -93,7 +93,9 @@ def _paragraph(block: Block) -> str:
             for token, weight in zip(block.tokens, block.weights, strict=True)
         )
         spaces = (" " if token[:1].isspace() else "" for token in block.tokens)
-        return f"{literal(block.label)} " + "".join(map("".join, zip(spaces, strong, strict=True)))
+        return (f"<i>{literal(block.label)}:</i> " if block.label else "") + "".join(
+            map("".join, zip(spaces, strong, strict=True))
+        )
     return literal(str(block))
 
 
