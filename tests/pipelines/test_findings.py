@@ -296,6 +296,14 @@ def test_compare_finds_exactly_the_planted_change(found):
     assert fewer.loc["edges.rows", ["a", "b"]].tolist() == [len(found.circuit), len(found.scores.top(30))]
 
 
+def test_the_time_that_a_study_took_is_no_figure():
+    study = wb.load_result(FIXTURE.parent / "physsae-v1")
+    assert differing(study, replace(study, pinns=study.pinns.assign(seconds=1e4))).empty
+    assert list(differing(study, replace(study, pinns=study.pinns.assign(error=7.0))).index) == [
+        "pinns.error"
+    ]
+
+
 def test_a_large_unit_in_a_column_hides_no_other_row():
     damage = wb.load_result(FIXTURE.parent / "collateral-damage-v1")
     table = damage.table.assign(intact=np.where(damage.table["task"] == "perplexity", 700, 0.54))

@@ -84,6 +84,7 @@ def headline(value: Any, name: str = "") -> Iterator[tuple[str, Estimate | float
 def labelled(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
     """A table's numbers, with each row named by its other cells, so that order does not matter."""
     table = table.to_frame("value") if isinstance(table, pd.Series) else table
+    table = table.drop(columns=[name for name in table.columns if name == "seconds"])  # never the same twice
     if not isinstance(table.index, pd.RangeIndex) and (table.index.name or table.index.dtype.kind != "i"):
         index = [f"{table.index.name} {item}" if table.index.name else str(item) for item in table.index]
         table = table.set_axis(range(len(table))).assign(**{"": index})

@@ -97,13 +97,23 @@ def _statement(step: Step, draft: Draft) -> str:
         if step.function == "load_model" and isinstance(source, str) and source in draft.commits:
             arguments.setdefault("revision", draft.commits[source])
     parts = [_literal(arguments.pop(option)) for option in first]
-    parts += [f"{option}={_literal(value)}" for option, value in arguments.items()]
+    parts += [f"{option}={_folded(value)}" for option, value in arguments.items()]
     line = f"{step.name} = {name}({', '.join(parts)})"
     return (
         line
         if len(line) <= _WIDTH
         else "\n    ".join([f"{step.name} = {name}(", *(f"{p}," for p in parts)]) + "\n)"
     )
+
+
+def _folded(value: Any) -> str:
+    """A long list or dict with an item a line."""
+    if len(text := _literal(value)) < _WIDTH - 20 or not isinstance(value, list | tuple | dict):
+        return text
+    keys = [f"{_literal(key)}: " for key in value] if isinstance(value, dict) else [""] * len(value)
+    items = map(_literal, value.values() if isinstance(value, dict) else value)
+    lines = (f"        {key}{item},\n" for key, item in zip(keys, items, strict=True))
+    return f"{text[0]}\n{''.join(lines)}    {text[-1]}"
 
 
 def _literal(value: Any) -> str:
