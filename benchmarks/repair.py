@@ -1,6 +1,6 @@
 """Fit and judge a repair on WikiText-2, and print the figures of docs/figures.md.
 
-python benchmarks/repair.py DATA --out circuits/gpt2-gender-repair
+python benchmarks/repair.py DATA --out repair
 
 DATA has a sub-folder for each of WikiText-2 (raw), BLiMP, CoLA and WNUT-17.
 """
