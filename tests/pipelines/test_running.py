@@ -141,6 +141,8 @@ def test_a_sweep_gathers_one_table_and_shares_steps(project, edit, cli, monkeypa
         == plain.faithfulness
     )
     assert table["judged.faithfulness"].nunique() == 4
+    assert saved.frames()[0].columns[:3].tolist() == ["model", "n", "judged.clean"]
+    assert max(map(len, saved.summary().splitlines())) <= 125
     with pytest.raises(wb.WorkbenchError, match="2 combinations match"):
         saved.get("judged", n=60)
     assert wb.check("swept").agrees

@@ -108,7 +108,7 @@ class Run(Result):
             raise WorkbenchError("No reported step of this run has numbers to draw.")
         columns = min(len(names), 4)
         rows = -(-len(names) // columns)
-        size = (2.2 + 1.9 * columns, rows * min(0.9 + 0.28 * len(found), 9))
+        size = (3 + 1.9 * columns, rows * min(0.9 + 0.28 * len(found), 9))
         figure, grid = subplots(rows, columns, size=size, sharey=True, squeeze=False)
         for axes, name in zip(grid.flat, names, strict=False):
             for at, value in enumerate(figures.get(name, np.nan) for figures in found):
@@ -117,8 +117,8 @@ class Run(Result):
                 if isinstance(value, Estimate):
                     axes.plot([value.low, value.high], [at, at], color=BLUE)
             axes.set_title(literal(name, 28), size=9)
-            axes.locator_params(axis="x", nbins=4)
-            axes.set_yticks(range(len(found)), [literal(_label(point), 48) for point in self.points])
+            axes.locator_params(axis="x", nbins=2)
+            axes.set_yticks(range(len(found)), [literal(_label(point), 80) for point in self._short_points()])
             axes.set_ylim(len(found) - 0.5, -0.5)
         for axes in grid.flat[len(names) :]:
             axes.axis("off")
@@ -129,16 +129,18 @@ class Run(Result):
         only = list(self.values[0].values())
         return only[0] if not self.points[0] and len(only) == 1 and isinstance(only[0], Result) else self
 
-    def _labelled(self) -> dict[str, Any]:
-        """Every value by name. A swept file counts by its own name, since exporting moves it."""
+    def _short_points(self) -> list[dict[str, Any]]:
+        """With each file or model under its last name, which exporting keeps, if that tells them apart."""
         short = [
-            {k: v.rstrip("/").rpartition("/")[2] if isinstance(v, str) else v for k, v in p.items()}
-            for p in self.points
+            {name: v.rstrip("/").rpartition("/")[2] if isinstance(v, str) else v for name, v in point.items()}
+            for point in self.points
         ]
-        points = short if len(set(map(_label, short))) == len(short) else self.points
+        return short if len(set(map(_label, short))) == len(short) else self.points
+
+    def _labelled(self) -> dict[str, Any]:
         return {
             f"{step}[{_label(point)}]" if point else step: value
-            for point, values in zip(points, self.values, strict=True)
+            for point, values in zip(self._short_points(), self.values, strict=True)
             for step, value in values.items()
         }
 
@@ -159,7 +161,7 @@ class Run(Result):
     def summary(self) -> str:
         """Each reported step's findings or, for a sweep, the first rows of its table."""
         if self.points[0]:
-            return f"{self._lines()[0]}\n{self._table().head(20).to_string(index=False)}"
+            return f"{self._lines()[0]}\n{self._table().head(20).to_string(line_width=120, sparsify=False)}"
         parts = {
             step: v.summary() if isinstance(v, Result) else _words(v)[0] for step, v in self.values[0].items()
         }
@@ -171,8 +173,8 @@ class Run(Result):
     def _blocks(self) -> list[Block]:
         blocks: list[Block] = []
         if self.points[0]:
-            if len(table := self._table()):
-                blocks += [Picture(self.plot(), _CAPTION), Table(table, limit=200)]
+            if (table := self._table()).size:
+                blocks += [Picture(self.plot(), _CAPTION), Table(table.reset_index(), limit=200)]
             for label, value in list(self._labelled().items())[:200]:
                 blocks.append(Details(label, [*_words(value), *map(Note, getattr(value, "notes", ()))]))
             return blocks
@@ -185,18 +187,16 @@ class Run(Result):
         return blocks
 
     def _table(self) -> pd.DataFrame:
-        """The comparison in words, turned so that it is no wider than it is long."""
-        columns = {
-            _label(point): {
-                name: format(value, "z.3g" if isinstance(value, Estimate) else "zg")
-                for name, value in figures.items()
-            }
-            for point, figures in zip(self.points, self._headlines(), strict=True)
-        }
-        table = pd.DataFrame(columns).fillna("")
-        if len(table.columns) > len(table):
-            return table.T.rename_axis("combination").reset_index()
-        return table.rename_axis("figure").reset_index()
+        """The comparison in words: a row for each combination or, if those are few, for each figure."""
+        rows = [
+            {name: format(v, "z.3g" if isinstance(v, Estimate) else "zg") for name, v in figures.items()}
+            for figures in self._headlines()
+        ]
+        table, points = pd.DataFrame(rows).fillna(""), self._short_points()
+        if len(points) <= 3 or len(table.columns) > 3 * len(points):
+            return table.set_axis(list(map(_label, points))).T.rename_axis("figure")
+        table = table.rename(columns={name: f"{name} value" for name in points[0]})
+        return table.set_axis(pd.MultiIndex.from_frame(pd.DataFrame(points).astype(str)))
 
 
 def gather(runner: "Runner") -> Run:
