@@ -27,6 +27,11 @@ def hashed(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
+def file_hash(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 class Fingerprints:
     """Describes any Python value by its content, as something that JSON can hold.
 

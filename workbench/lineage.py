@@ -5,7 +5,6 @@ A record holds plain values, other records and small inputs. It never keeps a mo
 
 import dataclasses
 import functools
-import hashlib
 import inspect
 import os
 from collections.abc import Callable
@@ -13,6 +12,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
+
+from workbench.fingerprints import file_hash
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_ITEMS = 20_000  # of a list that a recipe spells out
@@ -103,7 +104,7 @@ def file_stamp(path: str | Path) -> str | None:
             return None
         if (status := file.stat()).st_size > MAX_COPIED_BYTES:
             return f"{status.st_size} bytes at {status.st_mtime_ns}"
-        return hashlib.sha256(file.read_bytes()).hexdigest()
+        return file_hash(file)
     except (OSError, ValueError):
         return None
 

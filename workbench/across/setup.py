@@ -11,8 +11,8 @@ from workbench.across.routes import Route
 from workbench.edges.batches import Batches
 from workbench.edges.caveats import selection_caveats
 from workbench.edges.circuit import Circuit
-from workbench.edges.find import _split
-from workbench.edges.finding import CheckedCircuit
+from workbench.edges.find import fit_and_test
+from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.graph import Graph
 from workbench.edges.setup import describe, own_metric
 from workbench.errors import WorkbenchError, check_count, warn
@@ -41,7 +41,7 @@ def choose_edges(
     """All named edges, or a circuit's `top` strongest. `objection` says why an edge cannot be traced."""
     check_count("n_edges", top)
     graph = Graph.of(model.anatomy)
-    circuit = edges.circuit if isinstance(edges, CheckedCircuit) else edges
+    circuit = circuit_of(edges)
     if isinstance(circuit, Circuit):
         _check_size(min(top, len(circuit)))
         return _strongest(graph, circuit, top, objection)
@@ -108,7 +108,7 @@ class Halves:
         if torch.is_inference_mode_enabled():
             raise WorkbenchError("A trace needs gradients. Call this outside torch.inference_mode().")
         metric = metric or ("logit-diff" if chosen.circuit is None else own_metric(chosen.circuit))
-        fit, held_out, notes = _split(model, pairs, test, bos, unequal, seed)
+        fit, held_out, notes = fit_and_test(model, pairs, test, bos, unequal, seed)
         self.fit, self.test = (Batches(Metric(part, metric), size=batch_size) for part in (fit, held_out))
         self.groups, self.notes = held_out.groups, [*notes, *chosen.notes]
         self._chosen, self._seed = chosen, seed

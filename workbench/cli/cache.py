@@ -19,6 +19,7 @@ from workbench.cli.common import (
     Overwrite,
     Revision,
     check_plan,
+    checkpoint_of,
 )
 from workbench.lineage import origin_of, set_origin
 
@@ -53,11 +54,11 @@ def standing_for(corpus: "Corpus", text: "TokenizedText") -> "TokenizedText":
 
 
 def checkpoint_beside(out: Path) -> Path | None:
-    """Where a command keeps its state until `out` is written, if that place can be written."""
-    target = out.expanduser().resolve()
+    """`checkpoint_of(out)`, if that place can be written."""
+    target = checkpoint_of(out)
     nearest = next(folder for folder in target.parents if folder.exists())
     writable = ranks.broadcast(os.access(nearest, os.W_OK | os.X_OK), "the checkpoint's place")
-    return target.with_name(f"{target.name}.checkpoint") if writable else None
+    return target if writable else None
 
 
 def corpus_option(text: str | None, **options: str | None) -> "Corpus":

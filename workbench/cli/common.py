@@ -54,12 +54,17 @@ def check_plan(plan: "MemoryPlan", dry_run: bool) -> None:
     plan.check()
 
 
+def checkpoint_of(out: Path) -> Path:
+    """Where a command keeps its state until `out` is written."""
+    place = out.expanduser().resolve()
+    return place.parent / f"{place.name}.checkpoint"
+
+
 def resuming(out: Path) -> AbstractContextManager[None]:
     """Long runs in this block keep their progress beside --out, until the block has succeeded."""
     from workbench.edges.checkpoints import resumable
 
-    place = out.expanduser().resolve()
-    return resumable(place.parent / f"{place.name}.checkpoint")
+    return resumable(checkpoint_of(out))
 
 
 def print_tokens(pairs: "EncodedPairs") -> None:

@@ -11,7 +11,7 @@ from workbench.edges.batches import Batch, Batches
 from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
 from workbench.edges.effects import exact_effects
-from workbench.edges.finding import CheckedCircuit
+from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.gradients import edge_scores
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.scores import EdgeScores
@@ -127,7 +127,7 @@ def gradient_steps(method: str, steps: int | None, metric: MetricOption, replace
 
 def edge_numbers(graph: Graph, edges: Circuit | CheckedCircuit | Iterable[str]) -> Edges:
     """A circuit's edges or named ones, each once."""
-    edges = edges.circuit if isinstance(edges, CheckedCircuit) else edges
+    edges = circuit_of(edges)
     if isinstance(edges, Circuit):
         graph.require_same(edges.graph, "This circuit")
     numbers = edges.edges if isinstance(edges, Circuit) else Circuit.unique(graph.index(edges))

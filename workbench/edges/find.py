@@ -57,7 +57,7 @@ def find_circuit(
     if scores is not None:
         require_scores(scores, whole=True)
     metric = metric or ("logit-diff" if scores is None else own_metric(scores))
-    fit, held_out, notes = _split(model, pairs, test, bos, unequal, seed)
+    fit, held_out, notes = fit_and_test(model, pairs, test, bos, unequal, seed)
     fitting, checking = (
         Batches(
             Metric(part, metric),
@@ -147,7 +147,7 @@ def check_search(method: str, faithfulness: float, n_edges: int | None) -> None:
         raise WorkbenchError(f"faithfulness is a share above 0 and at most 1, not {faithfulness!r}.")
 
 
-def _split(
+def fit_and_test(
     model: Model, pairs: Any, test: Any, bos: bool, unequal: str, seed: int
 ) -> tuple[EncodedPairs, EncodedPairs, tuple[str, ...]]:
     """Pairs to fit and pairs to test. Every row is checked before any long work starts."""

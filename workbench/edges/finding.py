@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from workbench.models.model import Model
 
+Other = TypeVar("Other")
 _REPLACED = {
     "counterfactual": "what its source wrote on the counterfactual prompt",
     "mean": "its source's mean output",
@@ -170,7 +171,7 @@ class CheckedCircuit(Result):
         return pd.DataFrame(rows, columns=["edge", "estimate [95% interval]", "exact effect [95% interval]"])
 
 
-def circuit_of(given: Circuit | CheckedCircuit) -> Circuit:
+def circuit_of(given: Other | CheckedCircuit) -> Other | Circuit:
     """What `find_circuit` returns stands in for its circuit. Anything else passes, to be refused later."""
     return given.circuit if isinstance(given, CheckedCircuit) else given
 

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.stats import hypergeom, spearmanr
 
 from workbench.edges.circuit import Circuit
-from workbench.edges.finding import CheckedCircuit
+from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.resampling import leaders, reweighted, split_halves
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
@@ -84,7 +84,7 @@ def overlap(
         if isinstance(circuits, Mapping)
         else {f"circuit {i}": c for i, c in enumerate(circuits, 1)}
     )
-    named = {name: item.circuit if isinstance(item, CheckedCircuit) else item for name, item in given.items()}
+    named = {name: circuit_of(item) for name, item in given.items()}
     sides = {str(name): _Side.of(item, n) for name, item in named.items()}
     graph = next(iter(named.values())).graph
     for name, item in named.items():

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.fingerprints import hashed
+from workbench.fingerprints import file_hash, hashed
 from workbench.pipelines import keys
 from workbench.results.files import MANIFEST, atomic_file, atomic_folder
 
@@ -101,7 +101,7 @@ class StepCache:
             if not in_folder:
                 with suppress(UnstorableError):
                     write_record(Packed("value", [pack(value)]), scratch)
-                    form, digest = "value", keys.file_hash(scratch / MANIFEST)[:32]
+                    form, digest = "value", file_hash(scratch / MANIFEST)[:32]
             base = self.folder(key) if in_folder else scratch
             sizes = {file.relative_to(base).as_posix(): file.stat().st_size for file in keys.files_in(base)}
             hashes = self._hash_each(paths)
@@ -138,13 +138,13 @@ class StepCache:
         """A large file is read again only once it has been written to. Its change time cannot be set back."""
         status = file.stat()
         if status.st_size < _REMEMBERED_BYTES:
-            return keys.file_hash(file)
+            return file_hash(file)
         stamp = [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
         note = self.root / "files" / hashed(stamp)
         with suppress(OSError, ValueError):
             if len(known := note.read_text()) == 64:
                 return known
-        found = keys.file_hash(file)
+        found = file_hash(file)
         if time.time() - status.st_ctime > 2:  # within one tick of the clock, a second write would not show
             with suppress(WorkbenchError), atomic_file(note, overwrite=True) as scratch:
                 scratch.write_text(found)

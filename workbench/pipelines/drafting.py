@@ -20,7 +20,7 @@ from workbench.pipelines.planning import PLACEMENT, at_point
 from workbench.pipelines.recipe import read_recipe
 from workbench.pipelines.record import read_record
 from workbench.pipelines.run import Made
-from workbench.pipelines.steps import File, Python, Ref, Step, leaves, map_leaves
+from workbench.pipelines.steps import File, Python, Ref, Step, files_of, map_leaves
 from workbench.pipelines.validation import RESERVED
 from workbench.result import Result
 
@@ -88,14 +88,11 @@ class Draft:
         self.head = {"title": pipeline._title, "about": pipeline._about, "report": pipeline._report}
         self.head["tolerance"] = None if pipeline._tolerance == TOLERANCE else pipeline._tolerance
         self._taken |= set(pipeline._steps)
-        located = [
+        files = files_of(
             places.locate(at_point(step, point))
             for point in pipeline._points()
             for step in pipeline._steps.values()
-        ]
-        files = {
-            leaf.name: leaf for leaf in leaves([step.arguments for step in located]) if isinstance(leaf, File)
-        }
+        )
         self.sweeps = map_leaves(
             lambda leaf: self._portable(files.get(leaf, leaf), "input"), pipeline._sweeps
         )

@@ -1,14 +1,13 @@
 """Hashes of everything that a step's value rests on: the code's version and the content of files."""
 
 import functools
-import hashlib
 import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
 import workbench
-from workbench.fingerprints import hashed
+from workbench.fingerprints import file_hash, hashed
 
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "sae-lens", "numpy", "scipy", "scikit-learn")
 
@@ -29,11 +28,6 @@ def files_in(path: Path) -> list[Path]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted(file for file in found if file.is_file())
-
-
-def file_hash(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def path_hash(path: Path, hash_file: Callable[[Path], str] = file_hash, *, skip: Path | None = None) -> str:

@@ -13,7 +13,7 @@ from workbench.fingerprints import Fingerprints, UnhashableError, hashed
 from workbench.pipelines import catalog, keys
 from workbench.pipelines.cache import StepCache
 from workbench.pipelines.locating import Places, commit_of
-from workbench.pipelines.steps import File, Ref, Step, leaves, map_leaves
+from workbench.pipelines.steps import File, Ref, Step, files_of, leaves, map_leaves
 
 if TYPE_CHECKING:
     from workbench.pipelines.pipeline import Pipeline
@@ -24,7 +24,7 @@ PLACEMENT = ("device", "device_map")
 class Plan:
     """`points[n]` has the swept values of combination n, and `steps[n]` its steps.
 
-    `own[n]` hashes each step by itself, and `lineages[n]` hashes it with all the steps that it rests on.
+    `own[n]` hashes each step by itself, and `key` the whole plan.
     `commits` fixes hub models' revisions. With `anywhere`, the devices that the steps name are ignored.
     """
 
@@ -58,20 +58,13 @@ class Plan:
         self.own = ranks.broadcast(
             ranks.on_main(lambda: [{name: self._own(step) for name, step in at.items()} for at in self.steps])
         )
-        self.lineages: list[dict[str, str]] = []
-        for steps, own in zip(self.steps, self.own, strict=True):
-            found: dict[str, str] = {}
-            self.lineages.append(found)
-            for name, step in steps.items():
-                found[name] = hashed([own[name], [found[earlier] for earlier in step.inputs]])
+        wiring = {name: step.inputs for name, step in pipeline._steps.items()}
         words = [pipeline._title, pipeline._about, pipeline._tolerance, pipeline._needs]
-        self.key = hashed([self.points, self.lineages, self.reported, words])
+        self.key = hashed([self.points, self.own, wiring, self.reported, words])
 
     @property
     def files(self) -> dict[str, File]:
-        """Every input file, by the name that the user gave it."""
-        arguments = [step.arguments for steps in self.steps for step in steps.values()]
-        return {leaf.name: leaf for leaf in leaves(arguments) if isinstance(leaf, File)}
+        return files_of(step for steps in self.steps for step in steps.values())
 
     def arguments(self, step: Step) -> dict[Any, Any]:
         """A step's arguments on this machine: with its paths and its device."""

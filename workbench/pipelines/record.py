@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.pipelines import keys
+from workbench.fingerprints import file_hash
 from workbench.results.files import MANIFEST
 
 NAME = "provenance.json"
@@ -44,7 +44,7 @@ def current_summary(folder: Path, plan: str) -> str | None:
     try:
         found, manifest = read_record(folder), json.loads((folder / MANIFEST).read_bytes())
         whole = all((folder / name).exists() for name in manifest["files"])
-        whole &= keys.file_hash(folder / "arrays.safetensors") == manifest["arrays_sha256"]
+        whole &= file_hash(folder / "arrays.safetensors") == manifest["arrays_sha256"]
     except (OSError, ValueError, LookupError, TypeError):
         return None
     return found["summary"] if whole and found.get("plan") == plan else None

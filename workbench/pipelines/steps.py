@@ -1,7 +1,7 @@
 """What a pipeline is made of: steps, references to their values, and input files."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,6 +98,11 @@ class Step:
     def inputs(self) -> list[str]:
         """The steps that this one uses."""
         return [ref._name for ref in self.refs if not ref._swept]
+
+
+def files_of(steps: Iterable[Step]) -> dict[str, File]:
+    """Every input file, by the name that the user gave it."""
+    return {leaf.name: leaf for step in steps for leaf in leaves(step.arguments) if isinstance(leaf, File)}
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -23,12 +23,10 @@ def flatten(blocks: Sequence[Block]) -> Iterator[Block]:
 
 
 def write_figures(blocks: Sequence[Block], folder: Path) -> None:
-    from workbench.show.figures import render
-
     for name, picture in _named(blocks, Picture):
         folder.mkdir(exist_ok=True)
         for file_type in ("svg", "pdf", "png"):
-            (folder / f"{name}.{file_type}").write_bytes(render(picture.figure, file_type))
+            (folder / f"{name}.{file_type}").write_bytes(picture.file(file_type))
 
 
 def write_tables(blocks: Sequence[Block], main: dict[str, pd.DataFrame], folder: Path) -> None:

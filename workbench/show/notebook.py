@@ -10,7 +10,6 @@ import pandas as pd
 from nbformat import v4
 
 from workbench.show.export import flatten
-from workbench.show.figures import render
 from workbench.show.page import Block, Heading, Highlight, Note, Picture, Table
 
 _ROWS = 20
@@ -101,7 +100,7 @@ def _paragraph(block: Block) -> str:
 
 def _showing(block: Picture | Table, number: int) -> Any:
     if isinstance(block, Picture):
-        picture = base64.b64encode(render(block.figure, "png")).decode()
+        picture = base64.b64encode(block.file("png")).decode()
         code, data = f"figures[{number}]", {"image/png": picture, "text/plain": repr(block.figure)}
     else:
         rows = min(block.limit, _ROWS)

@@ -3,7 +3,7 @@
 import base64
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,15 @@ class Picture:
     figure: "Figure"
     caption: str = ""
     raster: bool = False  # for dense images, which are large as SVG
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def file(self, file_type: str) -> bytes:
+        """The figure as a file, rendered once for the page, the notebook and the folder."""
+        from workbench.show.figures import render
+
+        if file_type not in self._files:
+            self._files[file_type] = render(self.figure, file_type)
+        return self._files[file_type]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +131,5 @@ def _cell(value: Any) -> str:
 
 
 def _source(picture: Picture) -> str:
-    from workbench.show.figures import render
-
     file_type, media = ("png", "image/png") if picture.raster else ("svg", "image/svg+xml")
-    return f"data:{media};base64,{base64.b64encode(render(picture.figure, file_type)).decode()}"
+    return f"data:{media};base64,{base64.b64encode(picture.file(file_type)).decode()}"
