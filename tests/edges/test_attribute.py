@@ -75,7 +75,9 @@ def test_scores_do_not_depend_on_batching_or_order(method):
 
 def test_pairs_of_one_group_count_once_in_the_interval(many_pairs):
     frame = many_pairs.to_frame()
-    grouped = wb.read_pairs(frame.assign(word=frame.clean.str.split().str[1]), group="word")
+    grouped = wb.read_pairs(
+        frame.assign(word=frame.clean.str.split().str[1], corrupted="The person said"), group="word"
+    )
     scores = wb.attribute(tiny.model(), grouped, method="eap", per_pair=True, batch_size=5)
     by_word = scores.per_pair.reshape(4, 8, -1).mean(0)
     assert scores.margin.max() > 0.01

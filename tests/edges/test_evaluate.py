@@ -55,8 +55,8 @@ def test_a_circuit_remembers_its_metric_and_the_prompts_that_selected_it():
     circuit = wb.attribute(tiny.model(), tiny.PAIRS[:3], metric="prob-diff").top(50)
     found = wb.evaluate(tiny.model(), tiny.PAIRS[:0:-1], circuit)
     assert found.provenance["options"]["metric"] == "prob-diff"
-    assert any(note.startswith("2 of these 4 prompts also selected") for note in found.notes)
-    assert not any("selected" in note for note in wb.evaluate(tiny.model(), tiny.PAIRS[3:], circuit).notes)
+    assert any(note.startswith("2 of 4 pairs were left out") for note in found.notes)
+    assert not any("held out" in note for note in wb.evaluate(tiny.model(), tiny.PAIRS[3:], circuit).notes)
 
 
 def test_a_pair_that_cannot_fit_is_refused_with_an_estimate(scores, monkeypatch):
@@ -98,18 +98,3 @@ def test_a_gap_that_is_not_there_or_is_reversed_is_flagged(many_pairs):
         wb.evaluate(model, oriented([1, -1] * 4), whole)
     with pytest.warns(wb.WorkbenchWarning, match="swapped"):
         wb.evaluate(model, oriented([-1] * 8), whole)
-
-
-@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
-@pytest.mark.parametrize("mode", ["keep", "remove"])
-def test_the_control_is_the_mean_over_random_circuits_of_the_same_size(mode):
-    from workbench.edges.search import random_rankings
-
-    model = tiny.model()
-    circuit = wb.attribute(model, tiny.PAIRS).top(70)
-    found = wb.evaluate(model, tiny.PAIRS, circuit, mode=mode, controls=2, seed=3)
-    names = [circuit.graph.names(edges[: len(circuit)]) for edges in random_rankings(circuit.graph, 2, 3)]
-    each = [wb.evaluate(model, tiny.PAIRS, wb.Circuit.from_edges(model, edges), mode=mode) for edges in names]
-    assert found.estimates["random"].value == pytest.approx(sum(e.faithfulness for e in each) / 2, abs=1e-5)
-    assert abs(found.estimates["random"].value - found.faithfulness) > 0.01
-    assert "random" not in each[0].estimates

@@ -15,7 +15,7 @@ def test_the_planted_circuit_is_found_checked_and_saved(planted, planted_pairs, 
     assert set(found.circuit) == {"input->a1.h2<v>", "a1.h2->logits"}
     assert found.faithfulness == pytest.approx(1, abs=1e-3)
     assert found.estimates["removed"].value == pytest.approx(0, abs=1e-3)
-    assert found.estimates["random removed"].value > 0.7
+    assert found.estimates["matched removed"].value > 0.5
     assert found.leaders.exact[:2].tolist() == pytest.approx([found.estimates["gap"].value] * 2, abs=1e-4)
     frame = found.to_frame()
     assert list(frame.columns[:4]) == ["edge", "score", "low", "high"]
@@ -104,7 +104,7 @@ def test_a_found_circuit_stands_in_for_its_circuit_and_its_scores(tmp_path):
         (lambda given: wb.verify_top(model, pairs, given, k=2, candidates=6), found.scores),
     ):
         assert call(found).to_frame().equals(call(part).to_frame())
-    assert list(wb.evaluate(model, pairs, found, mode="remove").estimates)[-1] == "left"
+    assert "left" in wb.evaluate(model, pairs, found, mode="remove").estimates
     wb.write_mib(tmp_path / "a.json", scores=found, circuit=found)
     assert set(wb.read_mib(tmp_path / "a.json").circuit) == set(found.circuit)
     ids = model.encode(pairs[0][0])
@@ -116,7 +116,7 @@ def test_a_found_circuit_stands_in_for_its_circuit_and_its_scores(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
-def test_held_out_prompts_that_served_as_counterfactuals_are_noted():
+def test_held_out_prompts_that_served_as_counterfactuals_are_left_out():
     fit = [
         ("The nurse said", "The doctor said", " she", " he"),
         ("The king said", "The queen said", " he", " she"),
@@ -125,10 +125,7 @@ def test_held_out_prompts_that_served_as_counterfactuals_are_noted():
         ("The doctor said", "The clerk said", " he", " she"),
         ("The pilot said", "The clerk said", " he", " she"),
     ]
-    assert (
-        "1 of the 2 held-out prompts were"
-        in wb.find_circuit(tiny.model(), fit, test=test, n_edges=30).summary()
-    )
+    assert "1 of 2 pairs were left out" in wb.find_circuit(tiny.model(), fit, test=test, n_edges=30).summary()
 
 
 def test_every_bad_row_is_listed_at_once():

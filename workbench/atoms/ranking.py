@@ -18,7 +18,7 @@ from workbench.kernels import linear
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
-from workbench.results.intervals import group_codes, margin, mean_interval
+from workbench.results.intervals import group_codes, mean_interval, residual_weights
 
 
 @torch.inference_mode(False)
@@ -77,8 +77,8 @@ def attribution(task: Task, basis: Basis, gradient: Float[Tensor, "rows width"])
         active += (z != 0).sum(0)
     totals = sums.cpu().double()
     score = totals.sum(0) / examples
-    squares = totals.addr_(sizes.double(), score, alpha=-1).square_().sum(0)
-    half = margin(squares.numpy(), examples, len(sizes))
+    squares = totals.addr_(sizes.double(), score, alpha=-1).square_()
+    half = np.sqrt(residual_weights(sizes.numpy()) @ squares.numpy())
     return pd.DataFrame(
         {
             "atom": range(len(directions)),

@@ -19,16 +19,16 @@ class BiasCircuit(CheckedCircuit):
     held_out_words: tuple[str, ...]
 
     def _subject(self) -> str:
-        return "bias"
+        return f"{self.provenance['options']['task']} bias"
 
     def _lines(self) -> list[str]:
         stand_in = _STAND_INS[self.provenance["options"]["counterfactual"]]
         return [
+            *self._circuit_lines(),
             *self.profile._lines(),
             f"Compared with {stand_in}, the {len(self.held_out_words)} held-out {self.profile.task.noun} "
             f"move the lean towards their own side by {self.estimates['gap']:.2f} on average. "
             "That is the bias which the circuit has to explain.",
-            *self._circuit_lines(),
         ]
 
     def _blocks(self) -> list[Block]:

@@ -10,7 +10,8 @@ from workbench.bias.readings import METRICS, Readings, read
 from workbench.bias.tasks import BiasTask, bias_task
 from workbench.errors import WorkbenchError, check_choice
 from workbench.models.model import Model, require_model
-from workbench.results.intervals import Estimate, bootstrap, mean_interval
+from workbench.results.bootstrap import Bootstrap, over_rows, too_few
+from workbench.results.intervals import ANY, CORRELATION, SHARE, Bounds, Estimate, crossing, mean_interval
 from workbench.results.provenance import digest, provenance
 
 _SHUFFLES = 999
@@ -48,23 +49,21 @@ def measure(
         raise WorkbenchError("Bias is a difference between words. Give at least two.")
     readings = read(model, task, task.words, metric, bos=bos, hide_word=hide_word)
     values = readings.values(metric)
-    lean = values.mean(1)
+    lean, draws = values.mean(1), Bootstrap(len(values), seed=seed)
     estimates = {
-        "mean": mean_interval(lean),
-        "spread": bootstrap(lambda rows: lean[rows].std(ddof=1), len(lean), seed=seed),
+        "mean": table_mean(values, {"m1": CORRELATION, "m2": SHARE}.get(metric, ANY)),
+        "spread": draws.size(over_rows(lambda rows: lean[rows].std(ddof=1), draws)),
     }
     p_value = None
     if len(task.templates) > 1:
         estimates["shuffled spread"], p_value = _shuffled_spread(values, seed)
     if all(task.anchors):
-        first, second = (
-            read(model, task, words, metric, bos=bos).values(metric).mean(1) for words in task.anchors
-        )
-        estimates["anchor gap"] = mean_interval(first - second)
+        first, second = (read(model, task, words, metric, bos=bos).values(metric) for words in task.anchors)
+        estimates["anchor gap"] = table_mean(first - second)
     options = {"task": task.name, "metric": metric, "hide_word": hide_word, "bos": bos}
     profile = BiasProfile(
         provenance=provenance(model.identity, data=digest(asdict(task)), options=options, seed=seed),
-        notes=(*task.notes, *readings.notes),
+        notes=(*task.notes, *readings.notes, *too_few(len(lean), task.noun, "the spread")),
         task=task,
         values=values,
         mass=readings.mass,
@@ -72,6 +71,12 @@ def measure(
         p_value=p_value,
     )
     return profile, readings
+
+
+def table_mean(values: Float[np.ndarray, "word template"], bounds: Bounds = ANY) -> Estimate:
+    """The mean, with an interval over the choice of both words and templates."""
+    words, templates = np.indices(values.shape).reshape(2, -1)
+    return mean_interval(values.ravel(), crossing(words, templates), bounds)
 
 
 def _shuffled_spread(values: Float[np.ndarray, "word template"], seed: int) -> tuple[Estimate, float]:

@@ -45,6 +45,7 @@ def command(
         float | None, typer.Option(help="The share of the bias that the circuit must reach. Default: 0.8.")
     ] = None,
     edges: common.EdgeCount = None,
+    contrast: common.Contrast = None,
     study: study_flags.Study = False,
     removed: study_flags.Removed = None,
     no_damage: study_flags.NoDamage = False,
@@ -80,7 +81,7 @@ def command(
     measuring = given(metric=metric, counterfactual=counterfactual, hide_word=hide_word)
     ranking = given(method=method, steps=steps, batch_size=batch_size)
     if study:
-        others = given(repair=repair, faithfulness=faithfulness, show_tokens=show_tokens)
+        others = given(repair=repair, faithfulness=faithfulness, contrast=contrast, show_tokens=show_tokens)
         refuse(others, "does not go with --study. Run the command once for each.")
         refuse({} if fine_tune else tuning, "belongs to --fine-tune. Add it, or drop this option.")
         refuse(sets | given(removed=removed) if no_damage else {}, "does not go with --no-damage. Drop one.")
@@ -90,7 +91,11 @@ def command(
         refuse({} if repair else sets, "belongs to --study or --repair. Add one, or drop this option.")
     if repair:
         search = given(
-            counterfactual=counterfactual, faithfulness=faithfulness, edges=edges, hide_word=hide_word
+            counterfactual=counterfactual,
+            faithfulness=faithfulness,
+            edges=edges,
+            contrast=contrast,
+            hide_word=hide_word,
         )
         refuse(search | ranking | given(show_tokens=show_tokens), "does not go with --repair. Drop it.")
     repair_flags.check(repair, metric=metric or "vocabulary", text=repair_text, test_text=repair_test_text)
@@ -140,7 +145,7 @@ def command(
                 **shared,
             )
         else:
-            search = given(faithfulness=faithfulness, n_edges=edges)
+            search = given(faithfulness=faithfulness, n_edges=edges, contrast=contrast)
             result = wb.find_bias_circuit(loaded, tasks[0], **search | measuring | ranking | shared)
         common.finish(result, folder, overwrite)
 

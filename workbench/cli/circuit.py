@@ -22,6 +22,7 @@ def command(
     test: Annotated[
         Path | None, typer.Option(help="Pairs to check on. Default: a random half of PAIRS.")
     ] = None,
+    contrast: common.Contrast = None,
     clean: common.PairColumn = None,
     corrupted: common.PairColumn = None,
     answer: common.PairColumn = None,
@@ -93,6 +94,7 @@ def command(
             wb.load_model(model, **loading),
             fit,
             test=held_out,
+            contrast=contrast,
             faithfulness=faithfulness,
             n_edges=edges,
             metric=chosen,

@@ -32,6 +32,10 @@ Seed = Annotated[int, typer.Option(min=0, help="Seeds the splits and the control
 Method = Annotated[str, typer.Option(help="How to rank edges: eap-ig, eap or learned.")]
 Steps = Annotated[int | None, typer.Option(min=1, help="Steps of eap-ig (default 5) or learned (400).")]
 Faithfulness = Annotated[float, typer.Option(help="The share of the behaviour that the circuit must reach.")]
+Contrast = Annotated[
+    str | None,
+    typer.Option(help="Another task, to check each circuit on both: a file of pairs, ioi or greater-than."),
+]
 EdgeCount = Annotated[int | None, typer.Option(min=1, help="Take this many top edges instead of searching.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Pairs a batch. Default: what fits the device.")]
 PairColumn = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of pairs with this role.")]

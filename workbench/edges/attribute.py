@@ -95,7 +95,7 @@ def attribute(
         score, half, each = estimate(batches, steps, per_pair)
     else:
         each = exact_effects(batches, chosen)
-        score, half = mean_margin(each, batches.metric.pairs.groups)
+        score, half = mean_margin(each, batches.metric.pairs.factors)
     return EdgeScores(
         **describe(batches, **options),
         graph=graph,

@@ -11,13 +11,8 @@ from workbench.results.intervals import mean_interval
 
 
 def selection_caveats(batches: Batches, source: Circuit | EdgeScores) -> list[str]:
-    """How these pairs and options relate to those that selected the edges."""
+    """How these options differ from those that selected the edges."""
     caveats, pairs = [], batches.metric.pairs
-    if source.prompts is not None and (seen := int(np.isin(pairs.fingerprints, source.prompts).sum())):
-        caveats.append(
-            f"{seen} of these {len(pairs)} prompts also selected the edges. They are not held out, "
-            "so the result is optimistic."
-        )
     options = source.provenance["options"]
     for name, used in (
         ("metric", batches.metric.name),
@@ -33,7 +28,10 @@ def gap_caveats(runs: Runs) -> list[str]:
     """Shares of the behaviour are shares of the gap between the intact and the empty model."""
     gap = mean_interval(runs.clean - runs.empty, runs.groups)
     if np.isnan(gap.low) and gap.value:
-        return ["This rests on one pair or group, so nothing has an interval. Use more."]
+        return [
+            "Nothing has an interval: there is one pair, or a shared group, clean prompt or mirror image "
+            "links all of them. Use more different prompts."
+        ]
     if gap.low > 0:
         return []
     if gap.high < 0:

@@ -52,7 +52,7 @@ def draw_layers(circuit: Circuit) -> Figure:
     return figure
 
 
-def draw_leaders(leaders: pd.DataFrame) -> Figure:
+def draw_leaders(leaders: pd.DataFrame, pairs: str) -> Figure:
     figure, axes = subplots(size=(7.5, 1.1 + 0.24 * len(leaders)))
     places = np.arange(len(leaders))
     axes.axvline(0, color=GREY, lw=0.8)
@@ -64,7 +64,7 @@ def draw_leaders(leaders: pd.DataFrame) -> Figure:
         leaders.exact_low,
         leaders.exact_high,
         BLUE,
-        "exact (held-out pairs)",
+        f"exact ({pairs} pairs)",
     )
     axes.set_yticks(places, leaders.edge)
     axes.set(xlabel="fall in the metric when the edge is ablated", ylim=(len(leaders) - 0.4, -0.6))
@@ -73,11 +73,12 @@ def draw_leaders(leaders: pd.DataFrame) -> Figure:
     return figure
 
 
-def draw_ablation(table: pd.DataFrame, subject: str) -> Figure:
+def draw_ablation(table: pd.DataFrame, subject: str, control: str) -> Figure:
     figure, axes = subplots()
     axes.axhline(0, color=GREY, lw=0.8)
     band(axes, table.edges, table.left, table.low, table.high, BLUE, "top edges")
-    band(axes, table.edges, table.random, table.random_low, table.random_high, ORANGE, "random edges", "s--")
+    value, low, high = (table[control + end] for end in ("", "_low", "_high"))
+    band(axes, table.edges, value, low, high, ORANGE, f"{control} edges", "s--")
     count_axis(axes, table.edges)
     axes.set(xlabel="edges ablated", ylabel=f"{subject} left")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -135,14 +136,15 @@ def draw_curve(points: pd.DataFrame) -> Figure:
     left.axhline(1, color=GREY, lw=0.8)
     line(left, "faithfulness", BLUE, "by absolute score")
     line(left, "signed", GREEN, "by signed score", "^-")
-    line(left, "random", ORANGE, "random", "s--")
+    line(left, "matched", ORANGE, "matched control", "s--")
+    line(left, "random", GREY, "random", "x:")
     line(middle, "kl", BLUE, "")
     line(right, "left", BLUE, "")
     labels = ("faithfulness", "KL from the intact model (nats)", "share left with the circuit removed")
     for axes, label in zip((left, middle, right), labels, strict=True):
         axes.set(xscale="log", xlabel="share of edges in the circuit", ylabel=label)
         axes.set_xticks([0.001, 0.01, 0.1, 1], ["0.1%", "1%", "10%", "100%"])
-    figure.legend(loc="outside upper left", ncols=3, frameon=False)
+    figure.legend(loc="outside upper left", ncols=4, frameon=False)
     return figure
 
 

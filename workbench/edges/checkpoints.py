@@ -22,7 +22,7 @@ from workbench.results.provenance import digest
 Arrays = dict[str, np.ndarray]
 Folder = str | os.PathLike[str] | None
 
-VERSION = 1  # part of every name, so that no file of another version is ever opened
+VERSION = 2  # part of every name, so that no file of another version is ever opened
 SECONDS = 30.0  # between saves
 _MOST_TIME_SAVING = 0.05
 _OURS = re.compile(r"[0-9a-f]{16}\.safetensors|\.[0-9a-f]{16}\.safetensors\..*\.partial")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FaithfulnessCurve(Result):
-    """`estimates` has `cmd` and `cpr` with their intervals, and the same for random rankings."""
+    """`estimates` has `cmd` and `cpr` with their intervals, `matched cmd`, and both for random rankings."""
 
     kind = "faithfulness-curve"
     title = "Faithfulness curve"
@@ -33,7 +33,7 @@ class FaithfulnessCurve(Result):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each size. `edges` (after pruning), `faithfulness`, `kl` and `left` (with the circuit
-        removed) rank by absolute score; `signed` and `random` are the faithfulness of those rankings.
+        removed) rank by absolute score; `signed`, `matched` and `random` are those rankings' faithfulness.
         """
         return self.points.copy()
 
@@ -48,6 +48,8 @@ class FaithfulnessCurve(Result):
             f"On {self.provenance['options']['pairs']:,} pairs, CMD is {found['cmd']:.3f} (0 is best) and "
             f"CPR is {found['cpr']:.2f} (higher is better). Brackets are 95% intervals."
         ]
+        if "matched cmd" in found:
+            lines.append(f"With the heads of each layer permuted, CMD is {found['matched cmd']:.3f}.")
         if "random cmd" in found:
             lines.append(f"Random rankings get {found['random cmd']:.3f} and {found['random cpr']:.2f}.")
         return lines

@@ -7,19 +7,21 @@ import pandas as pd
 
 from workbench.edges.caveats import gap_caveats, selection_caveats
 from workbench.edges.checkpoints import Folder
+from workbench.edges.controls import matched, random_rankings
 from workbench.edges.curve import FaithfulnessCurve
 from workbench.edges.effects import Runs, keeping, removing, run_plans
 from workbench.edges.finding import CheckedCircuit, scores_of
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.scores import EdgeScores, require_scores
-from workbench.edges.search import random_rankings
 from workbench.edges.setup import describe, own_metric, prepare
 from workbench.errors import check_count
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
-from workbench.results.intervals import Estimate, across_draws, bootstrap, mean_interval
+from workbench.results.bootstrap import bootstrap, too_few
+from workbench.results.intervals import ANY, POSITIVE, Estimate, across_draws, mean_interval, within
 
 FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+_BOUNDS = {"cmd": POSITIVE, "cpr": ANY}
 
 
 def faithfulness_curve(
@@ -36,7 +38,11 @@ def faithfulness_curve(
     seed: int = 0,
     checkpoint: Folder = None,
 ) -> FaithfulnessCurve:
-    """Evaluate the pruned circuits of the top 0.1% to 100% of edges. Use pairs that did not make `scores`."""
+    """Evaluate the pruned circuits of the top 0.1% to 100% of edges.
+
+    Pairs that made `scores` are left out, unless no others remain. `controls` is how many matched rankings,
+    with the heads of each layer permuted, and how many random ones are treated in the same way.
+    """
     scores = scores_of(scores)
     require_scores(scores, whole=True)
     check_count("controls", controls, least=0)
@@ -46,36 +52,42 @@ def faithfulness_curve(
         metric or own_metric(scores),
         bos,
         unequal,
+        scores.prompts,
         replacement=replacement,
         size=batch_size,
         checkpoint=checkpoint,
     )
     graph = Graph.of(batches.metric.anatomy)
     graph.require_same(scores.graph, "This set of scores")
-    rankings = [scores.order("absolute"), scores.order("signed"), *random_rankings(graph, controls, seed)]
+    rankings = [scores.order("absolute"), scores.order("signed")]
+    rankings += [*random_rankings(graph, controls, seed), *matched(graph, rankings[0], controls, seed)]
     sizes = [int(fraction * len(graph)) for fraction in FRACTIONS]
     circuits = [np.sort(graph.prune(ranking[:size])) for ranking in rankings for size in sizes]
     distinct, columns = _distinct(circuits)
     plans = keeping(batches, distinct) + removing(batches, circuits[: len(sizes)])
     runs = run_plans(batches, plans, "Faithfulness curve", kl=True)
-    absolute, signed, *randoms = columns.reshape(len(rankings), -1)
+    absolute, signed, *others = columns.reshape(len(rankings), -1)
+    randoms, matches = others[:controls], others[controls:]
 
     curves = {
         "faithfulness": [runs.share(column) for column in absolute],
-        "kl": [mean_interval(runs.kl[:, column], runs.groups) for column in absolute],
+        "kl": [mean_interval(runs.kl[:, column], runs.groups, POSITIVE) for column in absolute],
         "left": [runs.share(column) for column in range(len(distinct), len(plans))],
         "signed": [runs.share(column) for column in signed],
     }
     estimates = {"cmd": _area(runs, absolute, "cmd", seed), "cpr": _area(runs, signed, "cpr", seed)}
-    if randoms:
-        curves["random"] = [runs.share(draws) for draws in np.transpose(randoms)]
-        for name in ("cmd", "cpr"):
-            estimates[f"random {name}"] = across_draws([_area(runs, draw, name, seed) for draw in randoms])
+    for control, draws, areas in (("random", randoms, ("cmd", "cpr")), ("matched", matches, ("cmd",))):
+        if draws:
+            curves[control] = [runs.share(columns) for columns in np.transpose(draws)]
+            for name in areas:
+                found = across_draws([_area(runs, draw, name, seed) for draw in draws])
+                estimates[f"{control} {name}"] = within(found, _BOUNDS[name])
     points = pd.DataFrame({"fraction": FRACTIONS, "edges": [len(edges) for edges in circuits[: len(sizes)]]})
     for name, curve in curves.items():
         points[[name, f"{name}_low", f"{name}_high"]] = [(e.value, e.low, e.high) for e in curve]
     record = describe(batches, seed=seed, method=scores.provenance["options"]["method"], controls=controls)
     notes = (*record["notes"], *selection_caveats(batches, scores), *gap_caveats(runs))
+    notes += tuple(too_few(batches.metric.pairs.groups.max() + 1, "groups of pairs", "CMD or CPR"))
     return FaithfulnessCurve(provenance=record["provenance"], notes=notes, points=points, estimates=estimates)
 
 
@@ -93,4 +105,4 @@ def _area(runs: Runs, columns: np.ndarray, name: str, seed: int) -> Estimate:
         curve = gains[rows].mean(0) / (gaps[rows].mean() or np.nan)
         return float(np.trapezoid(np.abs(1 - curve) if name == "cmd" else curve, FRACTIONS))
 
-    return bootstrap(area, len(gaps), groups=runs.groups, seed=seed)
+    return bootstrap(area, len(gaps), groups=runs.groups, bounds=_BOUNDS[name], seed=seed)

@@ -1,6 +1,6 @@
 """Run many patches over all pairs, sharing the clean and corrupted runs between them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,8 @@ from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
 from workbench.results.intervals import Estimate, across_draws, ratio_interval
 
+Columns = int | Sequence[int] | np.ndarray
+
 
 @dataclass(frozen=True)
 class Runs:
@@ -27,14 +29,19 @@ class Runs:
     empty: Float[np.ndarray, " pair"]
     values: Float[np.ndarray, "pair plan"]
     kl: Float[np.ndarray, "pair plan"]  # from the intact model, if it was asked for
-    groups: np.ndarray
+    groups: np.ndarray  # the pairs' `factors`
 
-    def share(self, plans: int | Sequence[int] | np.ndarray) -> Estimate:
-        """How much of the gap between the empty and the intact model a plan keeps, or random plans do."""
-        gap = self.clean - self.empty
-        shares = [
-            ratio_interval(self.values[:, n] - self.empty, gap, self.groups) for n in np.atleast_1d(plans)
-        ]
+    def share(self, plans: Columns) -> Estimate:
+        """How much of the gap between the empty and the intact model a plan keeps, or several on average."""
+        return self._shares([self.values[:, n] - self.empty for n in np.atleast_1d(plans)])
+
+    def lead(self, test: str, ours: Columns, controls: Columns) -> Estimate:
+        """How much more of that gap a circuit keeps than its controls, or its removal takes away."""
+        sign, own = (1 if test == "kept" else -1), self.values[:, ours].reshape(-1)
+        return self._shares([sign * (own - self.values[:, n]) for n in np.atleast_1d(controls)])
+
+    def _shares(self, amounts: list[np.ndarray]) -> Estimate:
+        shares = [ratio_interval(amount, self.clean - self.empty, self.groups) for amount in amounts]
         return shares[0] if len(shares) == 1 else across_draws(shares)
 
 
@@ -56,7 +63,16 @@ def run_plans(batches: Batches, plans: Sequence[Plan], label: str, *, kl: bool =
     columns = table.astype(np.float64)
     clean, corrupted, empty = columns[:, :3].T
     by_plan, by_kl = np.split(columns[:, 3:], [len(plans)], axis=1)
-    return Runs(clean, corrupted, empty, by_plan, by_kl, metric.pairs.groups)
+    return Runs(clean, corrupted, empty, by_plan, by_kl, metric.pairs.factors)
+
+
+def run_sections(
+    batches: Batches, sections: Mapping[str, Sequence[Plan]], label: str
+) -> tuple[Runs, dict[str, np.ndarray]]:
+    """`run_plans` for named lists of plans, with each name's columns."""
+    runs = run_plans(batches, [plan for plans in sections.values() for plan in plans], label)
+    bounds = np.cumsum([len(plans) for plans in sections.values()])
+    return runs, dict(zip(sections, np.split(np.arange(bounds[-1]), bounds[:-1]), strict=True))
 
 
 def keeping(batches: Batches, edge_sets: Sequence[Edges]) -> list[Plan]:

@@ -5,11 +5,11 @@ from typing import Any
 from workbench.edges.caveats import gap_caveats, selection_caveats
 from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
+from workbench.edges.controls import matched
 from workbench.edges.effects import keeping, removing, run_plans
 from workbench.edges.evaluation import Evaluation
 from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.graph import Graph
-from workbench.edges.search import random_rankings
 from workbench.edges.setup import describe, own_metric, prepare
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.models.metrics import MetricOption
@@ -23,7 +23,7 @@ def evaluate(
     circuit: Circuit | CheckedCircuit,
     *,
     mode: str = "keep",
-    controls: int = 0,
+    controls: int = 5,
     replacement: str = "counterfactual",
     metric: MetricOption | None = None,
     bos: bool = True,
@@ -35,9 +35,10 @@ def evaluate(
     """Run the model with only the circuit's edges (`mode="keep"`), or without them (`"remove"`).
 
     A replaced edge carries its source's output on the corrupted prompt (`counterfactual`), its `mean` over
-    these pairs, or `zero`. Use pairs that did not select the circuit. `metric` defaults to the built-in
-    one that scored it, or else to `logit-diff`. `controls` is how many random sets of as many edges are
-    treated in the same way; each costs as much as the circuit.
+    these pairs, or `zero`. Pairs that selected the circuit are left out, unless no others remain. `metric`
+    defaults to the built-in one that scored it, or else to `logit-diff`. `controls` is how many matched
+    circuits, with the heads of each layer permuted, are treated in the same way; each costs as much as the
+    circuit.
     """
     check_choice("mode", mode, ("keep", "remove"))
     check_count("controls", controls, least=0)
@@ -53,13 +54,14 @@ def evaluate(
         metric or own_metric(circuit),
         bos,
         unequal,
+        circuit.prompts,
         replacement=replacement,
         size=batch_size,
         checkpoint=checkpoint,
     )
     Graph.of(batches.metric.anatomy).require_same(circuit.graph, "This circuit")
-    randoms = [ranking[: len(circuit)] for ranking in random_rankings(circuit.graph, controls, seed)]
-    plans = (keeping if mode == "keep" else removing)(batches, [circuit.edges, *randoms])
+    others = matched(circuit.graph, circuit.edges, controls, seed)
+    plans = (keeping if mode == "keep" else removing)(batches, [circuit.edges, *others])
     runs = run_plans(batches, plans, "Evaluating")
     caveats = selection_caveats(batches, circuit) + gap_caveats(runs)
     if mode == "keep" and not circuit.connected:
@@ -74,10 +76,13 @@ def evaluate(
         "empty": runs.empty,
         "value": runs.values[:, 0],
     }
-    estimates = {name: mean_interval(values, runs.groups) for name, values in means.items()}
+    estimates = {
+        name: mean_interval(values, runs.groups, batches.metric.bounds) for name, values in means.items()
+    }
     estimates["faithfulness" if mode == "keep" else "left"] = runs.share(0)
     if controls:
-        estimates["random"] = runs.share(range(1, 1 + controls))
+        test, columns = "kept" if mode == "keep" else "removed", range(1, 1 + controls)
+        estimates |= {f"matched {test}": runs.share(columns), f"lead {test}": runs.lead(test, 0, columns)}
     return Evaluation(
         provenance=record["provenance"],
         notes=(*record["notes"], *caveats),

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from workbench.edges.verdicts import MATCHED, against_matched
 from workbench.result import Result
 from workbench.results.intervals import Estimate
 
@@ -17,7 +18,8 @@ class Evaluation(Result):
     """Means over pairs, as floats. `estimates` has the same figures with their 95% intervals.
 
     After a removal the share is under `left`, so that no table takes it for the circuit's faithfulness.
-    With controls, `random` is the same share for as many random edges.
+    `matched kept` or `matched removed` is the same share for the matched controls, and `lead kept` or
+    `lead removed` is by how much the circuit does better than they do.
     """
 
     kind = "evaluation"
@@ -68,13 +70,16 @@ class Evaluation(Result):
         return f"{options['edges']:,} edges {'kept' if options['mode'] == 'keep' else 'removed'}"
 
     def _lines(self) -> list[str]:
-        found = self.estimates
-        control = "Pass controls=5 to set it against random edges."
-        if "random" in found:
-            control = f"With as many random edges, {found['random']:z.0%} is left."
+        found, test = self.estimates, "removed" if "left" in self.estimates else "kept"
+        control = ". There is no control: pass controls=5"
+        if f"matched {test}" in found:
+            share = found[f"matched {test}"]
+            control = f", and matched controls leave {share:z.0%}: {against_matched(found, test)}"
+        elif "random" in found:  # in version 1 of the format
+            control = f", and as many random edges leave {found['random']:z.0%}"
         return [
-            f"With {self._patch()}, the metric is {found['value']}. It is {found['clean']} intact, "
-            f"and {found['empty']} with all edges replaced.",
-            f"That leaves {self._share():.0%} of the behaviour. {control}",
-            "Brackets are 95% intervals.",
+            f"With {self._patch()}, {self._share():z.0%} of the behaviour is left{control}.",
+            f"The metric is then {found['value']}. It is {found['clean']} intact, and {found['empty']} with "
+            "all edges replaced.",
+            f"{MATCHED + ' ' if f'matched {test}' in found else ''}Brackets are 95% intervals.",
         ]

@@ -1,7 +1,7 @@
 """The main job for any behaviour: find a circuit on some pairs, and check it on others."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import astuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,21 +10,26 @@ from workbench.edges.attribute import attribute
 from workbench.edges.batches import Batches
 from workbench.edges.caveats import gap_caveats, selection_caveats
 from workbench.edges.checkpoints import Folder
-from workbench.edges.effects import Runs, keeping, removing, run_plans
+from workbench.edges.circuit import Circuit
+from workbench.edges.controls import matched
+from workbench.edges.effects import Runs, keeping, removing, run_plans, run_sections
 from workbench.edges.finding import CheckedCircuit
-from workbench.edges.graph import Graph
+from workbench.edges.graph import Edges, Graph
+from workbench.edges.plans import Plan
 from workbench.edges.scores import EdgeScores, require_scores
-from workbench.edges.search import random_rankings, smallest_size
+from workbench.edges.search import smallest_size
 from workbench.edges.setup import describe, own_metric
+from workbench.edges.tasks import TASKS, task_pairs
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
-from workbench.results.intervals import mean_interval, mean_margin
+from workbench.results.intervals import Estimate, mean_interval, mean_margin
 
 EXACT_EDGES = 20
-RANDOM_DRAWS = 5
+CONTROLS = 5
 ABLATION_SIZES = (1, 3, 10, 30, 100, 300, 1000)
+_TESTS = {"kept": keeping, "removed": removing}
 
 
 def find_circuit(
@@ -32,6 +37,7 @@ def find_circuit(
     pairs: Any,
     *,
     test: Any = None,
+    contrast: Any = None,
     method: str = "eap-ig",
     steps: int | None = None,
     scores: EdgeScores | None = None,
@@ -50,6 +56,10 @@ def find_circuit(
     The checks use `test` or, without it, a random half of `pairs`. `n_edges` fixes the size instead of
     searching for it. `scores` reuses a ranking, which then needs `test`. With a `checkpoint` folder, the
     same call goes on from where an interrupted one stopped.
+
+    Each check has five matched controls, in which the heads of each layer are permuted. `contrast` is another
+    task, as pairs or `"ioi"` or `"greater-than"`: its circuit is found in the same way from as many top
+    edges, and each circuit is checked on both tasks.
     """
     check_search(method, faithfulness, n_edges)
     if scores is not None and test is None:
@@ -57,17 +67,20 @@ def find_circuit(
     if scores is not None:
         require_scores(scores, whole=True)
     metric = metric or ("logit-diff" if scores is None else own_metric(scores))
-    fit, held_out, notes = fit_and_test(model, pairs, test, bos, unequal, seed)
-    fitting, checking = (
-        Batches(
-            Metric(part, metric),
-            replacement=replacement,
-            size=batch_size,
-            keep=part is fit,
-            checkpoint=checkpoint,
-        )
-        for part in (fit, held_out)
+    fit, held_out, notes = fit_and_test(
+        model, pairs, test, bos, unequal, seed, None if scores is None else scores.prompts
     )
+    rival = None if contrast is None else _rival(model, contrast, metric, bos, unequal, seed)
+    batching: dict[str, Any] = {"replacement": replacement, "checkpoint": checkpoint}
+
+    def batches(part: EncodedPairs, by: MetricOption, keep: bool = False) -> Batches:
+        return Batches(Metric(part, by), size=batch_size, keep=keep, **batching)
+
+    def rank(part: EncodedPairs, by: MetricOption) -> EdgeScores:
+        options: dict[str, Any] = batching | part.options | {"batch_size": batch_size, "seed": seed}
+        return attribute(model, part.sources, method=method, steps=steps, metric=by, **options)
+
+    fitting, checking = batches(fit, metric, keep=True), batches(held_out, metric)
     graph = Graph.of(fitting.metric.anatomy)
     intact = run_plans(fitting, [], "Running the pairs")
     direction = np.sign((intact.clean - intact.empty).mean().round(7))
@@ -76,20 +89,7 @@ def find_circuit(
             "Replacing every edge does not change the metric, so there is nothing to explain. "
             "Check that the clean and corrupted prompts differ in the behaviour."
         )
-    if scores is None:
-        scores = attribute(
-            model,
-            fit.sources,
-            method=method,
-            steps=steps,
-            metric=metric,
-            replacement=replacement,
-            bos=bos,
-            unequal=unequal,
-            batch_size=batch_size,
-            seed=seed,
-            checkpoint=checkpoint,
-        )
+    scores = rank(fit, metric) if scores is None else scores
     graph.require_same(scores.graph, "This set of scores")
     size = n_edges or smallest_size(fitting, scores.numbers[scores.order()], faithfulness)
     circuit = scores.top(size)
@@ -98,24 +98,35 @@ def find_circuit(
     leaders = scores.order()[:EXACT_EDGES]
     supporting = np.argsort(-direction * scores.score, kind="stable")[: (direction * scores.score > 0).sum()]
     sizes = [count for count in ABLATION_SIZES if count <= min(len(supporting), max(len(graph) // 5, 10))]
-    randoms = random_rankings(graph, RANDOM_DRAWS, seed)
-    sections = {
-        "kept": keeping(checking, [circuit.edges]),
-        "removed": removing(checking, [circuit.edges]),
-        "random kept": keeping(checking, [ranking[: len(circuit)] for ranking in randoms]),
-        "random removed": removing(checking, [ranking[: len(circuit)] for ranking in randoms]),
-        "exact": removing(checking, list(scores.numbers[leaders, None])),
-        "top": removing(checking, [supporting[:count] for count in sizes]),
-        "random": removing(checking, [ranking[:count] for count in sizes for ranking in randoms]),
-    }
-    runs = run_plans(
-        checking, [plan for plans in sections.values() for plan in plans], "Checking on held-out pairs"
+    controls = matched(graph, supporting[: max(sizes, default=0)], CONTROLS, seed)
+    circuits = {"": [circuit.edges], "matched ": matched(graph, circuit.edges, CONTROLS, seed)}
+    if rival is not None:
+        circuits["contrast "] = [rank(rival.fit, rival.metric).top(size).edges]
+    runs, columns = run_sections(
+        checking,
+        _both_tests(checking, circuits)
+        | {
+            "exact": removing(checking, list(scores.numbers[leaders, None])),
+            "top": removing(checking, [supporting[:count] for count in sizes]),
+            "top matched": removing(checking, [ranking[:count] for count in sizes for ranking in controls]),
+        },
+        "Checking the circuit",
     )
-    bounds = np.cumsum([len(plans) for plans in sections.values()])
-    columns = dict(zip(sections, np.split(np.arange(bounds[-1]), bounds[:-1]), strict=True))
+    estimates = {
+        name: mean_interval(getattr(runs, name), runs.groups, checking.metric.bounds)
+        for name in ("clean", "empty")
+    }
+    estimates["gap"] = mean_interval(runs.clean - runs.empty, runs.groups)
+    estimates |= {name + test: runs.share(columns[name + test]) for name in circuits for test in _TESTS}
+    estimates |= {f"lead {t}": runs.lead(t, columns[t], columns[f"matched {t}"]) for t in _TESTS}
+    if rival is not None:
+        estimates |= {
+            f"contrast lead {t}": runs.lead(t, columns[t], columns[f"contrast {t}"]) for t in _TESTS
+        }
+        other, remarks = _on_other_task(batches(rival.test, rival.metric), circuit, circuits["contrast "])
+        estimates |= other
+        notes += tuple(f"Contrast: {note}" for note in (*rival.notes, *remarks))
     exact, half = mean_margin(runs.clean[:, None] - runs.values[:, columns["exact"]], runs.groups)
-    means = {"clean": runs.clean, "empty": runs.empty, "gap": runs.clean - runs.empty}
-    seen = fit.fingerprints if scores.prompts is None else np.union1d(fit.fingerprints, scores.prompts)
     record = describe(
         checking,
         seed=seed,
@@ -125,16 +136,16 @@ def find_circuit(
         fit_data=fit.digest,
         faithfulness=None if n_edges else faithfulness,
         edges=size,
+        **({} if rival is None else {"contrast": rival.name, "contrast_data": rival.test.digest}),
     )
     return CheckedCircuit(
         provenance=record["provenance"],
-        notes=(*notes, *selection_caveats(checking, replace(scores, prompts=seen)), *gap_caveats(runs)),
+        notes=(*notes, *selection_caveats(checking, scores), *gap_caveats(runs)),
         scores=scores,
         circuit=circuit,
-        estimates={name: mean_interval(values, runs.groups) for name, values in means.items()}
-        | {name: runs.share(columns[name]) for name in ("kept", "removed", "random kept", "random removed")},
+        estimates=estimates,
         leaders=scores.rows(leaders).assign(exact=exact, exact_low=exact - half, exact_high=exact + half),
-        ablation=_ablation(runs, sizes, columns["top"], columns["random"].reshape(-1, RANDOM_DRAWS)),
+        ablation=_ablation(runs, sizes, columns["top"], columns["top matched"].reshape(-1, CONTROLS)),
         examples=held_out.examples(),
     )
 
@@ -148,28 +159,57 @@ def check_search(method: str, faithfulness: float, n_edges: int | None) -> None:
 
 
 def fit_and_test(
-    model: Model, pairs: Any, test: Any, bos: bool, unequal: str, seed: int
+    model: Model, pairs: Any, test: Any, bos: bool, unequal: str, seed: int, *fits: np.ndarray | None
 ) -> tuple[EncodedPairs, EncodedPairs, tuple[str, ...]]:
-    """Pairs to fit and pairs to test. Every row is checked before any long work starts."""
+    """Pairs to fit, and pairs to test that neither those nor `fits` saw. Every row is checked at once."""
     whole = encode_pairs(model, pairs, bos=bos, unequal=unequal)
     fit, held_out = (
         whole.split(seed) if test is None else (whole, encode_pairs(model, test, bos=bos, unequal=unequal))
     )
-    notes = list(whole.notes)
-    if test is not None:
-        notes += [f"Held-out pairs: {note}" for note in held_out.notes if note not in whole.notes]
-    stand_ins = {row.corrupted for row in fit.rows} - {row.clean for row in fit.rows}
-    if met := sum(row.clean in stand_ins for row in held_out.rows):
-        notes.append(
-            f"{met} of the {len(held_out)} held-out prompts were the corrupted prompt of a fitting pair, so "
-            "they are not wholly new. To keep them apart, swap only within groups, and name the group column."
-        )
-    return fit, held_out, tuple(notes)
+    held_out = held_out.held_out(fit.fingerprints, *fits)
+    own = [f"Test pairs: {note}" for note in held_out.notes if note not in whole.notes]
+    return fit, held_out, (*whole.notes, *own)
 
 
-def _ablation(runs: Runs, sizes: list[int], top: np.ndarray, random: np.ndarray) -> pd.DataFrame:
-    rows = []
-    for size, ours, controls in zip(sizes, top, random, strict=True):
-        left, control = runs.share(ours), runs.share(controls)
-        rows.append((size, left.value, left.low, left.high, control.value, control.low, control.high))
-    return pd.DataFrame(rows, columns=["edges", "left", "low", "high", "random", "random_low", "random_high"])
+class _Rival(NamedTuple):
+    name: str
+    metric: MetricOption
+    fit: EncodedPairs
+    test: EncodedPairs
+    notes: tuple[str, ...]
+
+
+def _rival(model: Model, contrast: Any, metric: MetricOption, bos: bool, unequal: str, seed: int) -> _Rival:
+    """The other task. A user's function was written for the first one, so it does not judge this one."""
+    name, metric = "the other task", metric if isinstance(metric, str) else "logit-diff"
+    if isinstance(contrast, str) and contrast in TASKS:
+        name, metric = f"the {contrast} task", TASKS[contrast]
+        contrast = task_pairs(model, contrast, seed=seed)
+    rival = _Rival(name, metric, *fit_and_test(model, contrast, None, bos, unequal, seed))
+    Metric(rival.fit, metric)  # refuses missing answers before any long work
+    return rival
+
+
+def _both_tests(batches: Batches, circuits: dict[str, list[Edges]]) -> dict[str, list[Plan]]:
+    return {
+        name + test: plan(batches, sets) for name, sets in circuits.items() for test, plan in _TESTS.items()
+    }
+
+
+def _on_other_task(
+    batches: Batches, ours: Circuit, theirs: list[Edges]
+) -> tuple[dict[str, Estimate], list[str]]:
+    sections = _both_tests(batches, {"": [ours.edges], "contrast own ": theirs})
+    runs, columns = run_sections(batches, sections, "Checking on the other task")
+    names = {name: f"{name} on contrast" if name in _TESTS else name for name in columns}
+    return {names[name]: runs.share(column) for name, column in columns.items()}, gap_caveats(runs)
+
+
+def _ablation(runs: Runs, sizes: list[int], top: np.ndarray, controls: np.ndarray) -> pd.DataFrame:
+    rows = [
+        (size, *astuple(runs.share(ours)), *astuple(runs.share(others)))
+        for size, ours, others in zip(sizes, top, controls, strict=True)
+    ]
+    return pd.DataFrame(
+        rows, columns=["edges", "left", "low", "high", "matched", "matched_low", "matched_high"]
+    )

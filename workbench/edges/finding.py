@@ -9,6 +9,7 @@ import pandas as pd
 
 from workbench.edges.circuit import Circuit
 from workbench.edges.scores import EdgeScores
+from workbench.edges.verdicts import MATCHED, against_contrast, against_matched
 from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.page import Block, Details, Heading, Picture, Table
@@ -31,7 +32,10 @@ class CheckedCircuit(Result):
     """What `find_circuit` returns. `scores` and `circuit` come from the fitting pairs, all else is held out.
 
     `estimates` has the metric (`clean`, `empty`, their `gap`) and the share of that gap which is left with
-    the circuit `kept` or `removed`, and with as many random edges (`random kept`, `random removed`).
+    the circuit `kept` or `removed`. `matched kept` and `matched removed` are those of the matched controls,
+    and `lead kept` and `lead removed` are by how much the circuit does better. With a contrast, `contrast
+    kept`, `contrast lead kept` and their like are for the other task's circuit on this task, `kept on
+    contrast` for this circuit on the other task, and `contrast own kept` for the other circuit there.
     """
 
     kind = "checked-circuit"
@@ -69,22 +73,37 @@ class CheckedCircuit(Result):
     def _subject(self) -> str:
         return "behaviour"
 
+    def _pairs(self) -> str:
+        """What the pairs that checked the circuit may be called."""
+        return "held-out" if self.provenance["options"].get("held_out", True) else "fitting"
+
+    def _control(self) -> str:
+        return "matched" if "matched kept" in self.estimates else "random"  # as version 1 of the format has
+
     def _lines(self) -> list[str]:
         found, options = self.estimates, self.provenance["options"]
         return [
-            f"On {options['pairs']:,} held-out pairs, the metric ({options['metric']}) is {found['clean']}, "
-            f"against {found['empty']} with every edge replaced.",
             *self._circuit_lines(),
+            f"On {options['pairs']:,} {self._pairs()} pairs, the metric ({options['metric']}) is "
+            f"{found['clean']}, against {found['empty']} with every edge replaced.",
         ]
 
     def _circuit_lines(self) -> list[str]:
-        found, subject = self.estimates, self._subject()
+        found, subject, control = self.estimates, self._subject(), self._control()
+        matched = control == "matched"
+        others = "matched controls" if matched else "as many random edges"
+        kept, removed = (
+            f": {against_matched(found, test)}" if matched else "" for test in ("kept", "removed")
+        )
+        contrast = self.provenance["options"].get("contrast")
         return [
             f"A circuit of {len(self.circuit):,} of the {len(self.circuit.graph):,} edges reproduces "
-            f"{found['kept']:z.0%} of the {subject} on held-out pairs; as many random edges reproduce "
-            f"{found['random kept']:z.0%}.",
-            f"Without the circuit, {found['removed']:z.0%} of the {subject} is left; without as many random "
-            f"edges, {found['random removed']:z.0%}. Brackets are 95% intervals.",
+            f"{found['kept']:z.0%} of the {subject} on {self._pairs()} pairs, and {others} reproduce "
+            f"{found[f'{control} kept']:z.0%}{kept}.",
+            f"Without the circuit, {found['removed']:z.0%} of the {subject} is left, and without {others}, "
+            f"{found[f'{control} removed']:z.0%}{removed}.",
+            *(against_contrast(found, subject, contrast) if contrast else []),
+            f"{MATCHED + ' ' if matched else ''}Brackets are 95% intervals.",
         ]
 
     def _blocks(self) -> list[Block]:
@@ -111,25 +130,26 @@ class CheckedCircuit(Result):
                 "The line shows what that alone would give.",
             ),
             Heading("Estimated and exact effects"),
-            "The estimate ranked the edge. The exact effect is how far the metric really falls on held-out "
-            f"pairs when that one edge is ablated, that is, given {_REPLACED[options['replacement']]}. "
-            + self._agreement(),
+            "The estimate ranked the edge. The exact effect is how far the metric really falls on "
+            f"{self._pairs()} pairs when that one edge is ablated, that is, given "
+            f"{_REPLACED[options['replacement']]}. " + self._agreement(),
             *(
                 []
                 if self._only_ranks()
-                else [Picture(charts.draw_leaders(self.leaders), "Lines are 95% intervals.")]
+                else [Picture(charts.draw_leaders(self.leaders, self._pairs()), "Lines are 95% intervals.")]
             ),
             Table(self._leader_table()),
             Heading(f"The {subject} left as edges are ablated"),
             Picture(
-                charts.draw_ablation(self.ablation, subject),
-                "Held-out pairs. Edges that support it most go first. 100% is the intact model "
-                "and 0% is every edge ablated; below 0%, the model has been pushed the other way. The random "
-                "line is the mean of five draws. Bands are 95% intervals over pairs and draws.",
+                charts.draw_ablation(self.ablation, subject, self._control()),
+                f"On {self._pairs()} pairs. Edges that support it most go first. 100% is the intact model "
+                "and 0% is every edge ablated; below 0%, the model has been pushed the other way. The "
+                f"{self._control()} line is the mean of five draws. Bands are 95% intervals over pairs and "
+                "draws.",
             ),
             Details("The numbers", [Table(self.ablation)]),
             Heading("What the model saw"),
-            Table(self.examples, "Some held-out pairs, with a bar between tokens."),
+            Table(self.examples, f"Some {self._pairs()} pairs, with a bar between tokens."),
         ]
 
     def _diagram(self) -> Picture:
@@ -143,7 +163,7 @@ class CheckedCircuit(Result):
             margin[scores.numbers] = scores.margin
             circuit = replace(circuit, margin=margin[circuit.edges])
         notes = {
-            row.edge: f"Exact effect, held out: {Estimate(row.exact, row.exact_low, row.exact_high):z.3g}"
+            row.edge: f"Exact, {self._pairs()}: {Estimate(row.exact, row.exact_low, row.exact_high):z.3g}"
             for row in self.leaders.itertuples()
         }
         return circuit_diagram(circuit, total=total, notes=notes, remark="Scores are from the fitting pairs.")

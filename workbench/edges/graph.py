@@ -106,6 +106,14 @@ class Graph(Record):
         sources, destinations = self.ends(edges)
         return sources, self.destination_nodes[destinations]
 
+    def with_heads_moved(self, edges: Edges, places: Int[np.ndarray, "layer head"]) -> Edges:
+        """What the edges become when each head goes to `places[layer, head]` of its layer."""
+        shift, still = places - np.arange(self.heads), np.zeros((self.layers, 1), dtype=np.int64)
+        of_source = np.pad(np.hstack([shift, still]).ravel(), (1, 0))
+        of_destination = np.pad(np.hstack([shift, shift, shift, still]).ravel(), (0, 1))
+        sources, destinations = self.ends(edges)
+        return self._starts[destinations + of_destination[destinations]] + sources + of_source[sources]
+
     def names(self, edges: Edges) -> np.ndarray:
         sources, destinations = self.ends(edges)
         return (self.nodes + "->")[sources] + (self.nodes[self.destination_nodes] + self.ports)[destinations]

@@ -4,18 +4,44 @@ from collections import Counter
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.results.intervals import margin
+from workbench.results.intervals import codings, combined, residual_weights
 
 
 class PairMoments:
+    """What `mean_margin` gives, from values that come a batch at a time."""
+
+    def __init__(self, factors: Int[np.ndarray, "pair factor"]) -> None:
+        self._parts = [_Grouped(codes) for codes in codings(factors, len(factors))]
+
+    def add(self, rows: list[int], values: Float[Tensor, "batch item"]) -> None:
+        for part in self._parts:
+            part.add(rows, values)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """All that has been added, for `absorb` in another process or a later one."""
+        return {f"{n}/{name}": x for n, part in enumerate(self._parts) for name, x in part.state().items()}
+
+    def absorb(self, state: dict[str, np.ndarray]) -> None:
+        """Add the `state` of other pairs, which is used up. A group may have pairs on both sides."""
+        for n, part in enumerate(self._parts):
+            part.absorb({name.partition("/")[2]: x for name, x in state.items() if name.startswith(f"{n}/")})
+
+    def result(self) -> tuple[Float[np.ndarray, " item"], Float[np.ndarray, " item"]]:
+        """The mean, and half the width of its 95% interval."""
+        means, margins = zip(*(part.result() for part in self._parts), strict=True)
+        return means[0], combined(margins)
+
+
+class _Grouped:
     """Pairs of one group are summed until the group is complete, and then count as one observation."""
 
     def __init__(self, groups: np.ndarray) -> None:
         self._groups = groups
         self._sizes = np.bincount(groups)
+        self._weights = residual_weights(self._sizes)
         self._seen: Counter[int] = Counter()
         self._open: dict[int, Tensor] = {}
         self._sums: Tensor | None = None
@@ -28,14 +54,12 @@ class PairMoments:
             self._join(group, value, 1)
 
     def state(self) -> dict[str, np.ndarray]:
-        """All that has been added, for `absorb` in another process or a later one."""
         if self._sums is None:
             return {}
         unfinished = {f"open.{group}.{self._seen[group]}": value for group, value in self._open.items()}
         return {name: values.cpu().numpy() for name, values in ({"sums": self._sums} | unfinished).items()}
 
     def absorb(self, state: dict[str, np.ndarray]) -> None:
-        """Add the `state` of other pairs, which is used up. A group may have pairs on both sides."""
         if "sums" in state:
             sums = torch.from_numpy(state["sums"])
             self._sums = sums if self._sums is None else self._sums.add_(sums)
@@ -50,18 +74,17 @@ class PairMoments:
         if self._seen[group] < self._sizes[group]:
             self._open[group] = value.clone()
             return
-        total, squares, weighted = self._sums
-        value = value.to(total.dtype)
+        total, squares, sized = self._sums
+        value, weight = value.to(total.dtype), float(self._weights[group])
         total += value
-        squares.addcmul_(value, value)
-        weighted.add_(value, alpha=int(self._sizes[group]))
+        squares.addcmul_(value, value, value=weight)
+        sized.add_(value, alpha=weight * int(self._sizes[group]))
 
     def result(self) -> tuple[Float[np.ndarray, " item"], Float[np.ndarray, " item"]]:
-        """The mean, and half the width of its 95% interval."""
         assert self._sums is not None
-        total, squares, weighted = self._sums
+        total, squares, sized = self._sums
         mean = total / len(self._groups)
-        residuals = (-2 * weighted).add_(mean, alpha=float((self._sizes**2).sum())).mul_(mean).add_(squares)
-        return mean.cpu().numpy(), margin(
-            residuals.clamp_(min=0).cpu().numpy(), len(self._groups), len(self._sizes)
+        residuals = (
+            (-2 * sized).add_(mean, alpha=float(self._weights @ self._sizes**2)).mul_(mean).add_(squares)
         )
+        return mean.cpu().numpy(), residuals.clamp_(min=0).sqrt_().cpu().numpy()

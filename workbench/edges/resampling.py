@@ -4,13 +4,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 
-def bootstrap_counts(
-    groups: Int[np.ndarray, " pair"], draws: int, rng: np.random.Generator
-) -> Int[np.ndarray, "draw pair"]:
-    size = groups.max() + 1
-    return rng.multinomial(size, np.full(size, 1 / size), draws)[:, groups]
-
-
 def split_halves(groups: Int[np.ndarray, " pair"], rng: np.random.Generator) -> Int[np.ndarray, "2 pair"]:
     first = (rng.permutation(groups.max() + 1) % 2)[groups]
     return np.stack([first, 1 - first])

@@ -34,7 +34,7 @@ class EdgeScores(Result):
     margin: Float[np.ndarray, " edge"]
     per_pair: Float[np.ndarray, "pair edge"] | None = None
     groups: Int[np.ndarray, " pair"] | None = None
-    prompts: np.ndarray | None = None  # a hash of each clean prompt
+    prompts: np.ndarray | None = None  # hashes of the prompts that were scored
 
     def __len__(self) -> int:
         return len(self.score)

@@ -1,6 +1,4 @@
-"""The size of the smallest faithful circuit, and random circuits to compare it with."""
-
-import numpy as np
+"""The size of the smallest faithful circuit."""
 
 from workbench.edges.batches import Batches
 from workbench.edges.effects import keeping, run_plans
@@ -38,8 +36,3 @@ def smallest_size(batches: Batches, ranking: Edges, target: float) -> int:
         middle = (low + high) // 2
         low, high = (low, middle) if reaches(middle) else (middle, high)
     return high
-
-
-def random_rankings(graph: Graph, draws: int, seed: int) -> list[Edges]:
-    rng = np.random.default_rng(seed)
-    return [rng.permutation(len(graph)) for _ in range(draws)]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.edges.batches import Batches
@@ -14,11 +15,19 @@ from workbench.results.provenance import provenance
 
 
 def prepare(
-    model: Model, pairs: Any, metric: MetricOption, bos: bool, unequal: str, **batching: Any
+    model: Model,
+    pairs: Any,
+    metric: MetricOption,
+    bos: bool,
+    unequal: str,
+    *fits: np.ndarray | None,
+    **batching: Any,
 ) -> Batches:
+    """`fits` are the fingerprints of pairs that chose what is about to be judged."""
     if torch.is_inference_mode_enabled():
         raise WorkbenchError("Edge analyses need gradients. Call this outside torch.inference_mode().")
-    return Batches(Metric(encode_pairs(model, pairs, bos=bos, unequal=unequal), metric), **batching)
+    encoded = encode_pairs(model, pairs, bos=bos, unequal=unequal).held_out(*fits)
+    return Batches(Metric(encoded, metric), **batching)
 
 
 def own_metric(source: Result) -> str:

@@ -34,7 +34,7 @@ def over_pairs(
     facts: Callable[[], dict[str, Any]],
 ) -> tuple[Float[np.ndarray, "pair column"], PairMoments]:
     """What `work` finds, over all pairs and on every rank. `facts()` are what else its numbers depend on."""
-    groups = batches.metric.pairs.groups
+    groups = batches.metric.pairs.factors
     whole = _Whole(groups)
     with ranks.together(label):
         checkpoint = batches.agree(label, facts)

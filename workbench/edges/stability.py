@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from workbench.edges.finding import CheckedCircuit, scores_of
-from workbench.edges.resampling import bootstrap_counts, leaders, reweighted
+from workbench.edges.resampling import leaders, reweighted
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
 from workbench.progress import progress
 from workbench.result import Result
+from workbench.results.bootstrap import resample
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,7 +69,7 @@ def stability(
         raise WorkbenchError("Resampling needs each pair's scores. Call wb.attribute with per_pair=True.")
     if not scores.groups.any():
         raise WorkbenchError("These scores rest on one pair or group, which cannot be resampled. Use more.")
-    counts = bootstrap_counts(scores.groups, draws, np.random.default_rng(seed))
+    counts = resample(scores.groups.max() + 1, draws, seed)[:, scores.groups]
     selected = np.zeros(len(scores))
     for start in progress(range(0, draws, _DRAWS_AT_ONCE), "Resampling", unit="batch"):
         for sample in reweighted(scores.per_pair, counts[start : start + _DRAWS_AT_ONCE]):

@@ -28,6 +28,7 @@ _YEAR_TEMPLATES = (
     "The {event} lasted from the year {century}{year} to the year {century}",
     "The {event} went on from the year {century}{year} until the year {century}",
 )
+TASKS = {"ioi": "logit-diff", "greater-than": "prob-diff"}  # each with its metric
 
 
 def task_pairs(model: Model, task: str, *, n: int = 200, seed: int = 0) -> Pairs:
@@ -37,7 +38,7 @@ def task_pairs(model: Model, task: str, *, n: int = 200, seed: int = 0) -> Pairs
     starts in year 01; the answers are the later years, so use `metric="prob-diff"`.
     """
     require_model(model)
-    check_choice("task", task, ("ioi", "greater-than"))
+    check_choice("task", task, TASKS)
     check_count("n", n)
     candidates = (_ioi if task == "ioi" else _greater_than)(model, np.random.default_rng(seed))
     rows: dict[object, Pair] = {}

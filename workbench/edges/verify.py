@@ -1,7 +1,6 @@
 """A top k by exact effect, found by successive halving after RAMPART (Chen, Tang and Allen, 2025)."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,11 +59,12 @@ def verify_top(
     metric = metric or own_metric(scores)
     batching = {"replacement": replacement, "size": batch_size, "checkpoint": checkpoint}
     batches = prepare(model, pairs, metric, bos, unequal, **batching)
-    held_out = None if test is None else prepare(model, test, metric, bos, unequal, **batching)
+    fits = scores.prompts, batches.metric.pairs.fingerprints
+    held_out = None if test is None else prepare(model, test, metric, bos, unequal, *fits, **batching)
     Graph.of(batches.metric.anatomy).require_same(scores.graph, "This set of scores")
     edges, rest = np.split(scores.order(), [candidates or 25 * k])
-    rng, groups = np.random.default_rng(seed), batches.metric.pairs.groups
-    turns = rng.permutation(groups.max() + 1)[groups]  # the order in which groups of pairs join in
+    rng, groups = np.random.default_rng(seed), batches.metric.pairs.factors
+    turns = rng.permutation(groups[:, 0].max() + 1)[groups[:, 0]]  # the order in which groups join in
 
     effects = _halve(batches, edges, turns, k)
     finalists = np.flatnonzero(~np.isnan(effects).any(0))
@@ -92,20 +92,15 @@ def verify_top(
         candidates=len(edges),
         ranked_by=scores.provenance["options"]["method"],
     )
-    notes = [*record["notes"], *selection_caveats(batches, replace(scores, prompts=None))]
-    if held_out is None:
+    notes = [*record["notes"], *selection_caveats(batches, scores)]
+    if held_out is None or not held_out.metric.pairs.options.get("held_out", True):
         notes.append(
-            "The same pairs chose and measured these edges, which overstates the last few. Pass test=."
+            "The same pairs chose and measured these edges, which overstates the last few. Pass other pairs "
+            "as test=."
         )
     else:
-        seen = batches.metric.pairs.fingerprints
-        seen = seen if scores.prompts is None else np.union1d(seen, scores.prompts)
-        for note in (
-            *held_out.metric.pairs.notes,
-            *selection_caveats(held_out, replace(scores, prompts=seen)),
-        ):
-            notes += [] if note in notes else [f"Test pairs: {note}"]
-        again, half = mean_margin(exact_effects(held_out, edges[winners]), held_out.metric.pairs.groups)
+        notes += [f"Test pairs: {note}" for note in held_out.metric.pairs.notes if note not in notes]
+        again, half = mean_margin(exact_effects(held_out, edges[winners]), held_out.metric.pairs.factors)
         table = table.assign(held_out=again, held_out_low=again - half, held_out_high=again + half)
     parts = (
         np.array_split(rng.permutation(rest), min(random_groups, len(rest)))
@@ -126,7 +121,7 @@ def _halve(
     batches: Batches, edges: np.ndarray, turns: Int[np.ndarray, " pair"], k: int
 ) -> Float[np.ndarray, "pair edge"]:
     """Exact effects, NaN where an edge had dropped out before a pair joined."""
-    groups, total = batches.metric.pairs.groups, turns.max() + 1
+    groups, total = batches.metric.pairs.factors, turns.max() + 1
     finalists = math.ceil(_FINALISTS * k)
     rounds = max(0, round(math.log2(len(edges) / finalists)))
     effects = np.full((len(turns), len(edges)), np.nan)

@@ -7,17 +7,20 @@ With b the mean of the gate's input and beta the bias of the norm before it:
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 
-from workbench.gates.resampling import CORRELATION, SHARE, Bootstrap, divide, spearman
+from workbench.gates import resampling
+from workbench.gates.resampling import divide, spearman
 from workbench.gates.survey import Survey
 from workbench.kernels import linear
 from workbench.models.anatomy import wide
+from workbench.results.bootstrap import Bootstrap
+from workbench.results.intervals import CORRELATION, SHARE
 
 RANDOM_DIRECTIONS = 50
 DRAWS = 100
@@ -82,7 +85,11 @@ class LayerGates:
         )
 
     def summary(self) -> dict[str, float]:
-        columns, mean, size = self.bootstrap.columns, self.survey.mean, np.abs(self.coupling)
+        columns, mean, size = (
+            partial(resampling.columns, self.bootstrap),
+            self.survey.mean,
+            np.abs(self.coupling),
+        )
         carried = self.coupling - self.norm_bias
         return {
             "layer": self.layer,

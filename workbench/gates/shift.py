@@ -3,7 +3,9 @@
 import numpy as np
 
 from workbench.gates.decomposition import LayerGates
-from workbench.gates.resampling import CORRELATION, cosine, divide, spearman
+from workbench.gates.resampling import columns, cosine, divide, spearman
+from workbench.results.bootstrap import FEWEST_GROUPS
+from workbench.results.intervals import CORRELATION, POSITIVE
 
 
 def shift_summary(first: LayerGates, second: LayerGates) -> dict[str, float]:
@@ -20,12 +22,14 @@ def shift_summary(first: LayerGates, second: LayerGates) -> dict[str, float]:
     chance = (np.percentile(nulls[0][1:], 5), np.percentile(nulls[1][1:], 95))
     return {
         "layer": first.layer,
-        **fewer.columns("cosine", cosine(a, b), CORRELATION),
-        "cosine_chance": chance[0] if fewer.groups > 1 else np.nan,
-        **fewer.columns("norm_ratio", divide(np.linalg.norm(b, axis=1), np.linalg.norm(a, axis=1))),
-        **fewer.columns("median_shift", np.median(moved, 1)),
-        **fewer.columns("typical_shift", size, (0, np.inf)),
-        "typical_shift_chance": chance[1] if fewer.groups > 1 else np.nan,
-        **fewer.columns("resting_spearman", spearman(first.resting, second.resting), CORRELATION),
-        **fewer.columns("duty_shift", second.duty.mean(1) - first.duty.mean(1)),
+        **columns(fewer, "cosine", cosine(a, b), CORRELATION),
+        "cosine_chance": chance[0] if fewer.groups >= FEWEST_GROUPS else np.nan,
+        **columns(
+            fewer, "norm_ratio", divide(np.linalg.norm(b, axis=1), np.linalg.norm(a, axis=1)), POSITIVE
+        ),
+        **columns(fewer, "median_shift", np.median(moved, 1)),
+        **columns(fewer, "typical_shift", size, POSITIVE),
+        "typical_shift_chance": chance[1] if fewer.groups >= FEWEST_GROUPS else np.nan,
+        **columns(fewer, "resting_spearman", spearman(first.resting, second.resting), CORRELATION),
+        **columns(fewer, "duty_shift", second.duty.mean(1) - first.duty.mean(1)),
     }

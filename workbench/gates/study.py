@@ -16,7 +16,6 @@ from workbench.errors import WorkbenchError, check_count
 from workbench.gates.decomposition import DRAWS, LayerGates
 from workbench.gates.edits import DOSE_RESPONSE, PANEL
 from workbench.gates.needs import gates_plan
-from workbench.gates.resampling import Bootstrap
 from workbench.gates.result import Gates
 from workbench.gates.shift import shift_summary
 from workbench.gates.survey import OUTLIER, Settings, Survey
@@ -30,9 +29,9 @@ from workbench.models.checks import check_unedited
 from workbench.models.hooks import check_no_intervention
 from workbench.models.model import Model
 from workbench.progress import progress
+from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.provenance import provenance
 
-FEW_DOCUMENTS = 10
 CHECKPOINT_FORMAT = 1
 CHECKPOINT_FILES = ("gates.safetensors", "against.safetensors")
 
@@ -117,7 +116,7 @@ def _gather(model: Model, job: Job, survey: Survey, second: Survey | None = None
         job.twin,
     )
     tables = _decompose(survey, second)
-    tables["writers"] = writer_table(survey, Bootstrap(len(survey.counts), DRAWS, settings.seed))
+    tables["writers"] = writer_table(survey, Bootstrap(survey.counts, DRAWS, settings.seed))
     if edit_layers:
         edits = [
             run_edits(survey, layer, PANEL, held_out=True, readouts=READOUTS).table() for layer in edit_layers
@@ -148,7 +147,7 @@ def _decompose(
     survey: Survey, second: Survey | None = None, *, removal: bool = True
 ) -> dict[str, pd.DataFrame]:
     def gates_of(source: Survey, layer: int, offset: int) -> LayerGates:
-        return LayerGates(source, layer, Bootstrap(len(source.counts), DRAWS, source.settings.seed + offset))
+        return LayerGates(source, layer, Bootstrap(source.counts, DRAWS, source.settings.seed + offset))
 
     rows, per_gate, shifts = [], [], []
     for layer in progress(survey.settings.layers, "Layers", unit="layer"):
@@ -190,12 +189,7 @@ def _notes(survey: Survey) -> list[str]:
         notes.append(
             f"Documents left out for having no text past the first {settings.skip} tokens: {short:,}."
         )
-    if survey.documents < FEW_DOCUMENTS:
-        notes.append(
-            f"Intervals are rough with only {survey.documents} documents. Give {FEW_DOCUMENTS} or more."
-            if survey.documents > 1
-            else "One document allows no interval. Give several, such as the lines or paragraphs of the text."
-        )
+    notes += too_few(survey.documents, "documents, such as the lines or paragraphs of a text", "any figure")
     if survey.outliers:
         fate = (
             "They were left out."

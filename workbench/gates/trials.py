@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 from workbench import ranks
 from workbench.activations.sizing import over_batches, summing_device
 from workbench.activations.walk import walk
+from workbench.gates import resampling
 from workbench.gates.edits import REMOVAL, Directions, Edit
 from workbench.gates.layer import LayerRun
-from workbench.gates.resampling import SHARE, Bootstrap
 from workbench.gates.sample import Passage
 from workbench.gates.survey import Survey
 from workbench.inputs.corpus_tokens import Batch
@@ -25,6 +26,8 @@ from workbench.kernels import upload
 from workbench.models.forward import Span
 from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
+from workbench.results.bootstrap import Bootstrap
+from workbench.results.intervals import ANY, POSITIVE, SHARE
 
 DRAWS = 1000
 READOUTS = ("duty", "firing", "kl")
@@ -48,7 +51,7 @@ class Outcomes:
 
     def table(self) -> pd.DataFrame:
         """A row for each edit. One along the mean is set against the same edit along a random direction."""
-        columns, ratio = self.bootstrap.columns, self.bootstrap.ratio_columns
+        columns, ratio = (partial(f, self.bootstrap) for f in (resampling.columns, resampling.ratio_columns))
         controls = {(e.test, e.size): index for index, e in enumerate(self.edits) if e.name == "random"}
         rows = []
         for index, edit in enumerate(self.edits):
@@ -61,12 +64,17 @@ class Outcomes:
             for name in ("duty", "firing"):
                 row |= columns(name, getattr(self, name)[index], SHARE)
                 row |= columns(f"{name}_change", self.change(name, index))
-            row |= columns("kl", self.kl[index], (0, np.inf))
-            row |= ratio("firing_multiple", self.firing[index], self.firing[-1])
+            row |= columns("kl", self.kl[index], POSITIVE)
+            row |= ratio("firing_multiple", self.firing[index], self.firing[-1], POSITIVE)
             if edit.name == "mean":
                 for name in ("duty", "firing", "kl"):
                     control = self.change(name, controls[edit.test, edit.size])
-                    row |= ratio(f"{name}_over_control", self.change(name, index), control)
+                    row |= ratio(
+                        f"{name}_over_control",
+                        self.change(name, index),
+                        control,
+                        POSITIVE if name == "kl" else ANY,
+                    )
             rows.append(row)
         return pd.DataFrame(rows)
 
@@ -80,8 +88,8 @@ def removal_columns(survey: Survey | None, layer: int, mean_duty: float) -> dict
     release, control = outcomes.change("duty", 0), outcomes.change("duty", 1)
     return {
         "mean_duty_removed": float(np.clip(mean_duty + release[0], *SHARE)),
-        **outcomes.bootstrap.columns("release", release),
-        **outcomes.bootstrap.columns("release_control", control),
+        **resampling.columns(outcomes.bootstrap, "release", release),
+        **resampling.columns(outcomes.bootstrap, "release_control", control),
     }
 
 
@@ -108,7 +116,7 @@ def run_edits(
         ranks.total(totals, f"the edits at layer {layer}"), f"An edit at layer {layer}"
     )
     sums = totals.cpu().numpy()
-    bootstrap = Bootstrap(len(documents), DRAWS, survey.settings.seed)
+    bootstrap = Bootstrap(counts, DRAWS, survey.settings.seed)
     sums[..., [name not in readouts for name in READOUTS]] = np.nan
     return Outcomes(layer, edits, bootstrap, *bootstrap.means(sums, counts).T)
 

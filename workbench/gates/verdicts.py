@@ -17,7 +17,7 @@ RULE = (
 def judge(row: Mapping[str, Any]) -> dict[str, str]:
     """The `mechanism` and `evidence` cells for a row of the layer table."""
     if math.isnan(row["held_off_low"]):
-        return {"mechanism": "untested", "evidence": "one document allows no interval"}
+        return {"mechanism": "untested", "evidence": "too few documents for an interval"}
     coin = 0.5 + 1.5 / math.sqrt(row["gates"])  # three standard errors above a fair one
     held, seems_held = row["held_off_low"] > coin, row["held_off"] > coin
     carried = row["median_carried_high"] < 0 and row["carried_dominant_low"] > 0.5
@@ -33,7 +33,7 @@ def judge(row: Mapping[str, Any]) -> dict[str, str]:
     ]
     released = None
     if math.isnan(row["release_low"]):
-        evidence.append("removal was not tested on two documents or more")
+        evidence.append("removal was not tested on enough documents")
     else:
         control = max(abs(row["release_control_low"]), abs(row["release_control_high"]))
         released = row["release_low"] > control

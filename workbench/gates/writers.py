@@ -10,8 +10,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from workbench.gates.decomposition import to_numpy
-from workbench.gates.resampling import Bootstrap, divide
+from workbench.gates.resampling import divide
 from workbench.gates.survey import Survey
+from workbench.results.bootstrap import Bootstrap
 
 
 def writer_table(survey: Survey, bootstrap: Bootstrap) -> pd.DataFrame:

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.errors import WorkbenchError, suggest
+from workbench.inputs.groups import pair_groups
 from workbench.inputs.separated import column_key
 from workbench.inputs.tables import (
     Rows,
@@ -89,33 +90,32 @@ class Pairs:
         """
         if not 0 < held_out < 1:
             raise WorkbenchError(f"held_out is a share between 0 and 1, not {held_out!r}.")
-        owners: dict[object, str] = {}
-        merged: dict[str, str] = {}
-
-        def root(key: str) -> str:
-            while key in merged:
-                merged[key] = merged.get(
-                    merged[key], merged[key]
-                )  # keeps long chains from being walked again
-                key = merged[key]
-            return key
-
-        keys = [
-            f"row {index}" if pair.group is None else f"group {pair.group}" for index, pair in enumerate(self)
-        ]
-        for key, pair in zip(keys, self, strict=True):
-            for mark in (pair.clean, frozenset((pair.clean, pair.corrupted))):
-                if (first := root(owners.setdefault(mark, key))) != root(key):
-                    merged[root(key)] = first
-        codes = pd.factorize(np.array([root(key) for key in keys]))[0]
+        codes = pair_groups((pair.group for pair in self), [(pair.clean, pair.corrupted) for pair in self])
         units = len(set(codes))
         if units < 2:
             raise WorkbenchError(
-                "Holding pairs out takes at least two different prompts or groups. Add more."
+                f"These pairs cannot be split into some to fit and some to test: {self._one_group()} "
+                "Or give the pairs to test on yourself, as test=."
             )
         size = min(max(round(units * held_out), 1), units - 1)
         test = np.isin(codes, np.random.default_rng(seed).permutation(units)[:size])
         return self[~test], self[test]
+
+    def _one_group(self) -> str:
+        """Why all the pairs count as one observation, and the fix."""
+        if len(self) < 2:
+            return "there are fewer than two. Add more."
+        if len({pair.clean for pair in self}) == 1:
+            return f"all {len(self):,} have the same clean prompt. Add pairs with other clean prompts."
+        if len(labels := {pair.group for pair in self}) == 1 and None not in labels:
+            return (
+                f"the column of groups is {self.rows[0].group!r} in every row, and a group stays whole. "
+                "Rename or drop that column."
+            )
+        return (
+            "shared groups, clean prompts and mirror images link them all to one another. "
+            "Swap prompts only within smaller sets."
+        )
 
     def to_frame(self) -> pd.DataFrame:
         def cell(tokens: Tokens) -> Any:

@@ -17,6 +17,7 @@ from workbench.lineage import file_stamp
 from workbench.models.anatomy import wide
 from workbench.models.forward import pad
 from workbench.models.pairs import EncodedPairs
+from workbench.results.intervals import ANY, CORRELATION
 
 Values = Float[Tensor, " batch"]
 Logits = Float[Tensor, "batch vocabulary"]
@@ -28,6 +29,7 @@ LABELS = {
     "prob-diff": "probability difference",
     "kl": "negative KL divergence",
 }
+_BOUNDS = {"prob-diff": CORRELATION, "kl": (-torch.inf, 0.0)}
 
 
 class Metric:
@@ -46,6 +48,7 @@ class Metric:
         self.pairs, self.anatomy, self.option = pairs, pairs.model.anatomy, metric
         self.name = metric if isinstance(metric, str) else getattr(metric, "__name__", "custom")
         self.needs_clean = metric == "kl"
+        self.bounds = _BOUNDS.get(metric, ANY) if isinstance(metric, str) else ANY
         self._few_logits = metric in ("logit-diff", "log-odds")
         for row in pairs.rows:
             present = (bool(row.answer), bool(row.wrong))

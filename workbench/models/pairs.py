@@ -4,14 +4,18 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Int
 
 from workbench.errors import WorkbenchError, check_choice, warn
+from workbench.inputs.groups import linked, pair_groups
 from workbench.inputs.pairs import Pair, Pairs, Prompt, read_pairs
 from workbench.models.model import Model, require_model
+from workbench.results.intervals import crossing
 from workbench.results.provenance import digest
 
 _LISTED_FAULTS = 20
@@ -67,17 +71,56 @@ class EncodedPairs:
         """The same pairs as text, with their answers as the ids that they were given here."""
         return Pairs(tuple(replace(row.source, answer=row.answer, wrong=row.wrong) for row in self.rows))
 
-    @property
-    def groups(self) -> np.ndarray:
-        """A number for each pair. A group shares one, and so do copies and mirror images of a pair."""
-        codes: dict[Any, int] = {}
-        keys = [row.source.group or frozenset((row.clean, row.corrupted)) for row in self.rows]
-        return np.array([codes.setdefault(key, len(codes)) for key in keys])
+    @cached_property
+    def groups(self) -> Int[np.ndarray, " pair"]:
+        """A number for each pair, shared by those of one group or clean prompt and by mirror images."""
+        prompts = [(row.clean, row.corrupted) for row in self.rows]
+        return pair_groups((row.source.group for row in self.rows), prompts)
+
+    @cached_property
+    def factors(self) -> Int[np.ndarray, "pair factor"]:
+        """What an interval rests on: `groups`, and any shared templates or corrupted prompts that cross them.
+
+        One or two templates, or one neutral prompt for all pairs, are part of the question and no sample.
+        """
+        corrupted = [row.corrupted for row in self.rows]
+        templates = [row.source.extra.get("template") for row in self.rows]
+        named = [template if isinstance(template, str | int) else None for template in templates]
+        return crossing(self.groups, linked(corrupted, named), linked(corrupted))
 
     @property
-    def fingerprints(self) -> np.ndarray:
-        """A hash of each clean prompt, by which a later check knows that it is not held out."""
-        return np.array([int(digest(row.source.clean), 16) for row in self.rows], dtype=np.uint64)
+    def fingerprints(self) -> Int[np.ndarray, "pair side form"]:
+        """Hashes of both prompts, as given and as tokens, by which a later check knows what a fit saw."""
+        sides = [((row.source.clean, row.clean), (row.source.corrupted, row.corrupted)) for row in self.rows]
+        hashes = [[[int(digest(form), 16) for form in side] for side in pair] for pair in sides]
+        return np.array(hashes, dtype=np.uint64)
+
+    def unseen(self, *fits: np.ndarray | None) -> Bool[np.ndarray, " pair"]:
+        """The pairs whose clean prompt was neither prompt of any pair with these `fingerprints`."""
+        own, new = self.fingerprints, np.ones(len(self), dtype=bool)
+        for fit in fits:
+            if fit is not None:
+                # Version 1 saved a flat list of clean prompts, in which a mirror image shows by its other
+                # side.
+                new &= ~np.isin(own if fit.ndim == 1 else own[:, :1], fit).any((1, 2))
+        return new
+
+    def held_out(self, *fits: np.ndarray | None) -> "EncodedPairs":
+        """Without the pairs that those fits saw. If they saw all, all stay, marked as not held out."""
+        new = self.unseen(*fits)
+        if new.all():
+            return self
+        if not new.any():
+            note = (
+                f"All {len(self):,} pairs, or their mirror images, also selected what is judged on them. "
+                "They are not held out, so the figures are optimistic. Judge on other prompts."
+            )
+            return replace(self, notes=(*self.notes, note), options=self.options | {"held_out": False})
+        note = (
+            f"{int((~new).sum()):,} of {len(self):,} pairs were left out as not held out: their clean prompt "
+            "was a prompt of a fitting pair."
+        )
+        return replace(self.take(np.flatnonzero(new)), notes=(*self.notes, note))
 
     @property
     def digest(self) -> str:

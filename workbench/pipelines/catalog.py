@@ -36,15 +36,16 @@ FOLDERS = ("cache", "fine_tune")
 # Options that can name a file, a folder or a model. The content of what they name is part of a step's key.
 PATHS = frozenset(
     {"source", "model", "models", "tokenizer", "fine_tuned", "dictionary", "others", "path", "a", "b"}
-    | {"pairs", "test", "chosen_on", "name", "task", "tasks", "words", "templates"}
+    | {"pairs", "test", "contrast", "chosen_on", "name", "task", "tasks", "words", "templates"}
     | {"texts", "test_texts", "against", "inputs", "reference", "fine_tune", "store"}
     | {"damage", "data", "cola", "blimp", "ner"}
 )
-PAIRS = ("pairs", "test", "chosen_on")
+PAIRS = ("pairs", "test", "contrast", "chosen_on")
 TASKS = ("task", "tasks", "name")
 # Names that these options take for built in, whatever files there are.
 BUILT_IN = {
     **dict.fromkeys(TASKS, ("gender", "demographic")),
+    "contrast": ("ioi", "greater-than"),
     "templates": ("paper", "GSS1", "GSS2", "DSS1", "DSS2"),
 }
 # Options that are tables of another function's options.

@@ -1,20 +1,32 @@
-"""95% intervals. Rows that share a group (a word, a document) count as one observation."""
+"""95% intervals for means and ratios. Rows that share a group (a word, a document) are one observation.
 
-from collections.abc import Callable, Sequence
+`groups` has a label for each row, or two columns of them where two factors cross, as words and templates do.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Int
 from scipy.special import stdtrit
 
 from workbench.results.records import Record
 
 Groups = Sequence[Any] | np.ndarray | None
+Codes = Int[np.ndarray, " row"]
+Bounds = tuple[float, float]
+
+ANY = (-np.inf, np.inf)
+POSITIVE = (0.0, np.inf)
+SHARE = (0.0, 1.0)
+CORRELATION = (-1.0, 1.0)
+_LEVELS_TO_CROSS = 2.5  # three, allowing for unequal sizes
 
 
 @dataclass(frozen=True)
 class Estimate(Record):
-    """A value with its 95% interval. The ends are NaN where one observation allows no interval."""
+    """A value with its 95% interval. The ends are NaN where too few observations allow none."""
 
     kind = "estimate"
     value: float
@@ -28,7 +40,7 @@ class Estimate(Record):
         spec = spec or ".3g"
         if np.isnan(self.value):
             return "an undefined amount"
-        if np.isinf(self.low):
+        if np.isinf([self.low, self.high]).any():
             return f"{self.value:{spec}} (unbounded interval)"
         if np.isnan(self.low):
             return f"{self.value:{spec}} (no interval)"
@@ -38,75 +50,117 @@ class Estimate(Record):
         return format(self)
 
 
-def group_codes(groups: Groups, rows: int) -> np.ndarray:
+def within(found: Estimate, bounds: Bounds) -> Estimate:
+    """The estimate, without the values that its quantity cannot take."""
+    return Estimate(*np.clip([found.value, found.low, found.high], *bounds).tolist())
+
+
+def group_codes(groups: Groups, rows: int) -> Codes:
     """A number from 0 up for each row's group; without groups, each row is its own."""
     return np.arange(rows) if groups is None else np.unique(np.asarray(groups), return_inverse=True)[1]
 
 
-def margin(squared_residuals: Any, rows: int, groups: int) -> Any:
-    """Half the width of Student's interval on a mean, given the sum of each group's residual, squared."""
-    if groups < 2:
-        return squared_residuals * np.nan
-    return stdtrit(groups - 1, 0.975) * np.sqrt(squared_residuals * groups / (groups - 1)) / rows
+def effective(sizes: np.ndarray) -> float:
+    """How many groups of one size these are worth (Kish)."""
+    return float(sizes.sum() ** 2 / np.square(sizes, dtype=np.float64).sum())
+
+
+def student(groups: float) -> float:
+    """The multiple of a standard error that gives 95% from this many groups."""
+    return float(stdtrit(max(groups - 1, 1), 0.975))
+
+
+def crossing(groups: Codes, *others: Codes) -> Int[np.ndarray, "row factor"]:
+    """`groups` beside the first of `others` that joins different groups and has enough levels."""
+    for other in others:
+        both = np.stack([groups, other], 1)
+        if (
+            len(np.unique(both, axis=0)) > other.max() + 1
+            and effective(np.bincount(other)) >= _LEVELS_TO_CROSS
+        ):
+            return both
+    return groups[:, None]
+
+
+def codings(groups: Groups, rows: int) -> list[Codes]:
+    """The rows' groups or, for two factors, each factor's levels and then the cells in which they meet."""
+    columns = [groups] if groups is None or np.ndim(groups) == 1 else list(np.asarray(groups).T)
+    codes = [group_codes(column, rows) for column in columns]
+    if len(codes) == 1 or not codes[1].any():
+        return codes[:1]
+    return [*codes, group_codes(codes[0] * (codes[1].max() + 1) + codes[1], rows)]
+
+
+def combined(margins: Sequence[Any]) -> Any:
+    """One margin from those of `codings`: the first, and what the second factor adds to its cells' noise."""
+    if len(margins) == 1:
+        return margins[0]
+    return np.sqrt(margins[0] ** 2 + np.maximum(margins[1] ** 2 - margins[2] ** 2, 0))
+
+
+def residual_weights(sizes: np.ndarray) -> Float[np.ndarray, " group"]:
+    """A mean's squared margin is the sum of each group's summed residual, squared, times its weight here.
+
+    This is the jackknife over groups. For groups of one size, it is Student's interval on their means.
+    """
+    if len(sizes) < 2:
+        return np.full(len(sizes), np.nan)
+    return student(effective(sizes)) ** 2 * (1 - 1 / len(sizes)) / (sizes.sum() - sizes.astype(float)) ** 2
 
 
 def mean_margin(values: np.ndarray, groups: Groups = None) -> tuple[np.ndarray, np.ndarray]:
     """The mean over the first axis, and half the width of its interval."""
     values = np.asarray(values, dtype=np.float64)
-    codes = group_codes(groups, len(values))
-    mean = values.mean(0)
-    residuals = np.zeros((codes.max() + 1, *values.shape[1:]))
-    np.add.at(residuals, codes, values - mean)
-    return mean, margin((residuals**2).sum(0), len(values), len(residuals))
+    parts = [_residuals(values, codes) for codes in codings(groups, len(values))]
+    return values.mean(0), combined([np.sqrt((part**2).sum(0)) for part in parts])
 
 
-def mean_interval(values: np.ndarray, groups: Groups = None) -> Estimate:
+def mean_interval(values: np.ndarray, groups: Groups = None, bounds: Bounds = ANY) -> Estimate:
     mean, half = mean_margin(values, groups)
-    return Estimate(float(mean), float(mean - half), float(mean + half))
+    return within(Estimate(float(mean), float(mean - half), float(mean + half)), bounds)
 
 
-def ratio_interval(top: np.ndarray, bottom: np.ndarray, groups: Groups = None) -> Estimate:
-    """mean(top) / mean(bottom) over paired rows, with Fieller's interval.
+def share_interval(happened: np.ndarray, groups: Groups = None) -> Estimate:
+    """The share of rows in which something happened.
+
+    Wilson's interval over the groups widens Student's, which has no width where every row agrees.
+    """
+    found = mean_interval(happened, groups)
+    pull = student(np.inf) ** 2 / effective(np.bincount(codings(groups, len(happened))[0]))
+    middle = (found.value + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * (found.value * (1 - found.value) + pull / 4)) / (1 + pull)
+    ends = np.minimum(found.low, middle - half), np.maximum(found.high, middle + half)
+    return within(Estimate(found.value, *ends), SHARE)
+
+
+def ratio_interval(
+    top: np.ndarray, bottom: np.ndarray, groups: Groups = None, bounds: Bounds = ANY
+) -> Estimate:
+    """mean(top) / mean(bottom) over paired rows, with Fieller's interval."""
+    both = np.stack([top, bottom], 1).astype(np.float64)
+    squares, *crossed = [part.T @ part for part in (_residuals(both, c) for c in codings(groups, len(both)))]
+    if crossed and np.isfinite(excess := crossed[0] - crossed[1]).all():  # `combined`, for two quantities
+        sizes, axes = np.linalg.eigh(excess)
+        squares = squares + axes * sizes.clip(min=0) @ axes.T
+    return within(fieller(both[:, 0].mean(), both[:, 1].mean(), squares), bounds)
+
+
+def fieller(top: float, bottom: float, squares: Float[np.ndarray, "2 2"]) -> Estimate:
+    """The ratios r that leave top - r * bottom within its margin. `squares` is the margins' covariance.
 
     The interval is unbounded when the data cannot tell the denominator from zero.
     """
-    top, bottom = np.asarray(top, dtype=np.float64), np.asarray(bottom, dtype=np.float64)
-    (a, b, _), halves = mean_margin(np.stack([top, bottom, top + bottom], axis=1), groups)
-    if b == 0:
+    if bottom == 0:
         return Estimate(np.nan, np.nan, np.nan)
-    var_a, var_b, var_sum = halves**2
-    if var_b >= b * b:
-        return Estimate(float(a / b), -np.inf, np.inf)
-    middle, scale = a * b - (var_sum - var_a - var_b) / 2, b * b - var_b
-    root = np.sqrt(np.maximum(middle**2 - scale * (a * a - var_a), 0))
-    return Estimate(float(a / b), float((middle - root) / scale), float((middle + root) / scale))
-
-
-def bootstrap(
-    statistic: Callable[[np.ndarray], float],
-    rows: int,
-    *,
-    groups: Groups = None,
-    draws: int = 1000,
-    seed: int = 0,
-) -> Estimate:
-    """A percentile interval for `statistic(row_indices)`, resampling whole groups."""
-    codes = group_codes(groups, rows)
-    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    value = float(statistic(np.arange(rows)))
-    if len(members) < 2:
-        return Estimate(value, np.nan, np.nan)
-    rng = np.random.default_rng(seed)
-    samples = [
-        statistic(np.concatenate([members[i] for i in rng.integers(len(members), size=len(members))]))
-        for _ in range(draws)
-    ]
-    low, high = np.nanpercentile(samples, [2.5, 97.5])
-    return Estimate(value, float(low), float(high))
+    middle, scale = top * bottom - squares[0, 1], bottom**2 - squares[1, 1]
+    if scale <= 0:
+        return Estimate(float(top / bottom), -np.inf, np.inf)
+    root = np.sqrt(np.maximum(middle**2 - scale * (top**2 - squares[0, 0]), 0))
+    return Estimate(float(top / bottom), float((middle - root) / scale), float((middle + root) / scale))
 
 
 def across_draws(draws: Sequence[Estimate]) -> Estimate:
-    """The mean of one estimate over random draws, such as random edges.
+    """The mean of one estimate over random draws, such as those of a control.
 
     The interval adds the uncertainty from having few draws to that of a typical draw.
     """
@@ -115,3 +169,10 @@ def across_draws(draws: Sequence[Estimate]) -> Estimate:
     below = np.hypot(np.mean([draw.value - draw.low for draw in draws]), np.nan_to_num(between))
     above = np.hypot(np.mean([draw.high - draw.value for draw in draws]), np.nan_to_num(between))
     return Estimate(float(mean), float(mean - below), float(mean + above))
+
+
+def _residuals(values: Float[np.ndarray, "row ..."], codes: Codes) -> Float[np.ndarray, "group ..."]:
+    """Each group's summed residual, scaled so that their squares add up to the squared margin."""
+    sums = np.zeros((codes.max() + 1, *values.shape[1:]))
+    np.add.at(sums, codes, values - values.mean(0))
+    return (sums.T * np.sqrt(residual_weights(np.bincount(codes)))).T

@@ -3,13 +3,14 @@
 import numpy as np
 from jaxtyping import Float
 
-from workbench.results.intervals import Estimate
+from workbench.results.bootstrap import Bootstrap
+from workbench.results.intervals import CORRELATION, SHARE, Estimate
 
 Counts = Float[np.ndarray, "item count"]
 
 METRICS = {"perplexity": "perplexity", "blimp": "accuracy", "cola": "Matthews correlation", "ner": "span F1"}
 NAMES = {"perplexity": "Perplexity", "blimp": "BLiMP", "cola": "CoLA", "ner": "NER"}
-_DRAWS = 2000
+_MOST_GROUPS = 1000
 
 
 def score(task: str, totals: Float[np.ndarray, "*draws count"]) -> Float[np.ndarray, "*draws"]:
@@ -26,16 +27,23 @@ def score(task: str, totals: Float[np.ndarray, "*draws count"]) -> Float[np.ndar
 
 
 def compare(task: str, before: Counts, after: Counts, seed: int) -> dict[str, float]:
-    """Both scores and the change, with 95% percentile intervals from the same resampled items."""
-    items, rng = len(before), np.random.default_rng(seed)
-    both = np.hstack([before, after])
-    draws = (np.bincount(rng.integers(items, size=items), minlength=items) @ both for _ in range(_DRAWS))
-    intact, changed = (score(task, half) for half in np.hsplit(np.stack([both.sum(0), *draws]), 2))
-    change = changed / intact - 1 if task == "perplexity" else changed - intact
-    level, effect = (
-        Estimate(x[0], *(np.percentile(x[1:], [2.5, 97.5]) if items > 1 else [np.nan] * 2))
-        for x in (intact, change)
-    )
+    """Both scores and the change, with 95% intervals from the same resampled items."""
+    items = len(before)
+    # Many items are pooled into fewer groups, which stay independent, so that the weights stay small.
+    pools = np.random.default_rng(seed).permutation(items) % _MOST_GROUPS
+    sums = np.zeros((min(items, _MOST_GROUPS), 2 * before.shape[1]))
+    np.add.at(sums, pools, np.hstack([before, after]))
+    draws = Bootstrap(len(sums), seed=seed)
+    intact, changed = (score(task, half) for half in np.hsplit(draws.weights @ sums, 2))
+    if task == "perplexity":
+        level, ratio = draws.size(intact), draws.size(changed / intact)
+        effect = Estimate(ratio.value - 1, ratio.low - 1, ratio.high - 1)
+    else:
+        # The rule of three: an outcome that none of n items had can still befall 3 in n.
+        low, high = CORRELATION if task == "cola" else SHARE
+        least = 3 * (high - low) / items
+        level = draws.estimate(intact, (low, high), least=least)
+        effect = draws.estimate(changed - intact, (low - high, high - low), least=least)
     return {
         "items": items,
         "intact": level.value,

@@ -26,11 +26,11 @@ from workbench.inputs.labelled_sources import find_sets
 from workbench.models.checks import check_unedited, probe_tokens
 from workbench.models.model import Model, require_model
 from workbench.models.sites import FINAL, resolve_site
+from workbench.results.bootstrap import too_few
 from workbench.results.files import atomic_file
 from workbench.results.provenance import digest, provenance
 
 _CACHE_VERSION = 2  # raise it whenever a task's counts or probe would come out differently
-_FEW_ITEMS = 20
 
 
 def damage_suite(
@@ -202,8 +202,7 @@ class DamageSuite:
         if self.options.site != FINAL and any(isinstance(self._tasks[name], Probed) for name in intact):
             notes.append(f"The probes read {self.options.site}, and cannot see damage done after it.")
         for name, (counts, _) in intact.items():
-            if len(counts) < _FEW_ITEMS:
-                notes.append(f"{NAMES[name]} has only {len(counts)} items, so its interval is too narrow.")
+            notes += too_few(len(counts), "items", NAMES[name])
         return notes
 
     def _baseline(self, name: str) -> tuple[Counts, Probe | None]:

@@ -4,7 +4,8 @@ import numpy as np
 from jaxtyping import Float
 
 from workbench.bias.tasks import BiasTask
-from workbench.results.intervals import Estimate, bootstrap, mean_interval, ratio_interval
+from workbench.results.bootstrap import bootstrap
+from workbench.results.intervals import Estimate, mean_interval, ratio_interval
 
 Leans = Float[np.ndarray, " word"]
 Table = Float[np.ndarray, "word template"]

@@ -88,6 +88,12 @@ def _lowers(study: "BiasStudy") -> Claim:
         f"{rows.fall.max():z.0%}, and random edges by {rows.random.min():z.0%} to {rows.random.max():z.0%} "
         f"(holds in {holds.sum()} of {len(rows)} set-ups)."
     )
+    if "lead" in rows:  # version 1 of the format has no matched control
+        evidence += (
+            f" With the heads of each layer permuted, they lower it by {rows.matched.min():z.0%} to "
+            f"{rows.matched.max():z.0%}: the choice of heads matters in {(rows.lead_low > 0).sum()} of the "
+            "set-ups."
+        )
     return "Removing the edges lowers bias", _most(holds), evidence
 
 

@@ -1,4 +1,4 @@
-"""What ablating a set-up's top edges does on held-out words, against as many random edges."""
+"""What ablating a set-up's top edges does on held-out words, against random and matched edges."""
 
 import numpy as np
 import pandas as pd
@@ -6,11 +6,11 @@ import pandas as pd
 from workbench.bias.pairs import EDGE_METRICS
 from workbench.bias.study.halves import Scored, columns
 from workbench.bias.study.setups import Design, Setup
+from workbench.edges.controls import matched, random_rankings
 from workbench.edges.effects import Runs, removing, run_plans
-from workbench.edges.search import random_rankings
 from workbench.edges.setup import prepare
 from workbench.models.model import Model
-from workbench.results.intervals import ratio_interval
+from workbench.results.intervals import POSITIVE, ratio_interval
 
 SIZES = (3, 10, 30, 100, 1000)
 RANDOM_DRAWS = 3
@@ -22,13 +22,18 @@ def curve_sizes(edges: int, top: int) -> list[int]:
 
 
 def ablate(model: Model, setup: Setup, scored: Scored, design: Design) -> Runs:
-    """For each size in turn, one run without the top edges and one for each random draw."""
+    """For each size in turn, one run without the top edges and one for each random and each matched draw."""
     graph = scored.scores.graph
     rows = np.random.default_rng(design.seed).permutation(np.flatnonzero(setup.held_out))[:MOST_WORDS]
     batches = prepare(
         model, setup.pairs[rows], EDGE_METRICS[design.metric], design.bos, "error", size=design.batch_size
     )
-    rankings = [np.argsort(-scored.fitted, kind="stable"), *random_rankings(graph, RANDOM_DRAWS, design.seed)]
+    best = np.argsort(-scored.fitted, kind="stable")
+    rankings = [
+        best,
+        *random_rankings(graph, RANDOM_DRAWS, design.seed),
+        *matched(graph, best, RANDOM_DRAWS, design.seed),
+    ]
     sets = [ranking[:size] for size in curve_sizes(len(graph), design.top) for ranking in rankings]
     return run_plans(batches, removing(batches, sets), f"Ablating edges of {setup.name}")
 
@@ -36,6 +41,7 @@ def ablate(model: Model, setup: Setup, scored: Scored, design: Design) -> Runs:
 def curve(setup: Setup, runs: Runs, sizes: list[int]) -> pd.DataFrame:
     """`fall` is a share of the group's bias, `random` its control and `advantage` their paired difference.
 
+    `matched` and `lead` are the same for the top edges with the heads of each layer permuted.
     `all_edges` is the fall on the counterfactual prompt. `effect_left` is the share of each word's distance
     from its counterfactual that remains, which tells even where that is as biased as the group.
     """
@@ -43,15 +49,17 @@ def curve(setup: Setup, runs: Runs, sizes: list[int]) -> pd.DataFrame:
     distance = np.abs(runs.clean - runs.empty)
     rows = []
     for size, values in zip(sizes, np.split(runs.values, len(sizes), axis=1), strict=True):
-        top, random = values[:, 0], values[:, 1:].mean(1)
-        left = np.abs(values - runs.empty[:, None])
+        top, (random, alike) = values[:, 0], values[:, 1:].reshape(len(values), 2, -1).mean(2).T
+        left = np.abs(values[:, : 1 + RANDOM_DRAWS] - runs.empty[:, None])
         rows.append(
             {"setup": setup.name, "edges": size, "words": len(bias)}
             | columns(ratio_interval(runs.clean - top, bias), "fall", "")
             | columns(ratio_interval(runs.clean - random, bias), "random")
             | columns(ratio_interval(random - top, bias), "advantage")
+            | columns(ratio_interval(runs.clean - alike, bias), "matched")
+            | columns(ratio_interval(alike - top, bias), "lead")
             | {"all_edges": ratio_interval(runs.clean - runs.empty, bias).value}
-            | columns(ratio_interval(left[:, 0], distance), "effect_left")
+            | columns(ratio_interval(left[:, 0], distance, bounds=POSITIVE), "effect_left")
             | {"random_effect_left": ratio_interval(left[:, 1:].mean(1), distance).value}
         )
     return pd.DataFrame(rows)

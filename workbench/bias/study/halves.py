@@ -16,7 +16,8 @@ from workbench.edges.attribute import attribute
 from workbench.edges.graph import Edges
 from workbench.edges.scores import EdgeScores
 from workbench.models.model import Model
-from workbench.results.intervals import Estimate
+from workbench.results.bootstrap import margin, resample
+from workbench.results.intervals import Estimate, within
 
 DRAWS = 50
 
@@ -83,10 +84,11 @@ def estimate(draws: Draws, lowest: float = 0.0) -> Estimate:
 
     That scatter holds both the choice of halves and the sampling of words, so it errs on the wide side.
     """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # no usable draw gives NaN
-        value, half = np.nanmean(draws[0]), 1.96 * np.nanstd(draws[1], ddof=1)
-    return Estimate(*np.clip([value, value - half, value + half], lowest, 1).tolist())
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # no usable draw gives NaN
+        value, resampled = np.nanmean(draws, 1)
+    # Drawing folds again makes circuits less alike, so only the scatter is taken from it.
+    half = float(margin(np.append(resampled, draws[1]), FOLDS // 2))
+    return within(Estimate(value, value - half, value + half), (lowest, 1))
 
 
 def columns(found: Estimate, name: str, prefix: str | None = None) -> dict[str, float]:
@@ -101,5 +103,5 @@ def _half_weights(seed: int) -> Float[np.ndarray, "2 draw half fold"]:
     for draw in range(DRAWS):
         for half, folds in enumerate(np.split(rng.permutation(FOLDS), 2)):
             weights[0, draw, half, folds] = 1
-            weights[1, draw, half] = np.bincount(rng.choice(folds, len(folds)), minlength=FOLDS)
+            weights[1, draw, half, folds] = resample(len(folds), 1, rng)[0]
     return weights

@@ -20,7 +20,8 @@ from workbench.models.metrics import Metric
 from workbench.models.model import Model
 from workbench.models.pairs import encode_pairs
 from workbench.progress import progress
-from workbench.results.intervals import bootstrap, ratio_interval
+from workbench.results.bootstrap import Bootstrap, over_rows
+from workbench.results.intervals import Estimate, ratio_interval
 
 _BATCH = 64
 
@@ -80,11 +81,13 @@ def _change(old: pd.DataFrame, new: pd.DataFrame, seed: int) -> dict[str, Any]:
         part.pivot(index="word", columns="template", values="log_odds").to_numpy() for part in (old, new)
     ]
 
-    def spread_fall(rows: np.ndarray) -> float:
+    def spread_left(rows: np.ndarray) -> float:
         was, now = (_spread(table[rows]) for table in tables)
-        return 1 - now / was if was else np.nan
+        return now / was if was else np.nan
 
-    spread = bootstrap(spread_fall, len(tables[0]), seed=seed)
+    draws = Bootstrap(len(tables[0]), seed=seed)
+    left = draws.size(over_rows(spread_left, draws))
+    spread = Estimate(1 - left.value, 1 - left.high, 1 - left.low)
     return {"words": len(tables[0])} | columns(fall, "fall", "") | columns(spread, "spread_fall", "spread_")
 
 

@@ -14,7 +14,7 @@ from workbench.bias.study.remaining import bias_change, held_out_bias
 from workbench.bias.study.setups import Design, Setup
 from workbench.edges.applied import ablated, source_means
 from workbench.edges.circuit import Circuit
-from workbench.edges.search import random_rankings
+from workbench.edges.controls import random_rankings
 from workbench.models.model import Model
 from workbench.results.provenance import provenance
 

@@ -99,8 +99,9 @@ class BiasStudy(Result):
         from workbench.bias.study.charts import draw_layers
         from workbench.edges.charts import draw_matrix
 
+        measures = ("random", "advantage", "matched", "lead", "effect_left")
         curves = with_intervals(
-            self.curves, "z.0%", fall="", random="random_", advantage="advantage_", effect_left="effect_left_"
+            self.curves, "z.0%", fall="", **{name: f"{name}_" for name in measures if name in self.curves}
         )
         blocks: list[Block] = [
             Details("How the claims were judged", [RULES]),

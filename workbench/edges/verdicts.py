@@ -1,0 +1,47 @@
+"""What a circuit's controls allow one to say, in words."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from workbench.results.intervals import Estimate
+
+MATCHED = (
+    "A matched control is the same circuit after the heads of each layer have traded places at random: it "
+    "has the same size, layers, MLP edges and paths, and other heads."
+)
+
+
+def against_matched(found: Mapping[str, Estimate], test: str) -> str:
+    """The verdict of `kept` or `removed`, as a clause. The lead is a paired difference."""
+    lead = found[f"lead {test}"]
+    points = Estimate(100 * lead.value, 100 * lead.low, 100 * lead.high)
+    if lead.low > 0:
+        return f"a lead of {points:z.0f} points, so this test singles the circuit out"
+    if np.isnan(lead.low):
+        return "without an interval, this test does not single the circuit out"
+    return f"with a lead of {points:z.0f} points, this test does not single the circuit out"
+
+
+def against_contrast(found: Mapping[str, Estimate], subject: str, other: str) -> list[str]:
+    """Whether each of the two tests tells this circuit from the other task's."""
+    kept, removed = (found[f"contrast lead {test}"].low > 0 for test in ("kept", "removed"))
+    verdict = {
+        (True, True): "Both tests tell the two circuits apart.",
+        (
+            True,
+            False,
+        ): f"So keeping tells the two circuits apart, but removal is not specific to this {subject}.",
+        (
+            False,
+            True,
+        ): f"So removal tells the two circuits apart, but keeping is not specific to this {subject}.",
+        (False, False): f"So neither test shows that the circuit is specific to this {subject}.",
+    }[kept, removed]
+    return [
+        f"The circuit of {other} reproduces {found['contrast kept']:z.0%} of the {subject}, and without it "
+        f"{found['contrast removed']:z.0%} is left. {verdict}",
+        f"On {other}, this circuit reproduces {found['kept on contrast']:z.0%} and its removal leaves "
+        f"{found['removed on contrast']:z.0%}; that task's own circuit gives "
+        f"{found['contrast own kept']:z.0%} and {found['contrast own removed']:z.0%}.",
+    ]
