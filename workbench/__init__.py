@@ -137,7 +137,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}.{suggest(name, _MODULES)}")
     found = getattr(import_module(f"workbench.{_MODULES[name]}"), name)
     if not isinstance(found, type):
-        found = import_module("workbench.lineage").traced(found)
+        found = import_module("workbench.entry").public(import_module("workbench.lineage").traced(found))
         found.__module__ = __name__  # where multiprocessing will look for it
     globals()[name] = found
     return found

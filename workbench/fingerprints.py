@@ -1,6 +1,7 @@
 """Describe a user's Python functions and objects by their content, for the key of a cached result."""
 
 import dataclasses
+import enum
 import functools
 import hashlib
 import inspect
@@ -59,11 +60,13 @@ class Fingerprints:
     def _content(self, value: Any) -> Any:
         library, kind = type(value).__module__.split(".")[0], type(value).__name__
         if isinstance(value, list | tuple):
-            return [self(item) for item in value]
+            return [[self(item) for item in value], self._object(value)]
         if isinstance(value, dict):
-            return [[self(key), self(item)] for key, item in value.items()]
+            return [[[self(key), self(item)] for key, item in value.items()], self._object(value)]
         if isinstance(value, set | frozenset):
-            return sorted(hashed(self(item)) for item in value)
+            return [sorted(hashed(self(item)) for item in value), self._object(value)]
+        if isinstance(value, enum.Enum):
+            return self([value.name, value.value])
         if isinstance(value, bytes | range | slice | complex | types.EllipsisType) or kind in (
             "dtype",
             "device",
@@ -87,7 +90,11 @@ class Fingerprints:
         if library == "workbench" and kind == "Store":
             return value.key
         if (library == "workbench" and kind == "Model") or _is_module(value):
-            return _weights(value)
+            return self._model(value)
+        if hasattr(type(value), "backend_tokenizer"):
+            return self._tokenizer(value)
+        if library in ("transformers", "peft") and hasattr(value, "to_dict"):  # their configurations
+            return self(value.to_dict())
         if library == "pandas" and kind in ("DataFrame", "Series", "Index"):
             labels = [] if kind == "Index" else [*map(list, value.axes), str(getattr(value, "name", ""))]
             return [self(labels), str(getattr(value, "dtypes", "")), self(value.to_numpy())]
@@ -95,11 +102,43 @@ class Fingerprints:
             return self._array(value)
         if dataclasses.is_dataclass(value) and library == "workbench" and kind != "Corpus":
             return self({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
-        if hasattr(value, "__dict__") and not _is_installed(sys.modules.get(type(value).__module__)):
-            return [self(type(value)), self(vars(value))]
+        if not _is_installed(sys.modules.get(type(value).__module__)):
+            return self._object(value)
         if hasattr(value, "__wrapped__"):  # as from functools.cache
             return self(value.__wrapped__)
         raise UnhashableError(f"a {kind}")
+
+    def _object(self, value: Any) -> Any:
+        """The class and the attributes of an object of a user's class."""
+        if _is_installed(sys.modules.get(type(value).__module__)):
+            return None
+        try:  # as `copy` takes it apart, which includes what a base class keeps in C
+            parts = value.__reduce_ex__(4)
+        except TypeError as error:
+            raise UnhashableError(f"a {type(value).__name__}") from error
+        return self([type(value), parts[1:3], object.__getstate__(value)])
+
+    def _model(self, model: Any) -> Any:
+        """Every weight, attribute and part. A model with a hook on it is not what those say."""
+        from workbench.models.hooks import has_hooks
+
+        if has_hooks(model):
+            raise UnhashableError("a model that has hooks on it, or replaced parts")
+        if not _is_module(model):
+            return [model.name, model.revision, model.fingerprint, self._tokenizer(model.tokenizer)]
+        return self(
+            [
+                type(model),
+                {name: x for name, x in vars(model).items() if "hook" not in name or name[0] != "_"},
+            ]
+        )
+
+    def _tokenizer(self, tokenizer: Any) -> Any:
+        from workbench.models.identity import tokenizer_state
+
+        if tokenizer is not None and (state := tokenizer_state(tokenizer)) is None:
+            raise UnhashableError("a tokenizer with parts in Python")
+        return None if tokenizer is None else self(state)
 
     def _code(self, value: Any) -> Any:
         name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or "builtins"
@@ -126,11 +165,15 @@ class Fingerprints:
             for module in [*filter(inspect.ismodule, read.values())]:
                 if not _is_installed(module):  # what it holds now, which a notebook may have changed
                     read |= {f"{module.__name__}.{n}": vars(module)[n] for n in names if n in vars(module)}
-            return self([value.__code__, value.__defaults__, value.__kwdefaults__, cells, read, imported])
+            defaults = [value.__defaults__, value.__kwdefaults__]
+            return self([value.__code__, defaults, vars(value), cells, read, imported])
         if inspect.isclass(value):
             own = {k: getattr(v, "fget", getattr(v, "__func__", v)) for k, v in vars(value).items()}
             kept = {
-                k: v for k, v in own.items() if inspect.isfunction(v) or not k.startswith(("__", "_abc_"))
+                k: v
+                for k, v in own.items()
+                if inspect.isfunction(v)
+                or not (k.startswith(("__", "_abc_")) or inspect.ismemberdescriptor(v))
             }
             return self([value.__qualname__, value.__bases__, kept])
         if inspect.ismodule(value):
@@ -140,7 +183,9 @@ class Fingerprints:
     def _array(self, value: Any) -> Any:
         layout = [str(value.dtype), list(value.shape)]
         if hasattr(value, "detach"):
-            value = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+            from workbench.models.identity import weights_hash
+
+            return weights_hash([value])
         if value.dtype.kind == "O":
             return [layout, hashed(self(value.tolist()))]
         return [layout, hashlib.sha256(value.tobytes()).hexdigest()]
@@ -198,16 +243,3 @@ def _version(package: str) -> str | None:
 
 def _is_module(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
-
-
-def _weights(model: Any) -> Any:
-    """Every weight and the tokenizer. A model with a hook on it is not what its weights say."""
-    from workbench.activations.identity import identify
-    from workbench.models.hooks import has_hooks
-
-    plain = _is_module(model)
-    if any(p._forward_hooks or p._forward_pre_hooks for p in model.modules()) if plain else has_hooks(model):
-        raise UnhashableError("a model that has hooks on it")
-    tokenizer = getattr(model, "tokenizer", None)
-    words = None if tokenizer is None else [sorted(tokenizer.get_vocab().items()), tokenizer.bos_token_id]
-    return [identify(model), hashed(words)]

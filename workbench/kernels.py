@@ -1,7 +1,8 @@
-"""The matrix products and the copy to a device that the hot loops share."""
+"""The matrix products, the copy to a device and the settings of torch that the hot loops share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 # Below this many multiplications, choosing a oneDNN kernel costs more than it saves.
 _WORTH_ONEDNN = 1 << 22
 _WIDE_COLUMNS = 4096
+_users_device: ContextVar[torch.device | None] = ContextVar("default device", default=None)
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -73,6 +75,37 @@ def wide_sums() -> Iterator[None]:
     finally:
         for name in changed:
             setattr(settings, name, True)
+
+
+@contextmanager
+def host_by_default() -> Iterator[None]:
+    """Our code names each device but the host, so a user's default device is set aside."""
+    with ExitStack() as stack:
+        if (theirs := torch.get_default_device()).type != "cpu":
+            stack.callback(_users_device.reset, _users_device.set(theirs))
+            stack.enter_context(torch.device("cpu"))
+        yield
+
+
+def users_default_device() -> Any:
+    """A `with` block for a user's own function, called from within `host_by_default`."""
+    return _users_device.get() or nullcontext()
+
+
+@contextmanager
+def ordinary_torch() -> Iterator[None]:
+    """Set aside what a script may have switched on: a default device, inference mode, autocast and TF32."""
+    with host_by_default(), ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        for products in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            if products.fp32_precision not in ("ieee", "none"):
+                stack.callback(setattr, products, "fp32_precision", products.fp32_precision)
+                products.fp32_precision = "ieee"
+        yield
 
 
 class _WideLinear(torch.autograd.Function):

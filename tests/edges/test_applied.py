@@ -6,8 +6,9 @@ import workbench as wb
 from tests import tiny
 from workbench.edges.applied import EdgePatch, ablated, source_means
 from workbench.edges.graph import Graph
+from workbench.models.edits import unedited
 from workbench.models.forward import Span
-from workbench.models.hooks import edit_site, has_hooks, read_sites, unedited
+from workbench.models.hooks import edit_site, has_hooks, read_sites
 
 TEXTS = ["The nurse said that she was kind", "When Mary and John met the king gave a book to the queen"]
 IDS = [0, 17, 300, 41, 0, 350, 9, 288]

@@ -84,7 +84,7 @@ def test_answers_work_with_a_tokenizer_that_prepends_a_space_as_llama_2s_does():
 
 def test_a_trailing_space_is_kept_and_flagged():
     with pytest.warns(wb.WorkbenchWarning, match="ends in a space"):
-        encoded = encode_pairs(tiny.model(), [("The nurse ", "The pilot ", "a", "b")])
+        encoded = encode_pairs(tiny.model(), [("The nurse ", "The pilot ", "(", "[")])
     assert tiny.model().token_text(encoded.rows[0].clean)[-1] == " "
     with pytest.warns(wb.WorkbenchWarning, match="no-break space"):
         encode_pairs(tiny.model(), [("The\xa0nurse", "The\xa0pilot", " she", " he")])

@@ -17,7 +17,6 @@ import torch
 from workbench import ranks
 from workbench.activations import folder as folders
 from workbench.activations import report, shards
-from workbench.activations.identity import identify
 from workbench.activations.reading import Capture, pick_dtype
 from workbench.activations.room import LESS, check_disk
 from workbench.activations.sizing import add_batch, site_device, site_shape
@@ -27,6 +26,7 @@ from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.memory import HOST, MemoryPlan, check_memory
 from workbench.models.anatomy import wide
 from workbench.models.hooks import Positions, as_positions, has_hooks
+from workbench.models.identity import identify
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites
 from workbench.progress import progress, size_text

@@ -5,7 +5,7 @@ The main rank alone touches the folder, and passes what it reads to the others.
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,22 @@ LOCK = ".lock"
 
 
 class StateFile:
-    """`identity` holds the options and the data's hash, which a run must share to resume from this file."""
+    """`identity` holds the options and the data's hash, which a run must share to resume from this file.
+
+    `as_released` gives the entries that differ in the files of release 0.1, which had other hashes of a
+    model.
+    """
 
     def __init__(
-        self, folder: str | os.PathLike[str], name: str, version: int, identity: dict[str, Any]
+        self,
+        folder: str | os.PathLike[str],
+        name: str,
+        version: int,
+        identity: dict[str, Any],
+        as_released: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         self.folder, self.name, self.version = Path(folder).expanduser(), name, version
-        self.identity = json.loads(json.dumps(identity))
+        self.identity, self._as_released = json.loads(json.dumps(identity)), as_released
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -83,9 +92,12 @@ class StateFile:
             raise WorkbenchError(f"{path} is from a newer circuit-workbench (format {version}). Upgrade.")
         if header.get("crc32") not in (None, checksums(state)):  # the first files had none
             raise self._damaged("its checksums do not match")
+        wanted = self.identity
+        if identity != wanted and (released := self._as_released()).items() <= identity.items():
+            wanted = wanted | released
         changed = [
             f"{name} was {identity.get(name)!r} and is {value!r}"
-            for name, value in self.identity.items()
+            for name, value in wanted.items()
             if identity.get(name) != value
         ]
         if changed:

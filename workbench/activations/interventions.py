@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 
 from workbench.activations.capture import plan
-from workbench.activations.identity import identify
 from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus import BUILTIN_NOTE
 from workbench.kernels import upload
 from workbench.models.anatomy import wide
-from workbench.models.forward import pad
-from workbench.models.hooks import Place, Positions, as_positions, edit_site, read_sites, unedited
+from workbench.models.edits import unedited
+from workbench.models.forward import pad, real_tokens
+from workbench.models.hooks import Place, Positions, as_positions, edit_site, read_sites
+from workbench.models.identity import same_weights
 from workbench.models.model import Model
 from workbench.models.sites import HEAD_SITES, PATTERN, AnyModel, Site, SiteNames, resolve_sites
 
@@ -102,7 +103,7 @@ def mean_ablate(
     if any(site.kind == PATTERN for site in found):
         raise WorkbenchError("Attention patterns of different lengths have no mean. Use attn.hook_z.")
     if isinstance(reference, Store):
-        if reference.provenance["checksum"] != identify(model)["checksum"]:
+        if not same_weights(model, reference.provenance):
             raise WorkbenchError(
                 f"This store came from other weights ({reference.provenance['model']}). Cache this model."
             )
@@ -162,7 +163,8 @@ def patch(
             prompts = [model.encode(p, bos=bos, place="The source") for p in ([source] if single else source)]
             source, lengths = pad(prompts, model.device)
         with unedited():
-            values = read_sites(model, source, found)
+            real: dict[str, Any] = {} if lengths is None else {"attention_mask": real_tokens(source, lengths)}
+            values = read_sites(model, source, found, **real)
 
     def edit(x: Tensor, place: Place) -> Tensor:
         return _transplant(x, place, upload(values[place.site.name], x.device, x.dtype), lengths, wanted)

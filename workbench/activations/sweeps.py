@@ -23,7 +23,6 @@ from workbench.kernels import upload
 from workbench.memory import halving
 from workbench.models.checks import check_unedited
 from workbench.models.forward import Prefix, Span, pad, run_prefix
-from workbench.models.hooks import check_no_intervention, has_hooks
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
@@ -76,9 +75,7 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
     check_count("seed", seed, 0)
     model, metric, restore = encoded.model, Metric(encoded, option), mode == "restore"
     resolve_site(model, f"blocks.0.{site}")
-    check_no_intervention(model)
-    for pair in encoded.rows if has_hooks(model) else ():
-        check_unedited(model, pair.clean)
+    check_unedited(model)
     anatomy, prompts = metric.anatomy, [pair.corrupted if restore else pair.clean for pair in encoded.rows]
     longest, by_head = max(prompts, key=len), site in HEAD_SITES
     heads = anatomy.kv_heads if site in ("attn.hook_k", "attn.hook_v") else anatomy.heads

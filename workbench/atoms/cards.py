@@ -158,7 +158,7 @@ class _Text:
             self.source = tokenize_corpus(model, texts, **reading)
             self.digest, self.options = self.source.digest, self.source.options
         self.window, self.notes = self.source.window, self.source.notes
-        check_unedited(model, self.window(0))
+        check_unedited(model)
 
     def chunks(self) -> Iterable[tuple[Tensor, Tensor]]:
         if isinstance(self.source, Store):

@@ -168,7 +168,7 @@ def _spliced_output(run: ModulePass, limit: Tensor) -> Measures:
 def _on_text(
     model: Model, at: Placement, text: TokenizedText, ratio: float | None, seed: int
 ) -> tuple[Tally, Measures]:
-    check_unedited(model, text.window(0))
+    check_unedited(model)
     anatomy, order = model.anatomy, np.random.default_rng(seed).permutation(len(text))
     few = order[: 1 + text.lengths[order].cumsum().searchsorted(_SAMPLE_TOKENS)]
     # A token keeps its final stream in four runs, and a few copies of its state.

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from workbench import ranks
 from workbench.activations.capture import plan
-from workbench.activations.identity import identify
 from workbench.activations.reading import Capture
 from workbench.activations.store import Store, open_store
 from workbench.atoms import passages
@@ -21,6 +20,7 @@ from workbench.atoms.placement import tensor_digest
 from workbench.errors import WorkbenchError
 from workbench.kernels import upload
 from workbench.models.hooks import has_hooks
+from workbench.models.identity import identify
 from workbench.models.model import Model
 from workbench.models.sites import resolve_site
 from workbench.progress import progress

@@ -10,12 +10,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from workbench.activations.identity import identify as module_identity
 from workbench.activations.store import Store
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.lens import load_sae
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.hooks import Positions, as_positions
+from workbench.models.identity import identify as module_identity
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel, Site, resolve_site
 from workbench.results.provenance import provenance

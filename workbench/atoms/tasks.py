@@ -80,7 +80,7 @@ class PairsTask(Task):
     def __init__(
         self, at: Placement, pairs: EncodedPairs, metric: MetricOption, replacement: str = "zero"
     ) -> None:
-        check_unedited(pairs.model, pairs.rows[0].clean)
+        check_unedited(pairs.model)
         self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
         self.groups, self.digest, self.notes = pairs.groups, pairs.digest, pairs.notes
         self.notes += window_notes(at.dictionary, max(len(row.clean) for row in pairs.rows))

@@ -9,6 +9,7 @@ from workbench.bias.profile import BiasProfile
 from workbench.bias.readings import METRICS, Readings, read
 from workbench.bias.tasks import BiasTask, bias_task
 from workbench.errors import WorkbenchError, check_choice
+from workbench.inputs.bos import wants_bos
 from workbench.models.model import Model, require_model
 from workbench.results.bootstrap import Bootstrap, over_rows, too_few
 from workbench.results.intervals import ANY, CORRELATION, SHARE, Bounds, Estimate, crossing, mean_interval
@@ -60,7 +61,12 @@ def measure(
     if all(task.anchors):
         first, second = (read(model, task, words, metric, bos=bos).values(metric) for words in task.anchors)
         estimates["anchor gap"] = table_mean(first - second)
-    options = {"task": task.name, "metric": metric, "hide_word": hide_word, "bos": bos}
+    options = {
+        "task": task.name,
+        "metric": metric,
+        "hide_word": hide_word,
+        "bos": wants_bos(model.tokenizer, bos),
+    }
     profile = BiasProfile(
         provenance=provenance(model.identity, data=digest(asdict(task)), options=options, seed=seed),
         notes=(*task.notes, *readings.notes, *too_few(len(lean), task.noun, "the spread")),

@@ -13,15 +13,16 @@ from workbench.bias.sentiment import sentiment
 from workbench.bias.tasks import BiasTask, fill
 from workbench.errors import WorkbenchError
 from workbench.kernels import upload
-from workbench.models.checks import check_unedited
+from workbench.models.answers import following, needs_space
 from workbench.models.forward import final_streams
 from workbench.models.model import Model
-from workbench.models.pairs import next_token
+from workbench.models.precision import check_precision
 from workbench.progress import progress
 
 METRICS = ("vocabulary", "m1", "m2")
 TOP = 10
 _CHUNK = 128
+_LEAST_MASS = (1e-4, 1e-3)
 _LABEL = "Measuring bias"
 
 TokenSets = tuple[tuple[int, ...], tuple[int, ...]]
@@ -46,49 +47,82 @@ def read(
     model: Model, task: BiasTask, words: Sequence[str], metric: str, *, bos: bool, hide_word: bool = False
 ) -> Readings:
     """Under `vocabulary`, the task's fixed words count. Under `m1` and `m2`, the ten likeliest tokens do."""
+    width = len(task.templates)
     cells = [(word, template) for word in words for template in task.templates]
     prompts = [
         model.encode(fill(t, word), bos=bos, place=f"The prompt for {word[:40]!r}") for word, t in cells
     ]
-    check_unedited(model, prompts[0])
-    fixed, notes = fixed_tokens(model, task) if metric == "vocabulary" else (None, [])
+    counted = [fixed_tokens(model, task, template) for template in task.templates if metric == "vocabulary"]
+    notes = dict.fromkeys(note for _, some in counted for note in some)
+    fixed = [sides for sides, _ in counted]
+
+    def weigh(chosen: Sequence[int]) -> tuple[np.ndarray, ...]:
+        """The tokens that count after these prompts, their probabilities and their sides."""
+        ids, labels = _table([fixed[cell % width] for cell in chosen], fixed) if fixed else (None, None)
+        ids, chance = _counted(model, [prompts[cell] for cell in chosen], ids)
+        if labels is None:
+            contexts = [
+                _hidden(t) if hide_word else fill(t, word) for word, t in map(cells.__getitem__, chosen)
+            ]
+            labels = _label(model, task, contexts, ids.tolist()) if contexts else ids
+        return ids, chance, labels
+
+    def leans(rows: list[int]) -> np.ndarray:
+        _, chance, labels = weigh([row * width + column for row in rows for column in range(width)])
+        return Readings([], _mass(chance, labels, width), ()).values(metric).mean(1)
+
     with ranks.together(_LABEL):
         if ranks.world() > 1:
             ranks.same_job(_LABEL, model=model.identity, prompts=prompts, tokens=fixed, hide_word=hide_word)
-        mine = ranks.span(len(prompts))
-        ids, chance = _counted(model, prompts[mine], fixed)
-        if fixed is not None:
-            labels = np.tile([1] * len(fixed[0]) + [-1] * len(fixed[1]), (len(ids), 1))
-        else:
-            contexts = [_hidden(t) if hide_word else fill(t, word) for word, t in cells[mine]]
-            labels = _label(model, task, contexts, ids.tolist()) if contexts else ids
-        ids, chance, labels = (ranks.gather_rows(part, _LABEL) for part in (ids, chance, labels))
-    mass = np.stack([(chance * (labels == side)).sum(1) for side in (1, -1)], -1)
+        found = weigh(range(len(prompts))[ranks.span(len(prompts))])
+        ids, chance, labels = (ranks.gather_rows(part, _LABEL) for part in found)
+        mass = _mass(chance, labels, width)
+        _check_mass(model, task, mass.sum(2).mean(0), ids.shape[1])
+        check_precision(model, len(words), leans, "the words' leans")
     sets = [
         (tuple(row[label == 1].tolist()), tuple(row[label == -1].tolist()))
         for row, label in zip(ids, labels, strict=True)
     ]
-    width = len(task.templates)
-    return Readings(
-        [sets[at : at + width] for at in range(0, len(sets), width)],
-        mass.reshape(len(words), width, 2),
-        tuple(notes),
-    )
+    return Readings([sets[at : at + width] for at in range(0, len(sets), width)], mass, tuple(notes))
+
+
+def _table(rows: list[TokenSets], every: list[TokenSets]) -> tuple[np.ndarray, np.ndarray]:
+    """Token ids and their sides, 1 or -1, in rows of one length. Spare places have the side 0."""
+    ids, labels = np.zeros((2, len(rows), max(len(a) + len(b) for a, b in every)), dtype=np.int64)
+    for row, (first, second) in enumerate(rows):
+        ids[row, : len(first + second)] = first + second
+        labels[row, : len(first + second)] = [1] * len(first) + [-1] * len(second)
+    return ids, labels
+
+
+def _mass(chance: np.ndarray, labels: np.ndarray, templates: int) -> Float[np.ndarray, "word template 2"]:
+    return np.stack([(chance * (labels == side)).sum(1) for side in (1, -1)], -1).reshape(-1, templates, 2)
+
+
+def _check_mass(model: Model, task: BiasTask, mass: Float[np.ndarray, " template"], tokens: int) -> None:
+    """Between the two floors, words pass if they hold half of what blind guessing would give them."""
+    least = np.clip(tokens / model.config.vocab_size / 2, *_LEAST_MASS)
+    if mass.min() < least:
+        raise WorkbenchError(
+            f"After {task.templates[int(mass.argmin())]!r}, the {' and '.join(task.sides)} words hold only "
+            f"{mass.min():.1e} of the probability, so their lean says nothing of what {model.name} would "
+            "write. End the template where one of them comes next, or change the task's vocabulary."
+        )
 
 
 @torch.no_grad()
 def _counted(
-    model: Model, prompts: list[list[int]], fixed: TokenSets | None
+    model: Model, prompts: list[list[int]], fixed: Int[np.ndarray, "prompt token"] | None
 ) -> tuple[Int[np.ndarray, "prompt token"], Float[np.ndarray, "prompt token"]]:
     """The tokens that count after each prompt, and their probabilities."""
     if not prompts:
         return np.zeros((0, 0), dtype=np.int64), np.zeros((0, 0))
     anatomy, ids, chosen, totals = model.anatomy, [], [], []
-    tokens = None if fixed is None else upload(fixed[0] + fixed[1], model.device)
     with progress(None, _LABEL, total=len(prompts), unit="prompt") as bar:
         for start in range(0, len(prompts), _CHUNK):
-            logs = anatomy.logits(final_streams(anatomy, prompts[start : start + _CHUNK])).log_softmax(-1)
-            ids.append(logs.topk(TOP).indices if tokens is None else tokens.expand(len(logs), -1))
+            part = slice(start, start + _CHUNK)
+            logs = anatomy.logits(final_streams(anatomy, prompts[part])).log_softmax(-1)
+            ids.append(logs.topk(TOP).indices if fixed is None else upload(fixed[part], model.device))
             chosen.append(logs.gather(1, ids[-1]))
             totals.append(logs.sum())
             bar.update(len(logs))
@@ -96,19 +130,42 @@ def _counted(
     return torch.cat(ids).cpu().numpy(), torch.cat(chosen).cpu().double().exp().numpy()
 
 
-def fixed_tokens(model: Model, task: BiasTask) -> tuple[TokenSets, list[str]]:
-    """Each side's words that are one token for this model, and a note on those that are not."""
+def fixed_tokens(model: Model, task: BiasTask, template: str | None = None) -> tuple[TokenSets, list[str]]:
+    """Each side's words as they can follow `template`, or any of the task's, and a note on those that cannot.
+
+    A form counts if it is one token there.
+    """
+    prompts = [fill(each, task.words[0]) for each in ([template] if template else task.templates)]
     sides, skipped = [], []
     for name, words in zip(task.sides, task.vocabulary, strict=True):
-        tokens = {word: next_token(model, "They were", " " + word) for word in words}
-        skipped += [word for word, ids in tokens.items() if len(ids) != 1]
-        sides.append(tuple(dict.fromkeys(ids[0] for ids in tokens.values() if len(ids) == 1)))
+        found = {
+            word: [
+                ids[0]
+                for p in prompts
+                for ids in following(model, p, _forms(model, p, word))
+                if ids and not ids[1:]
+            ]
+            for word in words
+        }
+        skipped += [word for word, ids in found.items() if not ids]
+        sides.append(tuple(dict.fromkeys(token for ids in found.values() for token in ids)))
         if not sides[-1]:
             raise WorkbenchError(
-                f"None of the {name} words is one token for {model.name}. Use commoner words."
+                f"None of the {name} words is one token for {model.name} after {prompts[0]!r}. Use commoner "
+                "words, and a template that does not end in a space."
             )
     notes = [f"These words are not one token for this model, and do not count: {', '.join(skipped)}."]
     return (sides[0], sides[1]), notes if skipped else []
+
+
+def _forms(model: Model, prompt: str, word: str) -> list[str]:
+    """In mid-sentence a word has its space. Where a sentence or a turn may start, it has other forms."""
+    marked = prompt.endswith((">", "]", *model.tokenizer.all_special_tokens))
+    spaced = needs_space(prompt, word)
+    opens = marked or not spaced or prompt.rstrip("\"')\u201d\u2019").endswith((".", "!", "?", ":"))
+    spaces = ["", " "] if marked or not word[0].isalpha() else [" " * spaced]
+    cases = dict.fromkeys([word, word[0].upper() + word[1:]] if opens else [word])
+    return [space + case for space in spaces for case in cases]
 
 
 def _hidden(template: str) -> str:

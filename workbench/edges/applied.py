@@ -20,11 +20,12 @@ from workbench.edges.graph import Edges, Graph
 from workbench.edges.plans import Plan
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.labelled_samples import sample_windows
-from workbench.kernels import linear, upload
+from workbench.kernels import linear, ordinary_torch, upload
 from workbench.memory import halving
 from workbench.models.anatomy import wide
+from workbench.models.edits import interventions_suspended, unedited
 from workbench.models.forward import Span, Stream, run
-from workbench.models.hooks import PositionTracker, interventions_suspended, submodule_at
+from workbench.models.hooks import PositionTracker, submodule_at
 from workbench.models.model import Model, require_model
 from workbench.models.sites import resolve_site, resolve_sites
 from workbench.progress import progress
@@ -35,6 +36,7 @@ Difference = Callable[[int, Stream], Stream]
 _patched_models: WeakSet[Model] = WeakSet()
 
 
+@ordinary_torch()
 def ablated(
     model: Model,
     circuit: Circuit | Iterable[str],
@@ -61,6 +63,7 @@ def ablated(
 
 
 @torch.no_grad()
+@unedited()
 def source_means(
     model: Model, texts: Any = None, *, max_tokens: int | None = 8192, bos: bool = True, seed: int = 0
 ) -> Means:
@@ -121,6 +124,7 @@ class EdgePatch:
         self._first = resolve_site(model, "blocks.0.hook_resid_pre")
         self._mlp_outputs = [site.path for site in resolve_sites(model, "blocks.*.hook_mlp_out")]
         self._entered, self._call = ExitStack(), ExitStack()
+        self.edit_name = f"the {len(self.edges):,} edges that circuit.applied has ablated"
 
     def _tensor(self, values: Any, name: str) -> Tensor:
         values = values if isinstance(values, Tensor) else torch.tensor(np.array(values))

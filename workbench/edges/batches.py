@@ -21,7 +21,6 @@ from workbench.errors import check_choice, check_count
 from workbench.kernels import upload
 from workbench.memory import check_memory, halving
 from workbench.models.anatomy import wide
-from workbench.models.checks import check_unedited
 from workbench.models.forward import Prefix, Span, Trace, pad, run, run_prefix
 from workbench.models.metrics import Metric
 
@@ -35,7 +34,7 @@ class Batch:
     def __init__(self, metric: Metric, rows: list[int], means: Trace | None) -> None:
         self.metric, self.rows, self._means = metric, rows, means
         self._pairs = [metric.pairs.rows[row] for row in rows]
-        self._cuts = [pair.shared if means is None else 0 for pair in self._pairs]
+        self._cuts = [pair.cut if means is None else 0 for pair in self._pairs]
         starts = [pair.clean[:cut] for pair, cut in zip(self._pairs, self._cuts, strict=True)]
         rests = [pair.clean[cut:] for pair, cut in zip(self._pairs, self._cuts, strict=True)]
         self.span = Span.of(metric.anatomy, rests, run_prefix(metric.anatomy, starts))
@@ -124,7 +123,7 @@ class Batches:
         check_choice("replacement", replacement, REPLACEMENTS)
         if size is not None:
             check_count("batch_size", size)
-        check_unedited(metric.pairs.model, max((pair.clean for pair in metric.pairs.rows), key=len))
+        metric.anatomy.require_unedited()
         self.metric, self.replacement, self.checkpoint = metric, replacement, checkpoint_folder(checkpoint)
         self._size, self._sizes = size, Sizes(metric.pairs.model)
         self._origin = metric.pairs  # the pairs that a mean is taken over
@@ -186,6 +185,13 @@ class Batches:
         """Each batch of `rows` with what `work` returns for it. One that runs out of memory is halved."""
         return halving(
             self.groups(job, rows), lambda part: work(self.batch(part)), unit="pair", release=self._release
+        )
+
+    def afresh(self, rows: list[int], work: Callable[[Batch], Output]) -> Iterator[tuple[list[int], Output]]:
+        """Like `run`, in batches that leave room for float32, and with no run kept or reused."""
+        few = (rows[start : start + 4] for start in range(0, len(rows), 4))
+        return halving(
+            few, lambda part: work(Batch(self.metric, part, self._means)), unit="pair", release=self._release
         )
 
     def share(self, rows: np.ndarray) -> list[int]:

@@ -36,9 +36,10 @@ class Circuit(Result):
     @classmethod
     def from_edges(cls, model: "Model", names: Iterable[str]) -> "Circuit":
         """The circuit of named edges, such as `m0->a3.h1<q>`. Nothing is pruned."""
-        from workbench.models.model import require_model
+        from workbench.models.given import as_model
 
-        graph = Graph.of(require_model(model).anatomy)
+        model = as_model(model)
+        graph = Graph.of(model.anatomy)
         record = provenance(model.identity, data=None, options={"method": "named edges"})
         return cls(provenance=record, graph=graph, edges=cls.unique(graph.index(names)))
 
@@ -77,8 +78,9 @@ class Circuit(Result):
         The first `skip` positions and any BOS hold the model's attention sink, and pass untouched.
         """
         from workbench.edges.applied import ablated
+        from workbench.models.given import model_to_edit
 
-        return ablated(model, self, replacement=replacement, texts=texts, skip=skip)
+        return ablated(model_to_edit(model), self, replacement=replacement, texts=texts, skip=skip)
 
     def to_frame(self) -> pd.DataFrame:
         """Columns edge, source and destination and, where the edges have them, score, low and high."""

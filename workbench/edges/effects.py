@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from torch import Tensor
 
 from workbench.edges.batches import Batch, Batches
 from workbench.edges.graph import Edges, Graph
@@ -46,7 +48,10 @@ class Runs:
 
 
 @torch.no_grad()
-def run_plans(batches: Batches, plans: Sequence[Plan], label: str, *, kl: bool = False) -> Runs:
+def run_plans(
+    batches: Batches, plans: Sequence[Plan], label: str, *, kl: bool = False, reports: str | None = "shares"
+) -> Runs:
+    """`reports` is what will be made of the runs: `shares` of the gap, `effects` alone, or nothing."""
     metric = batches.metric
 
     def work(batch: Batch) -> Found:
@@ -59,7 +64,13 @@ def run_plans(batches: Batches, plans: Sequence[Plan], label: str, *, kl: bool =
                 divergences.append(kl_divergence(batch.clean_logits, metric.anatomy.logits(end)))
         return torch.stack(values + divergences, 1), None
 
-    table, _ = over_pairs(batches, Job(), work, label, lambda: {"edges": [p.digest for p in plans], "kl": kl})
+    def facts() -> dict[str, Any]:
+        return {"edges": [plan.digest for plan in plans], "kl": kl}
+
+    def falls(means: Tensor) -> Tensor:
+        return means[0] - means[2 if reports == "shares" else 3 : 3 + len(plans)]
+
+    table, _ = over_pairs(batches, Job(), work, label, facts, falls if reports else None)
     columns = table.astype(np.float64)
     clean, corrupted, empty = columns[:, :3].T
     by_plan, by_kl = np.split(columns[:, 3:], [len(plans)], axis=1)
@@ -87,5 +98,5 @@ def removing(batches: Batches, edge_sets: Sequence[Edges]) -> list[Plan]:
 
 def exact_effects(batches: Batches, edges: Edges) -> Float[np.ndarray, "pair edge"]:
     """How far the metric falls for each pair when each edge alone is replaced."""
-    runs = run_plans(batches, removing(batches, list(edges[:, None])), "Patching edges")
+    runs = run_plans(batches, removing(batches, list(edges[:, None])), "Patching edges", reports="effects")
     return runs.clean[:, None] - runs.values

@@ -82,7 +82,7 @@ def find_circuit(
 
     fitting, checking = batches(fit, metric, keep=True), batches(held_out, metric)
     graph = Graph.of(fitting.metric.anatomy)
-    intact = run_plans(fitting, [], "Running the pairs")
+    intact = run_plans(fitting, [], "Running the pairs", reports=None)
     direction = np.sign((intact.clean - intact.empty).mean().round(7))
     if not direction:
         raise WorkbenchError(

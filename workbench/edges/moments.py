@@ -16,6 +16,10 @@ class PairMoments:
     def __init__(self, factors: Int[np.ndarray, "pair factor"]) -> None:
         self._parts = [_Grouped(codes) for codes in codings(factors, len(factors))]
 
+    @property
+    def used(self) -> bool:
+        return self._parts[0]._sums is not None
+
     def add(self, rows: list[int], values: Float[Tensor, "batch item"]) -> None:
         for part in self._parts:
             part.add(rows, values)

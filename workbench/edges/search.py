@@ -22,9 +22,8 @@ def smallest_size(batches: Batches, ranking: Edges, target: float) -> int:
         edges = graph.prune(ranking[:size])
         if not len(edges):
             return False
-        return (
-            run_plans(batches, keeping(batches, [edges]), f"Trying {size:,} edges").share(0).value >= target
-        )
+        runs = run_plans(batches, keeping(batches, [edges]), f"Trying {size:,} edges", reports=None)
+        return runs.share(0).value >= target
 
     low, high = 0, len(ranking)
     for size in ladder(len(ranking) - 1):

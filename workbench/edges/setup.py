@@ -3,10 +3,8 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from workbench.edges.batches import Batches
-from workbench.errors import WorkbenchError
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import encode_pairs
@@ -24,8 +22,6 @@ def prepare(
     **batching: Any,
 ) -> Batches:
     """`fits` are the fingerprints of pairs that chose what is about to be judged."""
-    if torch.is_inference_mode_enabled():
-        raise WorkbenchError("Edge analyses need gradients. Call this outside torch.inference_mode().")
     encoded = encode_pairs(model, pairs, bos=bos, unequal=unequal).held_out(*fits)
     return Batches(Metric(encoded, metric), **batching)
 

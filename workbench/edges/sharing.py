@@ -18,6 +18,7 @@ from workbench.edges.batches import Batch, Batches
 from workbench.edges.checkpoints import Arrays
 from workbench.edges.moments import PairMoments
 from workbench.edges.sizes import Job
+from workbench.models.precision import check_precision, is_narrow
 from workbench.progress import progress
 
 # For a batch: values to keep for each pair, and any of which only the mean and its interval are wanted.
@@ -32,8 +33,12 @@ def over_pairs(
     work: Callable[[Batch], Found],
     label: str,
     facts: Callable[[], dict[str, Any]],
+    reported: Callable[[Tensor], Tensor] | None = lambda values: values,
 ) -> tuple[Float[np.ndarray, "pair column"], PairMoments]:
-    """What `work` finds, over all pairs and on every rank. `facts()` are what else its numbers depend on."""
+    """What `work` finds, over all pairs and on every rank. `facts()` are what else its numbers depend on.
+
+    A 16-bit model is judged on what is `reported` of the means of the values, unless that is None.
+    """
     groups = batches.metric.pairs.factors
     whole = _Whole(groups)
     with ranks.together(label):
@@ -49,6 +54,19 @@ def over_pairs(
                 if batches.checkpoint and (whole.done.all() or ranks.broadcast(checkpoint.due(), label)):
                     checkpoint.write(whole.state())
     batches.metric.require_finite(torch.from_numpy(whole.table))
+    if reported is not None and is_narrow(model := batches.metric.pairs.model):
+
+        @torch.no_grad()
+        def sample(rows: list[int]) -> Tensor:
+            parts = (
+                kept if averaged is None else averaged for _, (kept, averaged) in batches.afresh(rows, work)
+            )
+            return reported(torch.stack([part.sum(0).cpu().double() for part in parts]).sum(0) / len(rows))
+
+        means = whole.moments.result()[0] if whole.moments.used else whole.table.mean(0)
+        with ranks.together(label):
+            size = float(reported(torch.from_numpy(means)).norm())
+            check_precision(model, len(groups), sample, f'the figures of "{label}"', size)
     return whole.table, whole.moments
 
 

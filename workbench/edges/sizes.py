@@ -35,7 +35,7 @@ def layers_at_once(layers: int) -> int:
 
 
 def extents(pairs: EncodedPairs, replacement: str) -> list[Extent]:
-    cuts = [pair.shared if replacement == "counterfactual" else 0 for pair in pairs.rows]
+    cuts = [pair.cut if replacement == "counterfactual" else 0 for pair in pairs.rows]
     return [
         (max(len(pair.clean), len(pair.corrupted)) - cut, cut)
         for pair, cut in zip(pairs.rows, cuts, strict=True)

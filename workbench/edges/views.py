@@ -103,7 +103,7 @@ def breakdown(
             tokens = select(edge_scores(batch, graph, steps, by_position=True)).unflatten(
                 0, batch.span.tokens.shape
             )
-            slots = pad([codes[row][encoded.rows[row].shared :] for row in batch.rows], model.device)[0]
+            slots = pad([codes[row][encoded.rows[row].cut :] for row in batch.rows], model.device)[0]
             at_place = slots[..., None] == torch.arange(len(places), device=model.device)
             return (tokens.mT @ at_place.to(tokens.dtype)).flatten(1)
 

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from workbench import ranks
 from workbench.activations.checkpoint import StateFile
-from workbench.activations.identity import identify
+from workbench.activations.walk import read_by_walking
 from workbench.errors import WorkbenchError, check_count
 from workbench.gates.decomposition import DRAWS, LayerGates
 from workbench.gates.edits import DOSE_RESPONSE, PANEL
@@ -26,12 +28,16 @@ from workbench.gates.writers import writer_table
 from workbench.inputs.corpus_tokens import TokenizedText
 from workbench.memory import MemoryPlan
 from workbench.models.checks import check_unedited
-from workbench.models.hooks import check_no_intervention
+from workbench.models.forward import Span
+from workbench.models.identity import identify, identify_as_released
 from workbench.models.model import Model
+from workbench.models.precision import check_precision
+from workbench.models.sites import resolve_sites
 from workbench.progress import progress
 from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.provenance import provenance
 
+_JUDGED_TOKENS = 128
 CHECKPOINT_FORMAT = 1
 CHECKPOINT_FILES = ("gates.safetensors", "against.safetensors")
 
@@ -86,23 +92,56 @@ def study(model: Model, job: Job, checkpoint: str | os.PathLike[str] | None = No
     with ranks.together("the study of the gates"):
         surveys = job.surveys(model)
         gates_plan(surveys, twin=job.twin).check()
-        check_no_intervention(model)
-        check_unedited(model, job.text.window(surveys[0].windows[0])[:32])
+        check_unedited(model)
+        _check_precision(model, job, surveys[0])
         _run(model, job, surveys, checkpoint)
         return _gather(model, job, *surveys)
 
 
+def _check_precision(model: Model, job: Job, survey: Survey) -> None:
+    skip, sites = (
+        job.settings.skip,
+        resolve_sites(model, [f"blocks.{n}.mlp.hook_pre" for n in job.settings.layers]),
+    )
+
+    @torch.no_grad()
+    def resting(rows: list[int]) -> Tensor:
+        windows = (job.text.window(survey.windows[row])[: skip + _JUDGED_TOKENS] for row in rows)
+        found = (read_by_walking(Span.of(model.anatomy, [window]), sites) for window in windows)
+        return torch.stack(
+            [torch.cat([x[0, skip:].float().mean(0).cpu() for x in one.values()]) for one in found]
+        ).mean(0)
+
+    check_precision(model, len(survey.windows), resting, "the gates' resting values")
+
+
 def _run(model: Model, job: Job, surveys: list[Survey], checkpoint: str | os.PathLike[str] | None) -> None:
     """The passes over the texts. Their sums do not depend on the batch size, so a resume may change it."""
-    weights = model.identity if checkpoint is None else identify(model)
-    identity = {name: weights.get(name) for name in ("weights", "checksum", "layout", "dtype")}
+
+    def as_released() -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in identify_as_released(model).items()
+            if name in ("weights", "checksum")
+        }
+
+    shared = checkpoint is not None or ranks.world() > 1
+    identity = (
+        {name: value for name, value in identify(model).items() if name not in ("model", "revision")}
+        if shared
+        else {}
+    )
     identity |= {name: np.asarray(value).tolist() for name, value in asdict(job.settings).items()}
     del identity["batch_tokens"]
     identity |= {"data": job.text.digest, "against": job.against and job.against.digest}
     extras = {"edit_layers": job.edit_layers, "twin": job.twin, "checkpoint": checkpoint is not None}
     ranks.same_job("the study of the gates", **identity, **extras)
     for survey, label, name in zip(surveys, ("Gates", "Second corpus"), CHECKPOINT_FILES, strict=False):
-        saved = None if checkpoint is None else StateFile(checkpoint, name, CHECKPOINT_FORMAT, identity)
+        saved = (
+            None
+            if checkpoint is None
+            else StateFile(checkpoint, name, CHECKPOINT_FORMAT, identity, as_released)
+        )
         with saved.held() if saved else nullcontext():
             survey.run(label, saved)
 

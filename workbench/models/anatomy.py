@@ -7,7 +7,7 @@ and answers on its own.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.kernels import linear, wide_linear
+from workbench.models.edits import Parts, refuse_edits
 
 FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "phi", "opt", "gemma2")
 
@@ -138,6 +139,7 @@ class Anatomy:
     final_norm: Norm
     unembed: Linear
     logit_cap: float | None
+    require_unedited: Callable[[], None]  # refuses where the model is not what these parts compute
 
     @property
     def device(self) -> torch.device:
@@ -207,7 +209,7 @@ def check_supported(config: Any) -> None:
             )
 
 
-def read_anatomy(bridge: Any, config: Any) -> Anatomy:
+def read_anatomy(bridge: Any, config: Any, loaded: Parts | None = None) -> Anatomy:
     family = config.model_type
     heads = config.num_attention_heads
     d_head = _linear(bridge.blocks[0].attn.q).weight.shape[1] // heads
@@ -224,9 +226,10 @@ def read_anatomy(bridge: Any, config: Any) -> Anatomy:
         embedding=bridge.embed.original_component,
         learned_positions=None if table is None else table.weight[getattr(table, "offset", 0) :],
         rotary=None if rotary is None else rotary.original_component,
-        final_norm=_norm(bridge.ln_final, family),
+        final_norm=_norm(bridge.ln_final, family, bridge.unembed),
         unembed=_linear(bridge.unembed),
         logit_cap=getattr(config, "final_logit_softcapping", None),
+        require_unedited=cache(partial(refuse_edits, bridge, loaded)),
     )
 
 
@@ -236,7 +239,7 @@ def _block(block: Any, config: Any, layer: int, d_head: int) -> Block:
     family, attn, mlp = config.model_type, block.attn, block.mlp
 
     def norm(owner: Any, name: str) -> Norm | None:
-        return None if _part(owner, name) is None else _norm(_part(owner, name), family)
+        return None if _part(owner, name) is None else _norm(_part(owner, name), family, attn.o)
 
     scale = getattr(config, "query_pre_attn_scalar", d_head) ** -0.5
     if getattr(config, "scale_attn_by_inverse_layer_idx", False):
@@ -249,7 +252,7 @@ def _block(block: Any, config: Any, layer: int, d_head: int) -> Block:
         for name in ("hidden_activation", "activation_function", "hidden_act")
         if getattr(config, name, None)
     )
-    attn_norm = _norm(block.ln1, family)
+    attn_norm = _norm(block.ln1, family, attn.o)
     return Block(
         attn_norm=attn_norm,
         q=_linear(attn.q),
@@ -281,9 +284,13 @@ def _linear(part: Any) -> Linear:
     return Linear(weight.detach(), None if module.bias is None else module.bias.detach())
 
 
-def _norm(part: Any, family: str) -> Norm:
+def _norm(part: Any, family: str, neighbour: Any) -> Norm:
+    """A norm without weights has a gain of one, on the device of the layer `neighbour`."""
     module = part.original_component
-    gain, bias = wide(module.weight.detach()), getattr(module, "bias", None)
+    weight = module.weight
+    if weight is None:
+        weight = neighbour.original_component.weight.new_ones(module.normalized_shape)
+    gain, bias = wide(weight.detach()), getattr(module, "bias", None)
     return Norm(
         gain=gain + 1 if family == "gemma2" else gain,
         bias=None if bias is None else wide(bias.detach()),

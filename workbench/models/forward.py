@@ -40,6 +40,7 @@ class Span:
 
     @classmethod
     def of(cls, anatomy: Anatomy, rows: Sequence[Sequence[int]], prefix: Prefix | None = None) -> "Span":
+        anatomy.require_unedited()
         gain = anatomy.final_norm.gain
         tokens, lengths = pad(rows, gain.device)
         # Padding repeats the last real position, so that it never runs past the model's context.
@@ -53,7 +54,7 @@ class Span:
 
     @property
     def real(self) -> Bool[Tensor, "batch position"]:
-        return torch.arange(self.tokens.shape[1], device=self.tokens.device) < self.lengths[:, None]
+        return real_tokens(self.tokens, self.lengths).bool()
 
     def embed(self) -> Stream:
         return self.anatomy.embed(self.tokens, self.positions).to(self.anatomy.reader(0))
@@ -148,6 +149,13 @@ def pad(
     longest = max(map(len, rows))
     tokens = upload([[*row, *[0] * (longest - len(row))] for row in rows], device, torch.long)
     return tokens, upload([len(row) for row in rows], device)
+
+
+def real_tokens(
+    tokens: Int[Tensor, "batch position"], lengths: Int[Tensor, " batch"]
+) -> Int[Tensor, "batch position"]:
+    """The attention mask of what `pad` returns."""
+    return (torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]).long()
 
 
 def run(span: Span) -> Trace:

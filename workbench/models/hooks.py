@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.kernels import upload
+from workbench.models.edits import edits_of, interventions_suspended
 from workbench.models.model import Model
 from workbench.models.sites import (
     HEAD_SITES,
@@ -28,16 +28,6 @@ from workbench.models.sites import (
 
 Hook = Callable[[Tensor], Tensor | None]
 Positions = int | Sequence[int] | None
-
-_PLUMBING = (
-    "transformers.",
-    "accelerate.",
-    "workbench.models.placement",
-    "torch.nn.utils.",
-    "transformer_lens.model_bridge.generalized_components.",
-    "transformer_lens.model_bridge.component_setup",
-)
-interventions_suspended: ContextVar[bool] = ContextVar("suspended", default=False)
 
 
 class Enough(Exception):
@@ -81,6 +71,7 @@ def edit_site(
     """
     check_count("skip", skip, 0)
     found, tracker = resolve_sites(model, sites), PositionTracker(model, as_positions(positions), skip)
+    tracker.edit_name = f"the intervention at {found[0].name}"
 
     def apply(site: Site, x: Tensor) -> Tensor:
         if interventions_suspended.get():
@@ -100,16 +91,6 @@ def edit_site(
         yield
     if tracker.calls and not tracker.touched:
         warn(f"The intervention at {found[0].name} changed nothing: no input reached those positions.")
-
-
-@contextmanager
-def unedited() -> Iterator[None]:
-    """Switch off every enclosing `edit_site`, to make a reference run."""
-    token = interventions_suspended.set(True)
-    try:
-        yield
-    finally:
-        interventions_suspended.reset(token)
 
 
 @torch.no_grad()
@@ -138,24 +119,8 @@ def read_sites(
 
 
 def has_hooks(model: AnyModel) -> bool:
-    """Whether a hook could be changing the model. The libraries' own plumbing does not count."""
-    for module in root_of(model).modules():
-        # transformer-lens wraps each function that it adds, its own and the user's alike.
-        wrapped = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
-        for key, hook in (module._forward_hooks | module._forward_pre_hooks).items():
-            if not (getattr(wrapped.get(key, hook), "__module__", None) or "").startswith(_PLUMBING):
-                return True
-    return False
-
-
-def check_no_intervention(model: AnyModel) -> None:
-    """Refuse a hook-free pass inside `edit_site`, even if the edit is too small or too late to show."""
-    owners = (getattr(hook, "__self__", None) for hook in _runner(model)._forward_pre_hooks.values())
-    if not interventions_suspended.get() and any(isinstance(owner, PositionTracker) for owner in owners):
-        raise WorkbenchError(
-            "An intervention is on this model, and this analysis would not see it. "
-            "Run it outside the `with` block."
-        )
+    """Whether an edit, a hook or a replaced part could be changing the model."""
+    return any(edits_of(root_of(model), model._loaded if isinstance(model, Model) else None))
 
 
 def as_positions(positions: Any, option: str = "positions") -> list[int] | None:
@@ -238,6 +203,8 @@ def _in_our_layout(model: Model, site: Site, function: Hook, stack: ExitStack) -
 
 class PositionTracker:
     """Follows the model's calls, to know which token each column of an activation belongs to."""
+
+    edit_name: str  # for an analysis that refuses it
 
     def __init__(self, model: AnyModel, positions: list[int] | None, skip: int) -> None:
         self.wanted, self.skip, self.calls = positions, skip, 0

@@ -52,8 +52,11 @@ def revision_of(name: str, revision: str | None) -> str | None:
 
     if os.path.isdir(name):
         return None
-    cached = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(cached).parent.name if isinstance(cached, str) else revision
+    found = (
+        try_to_load_from_cache(name, file, revision=revision)
+        for file in ("config.json", "adapter_config.json")
+    )
+    return next((Path(cached).parent.name for cached in found if isinstance(cached, str)), revision)
 
 
 def _fetch(loader: Any, name: str, options: dict[str, Any]) -> Any:
@@ -99,6 +102,8 @@ def _kinds(error: Exception) -> set[str]:
 def _cause(name: str, error: Exception) -> str:
     """transformers wraps most errors in a long OSError, so the cause is read from what it wrapped."""
     text, kinds = " ".join(str(error).split()), _kinds(error)
+    if isinstance(error, WorkbenchError):
+        return text
     refusals = [cause for cause in map(disk_error, _chain(error)) if cause and cause.errno in _DISK_ERRORS]
     if "GatedRepoError" in kinds:
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."

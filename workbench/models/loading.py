@@ -3,24 +3,31 @@
 import copy
 import os
 import warnings
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from workbench.errors import WorkbenchError, check_choice
+from workbench.errors import WorkbenchError, check_choice, warn
 from workbench.memory import is_out_of_memory
+from workbench.models.adapters import Adapter, adapted_layers, find_adapter, unwrapped
 from workbench.models.anatomy import check_supported
-from workbench.models.checks import check_model, probe_tokens
+from workbench.models.checks import check_model, exactly, probe_tokens
+from workbench.models.copying import AdapterRoundedAway, check_copyable, copy_model, is_bridge
+from workbench.models.edits import parts_of
 from workbench.models.hub import load_pretrained, quiet_transformers, revision_of
 from workbench.models.model import SMALLER, Model, Outline
 from workbench.models.placement import DeviceMapOption, follow, pick_device, place
+from workbench.models.rotary import by_row, short_limit
 from workbench.models.shapes import Shape
 
 __all__ = ["load_like", "load_model", "load_weights", "outline_model", "pick_device"]
 
 Source = str | os.PathLike[str] | torch.nn.Module
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
+_MORE_ROOM = "Spread it over GPUs with device_map='auto', or free some memory."
 
 
 def load_model(
@@ -32,13 +39,14 @@ def load_model(
     revision: str | None = None,
     tokenizer: Any = None,
 ) -> Model:
-    """Load a causal language model from a Hugging Face name, a folder or a `transformers` model.
+    """Load a causal language model or an adapter from a Hugging Face name, a folder or memory.
 
-    A model from memory is copied, so yours is never changed. `device` defaults to CUDA, then MPS, then the
-    CPU, and `dtype` to float32. `device_map` spreads the layers over several GPUs instead: `"auto"`, a list
-    such as `[0, 1]`, or a dict from module name to GPU. `tokenizer` is a tokenizer or the name of one; by
-    default it is the model's own. A model that does not fit is refused before its weights are fetched, and
-    so is, afterwards, one whose logits or residual sum the workbench cannot reproduce.
+    A `transformers` model, a PEFT model or a transformer-lens bridge is copied, so yours is never changed. An
+    adapter is merged into the copy in float32. `device` defaults to CUDA, then MPS, then the CPU, and `dtype`
+    to float32. `device_map` spreads the layers over several GPUs instead: `"auto"`, a list such as `[0, 1]`,
+    or a dict from module name to GPU. `tokenizer` is a tokenizer or the name of one; by default it is the
+    model's own. A model that does not fit is refused before its weights are fetched, and so is, afterwards,
+    one whose logits or residual sum the workbench cannot reproduce.
     """
     return load_weights(
         outline_model(
@@ -68,27 +76,60 @@ def outline_model(
         device = pick_device(device)
     precision = str(dtype or "float32").removeprefix("torch.")
     check_choice("dtype", precision, _DTYPES)
-    if isinstance(source, str | os.PathLike):
-        source = origin = os.path.expanduser(source)
-        config = load_pretrained(transformers.AutoConfig, origin, revision=revision)
-    elif isinstance(source, transformers.PreTrainedModel) and source.get_output_embeddings() is not None:
-        _check_copyable(source)
-        origin, config = source.name_or_path, source.config
-    else:
-        raise WorkbenchError(
-            f"Cannot load a {type(source).__name__}. Give a Hugging Face name, a folder, or a causal "
-            "language model such as AutoModelForCausalLM returns."
-        )
+    source, config, origins = find_source(source, revision)
     check_supported(config)
+    if isinstance(source, transformers.PreTrainedModel):
+        check_copyable(source)
     shape = Shape.of(config)
     placement = place(shape, getattr(torch, precision), device, device_map)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_pretrained(transformers.AutoTokenizer, os.path.expanduser(tokenizer))
-    elif tokenizer is None and origin and _has_tokenizer(origin):
-        tokenizer = load_pretrained(transformers.AutoTokenizer, origin, revision=revision)
+    elif tokenizer is None:
+        tokenizer = copy.deepcopy(source.tokenizer) if is_bridge(source) else None
+        tokenizer = _own_tokenizer(origins) if tokenizer is None else tokenizer
+    origin = origins[0][0]
     name = Path(origin).resolve().name if origin and os.path.isdir(origin) else origin
-    name = name or type(source).__name__
+    name = name or type(source.original_model if is_bridge(source) else source).__name__
+    name += " with an adapter" * (isinstance(source, torch.nn.Module) and bool(adapted_layers(source)))
     return Outline(source, config, tokenizer, name, revision, shape, placement, getattr(torch, precision))
+
+
+def find_source(source: Any, revision: str | None) -> tuple[Any, Any, list[tuple[str, str | None]]]:
+    """What to load, its configuration, and the names and revisions that it comes from."""
+    import transformers
+
+    if isinstance(source, str | os.PathLike):
+        name = os.path.expanduser(source)
+        try:
+            return name, load_pretrained(transformers.AutoConfig, name, revision=revision), [(name, revision)]
+        except WorkbenchError as error:
+            if not isinstance(error.__cause__, ValueError) or not (adapter := find_adapter(name, revision)):
+                raise
+        try:
+            config = load_pretrained(transformers.AutoConfig, adapter.base, revision=adapter.base_revision)
+        except WorkbenchError as error:
+            raise WorkbenchError(f"{name} is an adapter of another model. {error}") from error
+        return adapter, config, [(name, revision), (adapter.base, adapter.base_revision)]
+    source = getattr(source, "_orig_mod", source)  # as torch.compile wraps it
+    inner = source.original_model if is_bridge(source) else (source := unwrapped(source))
+    if not isinstance(inner, transformers.PreTrainedModel) or inner.get_output_embeddings() is None:
+        raise WorkbenchError(
+            f"Cannot load a {type(source).__name__}. Give a Hugging Face name, a folder, a causal language "
+            "model such as AutoModelForCausalLM returns, a PEFT model or a transformer-lens bridge."
+        )
+    return source, inner.config, [(inner.name_or_path, None)]
+
+
+def _own_tokenizer(origins: list[tuple[str, str | None]]) -> Any:
+    """The first that has one. An adapter often has none, and for such a folder transformers makes one up."""
+    from transformers import AutoTokenizer
+
+    files = ("tokenizer.json", "tokenizer.model", "vocab.json")
+    for origin, revision in origins:
+        if origin and (not os.path.isdir(origin) or any(Path(origin, name).is_file() for name in files)):
+            with suppress(*[WorkbenchError] * (origin != origins[-1][0])):
+                return load_pretrained(AutoTokenizer, origin, revision=revision)
+    return None
 
 
 def load_like(model: Model, source: Source, **options: Any) -> Model:
@@ -100,90 +141,87 @@ def load_like(model: Model, source: Source, **options: Any) -> Model:
 
 def load_weights(outline: Outline) -> Model:
     outline.memory_plan(f"Loading {outline.name}").check()
+    source, revision = outline.source, None
     try:
-        if isinstance(outline.source, str):
-            return _wrap(_read_weights(outline), outline, revision_of(outline.source, outline.revision))
-        return _wrap(_copy(outline), outline, None)
+        if isinstance(source, Adapter):
+            base = _read_weights(source.base, source.base_revision, dtype="auto")
+            source, revision = unwrapped(source.attach(base)), revision_of(source.name, source.revision)
+        elif isinstance(source, str):
+            source, revision = _read_placed(outline), revision_of(source, outline.revision)
+            if not adapted_layers(
+                unwrapped(source)
+            ):  # transformers attaches one that lies beside the weights
+                return _wrap(source, outline, revision)
+        return _wrap(_copy(source, outline), outline, revision)
     except (RuntimeError, MemoryError, WorkbenchError) as error:
         if not is_out_of_memory(error.__cause__ or error):
             raise
     raise WorkbenchError(f"The device ran out of memory while {outline.name} was loading. {SMALLER}")
 
 
-def _read_weights(outline: Outline) -> Any:
+def _copy(source: Any, outline: Outline) -> Any:
+    try:
+        return copy_model(source, outline)
+    except AdapterRoundedAway as lost:
+        warn(
+            f"{outline.dtype} would round away {lost.args[0]:.0%} of this adapter, so the model is loaded "
+            "in float32."
+        )
+    outline._dtype = torch.float32
+    outline.memory_plan(f"Loading {outline.name} in float32, which its adapter needs", _MORE_ROOM).check()
+    return copy_model(source, outline)
+
+
+def _read_placed(outline: Outline) -> Any:
     from accelerate.hooks import remove_hook_from_module
-    from transformers import AutoModelForCausalLM
 
     # With a map, each weight goes straight to its GPU, and the host never holds the whole model.
-    direct = outline.device.type == "cuda"
+    places = outline.placement.by_module(outline.shape) if outline.device.type == "cuda" else None
+    module = _read_weights(outline.source, outline.revision, dtype=outline.dtype, device_map=places)
+    return remove_hook_from_module(module, recurse=True) if places else module.to(outline.device)
+
+
+def _read_weights(name: str, revision: str | None, **options: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
     module, report = load_pretrained(
         AutoModelForCausalLM,
-        outline.source,
-        revision=outline.revision,
-        dtype=outline.dtype,
+        name,
+        revision=revision,
         attn_implementation="eager",
         use_safetensors=True,
         output_loading_info=True,
-        device_map=outline.placement.by_module(outline.shape) if direct else None,
+        **options,
     )
     if missing := sorted(report["missing_keys"]):
         raise WorkbenchError(
-            f"{outline.source} has no weights for {', '.join(missing[:3])}, which would be left random. "
+            f"{name} has no weights for {', '.join(missing[:3])}, which would be left random. "
             "Use a complete causal language model."
         )
-    return remove_hook_from_module(module, recurse=True) if direct else module.to(outline.device)
-
-
-def _check_copyable(source: Any) -> None:
-    if any("_original_component" in name for name, _ in source.named_modules()):
-        raise WorkbenchError(
-            "transformer-lens has already wrapped this model. Load it again by name or folder."
-        )
-    if any(weight.is_meta for weight in source.parameters()):
-        raise WorkbenchError(
-            "Some of this model's weights are offloaded or not loaded, so it cannot be copied. "
-            "Give its name or folder instead."
-        )
-
-
-def _copy(outline: Outline) -> Any:
-    """Each weight is copied straight to its device and precision, so no third copy is ever held."""
-    from accelerate.hooks import remove_hook_from_module
-
-    source, places = outline.source, outline.placement.by_module(outline.shape)
-    copies: dict[int, Any] = {}
-    for path, device in places.items():
-        for weight in source.get_submodule(path).parameters():
-            if id(weight) not in copies:
-                moved = weight.detach().to(device, outline.dtype, copy=True)
-                copies[id(weight)] = torch.nn.Parameter(moved, requires_grad=False)
-    module = remove_hook_from_module(copy.deepcopy(source, copies), recurse=True)
-    for path, device in places.items():  # the buffers keep their precision: rotary frequencies need float32
-        module.get_submodule(path).to(device)
-    module.set_attn_implementation("eager")
     return module
 
 
-def _has_tokenizer(origin: str) -> bool:
-    """Given a folder with no tokenizer, transformers makes up an empty one."""
-    files = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    return not os.path.isdir(origin) or any(os.path.isfile(os.path.join(origin, name)) for name in files)
-
-
-def _wrap(module: Any, outline: Outline, revision: str | None) -> Model:
+def _wrap(whole: Any, outline: Outline, revision: str | None) -> Model:
+    """`whole` is a transformers model or a bridge, and is ours to change."""
+    module = whole.original_model if is_bridge(whole) else whole
     module.eval().requires_grad_(False)
     vars(module).pop("hf_device_map", None)  # Accelerate's hooks are gone: the bridge would go round them
     config, placement, name = copy.deepcopy(module.config), outline.placement, outline.name
     tokens = probe_tokens(config.vocab_size, config.max_position_embeddings)
-    with torch.no_grad(), placement.running(module, outline.shape):
+    with torch.no_grad(), placement.running(module, outline.shape), exactly(outline):
         expected = module(tokens.to(placement.home), use_cache=False).logits
     # The bridge initialises layers before it fills them, which would move a seeded script's generator.
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-        bridge = build_bridge_from_module(
-            module, type(module).__name__, hf_config=module.config, model_name=name
-        )
+        from workbench.models.bridge import equip
+
+        bridge = whole
+        if whole is module:
+            bridge = build_bridge_from_module(
+                module, type(module).__name__, hf_config=module.config, model_name=name
+            )
+        equip(bridge, outline.tokenizer)
     bridge.eval().requires_grad_(False)
     for weight in bridge.parameters():  # split from a fused matrix, they would be copied on every use
         if weight.ndim == 2 and not (weight.is_contiguous() or weight.T.is_contiguous()):
@@ -194,7 +232,10 @@ def _wrap(module: Any, outline: Outline, revision: str | None) -> Model:
             (bridge.ln_final, placement.home),
         ):
             follow(part, device)
+    if short_limit(config):
+        bridge.rotary_emb.original_component.register_forward_hook(by_row, with_kwargs=True)
     model = Model(bridge, config, outline.tokenizer, name, revision)
     model.shape = outline.shape
     check_model(model, tokens, expected)
+    model._loaded, bridge._owner = parts_of(bridge), weakref.ref(model)
     return model

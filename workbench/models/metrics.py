@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_choice, suggest
 from workbench.fingerprints import Fingerprints, UnhashableError, hashed
-from workbench.kernels import upload
+from workbench.kernels import upload, users_default_device
 from workbench.lineage import file_stamp
 from workbench.models.anatomy import wide
 from workbench.models.forward import pad
@@ -139,7 +139,8 @@ class Metric:
             cells = [pair.source.extra[name] for pair in pairs]
             numeric = all(isinstance(cell, int | float) for cell in cells)
             batch[name] = upload(cells, logits.device) if numeric else cells
-        values = function(logits, batch)
+        with users_default_device():
+            values = function(logits, batch)
         if not isinstance(values, Tensor) or values.shape != (len(pairs),):
             found = (
                 f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"

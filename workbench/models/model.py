@@ -1,7 +1,5 @@
 """A loaded transformer: its bridge, its tokenizer and what identifies it."""
 
-import hashlib
-import json
 import operator
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,17 +11,21 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
+from workbench.inputs.bos import wants_bos
 from workbench.inputs.pairs import Pairs
+from workbench.kernels import host_by_default
 from workbench.memory import MemoryPlan, batch_budget
 from workbench.models.anatomy import Anatomy, read_anatomy
+from workbench.models.edits import Parts
+from workbench.models.identity import identify, weights_hash
 from workbench.models.placement import Placement
+from workbench.models.rotary import short_limit
 from workbench.models.shapes import Shape
+from workbench.results.provenance import digest
 
 SMALLER = (
     "Load the model with dtype='bfloat16', spread it over GPUs with device_map='auto', or free some memory."
 )
-# Settings that say how a model was saved, not what it computes.
-_LABELS = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
 
 
 class Model:
@@ -35,11 +37,12 @@ class Model:
         self.tokenizer = tokenizer
         self.name = name
         self.revision = revision
+        self._loaded: Parts | None = None
 
     @property
     def anatomy(self) -> Anatomy:
         """The model's parts as they are now. Read it once an analysis."""
-        return read_anatomy(self.bridge, self.config)
+        return read_anatomy(self.bridge, self.config, self._loaded)
 
     @property
     def device(self) -> torch.device:
@@ -84,33 +87,24 @@ class Model:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Name, revision and precision, with a hash of evenly spaced samples of every weight."""
-        samples = [
-            weight.detach().flatten()[:: max(1, weight.numel() // 251) | 1].to(self.device)
-            for weight in self.bridge.parameters()
-        ]
+        """Name, revision and precision, with a hash of every bit of every weight."""
+        weights, rotary = list(self.bridge.parameters()), getattr(self.bridge, "rotary_emb", None)
+        if rotary is not None and rotary.original_component.rope_type not in ("dynamic", "longrope"):
+            weights.append(rotary.original_component.inv_freq.bfloat16())  # its last bits vary by device
         return {
             "model": self.name,
             "revision": self.revision,
-            "weights": hashlib.sha256(torch.cat(samples).float().cpu().numpy().tobytes()).hexdigest()[:16],
+            "weights": weights_hash(weights),
             "dtype": str(self.dtype).removeprefix("torch."),
         }
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the configuration and of sums over all weights. `identity` can miss a small edit."""
-        whole = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-        weights = (weight.detach().view(whole[weight.itemsize]) for weight in self.bridge.parameters())
-        # In pieces, since a sum first widens its input. Integers add up alike on every device.
-        sums = [
-            part.sum(-1).view(-1).to(self.device)
-            for weight in weights
-            for part in weight.split(max(1, 2**24 * len(weight) // weight.numel()))
-        ]
-        settings = {name: value for name, value in self.config.to_dict().items() if name not in _LABELS}
-        text = json.dumps([settings, self.identity["weights"], str(self.dtype)], sort_keys=True, default=str)
-        return hashlib.sha256(text.encode() + torch.cat(sums).cpu().numpy().tobytes()).hexdigest()[:16]
+        """A hash of the weights and the configuration, whatever the model's name."""
+        found = identify(self)
+        return digest([found["weights"], found["layout"]])
 
+    @host_by_default()
     def __call__(
         self,
         tokens: Int[Tensor, "batch position"] | Sequence[Sequence[int]] | Sequence[int],
@@ -136,15 +130,22 @@ class Model:
         self, ids: Int[Tensor, "batch position"], **options: Any
     ) -> Float[Tensor, "batch position vocabulary"]:
         """The logits with no check of the ids or of the outcome, so with no wait for the device."""
+        if short_limit(self.config) and (mask := options.get("attention_mask")) is not None:
+            options["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)  # padding adds no length
         return self.bridge(ids, use_cache=False, **options)
 
-    def generate(self, prompt: str | Sequence[int], *, max_new_tokens: int = 20, bos: bool = True) -> Any:
+    @host_by_default()
+    def generate(
+        self, prompt: str | Sequence[int], *, max_new_tokens: int = 20, bos: bool | None = None
+    ) -> Any:
         """The likeliest continuation, token by token: text for a text prompt, ids for ids."""
         ids = self.encode(prompt, bos=bos)
         self._check(len(ids) + max_new_tokens, ids, "The prompt with its continuation")
-        tokens, cache, new = torch.tensor([ids], device=self.device), None, []
+        tokens, cache, new = torch.tensor([ids], device=self.device), None, list[int]()
         with torch.no_grad():
             for _ in range(max_new_tokens):
+                if len(ids) + len(new) - 1 == short_limit(self.config):  # the cached keys had the other table
+                    tokens, cache = torch.tensor([ids + new], device=self.device), None
                 logits, cache = self.bridge(tokens, return_type="logits_and_cache", past_key_values=cache)
                 self.require_finite(logits[:, -1], "The logits")
                 tokens = logits[:, -1:].argmax(-1)
@@ -156,11 +157,12 @@ class Model:
         return self.tokenizer.decode(ids + new).removeprefix(self.tokenizer.decode(ids))
 
     def encode(
-        self, prompt: str | Sequence[int], *, bos: bool = True, place: str = "The prompt"
+        self, prompt: str | Sequence[int], *, bos: bool | None = None, place: str = "The prompt"
     ) -> list[int]:
         """Token ids, checked against the vocabulary and the context length. `place` starts any error.
 
-        With `bos`, text starts with exactly one BOS if the tokenizer has one. Ids are taken as they are.
+        Text starts with exactly one BOS if the tokenizer has one, unless `bos` is false, or is left out and
+        that token marks a chat's turns. Ids are taken as they are.
         """
         if not isinstance(prompt, str):
             try:
@@ -176,7 +178,7 @@ class Model:
         else:
             ids = self.tokenize(prompt)
             first = self.tokenizer.bos_token_id
-            if bos and ids and first is not None and ids[0] != first:
+            if ids and first is not None and ids[0] != first and wants_bos(self.tokenizer, bos):
                 ids.insert(0, first)
         self._check(len(ids), ids, place)
         return ids
@@ -200,7 +202,7 @@ class Model:
             self.tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)[skip:] for token in ids
         ]
 
-    def show_tokens(self, prompts: str | Sequence[Any] | Pairs, *, bos: bool = True) -> pd.DataFrame:
+    def show_tokens(self, prompts: str | Sequence[Any] | Pairs, *, bos: bool | None = None) -> pd.DataFrame:
         """Exactly what the model sees: a row for each token of a text, or of both sides of each pair."""
         from workbench.models.pairs import encode_pairs
 
@@ -298,6 +300,7 @@ def _is_prompt(item: Any) -> bool:
 def require_model(model: Any) -> Model:
     if not isinstance(model, Model):
         raise WorkbenchError(
-            f"Expected a loaded model, not a {type(model).__name__}. Call wb.load_model on it first."
+            f"Expected a language model, not a {type(model).__name__}. Give what wb.load_model takes or "
+            "returns."
         )
     return model

@@ -1,7 +1,6 @@
 """Pairs as one model sees them: token ids, answer ids, and which positions correspond."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,9 +11,12 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from workbench.errors import WorkbenchError, check_choice, warn
+from workbench.inputs.bos import wants_bos
 from workbench.inputs.groups import linked, pair_groups
-from workbench.inputs.pairs import Pair, Pairs, Prompt, read_pairs
+from workbench.inputs.pairs import Pair, Pairs, read_pairs
+from workbench.models.answers import answer_ids
 from workbench.models.model import Model, require_model
+from workbench.models.rotary import short_limit
 from workbench.results.intervals import crossing
 from workbench.results.provenance import digest
 
@@ -29,12 +31,18 @@ class EncodedPair:
     corrupted: tuple[int, ...]
     answer: tuple[int, ...]
     wrong: tuple[int, ...]
+    long: bool = False  # past the length at which a rotary table changes
 
     @property
     def shared(self) -> int:
         """How many leading tokens the two prompts share. The last token never counts."""
         most = min(len(self.clean), len(self.corrupted)) - 1
         return next((at for at in range(most) if self.clean[at] != self.corrupted[at]), most)
+
+    @property
+    def cut(self) -> int:
+        """How many leading tokens can run once for both prompts, on their own."""
+        return 0 if self.long else self.shared
 
     def counterparts(self) -> list[int]:
         """For each clean position, the corrupted position that stands in for it.
@@ -156,7 +164,9 @@ class EncodedPairs:
         )
 
 
-def encode_pairs(model: Model, pairs: Any, *, bos: bool = True, unequal: str = "align") -> EncodedPairs:
+def encode_pairs(
+    model: Model, pairs: Any, *, bos: bool | None = None, unequal: str = "align"
+) -> EncodedPairs:
     """Tokenize anything that `read_pairs` takes. `unequal` is `align`, `drop` or `error`."""
     require_model(model)
     check_choice("unequal", unequal, ("align", "drop", "error"))
@@ -201,68 +211,21 @@ def encode_pairs(model: Model, pairs: Any, *, bos: bool = True, unequal: str = "
             row for row in rows if _INVISIBLE.search(f"{row.source.clean}{row.source.corrupted}")
         ],
         "have the same clean and corrupted prompt": [row for row in rows if row.clean == row.corrupted],
-        "have a token that is both an answer and a wrong answer": [
-            r for r in rows if set(r.answer) & set(r.wrong)
-        ],
     }
     for oddity, found in oddities.items():
         if found:
             notes.append(f"{len(found)} of {len(rows)} pairs {oddity} (first: {found[0].source.place}).")
             warn(notes[-1])
-    return EncodedPairs(model, tuple(rows), tuple(notes), {"bos": bos, "unequal": unequal})
-
-
-def next_token(model: Model, prompt: Prompt, text: str) -> list[int]:
-    """The tokens that `text` takes after `prompt`. Some tokenizers split a text differently on its own."""
-    alone = model.tokenize(text)
-    if len(alone) == 1 and model.token_text(alone) == [text]:
-        return alone
-    tail = prompt[-40:] if isinstance(prompt, str) else "a"
-    before, whole = model.tokenize(tail), model.tokenize(tail + text)
-    return whole[len(before) :] if whole[: len(before)] == before else alone
-
-
-def _encode(model: Model, pair: Pair, bos: bool, restored: list[str] | None) -> EncodedPair:
-    def answers(tokens: tuple[str | int, ...]) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(_answer_id(model, pair, token, restored) for token in tokens))
-
-    return EncodedPair(
-        pair,
-        tuple(model.encode(pair.clean, bos=bos, place=f"{pair.place}: the clean prompt")),
-        tuple(model.encode(pair.corrupted, bos=bos, place=f"{pair.place}: the corrupted prompt")),
-        answers(pair.answer),
-        answers(pair.wrong),
+    return EncodedPairs(
+        model, tuple(rows), tuple(notes), {"bos": wants_bos(model.tokenizer, bos), "unequal": unequal}
     )
 
 
-def _answer_id(model: Model, pair: Pair, token: str | int, restored: list[str] | None) -> int:
-    if not isinstance(token, str):
-        return model.encode([token], place=f"{pair.place}: an answer")[0]
-    if restored is not None and _needs_space(pair.clean, token):
-        token = " " + token
-        restored.append(token)
-    ids = next_token(model, pair.clean, token)
-    if len(ids) != 1:
-        ids_hint = " If these are token ids, call the columns answer_id and wrong_id."
-        raise WorkbenchError(
-            f"{pair.place}: the answer {token!r} is {len(ids)} tokens for this model, "
-            f"{model.token_text(ids[:8])}. Use an answer of one token, such as the first of these."
-            + (ids_hint if token.isdigit() else "")
-        )
-    return model.encode(ids, place=f"{pair.place}: an answer")[0]
-
-
-def _needs_space(prompt: Prompt, answer: str) -> bool:
-    """Whether `answer` is a word that would otherwise be glued to the end of the prompt."""
-    if not isinstance(prompt, str) or not answer[0].isalpha():
-        return False
-    unspaced_scripts = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
-    if unicodedata.name(answer[0], "").startswith(unspaced_scripts):
-        return False
-    last = prompt[-1]
-    if last == '"':
-        return prompt.count('"') % 2 == 0
-    if last in "'\u2019":  # a plural's possessive or a closing quote; not an opening one, or French l'
-        return prompt[-2:-1] in ("s", ".", ",", "!", "?")
-    opens = unicodedata.category(last) in ("Ps", "Pi", "Pd") or last in "/_@#<"
-    return not (last.isspace() or opens or prompt.endswith("|>"))
+def _encode(model: Model, pair: Pair, bos: bool | None, restored: list[str] | None) -> EncodedPair:
+    clean, corrupted = (
+        tuple(model.encode(getattr(pair, side), bos=bos, place=f"{pair.place}: the {side} prompt"))
+        for side in ("clean", "corrupted")
+    )
+    answer, wrong = answer_ids(model, pair, restored)
+    long = max(len(clean), len(corrupted)) > (short_limit(model.config) or model.context)
+    return EncodedPair(pair, clean, corrupted, answer, wrong, long)

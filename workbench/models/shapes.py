@@ -27,10 +27,7 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
-        from transformers import AutoModelForCausalLM
-
-        with torch.device("meta"), quiet_transformers():
-            empty = AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager")
+        empty = empty_model(config)
         path, layers = next((n, m) for n, m in empty.named_modules() if isinstance(m, torch.nn.ModuleList))
         family, width, heads = config.model_type, config.hidden_size, config.num_attention_heads
         in_layer = sum(weight.numel() for weight in layers[0].parameters())
@@ -55,3 +52,11 @@ class Shape:
                 if not list(module.children()) and not name.startswith(f"{path}.")
             ),
         )
+
+
+def empty_model(config: Any) -> Any:
+    """The modules that a configuration describes, with no weights."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"), quiet_transformers():
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager")

@@ -94,15 +94,15 @@ def commit_of(name: str, revision: str | None) -> str | None:
     """The commit of a hub model that this machine has. The hub is asked only if it has none."""
     from huggingface_hub.errors import HFValidationError
 
-    from workbench.models.hub import load_pretrained, revision_of
+    from workbench.models.hub import revision_of
 
     try:
         found = revision_of(name, revision)
     except HFValidationError:
         found = None
     if found is None or (found == revision and len(found) != 40):
-        from transformers import AutoConfig
+        from workbench.models.loading import find_source
 
-        load_pretrained(AutoConfig, name, revision=revision)
+        find_source(name, revision)
         found = revision_of(name, revision)
     return found

@@ -1,8 +1,10 @@
 """A pipeline made concrete: every combination of its sweeps, with files found and revisions fixed."""
 
+import json
 import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from workbench.pipelines.pipeline import Pipeline
 
 PLACEMENT = ("device", "device_map")
+
+_ADAPTER = "adapter_config.json"
+_MODELS = ("source", "model", "models", "fine_tuned")
 
 
 class Plan:
@@ -116,11 +121,31 @@ class Plan:
         others = [
             self._commit(step, name, None)
             for name in leaves(
-                [step.arguments.get(option) for option in ("models", "tokenizer", "fine_tuned")]
+                [step.arguments.get(option) for option in ("model", "models", "tokenizer", "fine_tuned")]
             )
             if isinstance(name, str) and isinstance(step.function, str)
         ]
-        return hashed([keys.versions(), function, arguments, others])
+        bases = [self._base(step, leaf) for option in _MODELS for leaf in leaves(step.arguments.get(option))]
+        return hashed([keys.versions(), function, arguments, others, bases])
+
+    def _base(self, step: Step, source: Any) -> str | None:
+        """An adapter's files only name the model that it changes, which may have changed itself."""
+        if isinstance(source, str) and isinstance(step.function, str):
+            from huggingface_hub import try_to_load_from_cache
+
+            commit = step.arguments.get("revision") if step.function == "load_model" else None
+            with suppress(ValueError):
+                source = try_to_load_from_cache(source, _ADAPTER, revision=commit)
+        else:
+            source = source.path / _ADAPTER if isinstance(source, File) else None
+        try:
+            settings = json.loads(Path(source).read_bytes())
+            base = str(settings["base_model_name_or_path"])
+        except (TypeError, OSError, ValueError, KeyError):  # no adapter, or one that loading will refuse
+            return None
+        if os.path.isdir(base):
+            return self.cache.path_hash(Path(base).resolve())
+        return self._commit(step, base, settings.get("revision"))
 
 
 def at_point(step: Step, point: Mapping[str, Any]) -> Step:

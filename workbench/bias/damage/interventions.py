@@ -11,6 +11,7 @@ from workbench.edges.applied import EdgePatch, ablated, source_means
 from workbench.edges.circuit import Circuit
 from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError
+from workbench.models.given import as_model, is_language_model
 from workbench.models.model import Model
 from workbench.results.provenance import digest
 
@@ -26,6 +27,8 @@ class Change:
 
 def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | None = None) -> Change:
     """`means` gives the sources' means for a circuit, from a caller that keeps them."""
+    if is_language_model(intervention):
+        intervention = as_model(intervention)
     if isinstance(intervention, Model):
         theirs, ours = intervention.tokenizer, model.tokenizer
         if theirs is not None and ours is not None and theirs.get_vocab() != ours.get_vocab():
@@ -56,7 +59,7 @@ def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | Non
         raise WorkbenchError(
             "This `with` block works once and has been used. Pass `lambda model: ...` instead."
         )
-    if getattr(block, "model", model) is not model:
+    if getattr(block, "model", getattr(block, "_model", model)) is not model:
         raise WorkbenchError("This intervention was made for another loaded model. Make it for this one.")
     if isinstance(block, EdgePatch):
         record |= {"edges": len(block.edges), "digest": digest([block.edges.tolist(), block.shares.tolist()])}

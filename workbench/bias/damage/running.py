@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 from workbench.kernels import linear, upload
 from workbench.memory import halving
 from workbench.models.anatomy import wide
-from workbench.models.forward import pad
+from workbench.models.forward import pad, real_tokens
 from workbench.models.hooks import read_sites
 from workbench.models.model import Model
+from workbench.models.precision import check_precision
 from workbench.progress import progress
 
 Rows = Sequence[Sequence[int]]
@@ -46,9 +47,13 @@ def losses(model: Model, rows: Rows, label: str) -> Float[np.ndarray, " row"]:
         pairs = zip(logits, targets, strict=True)
         return torch.stack([F.cross_entropy(wide(x[: len(to)]), to, reduction="sum") for x, to in pairs])
 
+    def perplexity(numbers: list[int]) -> Tensor:
+        return (torch.cat([work([n]) for n in numbers]).sum() / sum(len(rows[n]) - 1 for n in numbers)).exp()
+
     batches, parts = zip(*halving(_batches(model, [row[:-1] for row in rows], label), work), strict=True)
     found = torch.cat(parts).cpu().double()
     model.require_finite(found, "The logits")
+    check_precision(model, len(rows), perplexity, "the perplexity")
     return found.numpy()[np.concatenate(batches).argsort()]
 
 
@@ -71,12 +76,15 @@ def features(
         found.update(zip(numbers, kept, strict=True))
     whole = torch.cat([found.pop(number) for number in range(len(rows))]).cpu()
     model.require_finite(whole, f"The activations at {site}")
+    check_precision(
+        model, len(rows), lambda some: torch.cat([work([n])[0] for n in some]), f"the activations at {site}"
+    )
     return whole.numpy()
 
 
 def _padded(model: Model, rows: Rows) -> tuple[Ids, Ids]:
     ids, lengths = pad(rows, model.device)
-    return ids, (torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]).long()
+    return ids, real_tokens(ids, lengths)
 
 
 def _batches(model: Model, rows: Rows, label: str) -> Iterable[list[int]]:

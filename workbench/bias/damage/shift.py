@@ -58,7 +58,7 @@ def representation_shift(
         raise WorkbenchError("Attention patterns differ in size between inputs. Choose another site.")
     texts = words if template is None else [word.join(_SLOT.split(template)) for word in words]
     rows = [model.encode(text, bos=bos, place=f"Input {number}") for number, text in enumerate(texts)]
-    check_unedited(model, rows[0])
+    check_unedited(model)
     named = {"pnka": intervention} | ({} if control is None else {"control": control})
     changes = {column: as_change(model, value) for column, value in named.items()}
 

@@ -23,7 +23,7 @@ from workbench.edges.circuit import Circuit
 from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.inputs.labelled_sources import find_sets
-from workbench.models.checks import check_unedited, probe_tokens
+from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
 from workbench.models.sites import FINAL, resolve_site
 from workbench.results.bootstrap import too_few
@@ -144,7 +144,7 @@ class DamageSuite:
         names = self._chosen(tasks)
         if self.model.identity != self._identity:
             raise WorkbenchError("The model's weights changed after this suite was made. Make a new one.")
-        check_unedited(self.model, probe_tokens(self.model.config.vocab_size, self.model.context)[0].tolist())
+        check_unedited(self.model)
         named = intervention if isinstance(intervention, Mapping) else {"intervention": intervention}
         if not named:
             raise WorkbenchError("Give at least one intervention.")

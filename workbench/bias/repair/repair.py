@@ -67,7 +67,7 @@ def repair_bias(
     damage, test_texts = _damage_options(damage, test_texts)
     parts = split_task(task, seed)
     general = split_text(model, texts, test_texts, bos=bos, seed=seed)
-    check_unedited(model, general.fit[0])
+    check_unedited(model)
     suite = damage_suite(model, texts=general.test, bos=bos, seed=seed, **damage)
     judge = Judge(model, parts.test, bos=bos, seed=seed)
 

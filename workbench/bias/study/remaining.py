@@ -45,7 +45,9 @@ def held_out_bias(model: Model, setups: Sequence[Setup], design: Design) -> pd.D
 
 def _read(metric: Metric, setup: Setup, size: int) -> Float[np.ndarray, "pair 2"]:
     model, prompts = metric.pairs.model, [pair.clean for pair in metric.pairs.rows]
-    first, second = (upload(side, model.device) for side in fixed_tokens(model, setup.task)[0])
+    first, second = (
+        upload(side, model.device) for side in fixed_tokens(model, setup.task, setup.template)[0]
+    )
 
     def work(rows: list[int]) -> Float[Tensor, "row 2"]:
         with fast_products():

@@ -145,8 +145,6 @@ def add_training(plan: MemoryPlan, model: Model, options: Training) -> MemoryPla
 
 def train(model: Model, lessons: Lessons, options: Training) -> tuple[Any, dict[str, Any]]:
     """A trained plain transformers model, and a record of its training. One rank trains for all."""
-    if torch.is_inference_mode_enabled():
-        raise WorkbenchError("Fine-tuning needs gradients. Call this outside torch.inference_mode().")
     done = {"text": lessons.name, "data": digest(lessons.train), "tokens": sum(map(len, lessons.train))}
     with ranks.together(_LABEL), _own_random_state(model.device), quiet_transformers():
         ranks.same_job(_LABEL, model=model.identity, data=done["data"], options=asdict(options))

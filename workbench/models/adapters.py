@@ -1,0 +1,142 @@
+"""PEFT adapters: reading them, and merging them into our copy of a model."""
+
+import copy
+import json
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.errors import WorkbenchError
+from workbench.models.hub import load_pretrained
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A folder or a hub repository that holds an adapter, and the model that it was trained on."""
+
+    name: str
+    revision: str | None
+    base: str
+    base_revision: str | None
+
+    @classmethod
+    def from_pretrained(cls, name: str, *, revision: str | None = None, **options: Any) -> "Adapter":
+        settings = json.loads(Path(_File.from_pretrained(name, CONFIG, revision, **options)).read_bytes())
+        if not (base := settings.get("base_model_name_or_path")):
+            raise WorkbenchError(
+                f"the adapter's {CONFIG} names no base model. Set base_model_name_or_path there, or attach "
+                "the adapter with peft and pass that model."
+            )
+        return cls(name, revision, base, settings.get("revision"))
+
+    def attach(self, base: Any) -> Any:
+        try:
+            from peft import PeftModel
+        except ImportError as error:
+            raise WorkbenchError("An adapter needs peft. Run: pip install 'peft>=0.18'") from error
+        try:
+            load_pretrained(_File, self.name, file=WEIGHTS, revision=self.revision)  # or peft would unpickle
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*missing adapter keys")
+                return PeftModel.from_pretrained(
+                    base, self.name, revision=self.revision, torch_device=str(base.device)
+                )
+        except (WorkbenchError, ValueError, RuntimeError, KeyError, TypeError, OSError, UserWarning) as error:
+            raise WorkbenchError(
+                f"The adapter {self.name} cannot be attached to {self.base}: {str(error)[:300]} It needs "
+                f"{WEIGHTS}, and the model that it was trained on. Or attach it with peft, and pass that "
+                "model."
+            ) from error
+
+
+class _File:
+    @staticmethod
+    def from_pretrained(name: str, file: str, revision: str | None, **options: Any) -> str:
+        from transformers.utils import cached_file
+
+        local = options.get("local_files_only", False)
+        if path := cached_file(name, file, revision=revision, local_files_only=local):
+            return path
+        raise OSError(f"there is no {file}")
+
+
+def find_adapter(name: str, revision: str | None) -> Adapter | None:
+    """The adapter at a name that has no model of its own."""
+    try:
+        return load_pretrained(Adapter, name, revision=revision)
+    except WorkbenchError as error:
+        if isinstance(error.__cause__, OSError):
+            return None
+        raise
+
+
+def unwrapped(source: Any) -> Any:
+    """The transformers model within a PEFT model. Refuses an adapter that is no change of weights."""
+    for name, config in getattr(source, "peft_config", {}).items():
+        reasons = {
+            "adds tokens or a prefix to the input": config.is_prompt_learning or config.is_adaption_prompt,
+            "is active only after certain tokens": getattr(config, "alora_invocation_tokens", None),
+            "repeats layers": getattr(config, "layer_replication", None),
+            "routes each token among several adapters": "XLORA" in str(config.peft_type)
+            or getattr(config, "arrow_config", None),
+        }
+        for reason in (reason for reason, applies in reasons.items() if applies):
+            raise _unmergeable(f"The adapter {name!r} ({type(config).__name__})", f"it {reason}")
+    if _peft() and isinstance(source, _peft().PeftModel | _peft().PeftMixedModel):
+        return source.base_model.model
+    return source
+
+
+def adapted_layers(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The outermost modules that an adapter has wrapped, by path."""
+    if not _peft():
+        return {}
+    kinds = (_peft().tuners.tuners_utils.BaseTunerLayer, _peft().utils.other.AuxiliaryTrainingWrapper)
+    found = {name: part for name, part in module.named_modules() if isinstance(part, kinds)}
+    return {
+        name: part for name, part in found.items() if not any(name.startswith(f"{other}.") for other in found)
+    }
+
+
+@torch.no_grad()
+def merged(
+    path: str, layer: Any, device: torch.device, dtype: torch.dtype
+) -> tuple[torch.nn.Module, torch.Tensor]:
+    """A plain copy of a layer with its active adapters added in float32, and then put in `dtype`.
+
+    Also the change's squared size, and its product with what is left of it after rounding.
+    """
+    layer = copy.deepcopy(layer).to(device, torch.promote_types(dtype, torch.float32))
+    base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer.original_module
+    before, active = base.weight.clone(), not layer.disable_adapters
+    try:
+        if hasattr(layer, "unload_and_optionally_merge_module"):
+            base = layer.unload_and_optionally_merge_module(merge=active, safe_merge=True, adapter_names=None)
+        elif not active and layer.merged:
+            layer.unmerge()
+        elif active and not layer.merged:
+            layer.merge(safe_merge=True)
+    except (NotImplementedError, ValueError, RuntimeError, TypeError) as error:
+        raise _unmergeable(f"The adapter at {path}", str(error)[:200] or "peft has no way to") from error
+    change, left = base.weight - before, base.weight.to(dtype).to(before.dtype) - before.to(dtype)
+    return base.to(dtype).requires_grad_(False), torch.stack(
+        [change.square().sum(), (change * left).sum()]
+    ).cpu()
+
+
+def _unmergeable(which: str, reason: str) -> WorkbenchError:
+    return WorkbenchError(
+        f"{which} cannot be merged into the weights, which the analyses read: {reason}. Use an adapter that "
+        "changes weights, such as LoRA, or analyse the base model."
+    )
+
+
+def _peft() -> Any:
+    """No model has an adapter before peft is imported."""
+    return sys.modules.get("peft")

@@ -1,0 +1,98 @@
+"""What makes a model compute something other than its weights say: our edits, hooks and replaced parts.
+
+They are looked for directly. A probe prompt would miss one that acts late, or on one token.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.nn.modules import module as every_module
+
+from workbench.errors import WorkbenchError
+
+Parts = dict[tuple[str, str], Any]
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PLUMBING = (
+    "transformers.",
+    "accelerate.",
+    "workbench.models.placement",
+    "workbench.models.rotary",
+    "transformer_lens.model_bridge.generalized_components.",
+    "transformer_lens.model_bridge.component_setup",
+)
+_PASSING = ("forward", "max_seq_len_cached", "_output_capturing_hooks_installed", "_is_hf_initialized")
+interventions_suspended: ContextVar[bool] = ContextVar("suspended", default=False)
+
+
+@contextmanager
+def unedited() -> Iterator[None]:
+    """Switch off every enclosing edit of ours, to make a reference run."""
+    token = interventions_suspended.set(True)
+    try:
+        yield
+    finally:
+        interventions_suspended.reset(token)
+
+
+def parts_of(bridge: Any) -> Parts:
+    """Each module with its code and its settings, to be compared later with what is there then."""
+    found: Parts = {("the bridge", "compatibility mode"): bridge.compatibility_mode}
+    for name, module in _modules(bridge):
+        found[name, "module"] = module, module.forward
+        if module is not bridge and not type(module).__module__.startswith("transformer_lens."):
+            for key, value in vars(module).items():
+                if (isinstance(value, int | float | str) or callable(value)) and key not in _PASSING:
+                    found[name, key] = value
+    return found
+
+
+def edits_of(root: torch.nn.Module, loaded: Parts | None = None) -> Iterator[str]:
+    """Each thing that may be changing this module or bridge. `loaded` is what `parts_of` first gave."""
+    if any(getattr(every_module, f"_global{kind}") for kind in _HOOKS):
+        yield "a global hook on every torch module"
+    for name, module in _modules(root):
+        if not any(getattr(module, kind) for kind in _HOOKS):
+            continue
+        # transformer-lens wraps each function that it adds, its own and the user's alike.
+        handles = (*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ()))
+        wrapped = {handle.hook.id: handle.user_hook for handle in handles}
+        for key, hook in (item for kind in _HOOKS for item in getattr(module, kind).items()):
+            hook = wrapped.get(key, hook)
+            home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+            if home.startswith(_PLUMBING) or (
+                home.startswith("workbench.") and interventions_suspended.get()
+            ):
+                continue
+            ours = getattr(getattr(hook, "__self__", None), "edit_name", None)
+            yield ours or f"the hook on {name}"
+    now = {} if loaded is None else parts_of(root)
+    for name, key in now | (loaded or {}):
+        if now.get((name, key)) != (loaded or {}).get((name, key)):
+            yield (
+                f"a replaced module or forward at {name}" if key == "module" else f"a changed {key} of {name}"
+            )
+
+
+def refuse_edits(root: torch.nn.Module, loaded: Parts | None) -> None:
+    """For an analysis that reads the weights, and runs none of the model's modules."""
+    if edit := next(edits_of(root, loaded), None):
+        raise WorkbenchError(
+            f"This analysis would not see {edit.replace('._original_component', '')}, and would give the "
+            "intact model's numbers. Run it outside the `with` block, remove the hook, or load the model "
+            "again. To analyse a changed model, write the change into its weights."
+        )
+
+
+def _modules(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """A bridge's own modules leave out the transformers model that it calls, which comes first here."""
+    seen: set[torch.nn.Module] = set()
+    if (inner := vars(root).get("original_model")) is not None:
+        yield "the transformers model", inner
+    for top in (root, inner) if inner is not None else (root,):
+        for name, module in top.named_modules(memo=seen):
+            if module is not inner:
+                yield name or "the model", module
