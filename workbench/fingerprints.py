@@ -8,6 +8,7 @@ import inspect
 import itertools
 import json
 import os
+import re
 import sys
 import sysconfig
 import types
@@ -48,7 +49,7 @@ class Fingerprints:
         if value is None or type(value) in (bool, int, float):
             return repr(value)
         if isinstance(value, str | os.PathLike):
-            return ["text", str(value), [self._hash_path(path) for path in named_paths([value])]]
+            return self._text(value)
         if id(value) in self._open:
             return ["cycle", self._open.index(id(value))]
         self._open.append(id(value))
@@ -56,6 +57,16 @@ class Fingerprints:
             return [type(value).__qualname__, self._content(value)]
         finally:
             self._open.pop()
+
+    def _text(self, value: str | os.PathLike[str]) -> Any:
+        """Text, with whatever it may name: a file, a folder, a dataset or a variable of the environment."""
+        text, paths = str(value), named_paths([value])
+        if isinstance(value, os.PathLike) and os.path.isdir(value) and not paths:
+            raise UnhashableError(f"the folder {text}, which holds the working folder or too many files")
+        dataset = re.match(r"hf:([\w./~-]+)(:|$)", text)
+        if dataset and not (paths := named_paths([dataset[1]])):
+            return ["dataset", text, _dataset_commit(dataset[1])]
+        return ["text", text, [self._hash_path(path) for path in paths], os.environ.get(text)]
 
     def _content(self, value: Any) -> Any:
         library, kind = type(value).__module__.split(".")[0], type(value).__name__
@@ -210,6 +221,16 @@ def named_paths(values: Iterable[Any]) -> list[Path]:
             if all(count <= _MAX_FILES for count in counts):
                 paths.append(path)
     return paths
+
+
+def _dataset_commit(name: str) -> str | None:
+    """A dataset is streamed from the hub's present commit."""
+    from huggingface_hub import dataset_info
+
+    try:
+        return dataset_info(name, timeout=10).sha
+    except Exception as error:  # the hub's client has a type for each cause
+        raise UnhashableError(f"the dataset {name}, whose commit the hub did not give") from error
 
 
 def _local_files(name: str) -> list[Path]:

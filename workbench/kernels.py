@@ -1,5 +1,6 @@
 """The matrix products, the copy to a device and the settings of torch that the hot loops share."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -38,6 +39,13 @@ def linear(
     Large float32 products on a CPU go through oneDNN, which ships in PyTorch and, unlike its default BLAS,
     uses AVX-512 on AMD processors too. `torch.backends.mkldnn.enabled = False` turns that off.
     """
+    if (
+        x.device.type == "cpu"
+        and x.itemsize == 2
+        and not weight.requires_grad
+        and not _multiplies_in(x.dtype)
+    ):
+        return wide_linear(x.float(), weight, bias).to(x.dtype)
     if (
         x.device.type == "cpu"
         and x.dtype == weight.dtype == torch.float32
@@ -106,6 +114,13 @@ def ordinary_torch() -> Iterator[None]:
                 stack.callback(setattr, products, "fp32_precision", products.fp32_precision)
                 products.fp32_precision = "ieee"
         yield
+
+
+@functools.cache
+def _multiplies_in(dtype: torch.dtype) -> bool:
+    """A processor without 16-bit products is up to twenty times faster in float32, with the same rounding."""
+    check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)()
 
 
 class _WideLinear(torch.autograd.Function):

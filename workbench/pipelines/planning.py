@@ -118,6 +118,8 @@ class Plan:
                 "every time. Make that object in a step of its own, and pass it as an argument."
             )
             return uuid.uuid4().hex
+        if step.function == "load_sae" and isinstance(step.arguments.get("source"), str):
+            return uuid.uuid4().hex  # the hub may hold another by now; if not, the later steps stay cached
         others = [
             self._commit(step, name, None)
             for name in leaves(

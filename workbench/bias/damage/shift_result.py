@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.result import Result
-from workbench.results.intervals import Estimate, mean_interval
+from workbench.results.intervals import CORRELATION, Estimate, mean_interval
 from workbench.show.page import Block, Picture, Table
 
 if TYPE_CHECKING:
@@ -33,11 +33,11 @@ class RepresentationShift(Result):
             row = {"group": group, "inputs": len(part)}
             for column, prefix in (("pnka", ""), ("control", "control_")):
                 if column in part:
-                    found = mean_interval(part[column].to_numpy(), part["input"].to_numpy())
+                    found = mean_interval(part[column].to_numpy(), part["input"].to_numpy(), CORRELATION)
                     row |= {
                         column: found.value,
                         f"{prefix}low": found.low,
-                        f"{prefix}high": min(found.high, 1),
+                        f"{prefix}high": found.high,
                     }
             rows.append(row)
         return pd.DataFrame(rows).sort_values("pnka", ignore_index=True)

@@ -18,9 +18,8 @@ from workbench.inputs.labelled_samples import sample_rows, sample_windows
 from workbench.inputs.labelled_sources import DEV_FIRST, TEST_FIRST, read_all_pairs, read_splits
 from workbench.kernels import upload
 from workbench.models.model import Model
+from workbench.results.bootstrap import FEWEST_GROUPS
 from workbench.results.provenance import digest
-
-_FEW_DOCUMENTS = 10
 
 
 @dataclass(frozen=True)
@@ -89,9 +88,12 @@ class Perplexity(Task):
             raise WorkbenchError(f"No document of {text.name} goes past its first token. Give longer texts.")
         self.rows, self.notes = [text.window(window) for window in windows], list(text.notes)
         self.items = np.unique(text.documents[windows], return_inverse=True)[1]
-        if self.items.max() + 1 < min(_FEW_DOCUMENTS, len(windows)):
+        if self.items.max() + 1 < min(FEWEST_GROUPS, len(windows)):
             self.items = np.arange(len(windows))
-            self.notes.append("With so few documents, perplexity's interval treats windows as independent.")
+            self.notes.append(
+                "With so few documents, perplexity's interval is over their windows, and holds for them "
+                "alone."
+            )
         self.digest = digest([self.rows, self.items.tolist()])
         self.data = f"{text.lengths[windows].sum():,} of {text.tokens:,} tokens of {text.name}"
 
