@@ -136,3 +136,17 @@ def test_public_files(shared):
     assert (len(test), sum(len(e.label) for e in test)) == (1287, 1079)
     pairs = read_all_pairs(sets["blimp"]).examples
     assert (len(pairs), len({pair.group for pair in pairs})) == (8000, 8)
+
+
+@pytest.mark.parametrize(
+    ("reader", "content"),
+    [
+        (read_acceptability, "a\t1\t\t#NAME?\n"),
+        (read_minimal_pairs, "good,bad\nFine.,#NAME?\n"),
+        (read_entities, "Anna\tB-person\n#NAME?\tO\n"),
+    ],
+)
+def test_a_spreadsheets_error_is_no_example(tmp_path, reader, content):
+    (tmp_path / "set.txt").write_text(content)
+    with pytest.raises(WorkbenchError, match="which a spreadsheet saves"):
+        reader(tmp_path / "set.txt", "set")

@@ -64,14 +64,10 @@ def test_every_container_gives_the_same_pairs(tmp_path):
     st.sampled_from(",;\t"),
 )
 def test_any_text_survives_a_csv_file(tmp_path_factory, rows, delimiter):
-    assert (
-        cells(
-            wb.read_pairs(
-                write(tmp_path_factory.getbasetemp() / "any.csv", [HEADER, *rows], delimiter=delimiter)
-            )
-        )
-        == rows
-    )
+    bare = not any(row[1].startswith(" ") for row in rows)  # or the space could be the separator's
+    dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_MINIMAL if bare else csv.QUOTE_ALL}
+    path = write(tmp_path_factory.getbasetemp() / "any.csv", [HEADER, *rows], **dialect)
+    assert cells(wb.read_pairs(path)) == rows
 
 
 def test_the_peers_column_names_ids_sets_and_labels(tmp_path):
@@ -107,6 +103,12 @@ def test_a_tab_file_without_quoting_keeps_its_quotation_marks(tmp_path):
         (b"clean,corrupted,answer_id\na,b,NaN\n", "line 2: 'answer_id' is 'NaN'"),
         (b'[{"clean": "a", "corrupted": NaN}]', "row 1: the prompt in 'corrupted' is empty or NaN"),
         (b'{"clean": "a", "corrupted": "b"}\n{"clean": ', "line 2: not valid JSON"),
+        (b"clean,corrupted\na,b\n#NAME?,c\n", "line 3 has '#NAME\\?', which a spreadsheet saves"),
+        (b"clean;corrupted;answer\na;b;#WERT!\n", "line 2 has '#WERT!'"),
+        (b"clean,corrupted,group\na,b,#N/A\n", "line 2 has '#N/A'"),
+        (b"clean,corrupted\na,b\nThe cat, The cats\n", "line 3: a space follows the ',' before 'corrupted'"),
+        (b'n,clean,corrupted\n1, "a", "b"\n', "line 2: a space follows the ',' before 'clean'"),
+        (b'[{"clean": "2+3=", "corrupted": "2+4=", "answer": 5}]', "row 1: 'answer' is the number 5"),
         (b"[" * 100_000, "nested too deeply"),
         (b"PK\x03\x04....", "Excel"),
     ],
@@ -151,3 +153,46 @@ def test_pairs_filtered_by_a_comprehension_keep_their_groups_and_columns():
     pairs = wb.read_pairs([{"clean": f"a {n}", "corrupted": "b", "group": n % 2, "n": n} for n in range(4)])
     for chosen in ([pair for pair in pairs if pair.group == "1"], (p for p in pairs if p.extra["n"] % 2)):
         assert wb.read_pairs(chosen) == pairs[1::2]
+
+
+def test_a_space_before_a_prompt_is_kept_where_it_cannot_be_the_separators(tmp_path):
+    for content, expected in {
+        'clean,corrupted\na," b"\n': ("a", " b"),
+        "clean,corrupted\n a, b\n": (" a", " b"),
+        ",clean,corrupted\n0, a, b\n": (" a", " b"),
+        "clean\tcorrupted\na\t b\n": ("a", " b"),
+        "clean, corrupted\na, b\n": ("a", "b"),
+    }.items():
+        (tmp_path / "a.csv").write_text(content)
+        assert cells(wb.read_pairs(tmp_path / "a.csv")) == [expected]
+
+
+def test_labelled_columns_are_matched_by_their_labels():
+    frame = pd.DataFrame({"clean": ["a", "b", "c"], "corrupted": ["x", "y", "z"], "n": [1, 2, 3]})
+    shuffled = {"clean": frame.clean, "corrupted": frame.corrupted[::-1], "n": frame.n[[1, 2, 0]]}
+    for source in (shuffled, {name: column.to_dict() for name, column in shuffled.items()}):
+        found = [(pair.clean, pair.corrupted, pair.extra["n"]) for pair in wb.read_pairs(source)]
+        assert found == [("a", "x", 1), ("b", "y", 2), ("c", "z", 3)]
+        assert type(found[0][2]) is int
+    for unclear in (
+        {"clean": frame.clean[:2], "corrupted": frame.corrupted[1:]},
+        shuffled | {"n": [1, 2, 3]},
+    ):
+        with pytest.raises(wb.WorkbenchError, match="label their rows differently"):
+            wb.read_pairs(unclear)
+
+
+def test_numbers_after_sums_are_text_or_ids_as_the_user_says():
+    sums = {"clean": ["2+3="], "corrupted": ["2+4="]}
+    assert wb.read_pairs(sums | {"answer": ["5"]}).rows[0].answer == ("5",)
+    assert wb.read_pairs(sums | {"answer_id": [5]}).rows[0].answer == (5,)
+
+
+def test_the_columns_of_feature_circuits_need_no_option():
+    row = {
+        "clean_prefix": "The cat",
+        "patch_prefix": "The cats",
+        "clean_answer": " is",
+        "patch_answer": " are",
+    }
+    assert cells(wb.read_pairs([row])) == [("The cat", "The cats", " is", " are")]

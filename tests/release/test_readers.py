@@ -161,7 +161,9 @@ CELLS = st.text('ab ,;|"\n\t=é中', min_size=1, max_size=8).filter(str.strip)
 )
 def test_pairs_and_a_corpus_read_any_table_alike(folder, rows, separator, encoding, title):
     text = io.StringIO()
-    csv.writer(text, delimiter=separator).writerows([("Clean", "Corrupted"), *rows])
+    bare = not any(row[1].startswith(" ") for row in rows)  # or the space could be the separator's
+    quoting = csv.QUOTE_MINIMAL if bare else csv.QUOTE_ALL
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([("Clean", "Corrupted"), *rows])
     (folder / "table.csv").write_bytes((title + text.getvalue()).encode(encoding))
     assert [(pair.clean, pair.corrupted) for pair in wb.read_pairs(folder / "table.csv")] == rows
     corpus = wb.read_corpus(folder / "table.csv", column="corrupted")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.separated import MAX_TITLE_ROWS, SEPARATORS, column_key
+from workbench.inputs.separated import MAX_TITLE_ROWS, SEPARATORS, check_not_failed, column_key
 from workbench.inputs.tables import Rows, is_blank, many_objects, read_rows
 from workbench.inputs.text import read_text
 
@@ -87,6 +87,8 @@ def read_entities(source: Path | Rows, name: str) -> LabelledSet:
             )
         if wrong := [tag for tag in tags if not _TAG.fullmatch(str(tag))]:
             raise WorkbenchError(f"{place} has the tag {wrong[0]!r}. Write tags as O, B-person or I-person.")
+        for word in words:
+            check_not_failed(word, place)
         if len(words):
             words, entities = tuple(map(str, words)), tuple(entities_of(tags))
             examples.append(Example(" ".join(words), entities, str(bool(entities)), words))
@@ -118,6 +120,7 @@ def _cell(row: dict[str, Any], names: tuple[str, ...], place: str) -> Any:
 
 def _sentence(row: dict[str, Any], names: tuple[str, ...], place: str) -> str:
     text = _cell(row, names, place)
+    check_not_failed(text, place)
     if not isinstance(text, str) or is_blank(text):
         raise WorkbenchError(f"{place} has no text under {names[0]!r}. Fill it in, or remove the row.")
     return text.strip()

@@ -1,10 +1,11 @@
 """Prompt pairs: a prompt that shows a behaviour, its counterfactual, and the answers to compare."""
 
 import json
+import math
 import numbers
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import pandas as pd
 
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.groups import pair_groups
-from workbench.inputs.separated import column_key
+from workbench.inputs.separated import FAILED_FORMULA, check_not_failed, column_key
 from workbench.inputs.tables import (
     Rows,
     check_cells,
@@ -32,9 +33,25 @@ Prompt = str | tuple[int, ...]
 Tokens = tuple[str | int, ...]
 
 _ALIASES = {
-    "clean": ("clean", "clean_prompt", "prompt"),
-    "corrupted": ("corrupted", "corrupt", "corrupted_prompt", "corrupt_prompt", "counterfactual"),
-    "answer": ("answer", "answers", "correct", "correct_answer", "answer_id", "correct_idx", "correct_id"),
+    "clean": ("clean", "clean_prompt", "prompt", "clean_prefix"),
+    "corrupted": (
+        "corrupted",
+        "corrupt",
+        "corrupted_prompt",
+        "corrupt_prompt",
+        "counterfactual",
+        "patch_prefix",
+    ),
+    "answer": (
+        "answer",
+        "answers",
+        "correct",
+        "correct_answer",
+        "answer_id",
+        "correct_idx",
+        "correct_id",
+        "clean_answer",
+    ),
     "wrong": (
         "wrong",
         "wrong_answers",
@@ -44,14 +61,20 @@ _ALIASES = {
         "wrong_id",
         "incorrect_idx",
         "incorrect_id",
+        "patch_answer",
     ),
 }
+_PROMPTS = ("clean", "corrupted")
 _ID_COLUMN = re.compile(r"(^|_)(id|ids|idx|index)$")
+_MISSING = ("nan", "na", "n/a", "null")
 
 
 @dataclass(frozen=True)
 class Pair:
-    """One row. Several answers form a set. `place` says where it came from, for error messages."""
+    """One row. Several answers form a set. `place` says where it came from, for error messages.
+
+    `extra` has the other columns. `aliases` has the cells of the roles whose columns go by other names.
+    """
 
     clean: Prompt
     corrupted: Prompt
@@ -60,6 +83,7 @@ class Pair:
     group: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
     place: str = field(default="a pair", compare=False)
+    aliases: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -154,7 +178,7 @@ def read_pairs(
 
     `clean`, `corrupted`, `answer` and `wrong` name columns whose names are not the usual ones. `group` names
     a column whose equal values mark rows that are not independent, such as one word in several templates:
-    intervals count them once, and splits keep them together. Other columns reach a user's metric.
+    intervals count them once, and splits keep them together. Every column reaches a user's metric.
     With `restore_spaces`, a word answer that has no leading space gets one where the prompt calls for it.
     """
     named = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
@@ -170,7 +194,8 @@ def read_pairs(
 @many_objects()
 def _read(source: Any, named: dict[str, str | None], restore_spaces: bool) -> Pairs:
     wanted = {column_key(name) for name in named.values() if name}.union(*_ALIASES.values())
-    table = _rows(source, wanted)
+    prompts = {column_key(name) for r in _PROMPTS for name in ([named[r]] if named[r] else _ALIASES[r])}
+    table = _rows(source, wanted, prompts)
     if not table.rows:
         raise WorkbenchError("There are no pairs to read. Give at least one row below the header.")
     present = table.columns
@@ -178,6 +203,14 @@ def _read(source: Any, named: dict[str, str | None], restore_spaces: bool) -> Pa
     columns = {role: _find_column(role, name, present) for role, name in named.items()}
     extras = {
         key: _typed([row.get(key) for row in table.rows]) for key in present if key not in columns.values()
+    }
+    aliases = {
+        key: [_as_list(row.get(key)) for row in table.rows]
+        for key in columns.values()
+        if key and key not in named
+    }
+    aliases |= {
+        key: _typed(aliases[key]) for role, key in columns.items() if key in aliases and role not in _PROMPTS
     }
     rows = tuple(
         Pair(
@@ -188,18 +221,16 @@ def _read(source: Any, named: dict[str, str | None], restore_spaces: bool) -> Pa
             _group(row, columns["group"], place),
             {key: cells[index] for key, cells in extras.items() if key not in named},
             place,
+            {key: cells[index] for key, cells in aliases.items()},
         )
         for index, (row, place) in enumerate(zip(table.rows, table.places, strict=True))
     )
-    for role in ("answer", "wrong"):
-        key = columns[role]
-        if (
-            key
-            and not _ID_COLUMN.search(key)
-            and any(isinstance(t, int) for p in rows for t in getattr(p, role))
-        ):
+    unmarked = [r for r in ("answer", "wrong") if (key := columns[r]) and not _ID_COLUMN.search(key)]
+    for role in unmarked:
+        if any(isinstance(token, int) for pair in rows for token in getattr(pair, role)):
+            _check_are_ids(rows, role, str(columns[role]))
             table.notes.append(
-                f"The numbers in {key!r} were read as token ids. Give strings if they are text."
+                f"The numbers in {columns[role]!r} were read as token ids. Give strings if they are text."
             )
     if columns["answer"] and not columns["wrong"]:
         table.notes.append(
@@ -209,9 +240,27 @@ def _read(source: Any, named: dict[str, str | None], restore_spaces: bool) -> Pa
     return Pairs(rows, tuple(table.notes), restore_spaces)
 
 
-def _rows(source: Any, wanted: set[str]) -> Rows:
+def _check_are_ids(rows: tuple[Pair, ...], role: str, key: str) -> None:
+    """After prompts about numbers, such as sums, a number may as well be the answer itself."""
+    if all(
+        isinstance(p.clean, str) and re.search(r"\d", p.clean) and max(len(p.answer), len(p.wrong)) == 1
+        for p in rows
+    ):
+        raise WorkbenchError(
+            f"{rows[0].place}: {key!r} is the number {getattr(rows[0], role)[0]}, which after this prompt "
+            f"may be text or a token id. Give text as strings, or give ids in a column called '{role}_id'."
+        )
+
+
+def clean_column(keys: Collection[str]) -> str | None:
+    """The key of the clean prompts, if these are the columns of pairs."""
+    clean, corrupted = (next((key for key in _ALIASES[role] if key in keys), None) for role in _PROMPTS)
+    return corrupted and clean
+
+
+def _rows(source: Any, wanted: set[str], prompts: set[str]) -> Rows:
     if isinstance(source, str | os.PathLike):
-        return read_rows(Path(source).expanduser(), wanted)
+        return read_rows(Path(source).expanduser(), wanted, exact=prompts)
     if isinstance(source, Pairs):
         source = source.to_frame()
     if isinstance(source, pd.DataFrame):
@@ -240,7 +289,7 @@ def _find_column(role: str, name: str | None, present: list[str]) -> str | None:
     found = next(
         (key for key in ([column_key(name)] if name else _ALIASES.get(role, (role,))) if key in present), None
     )
-    if found is None and (name or role in ("clean", "corrupted")):
+    if found is None and (name or role in _PROMPTS):
         listed = ", ".join(repr(key[:40]) for key in present[:20])
         raise WorkbenchError(
             f"There is no column {name or role!r}; the columns are {listed}.{suggest(name or role, present)} "
@@ -251,6 +300,7 @@ def _find_column(role: str, name: str | None, present: list[str]) -> str | None:
 
 def _prompt(row: dict[str, Any], key: str | None, place: str) -> Prompt:
     cell = row.get(key or "")
+    check_not_failed(cell, place)
     if is_blank(cell):
         raise WorkbenchError(
             f"{place}: the prompt in {key!r} is empty or NaN. Fill it in, or delete the row."
@@ -278,6 +328,7 @@ def _tokens(row: dict[str, Any], key: str | None, place: str) -> Tokens:
         cell = _parse_list(cell)
     tokens: list[str | int] = []
     for item in cell if isinstance(cell, list) else [cell]:
+        check_not_failed(item, place)
         if item == "" or (is_blank(item) and not isinstance(item, str)):
             raise WorkbenchError(f"{place}: {key!r} is empty or NaN. Fill it in, or delete the row.")
         if isinstance(item, str) and not _ID_COLUMN.search(key):
@@ -305,7 +356,8 @@ def _parse_list(cell: str) -> Any:
 def _group(row: dict[str, Any], key: str | None, place: str) -> str | None:
     if key is not None and is_blank(row.get(key)):
         raise WorkbenchError(f"{place}: the group in {key!r} is empty. Fill it in, or remove the column.")
-    return None if key is None else str(row[key])
+    check_not_failed(row.get(key or ""), place)
+    return None if key is None else str(row[key]).strip()
 
 
 def _as_list(cell: Any) -> Any:
@@ -313,8 +365,19 @@ def _as_list(cell: Any) -> Any:
 
 
 def _typed(cells: list[Any]) -> list[Any]:
-    """An extra column's cells, as numbers when every one of them is a number."""
+    """A column's cells, as numbers when every one is a number or stands for a missing one, which is NaN."""
+    cells = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells]
+    given = {at: cell for at, cell in enumerate(cells) if not _is_missing(cell)}
     for pattern, convert in ((r"[-+]?\d{1,18}", int), (r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", float)):
-        if all(isinstance(cell, str) and re.fullmatch(pattern, cell.strip()) for cell in cells):
-            return [convert(cell) for cell in cells]
+        if given and all(
+            re.fullmatch(pattern, cell.strip()) if isinstance(cell, str) else isinstance(cell, int | float)
+            for cell in given.values()
+        ):
+            given = {at: convert(cell) if isinstance(cell, str) else cell for at, cell in given.items()}
+            return [given.get(at, math.nan) for at in range(len(cells))]
     return cells
+
+
+def _is_missing(cell: Any) -> bool:
+    text = cell.strip() if isinstance(cell, str) else ""
+    return is_blank(cell) or text.lower() in _MISSING or bool(FAILED_FORMULA.fullmatch(text))

@@ -11,6 +11,20 @@ from workbench.errors import WorkbenchError
 SEPARATORS = (",", "\t", ";", "|")
 MAX_TITLE_ROWS = 30
 MAX_CHARACTERS = 20_000_000  # in one cell or document
+_MAX_HEADER_CHARACTERS = 100_000
+# What Excel, in several languages, Google Sheets and LibreOffice save in place of a formula that failed.
+FAILED_FORMULA = re.compile(
+    r"#(¿?(NAME|NOM|NOME|NOMBRE|NAAM|ИМЯ)\?|N/A|NV|DIV/0!|¡?(REF|VALUE|NUM|NULL|SPILL|CALC|ERROR|BEZUG|WERT"
+    r"|VALEUR|VALOR)!)|Err:5\d\d"
+)
+
+
+def check_not_failed(cell: object, place: str) -> None:
+    if isinstance(cell, str) and FAILED_FORMULA.fullmatch(cell.strip()):
+        raise WorkbenchError(
+            f"{place} has {cell.strip()!r}, which a spreadsheet saves in place of a formula that failed, or "
+            "of text that starts with =, + or -. Type that cell again as text, or delete it."
+        )
 
 
 def column_key(name: object) -> str:
@@ -86,7 +100,7 @@ def first_lines(lines: Iterator[str]) -> list[str]:
     for line in lines:
         head.append(line)
         filled += _is_filled(line)
-        if filled > MAX_TITLE_ROWS or len(head) > 1000:
+        if filled > MAX_TITLE_ROWS or len(head) > 1000 or len(line) > _MAX_HEADER_CHARACTERS:
             break
     return head
 
@@ -109,7 +123,7 @@ def find_header(head: Sequence[str], name: str, wanted: Collection[str], *, enou
 
 
 def split_line(line: str, name: str, number: int, separator: str) -> Header:
-    cells = next(csv.reader([line[:100_000].rstrip("\n")], delimiter=separator), [])
+    cells = next(csv.reader([line[:_MAX_HEADER_CHARACTERS].rstrip("\n")], delimiter=separator), [])
     return Header(name, number, separator, [re.sub(r'^(\s+)"(.*)"$', r"\1\2", cell) for cell in cells])
 
 

@@ -8,13 +8,13 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.inputs.nesting import check_nesting, too_deep
-from workbench.inputs.separated import QuotingError, column_key, find_header, first_lines
+from workbench.inputs.separated import Header, QuotingError, column_key, find_header, first_lines
 from workbench.inputs.text import read_text
 
 MAX_CELLS = 20_000_000  # rows times columns, counting those that a row leaves out
@@ -45,8 +45,11 @@ def many_objects() -> Iterator[None]:
             gc.enable()
 
 
-def read_rows(path: Path, wanted: Collection[str]) -> Rows:
-    """Read a table whose header has some of the `wanted` column keys. The content decides the format."""
+def read_rows(path: Path, wanted: Collection[str], *, exact: Collection[str] = ()) -> Rows:
+    """Read a table whose header has some of the `wanted` column keys. The content decides the format.
+
+    In the `exact` columns a leading space matters, so one that may belong to the separator is refused.
+    """
     text, notes = read_text(path)
     if not text.strip():
         raise WorkbenchError(f"{path} is empty.")
@@ -54,7 +57,7 @@ def read_rows(path: Path, wanted: Collection[str]) -> Rows:
     if looks_like_json or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         table = _read_json(text, path.name)
     else:
-        table = _read_separated(text, path.name, wanted)
+        table = _read_separated(text, path.name, wanted, exact)
     table.notes[:0] = notes
     return table
 
@@ -73,13 +76,23 @@ def from_mappings(items: Iterable[Any], places: Iterable[str]) -> Rows:
 
 
 def from_columns(columns: Mapping[Any, Any], name: str) -> Rows:
-    """Rows from one list a column, or from one {row: cell} mapping a column, as pandas writes JSON."""
-    lists = [list(cells.values()) if isinstance(cells, Mapping) else cells for cells in columns.values()]
+    """Rows from one list a column. Series, and {row: cell} mappings as in pandas's JSON, match by row."""
+    lists = list(columns.values())
     if any(isinstance(cells, str) or not hasattr(cells, "__len__") for cells in lists):
         return from_mappings([columns], [f"{name}, row 1"])
     if len({len(cells) for cells in lists}) > 1:
         sizes = ", ".join(f"{key} has {len(cells)}" for key, cells in zip(columns, lists, strict=True))
         raise WorkbenchError(f"The columns of {name} differ in length: {sizes}.")
+    labels = [list(cells.keys()) for cells in lists if hasattr(cells, "keys")]
+    if any(own != labels[0] for own in labels):
+        first = set(labels[0])
+        if len(labels) < len(lists) or len(first) < len(labels[0]) or any(set(o) != first for o in labels):
+            raise WorkbenchError(
+                f"The columns of {name} label their rows differently, so it is unclear which cells belong "
+                "together. Give every column the same index or, to match them in order, give lists."
+            )
+        lists = [[cells[label] for label in labels[0]] for cells in lists]
+    lists = [cells.values() if isinstance(cells, Mapping) else cells for cells in lists]
     rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*lists, strict=True))
     return from_mappings(rows, numbered(name))
 
@@ -144,7 +157,7 @@ def _read_json(text: str, name: str) -> Rows:
     return from_mappings(document, numbered(name))
 
 
-def _read_separated(text: str, name: str, wanted: Collection[str]) -> Rows:
+def _read_separated(text: str, name: str, wanted: Collection[str], exact: Collection[str]) -> Rows:
     header = find_header(first_lines(io.StringIO(text)), name, wanted)
     _check_columns(header.keys, f"{name}, line {header.line}")
     table = Rows([], [])
@@ -159,8 +172,33 @@ def _read_separated(text: str, name: str, wanted: Collection[str]) -> Rows:
         # Tab-separated files are often written with no quoting, so a quotation mark is then part of the text.
         records = list(header.rows(itertools.islice(io.StringIO(text), header.line, None), quoted=False))
     check_cells(len(records), len(header.keys), name)
+    _check_spaces(header, records, text, exact)
     for place, cells in records:
         if not all(map(is_blank, cells)):
             table.rows.append({key: cell for key, cell in itertools.zip_longest(header.keys, cells) if key})
             table.places.append(place)
     return table
+
+
+def _check_spaces(
+    header: Header, records: list[tuple[str, list[str]]], text: str, exact: Collection[str]
+) -> None:
+    """Refuse a row typed as `a, b` below the header `x,y`. Nobody types tabs so, or pandas's bare index."""
+    columns = [at for at, key in enumerate(header.keys) if at and key in exact]
+    doubted = {
+        (place, at)
+        for place, cells in records
+        for at in columns
+        if at < len(cells) and cells[at].startswith(" ") and not cells[0].startswith(" ")
+    }
+    if not doubted or header.spaced or header.separator == "\t" or not header.keys[0]:
+        return
+    spaced = replace(header, cells=[f" {cell}" for cell in header.cells])
+    for place, cells in spaced.rows(itertools.islice(io.StringIO(text), header.line, None)):
+        for at in columns:
+            if (place, at) in doubted and not "".join(cells[at : at + 1]).startswith(" "):
+                raise WorkbenchError(
+                    f"{place}: a space follows the {header.separator!r} before {header.keys[at]!r}, and "
+                    "would change its tokens. Remove it, or put such spaces in the header too. If it belongs "
+                    'to the text, put the cell in "double quotes".'
+                )

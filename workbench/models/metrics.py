@@ -1,6 +1,7 @@
 """One number a pair, read from the logits at the last token. Higher always means more of the behaviour."""
 
 import hashlib
+import math
 import uuid
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_choice, suggest
 from workbench.fingerprints import Fingerprints, UnhashableError, hashed
+from workbench.inputs.separated import column_key
 from workbench.kernels import upload, users_default_device
 from workbench.lineage import file_stamp
 from workbench.models.anatomy import wide
@@ -135,10 +137,18 @@ class Metric:
                 batch[side] = ids[upload(rows, ids.device), 0]
             elif ids.shape[1]:
                 batch[side] = [list(getattr(pair, side)) for pair in pairs]
-        for name in pairs[0].source.extra:
-            cells = [pair.source.extra[name] for pair in pairs]
-            numeric = all(isinstance(cell, int | float) for cell in cells)
-            batch[name] = upload(cells, logits.device) if numeric else cells
+        columns = [{**p.source.aliases, **p.source.extra} for p in pairs]
+        if pairs[0].source.group is not None:
+            batch["group"] = [pair.source.group for pair in pairs]
+        for name in columns[0]:
+            cells = [row.get(name, math.nan) for row in columns]
+            if gaps := [
+                p for p, cell in zip(pairs, cells, strict=True) if isinstance(cell, float) and cell != cell
+            ]:
+                batch.gaps[name] = gaps[0].source.place
+            else:
+                numeric = all(isinstance(cell, int | float) for cell in cells)
+                batch[name] = upload(cells, logits.device) if numeric else cells
         with users_default_device():
             values = function(logits, batch)
         if not isinstance(values, Tensor) or values.shape != (len(pairs),):
@@ -172,7 +182,19 @@ def kl_divergence(reference: Logits, logits: Logits) -> Values:
 
 
 class _Batch(dict[str, Any]):
+    """Cells by `column_key`. `gaps` has the place of a missing number in each column that has one."""
+
+    def __init__(self, **columns: Any) -> None:
+        super().__init__(columns)
+        self.gaps: dict[str, str] = {}
+
     def __missing__(self, name: str) -> Any:
+        if (key := column_key(name)) in self:
+            return self[key]
+        if key in self.gaps:
+            raise WorkbenchError(
+                f"{self.gaps[key]}: the metric's {name!r} is missing. Fill it in, or delete the row."
+            )
         raise WorkbenchError(
             f"The metric asked for {name!r}; the pairs have {', '.join(self)}.{suggest(name, self)}"
         )
