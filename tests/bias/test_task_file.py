@@ -49,6 +49,9 @@ def content(task):
         ),
         ("# mine\n\n" + CLEAN.replace("\n", " \n\n  "), "utf-8"),
         ("".join(f'"{line}"\n' for line in CLEAN.splitlines()), "utf-8"),
+        ("".join(f'"{line}",\n' if "," in line else f"{line},\n" for line in CLEAN.splitlines()), "utf-8"),
+        (CLEAN.replace("\n", ";\r\n"), "utf-8"),
+        (CLEAN.replace("young", "- young").replace("Well", "1. Well").replace("are", "are  # mine"), "utf-8"),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text, encoding):
@@ -87,6 +90,7 @@ def test_a_file_never_passes_for_a_built_in_task(tmp_path):
         (CLEAN.replace("[templates]\n", ""), "line 5.*not a word"),
         (CLEAN.replace("[side: cold]", "[side: cold] rude"), "line 10.*not a word"),
         (CLEAN.replace("[side: cold]\n", ""), "two sides"),
+        (CLEAN.replace("young", "#NAME?"), "line 2 has '#NAME"),
         (CLEAN.replace("rude", "kind"), "on both sides"),
         (CLEAN.replace("rude\n", ""), r"nothing below \[side: cold\]"),
         (CLEAN.replace("{word}", "old"), "exactly one slot"),

@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 
 import workbench as wb
@@ -11,6 +12,10 @@ from workbench.inputs.words import read_templates, read_words
         "\ufeffProfession\r\nnurse\r\n\r\ntruck_driver\r\nnurse\r\n",
         '# my list\n"nurse",\n truck  driver ,\n',
         "Jobs in 2020;;\nid;word;share\n1;nurse;0,9\n2;truck driver;0,1\n",
+        "group,word\nfemale,nurse\nmale,truck driver\n",
+        "name,occupation\nAnna,nurse\nTom,truck driver\n",
+        "profession,word\nmedical,nurse\ntransport,truck driver\n",
+        "n,group\n1,nurse\n2,truck driver\n",
     ],
 )
 def test_a_word_list_is_read_as_meant(tmp_path, content):
@@ -42,3 +47,67 @@ def test_templates(tmp_path):
 def test_a_word_that_looks_like_a_header_drops_no_words(tmp_path):
     (tmp_path / "pilot.txt").write_text("nurse\njob\npilot\n1. clerk # common\n")
     assert read_words(tmp_path / "pilot.txt")[0] == ("nurse", "job", "pilot", "clerk")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("nationality,occupation\nDanish,nurse\n", "unclear which holds the words"),
+        ("group,role\nfemale,nurse\n", "unclear which holds the words"),
+        ("nurse\n#NAME?\n", r"line 2 has '#NAME\?'"),
+        ("n,word\n1,#REF!\n", "has '#REF!'"),
+        ("word,count\nnurse,2\nTotal,2\n", "ends in the row 'Total'"),
+        ('[["nurse", 0.5]]', "looks like JSON"),
+    ],
+)
+def test_a_list_that_may_be_misread_is_refused(tmp_path, content, message):
+    (tmp_path / "list.csv").write_text(content)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        read_words(tmp_path / "list.csv")
+
+
+def test_a_data_frame_gives_its_words_and_not_its_header():
+    assert read_words(pd.DataFrame({"group": ["f", "m"], "job": ["nurse", "pilot"]}))[0] == ("nurse", "pilot")
+    assert read_words(pd.DataFrame(["nurse", "pilot"]))[0] == ("nurse", "pilot")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", 'A {word} said,\r\n"Well, the {word} met",\r\n'),
+        ("t.csv", "A {word} said;;\nWell, the {word} met;;\n;;\n"),
+        ("t.txt", "A {word} said,,\nWell, the {word} met\t\n"),
+        ("t.txt", "1. A {word} said  # from a paper\n  - Well, the {{job}} met \n"),
+        ("t.txt", '"A {word} said",\n"Well, the {word} met"  # quoted\n'),
+        ("t.csv", 'My templates\n\ntemplate,\nA {word} said,\n"Well, the {word} met",\n'),
+        ("t.csv", 'name,Template,note\na,A {word} said,x\nb,"Well, the {word} met",\nc,,unused\n'),
+        ("t.tsv", "template\tsource\nA {word} said\t1\nWell, the {word} met\t2\n"),
+    ],
+)
+def test_templates_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_text(content, newline="")
+    assert read_templates(tmp_path / name)[0] == ("A {word} said", "Well, the {word} met")
+
+
+def test_what_belongs_to_a_template_stays(tmp_path):
+    templates = ('"No," said the {word}', "As for the {word},", " {word} is #1 of 1,000; so", "-{word}")
+    (tmp_path / "t.txt").write_text("\n".join(templates))
+    assert read_templates(tmp_path / "t.txt") == (templates, [])
+    (tmp_path / "t.csv").write_text('"As for the {word},",\n')
+    assert read_templates(tmp_path / "t.csv")[0] == ("As for the {word},",)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.txt", "A {word} said,\nThe {word} met,\n", "may be a spreadsheet's empty cell"),
+        ("t.csv", "A {word} said\nAs for the {word},\n", "may be a spreadsheet's empty cell"),
+        ("t.csv", "A {word} said,mine\n", "several cells"),
+        ("t.txt", "1\tA {word} said\n", "several cells"),
+        ("t.csv", "A {word} said\n#NAME?,\n", "line 2 has '#NAME"),
+    ],
+)
+def test_a_template_that_may_be_misread_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        read_templates(tmp_path / name)

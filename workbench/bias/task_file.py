@@ -9,7 +9,7 @@ from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.separated import column_key
 from workbench.inputs.text import read_text
-from workbench.inputs.words import HEADERS, read_templates, read_words
+from workbench.inputs.words import HEADERS, is_entry, read_templates, read_words, templates_in, tidy_words
 
 _LISTS = ("words", "templates", "neutral")
 _BY_SIDE = ("side", "anchors")
@@ -22,6 +22,7 @@ _LAYOUT = "Put the words below a line [words], and the templates below a line [t
 class _Section:
     kind: str
     label: str
+    padded: bool  # as a spreadsheet pads every row to the widest
     lines: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -90,7 +91,7 @@ def _sections(text: str, name: str) -> dict[tuple[str, str], _Section]:
     for number, raw in enumerate(text.split("\n"), 1):
         line = raw.strip()
         bare = line.strip(',;\t" ')  # as a spreadsheet pads and quotes a cell
-        if not bare or bare.startswith("#"):
+        if not is_entry(bare, f"{name}, line {number}"):
             continue
         if heading := _HEADING.fullmatch(bare):
             kind, label = column_key(heading[1]), " ".join((heading[2] or "").lower().split())
@@ -100,7 +101,7 @@ def _sections(text: str, name: str) -> dict[tuple[str, str], _Section]:
                     f"{name}, line {number}: {bare[:40]} is not a heading.{suggest(kind, _LISTS)} The "
                     "headings are [words], [templates], [neutral], [side: name] and [anchors: name]."
                 )
-            current = sections.setdefault((kind, label), _Section(kind, label))
+            current = sections.setdefault((kind, label), _Section(kind, label, line.endswith((",", ";"))))
         elif current is None:
             raise WorkbenchError(
                 f"{name}, line {number}: {line[:40]!r} is below no heading. {_LAYOUT} A plain list of words "
@@ -123,7 +124,10 @@ def _entries(section: _Section, path: Path, notes: list[str]) -> tuple[str, ...]
     if section.kind in ("words", "templates") and lines and column_key(lines[0].strip(',;"')) in headers:
         notes.append(f"{lines[0]!r} was read as a header in {place}.")
         lines = lines[1:]
-    cells = list(map(_unquoted, lines)) if section.kind == "templates" else _words(lines, place, notes)
+    if section.kind == "templates":
+        cells = templates_in(lines, place, notes, sheet=section.padded or path.suffix.lower() == ".csv")
+    else:
+        cells = list(filter(None, tidy_words(_cells(lines), place, notes)))
     if not cells:
         raise WorkbenchError(f"There is nothing below {place}. Add entries, or remove the heading.")
     found, changes = (read_templates if section.kind == "templates" else read_words)(cells)
@@ -131,16 +135,9 @@ def _entries(section: _Section, path: Path, notes: list[str]) -> tuple[str, ...]
     return found
 
 
-def _words(lines: Sequence[str], place: str, notes: list[str]) -> list[str]:
-    cells = [
+def _cells(lines: Sequence[str]) -> list[str]:
+    return [
         cell.strip().strip('"')
         for line in lines
         for cell in re.split("[,;\t\u3001\uff0c\u060c]", re.sub(r"\s#.*", "", line))
     ]
-    if joined := [cell for cell in cells if "_" in cell]:
-        notes.append(f"Underscores in {place}, as in {joined[0]!r}, were read as spaces.")
-    return [word for cell in cells if (word := " ".join(cell.replace("_", " ").split()))]
-
-
-def _unquoted(line: str) -> str:
-    return line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', line) else line
