@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.errors import WorkbenchError
 from workbench.inputs import corpus_files
 from workbench.inputs.corpus import read_corpus
 from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.inputs.pairs import read_pairs
 
 TEXTS = ["Café, then a walk.", '"Yes," she said; =1+1', "007"]
 FRAME = pd.DataFrame({"id": [4, 5, 6], "Text": TEXTS})
@@ -108,6 +109,7 @@ def test_a_dataset_is_streamed_through_datasets(tmp_path, monkeypatch):
         ("a.jsonl", '{"text": "a"}\n{"text": "b"}\n{"te', "line 3: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "row 2 has no column 'text'"),
         ("a.jsonl", '{"text": {"a": 1}}\n', "Document 0"),
+        ("a.csv", "id,text\n1,#NAME?\n", "line 2 has '#NAME"),
         ("a.parquet", "PAR1 and no more", "not a whole Parquet"),
         ("a.txt", "x" * 101, "over the limit"),
         ("a.txt", " \n", "no text"),
@@ -176,11 +178,14 @@ def test_an_empty_cell_of_a_one_column_table_keeps_its_number(tmp_path):
     assert list(read_corpus(tmp_path / "a.csv")) == [(0, "a"), (2, "b")]
 
 
-def test_a_folder_that_mixes_tables_and_text_files_says_so(tmp_path):
-    FRAME.to_parquet(tmp_path / "train.parquet")
-    assert not read_corpus(tmp_path).notes
+def test_a_data_sets_readme_is_not_part_of_its_text(tmp_path):
     (tmp_path / "README.md").write_text("A data set.")
+    assert documents(tmp_path) == ["A data set."]
+    FRAME.to_parquet(tmp_path / "train.parquet")
+    assert documents(tmp_path) == TEXTS
     assert "README.md" in read_corpus(tmp_path).notes[0]
+    (tmp_path / "guide.md").write_text("A guide.")
+    assert documents(tmp_path) == ["A data set.", "A guide.", *TEXTS]
 
 
 def test_an_attention_mask_removes_padding_wherever_the_ids_are_kept(tmp_path):
@@ -201,12 +206,74 @@ def test_token_ids_in_a_csv_are_not_tokenized_as_text(tmp_path):
         documents(tmp_path / "a.csv")
 
 
-def test_padded_ids_with_no_mask_warn():
-    model = SimpleNamespace(config=LETTERS.config, tokenizer=SimpleNamespace(pad_token_id=1))
-    assert not tokenize_corpus(model, [[5, 6, 1], [1, 5, 5]]).notes
-    with pytest.warns(WorkbenchWarning, match="look padded: 2"):
-        text = tokenize_corpus(model, [[5, 6, 1, 1], [1, 1, 1, 7], [5, 6, 7, 8]])
-    assert "attention_mask" in text.notes[0]
+def windows(rows, **special):
+    text = tokenize_corpus(SimpleNamespace(config=LETTERS.config, tokenizer=SimpleNamespace(**special)), rows)
+    return [text.window(n) for n in range(len(text))]
+
+
+def test_a_token_that_only_pads_is_left_out():
+    rows = [[5, 6, 7, 1], [1, 1, 8, 2], [1, 1, 1, 1], [5, 6, 7, 8]]
+    for source in (rows, np.array(rows)):
+        assert windows(source, pad_token_id=1, eos_token_id=2) == [[5, 6, 7], [8, 2], [5, 6, 7, 8]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [[[5, 2, 2]], [[2, 2, 5]], [[5, 0, 0]], [[5, 6, 2], [5, 6, 7]], [[2, 5, 6], [5, 6, 7]]],
+    ids=["right", "left", "zeros", "one at the right", "one at the left"],
+)
+def test_padding_that_may_be_text_needs_a_mask(rows):
+    with pytest.raises(WorkbenchError, match=r"may be padding or text.*attention_mask"):
+        windows(rows, eos_token_id=2)
+    assert windows({"input_ids": rows, "attention_mask": np.ones_like(rows)}, eos_token_id=2) == rows
+
+
+def test_an_end_of_text_token_in_text_is_no_padding():
+    for rows in ([[2, 5, 2], [2, 6, 2]], [[5, 2], [5, 6, 7]], [[5, 2, 6], [5, 6, 2]]):
+        assert windows(rows, pad_token_id=2, eos_token_id=2) == rows
+
+
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.mark.parametrize(
+    ("rows", "reason"),
+    [
+        ([{"prompt": "Hi", "messages": CHAT}], "row 1 has chats in 'messages'"),
+        ([{"prompt": "Hi"}, {"prompt": "Hi", "messages": CHAT}], "row 2 has chats"),
+        ([{"prompt": "Hi", "completion": "Hello"}], "Name the text's with column="),
+    ],
+)
+def test_a_prompt_does_not_stand_in_for_its_whole_exchange(rows, reason):
+    with pytest.raises(WorkbenchError, match=reason):
+        documents(rows)
+    assert documents(rows, column="prompt") == ["Hi"] * len(rows)
+
+
+def test_chats_are_read_from_their_text_and_otherwise_explained():
+    assert documents([{"text": "Hi. Hello", "messages": CHAT}]) == ["Hi. Hello"]
+    with pytest.raises(WorkbenchError, match="apply_chat_template"):
+        documents([{"messages": CHAT}])
+
+
+def test_pairs_give_their_clean_prompts_in_every_spelling(tmp_path):
+    rows = [("A cat", "Cats", " is", " are"), ("A dog", "Dogs", " is", " are")]
+    pairs = read_pairs(rows)
+    pairs.to_frame().to_csv(tmp_path / "a.csv")
+    pairs.to_frame().to_json(tmp_path / "a.json", orient="records")
+    lists = [list(row) for row in rows]
+    for source in (
+        pairs,
+        list(pairs),
+        rows,
+        lists,
+        pairs.to_frame(),
+        tmp_path / "a.csv",
+        tmp_path / "a.json",
+    ):
+        assert documents(source) == ["A cat", "A dog"]
+        assert documents(source, column="corrupted") == ["Cats", "Dogs"]
+    assert documents([([1, 2], [1, 3])]) == [[1, 2]]
 
 
 @pytest.mark.parametrize("name", ["wikitext", "my notes/corpus"])

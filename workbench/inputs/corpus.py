@@ -9,23 +9,28 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.errors import WorkbenchError, check_choice, suggest
 from workbench.inputs.corpus_files import (
     MASKED,
     PLAIN_SUFFIXES,
     SUFFIXES,
     UNITS,
+    Unpadded,
     file_cells,
     pick_column,
     record_cells,
     suffix_of,
 )
 from workbench.inputs.hub_datasets import HubDataset, dataset_errors, hub_dataset
+from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.inputs.tables import is_blank
 from workbench.lineage import traced
 
-Document = str | list[int]
+Document = str | list[int] | np.ndarray
 
+_ABOUT = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 BUILTIN_NOTE = (
     "This rests on the built-in sample of about 20,000 tokens of model-written English, which is meant for "
     "quick runs. Use your own text for figures that you report."
@@ -42,21 +47,30 @@ class Corpus:
     streamed: bool = False  # of unknown size, perhaps endless
     hub_dataset: HubDataset | None = None
 
-    def __iter__(self) -> Iterator[tuple[int, Document]]:
+    def __iter__(self) -> Iterator[tuple[int, str | list[int]]]:
         """An empty row is left out but keeps its number, so that numbers match the user's rows."""
+        for number, document in self._documents():
+            yield number, document.tolist() if isinstance(document, np.ndarray) else document
+
+    def _documents(self) -> Iterator[tuple[int, Document]]:
+        """An array of ids stays one, since it may be a memory map of a whole data set."""
         for number, cell in enumerate(self.cells()):
+            if _is_id_array(cell):
+                yield number, np.asarray(cell.cpu() if hasattr(cell, "cpu") else cell)
+                continue
             if hasattr(cell, "tolist"):
                 cell = cell.tolist()
-            if is_blank(cell) or cell == []:
+            if is_blank(cell) or cell in ([], ()):
                 continue
             if isinstance(cell, str):
                 yield number, cell
             elif isinstance(cell, list | tuple) and all(map(_is_id, cell)):
-                yield number, list(cell)
+                yield number, cell if isinstance(cell, Unpadded) else list(cell)
             else:
+                chat = isinstance(cell, list) and isinstance(cell[0], Mapping)
                 raise WorkbenchError(
                     f"Document {number} of {self.name} is {str(cell)[:40]!r}. A document is a text or a list "
-                    "of token ids."
+                    f"of token ids.{' tokenizer.apply_chat_template makes a text of a chat.' * chat}"
                 )
 
 
@@ -69,10 +83,11 @@ def read_corpus(
     subset: str | None = None,
     split: str | None = None,
 ) -> Corpus:
-    """Documents from strings, token ids, a file, a folder, a table, or `"hf:owner/name"` (streamed).
+    """Documents from strings, token ids, pairs, a file, a folder, a table, or `"hf:owner/name"` (streamed).
 
-    With no source, the built-in model-written sample. `column` names a table's text. `unit` is what makes a
-    document in a text file: `"line"` (the default), `"paragraph"`, or `"file"` (the default in a folder).
+    With no source, the built-in model-written sample. `column` names a table's text; of pairs it is `"clean"`
+    by default. `unit` is what makes a document in a text file: `"line"` (the default), `"paragraph"`, or
+    `"file"` (the default in a folder).
     `subset` and `split` choose within a Hugging Face dataset, as does `"hf:owner/name:subset:split"`.
     """
     if unit is not None:
@@ -97,6 +112,10 @@ def read_corpus(
 
 def _is_id(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_id_array(value: Any) -> bool:
+    return getattr(value, "ndim", None) == 1 and len(value) > 0 and "int" in str(value.dtype)
 
 
 def _is_listed_path(item: Any) -> bool:
@@ -144,9 +163,12 @@ def _folder_files(folder: Path, notes: list[str]) -> list[Path]:
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
     files = [path for path in visible if suffix_of(path) in SUFFIXES]
+    # A data set's README is no part of its text, unless the text is in files of the same type.
+    kinds = {suffix_of(path) for path in files if not _ABOUT.fullmatch(path.stem)}
+    files = [path for path in files if suffix_of(path) in kinds or not kinds]
     if not files:
         raise WorkbenchError(f"{folder} has no text files. Their names end in {', '.join(SUFFIXES)}.")
-    if others := [path for path in visible if suffix_of(path) not in SUFFIXES]:
+    if others := sorted(set(visible) - set(files)):
         notes.append(f"{len(others)} files of other types were left out, such as {others[0].name}.")
     plain = [path for path in files if suffix_of(path) in PLAIN_SUFFIXES]
     if 0 < len(plain) < len(files):
@@ -158,6 +180,10 @@ def _from_memory(source: Any, column: str | None) -> Corpus:
     name = "the given text"
     if type(source).__name__.endswith("DatasetDict"):
         raise WorkbenchError(f"This dataset has the splits {', '.join(source)}. Pass one of them.")
+    if holds_pairs(source):
+        pairs = read_pairs(source).to_frame()
+        column = pick_column(list(pairs), column or "clean", "The table of pairs")
+        return Corpus(f"the given pairs ({column})", pairs[column].tolist)
     if isinstance(source, Mapping) or type(source).__name__ == "DataFrame":
         masked = all(key in source for key in MASKED)
         if masked and isinstance(source, Mapping):  # a tokenizer's output
@@ -170,9 +196,8 @@ def _from_memory(source: Any, column: str | None) -> Corpus:
         raise WorkbenchError(
             f"Cannot read text from a {type(source).__name__}. Give a list of strings, token ids, or a path."
         )
-    if getattr(source, "ndim", None) == 1 and hasattr(source, "tolist"):
-        source = source.tolist()
-    if isinstance(source, Sequence) and len(source) and all(map(_is_id, source)):
+    row = isinstance(source, Sequence) or getattr(source, "ndim", None) == 1
+    if _is_id_array(source) or (row and len(source) and all(map(_is_id, source))):
         source = [source]
     streamed = type(source).__name__ == "IterableDataset"
     return Corpus(name, partial(record_cells, source, column, name), streamed=streamed)

@@ -11,9 +11,11 @@ from typing import IO, Any
 
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.nesting import check_nesting, too_deep
+from workbench.inputs.pairs import CLEAN_COLUMNS, clean_column
 from workbench.inputs.separated import (
     MAX_CHARACTERS,
     Header,
+    check_not_failed,
     column_key,
     find_header,
     first_lines,
@@ -27,6 +29,13 @@ PLAIN_SUFFIXES = (".txt", ".text", ".md", ".raw")
 SUFFIXES = (*PLAIN_SUFFIXES, ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 TEXT_COLUMNS = ("text", "content", "document", "sentence", "prompt", "input_ids")
 MASKED = ("input_ids", "attention_mask")  # as a tokenizer returns them
+_CHATS = ("messages", "conversation", "conversations", "chat", "dialog", "dialogue")
+_REPLIES = ("completion", "continuation", "response", "reply", "output", "answer", "chosen")
+_PARQUET_BYTES = 1 << 22  # read at a time
+
+
+class Unpadded(list[int]):
+    """Token ids that an attention mask has shown to be real."""
 
 
 def suffix_of(path: Path | str) -> str:
@@ -52,7 +61,7 @@ def file_cells(path: Path, column: str | None, unit: str, notes: list[str]) -> I
 
 
 def pick_column(names: Sequence[Any], column: str | None, place: str) -> Any:
-    """The column asked for; otherwise the only one, or the one with a usual name for text."""
+    """The column asked for; otherwise the only one, the clean prompts, or one with a usual name for text."""
     keys = {column_key(name): name for name in names if not is_blank(name)}
     listed = ", ".join(repr(str(name)[:30]) for name in list(keys.values())[:12])
     if column is not None:
@@ -60,26 +69,39 @@ def pick_column(names: Sequence[Any], column: str | None, place: str) -> Any:
             near = suggest(column, map(str, names))
             raise WorkbenchError(f"{place} has no column {column!r}. It has {listed}.{near}")
         return keys[column_key(column)]
-    usual = ["text"] if "text" in keys else [key for key in TEXT_COLUMNS if key in keys] or list(keys)
-    if len(usual) != 1:
+    if whole := "text" if "text" in keys else clean_column(keys):
+        return keys[whole]
+    usual = [key for key in TEXT_COLUMNS if key in keys] or list(keys)
+    if usual != ["input_ids"] and len(keys) > 1 and (chats := [key for key in _CHATS if key in keys]):
+        raise WorkbenchError(
+            f"{place} has chats in {keys[chats[0]]!r}. Make texts of them with "
+            f"tokenizer.apply_chat_template, or name a column with column= (--column). It has {listed}."
+        )
+    if len(usual) != 1 or (usual == ["prompt"] and any(key in keys for key in _REPLIES)):
         raise WorkbenchError(f"{place} has the columns {listed}. Name the text's with column= (--column).")
     return keys[usual[0]]
 
 
 def record_cells(records: Iterable[Any], column: str | None, place: str) -> Iterator[Any]:
     """The text field of each record. What is not a record passes as it is."""
-    named = column is not None
-    for number, record in enumerate(records):
-        if isinstance(record, Mapping) and record:
-            if not named and column is not None and column_key(column) != "text" and "text" in record:
+    first, names, key = None, list[Any](), None
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, Mapping) or not record:
+            yield None if isinstance(record, Mapping) else record
+            continue
+        row = f"{place}, row {number}"
+        if list(record) != names:
+            names = list(record)
+            if column is None and first is not None and first not in map(column_key, names):
+                pick_column(names, "text" if "text" in names else first, row)
+            key = pick_column(names, column, row)
+            first = column_key(key) if first is None else first
+            if column_key(key) != first:
                 raise WorkbenchError(
-                    f"{place}, row {number + 1} has the column 'text', and the first row has not. Mend that "
-                    "row, or name the text's column with column= (--column)."
+                    f"{row} has the column {key!r}, and the first row has not. Mend that row, or name the "
+                    "text's column with column= (--column)."
                 )
-            column = pick_column(list(record), column, f"{place}, row {number + 1}")
-            masked = column == "input_ids" and "attention_mask" in record
-            record = unpadded(record, f"{place}, row {number + 1}") if masked else record[column]
-        yield None if isinstance(record, Mapping) and not record else record
+        yield unpadded(record, row) if key == "input_ids" and "attention_mask" in record else record[key]
 
 
 def unpadded(record: Mapping[str, Any], place: str) -> Any:
@@ -90,7 +112,7 @@ def unpadded(record: Mapping[str, Any], place: str) -> Any:
         return ids
     if not isinstance(mask, list | tuple) or len(mask) != len(ids):
         raise WorkbenchError(f"{place}: its attention_mask needs one entry for each of its input_ids.")
-    return [token for token, real in zip(ids, mask, strict=True) if real]
+    return Unpadded(token for token, real in zip(ids, mask, strict=True) if real)
 
 
 def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
@@ -130,7 +152,11 @@ def _check_size(characters: int, path: Path) -> None:
 def _text_cells(path: Path, unit: str, notes: list[str]) -> Iterator[str]:
     lines = _lines(path, notes)
     if unit == "line":
-        head = list(itertools.islice(lines, 200))
+        head = []
+        for line in lines:
+            head.append(line)
+            if len(head) == 200 or len(line) > 100:
+                break
         if len(head) > 20 and max(map(len, head)) <= 100 and sum(map(is_blank, head)) > len(head) / 20:
             _note(notes, f"Each short line of {path.name} was a document. unit='paragraph' would join them.")
         yield from (line.removesuffix("\n") for line in itertools.chain(head, lines) if line.strip())
@@ -191,16 +217,19 @@ def _separated_cells(path: Path, column: str | None, notes: list[str]) -> Iterat
         raise WorkbenchError(
             f"{path.name} holds token ids, which a CSV keeps only as text. Save it as JSON Lines or Parquet."
         )
-    for _, cells in header.rows(itertools.chain(head[header.line :], lines)):
+    for place, cells in header.rows(itertools.chain(head[header.line :], lines)):
         # A table of one column writes an empty cell as `""`, which is a row. A blank line is none.
         if cells == [""] or not all(map(is_blank, cells)):
-            yield cells[index] if index < len(cells) else None
+            check_not_failed(cell := cells[index] if index < len(cells) else None, place)
+            yield cell
 
 
 def _text_header(head: list[str], column: str | None, name: str) -> Header:
     """The first line that names the text's column."""
     wanted = {column_key(column)} if column else set(TEXT_COLUMNS)
     header = find_header(head, name, wanted, enough=1)
+    if not column and clean_column((of_pairs := find_header(head, name, CLEAN_COLUMNS, enough=1)).keys):
+        return of_pairs
     if not wanted & set(header.keys):
         pick_column(header.cells, column, name)
         raise WorkbenchError(
@@ -219,10 +248,12 @@ def _parquet_cells(path: Path, column: str | None) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=_PARQUET_BYTES, pre_buffer=False) as file:
             name = pick_column(file.schema_arrow.names, column, path.name)
             masked = name == "input_ids" and "attention_mask" in file.schema_arrow.names
-            batches = file.iter_batches(batch_size=256, columns=list(MASKED) if masked else [name])
+            size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
+            rows = min(256, 1 + _PARQUET_BYTES * file.metadata.num_rows // max(size, 1))
+            batches = file.iter_batches(batch_size=rows, columns=list(MASKED) if masked else [name])
             yield from record_cells((row for batch in batches for row in batch.to_pylist()), name, path.name)
     except pyarrow.ArrowException as error:
         raise WorkbenchError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from error

@@ -1,18 +1,23 @@
 """A corpus as windows of token ids. They are spooled to a temporary file, so memory stays flat."""
 
 import hashlib
+import itertools
+import re
 import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from workbench.errors import WorkbenchError, check_count, warn
+from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.corpus import Corpus, Document, read_corpus
+from workbench.inputs.padding import Padding
+from workbench.inputs.pieces import encode_in_pieces
 from workbench.progress import progress
 
 DEFAULT_CONTEXT = 1024
@@ -139,19 +144,15 @@ def tokenize_corpus(
         raise WorkbenchError(
             f"{corpus.name} is streamed. Say how much to read with max_tokens (--max-tokens)."
         )
-    cutter = _Cutter(corpus, tokenizer, bos, context, limit, getattr(config, "vocab_size", 2**31))
+    padding = Padding(tokenizer, config)
+    cutter = _Cutter(corpus, tokenizer, bos, context, limit, getattr(config, "vocab_size", 2**31), padding)
     options = {"context": cutter.size, "bos": bos, "max_tokens": max_tokens}
     windows = cutter.windows(max_tokens, watch, whole_windows)
     text = TokenizedText(windows, corpus.name, cutter.bos_id, options)
     notes = list(corpus.notes)
     if cut := len(np.unique(text.documents[1:][np.diff(text.documents) == 0])):
         notes.append(f"{cut:,} long documents were cut into windows of {cutter.size} tokens.")
-    if cutter.padded:
-        notes.append(
-            f"Rows of token ids that look padded: {cutter.padded:,}. The model read that padding as text. "
-            "Give the tokenizer's whole output, with its attention_mask, or rows without padding."
-        )
-        warn(notes[-1])
+    notes += padding.conclude(corpus.name)
     text.notes = tuple(notes)
     return text
 
@@ -165,20 +166,19 @@ class _Cutter:
         context: int | None,
         limit: int | None,
         vocabulary: int,
+        padding: Padding,
     ) -> None:
         self.corpus, self.tokenizer, self.context, self.limit = corpus, tokenizer, context, limit
-        self.vocabulary = vocabulary
+        self.vocabulary, self.padding = vocabulary, padding
         self.size = int(context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
         self.bos_id: int | None = getattr(tokenizer, "bos_token_id", None)
         self.lead = [self.bos_id] if bos and self.bos_id is not None else []
-        self.pad_ids = [getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id")]
-        self.padded = 0  # documents of ids that start or end with two padding tokens
 
     def windows(
         self, max_tokens: int | None, watch: Callable[[int, int], None] | None, whole: bool
     ) -> Iterator[tuple[int, list[int]]]:
         total = count = 0
-        for number, document in progress(self.corpus, "Reading text", unit=" documents"):
+        for number, document in progress(self.corpus._documents(), "Reading text", unit=" documents"):
             for ids in self._cut(document, f"Document {number} of {self.corpus.name}"):
                 if whole and max_tokens is not None and total + len(ids) > max_tokens:
                     if total:
@@ -192,35 +192,33 @@ class _Cutter:
                     yield number, ids
                 if total == max_tokens:
                     return
-            if watch is not None:
-                watch(total, count)
+                if watch is not None:
+                    watch(total, count)
 
     def _cut(self, document: Document, place: str) -> Iterator[list[int]]:
+        """A document's windows. No more of it is tokenized than the windows that are taken need."""
         if isinstance(document, str):
             ids, lead, size = self._encode(document, place), self.lead, self.size
-            ids = ids[len(lead) :] if ids[:1] == lead else ids
+            start = list(itertools.islice(ids, 1))
+            ids = itertools.chain([] if start == lead else start, ids)
         else:
-            ids, lead, size = document, [], self.context or len(document)
-            self.padded += any([pad, pad] in (ids[:2], ids[-2:]) for pad in self.pad_ids)
+            row = self.padding.remove(document, place)
+            ids, lead, size = map(int, row), [], self.context or len(row)
             if self.limit and size > self.limit:
                 raise WorkbenchError(
                     f"{place} has {size} tokens, over the model's limit of {self.limit}. Pass context=."
                 )
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary:
-            raise WorkbenchError(
-                f"{place} has a token id outside this model's vocabulary of {self.vocabulary}. "
-                "Ids belong to one tokenizer: give text instead."
-            )
-        step = size - len(lead)
-        return (lead + ids[start : start + step] for start in range(0, len(ids), step))
+        while window := list(itertools.islice(ids, size - len(lead))):
+            if not 0 <= min(window) <= max(window) < self.vocabulary:
+                raise WorkbenchError(
+                    f"{place} has a token id outside this model's vocabulary of {self.vocabulary}. "
+                    "Ids belong to one tokenizer: give text instead."
+                )
+            yield lead + window
 
-    def _encode(self, text: str, place: str) -> list[int]:
+    def _encode(self, text: str, place: str) -> Iterator[int]:
         if self.tokenizer is None:
             raise WorkbenchError("This model has no tokenizer. Pass tokenizer=, or give token ids.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise WorkbenchError(
-                f"{place} has half of a Unicode character at {error.start}. Remove it."
-            ) from error
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+            raise WorkbenchError(f"{place} has half of a Unicode character at {half.start()}. Remove it.")
+        return encode_in_pieces(text, partial(self.tokenizer.encode, add_special_tokens=False, verbose=False))

@@ -65,6 +65,7 @@ _ALIASES = {
     ),
 }
 _PROMPTS = ("clean", "corrupted")
+CLEAN_COLUMNS = _ALIASES["clean"]
 _ID_COLUMN = re.compile(r"(^|_)(id|ids|idx|index)$")
 _MISSING = ("nan", "na", "n/a", "null")
 
@@ -250,6 +251,20 @@ def _check_are_ids(rows: tuple[Pair, ...], role: str, key: str) -> None:
             f"{rows[0].place}: {key!r} is the number {getattr(rows[0], role)[0]}, which after this prompt "
             f"may be text or a token id. Give text as strings, or give ids in a column called '{role}_id'."
         )
+
+
+def holds_pairs(source: Any) -> bool:
+    """Whether these are pairs, as objects or as rows of (clean, corrupted, answer, wrong)."""
+
+    def is_pair(row: Any) -> bool:
+        if not isinstance(row, list | tuple):
+            return isinstance(row, Pair)
+        prompt = str | list | tuple if isinstance(row, tuple) else str
+        return 2 <= len(row) <= 4 and all(isinstance(cell, prompt) for cell in row[:2])
+
+    return isinstance(source, Pairs) or bool(
+        isinstance(source, list | tuple) and source and all(map(is_pair, source))
+    )
 
 
 def clean_column(keys: Collection[str]) -> str | None:
