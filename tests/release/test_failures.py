@@ -57,6 +57,13 @@ def ordinary_user():
         os.setresuid(0, 0, 0)
 
 
+@pytest.fixture(autouse=True)
+def rescued(tmp_path_factory, monkeypatch):
+    """Where a result goes that could not be saved."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(state := tmp_path_factory.mktemp("state")))
+    return state / "circuit-workbench" / "rescued"
+
+
 @pytest.fixture
 def public():
     """A folder that any user may enter, unlike pytest's."""
@@ -114,13 +121,23 @@ def test_a_command_whose_report_does_not_fit_keeps_both_the_old_result_and_the_n
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, ZeroDivisionError])
-def test_a_result_is_kept_whatever_stops_its_report(tmp_path, monkeypatch, failure):
+def test_a_result_is_kept_whatever_stops_its_report(tmp_path, monkeypatch, rescued, failure):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(failure) as stop, rescuing(circuit(), tmp_path / "unplugged" / "run"):
         raise failure
-    (kept,) = tmp_path.glob("run-rescued-*")
+    (kept,) = rescued.glob("run-*")
+    assert (kept.stat().st_mode & 0o777, os.listdir(tmp_path)) == (0o700, [])
     assert str(kept) in stop.value.__notes__[0]
     assert len(wb.load_result(kept)) == 2
+
+
+def test_a_result_that_cannot_be_kept_goes_nowhere_else(tmp_path, monkeypatch, rescued):
+    monkeypatch.chdir(tmp_path)
+    rescued.parent.touch()
+    with pytest.raises(wb.WorkbenchError, match=r"No room\. Nor could a copy be kept.*rescued"):  # noqa: SIM117
+        with rescuing(circuit(), tmp_path / "run"):
+            raise wb.WorkbenchError("No room.")
+    assert not os.listdir(tmp_path)
 
 
 def test_a_read_only_folder_is_refused_before_any_work_and_can_still_be_read(cli, command, public):

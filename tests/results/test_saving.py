@@ -119,3 +119,9 @@ def test_results_saved_in_version_1_open_whole(folder):
         == (folder / "head.csv").read_text()
     )
     assert "<img" in result._repr_html_()
+
+
+def test_whatever_was_saved_opens(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.results.records.MAX_MANIFEST_BYTES", 1000)
+    folder = circuit(text="a" * 2000).save(tmp_path / "large")
+    assert wb.load_result(folder).provenance["text"] == "a" * 2000

@@ -10,17 +10,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+import psutil
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import WorkbenchError
 from workbench.inputs.nesting import check_nesting, too_deep
 from workbench.results.files import MANIFEST, files_in, finish_saving
 
 FORMAT = "circuit-workbench/result"
 VERSION = 1
 ARRAYS = "arrays.safetensors"
-MAX_MANIFEST_BYTES = 256 * 2**20
+MAX_MANIFEST_BYTES = 256 * 2**20  # of a file that does not start as ours do
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,11 +64,6 @@ def write_record(record: Record, folder: Path) -> None:
     }
     text = json.dumps(manifest, indent=1, allow_nan=False) + "\n"
     (folder / MANIFEST).write_text(text, encoding="utf-8")
-    if len(text) > MAX_MANIFEST_BYTES:
-        warn(
-            f"This result's {MANIFEST} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB, so load_result "
-            "will refuse it. Keep its tables with to_frame()."
-        )
 
 
 def read_record(folder: Path, find_kind: Callable[[str], type[Record]]) -> Record:
@@ -105,8 +101,15 @@ def read_record(folder: Path, find_kind: Callable[[str], type[Record]]) -> Recor
 def _read_manifest(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise WorkbenchError(f"{path.parent} has no {MANIFEST}. Give the folder that save() or --out wrote.")
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise WorkbenchError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB for a manifest.")
+    if (size := path.stat().st_size) > MAX_MANIFEST_BYTES:
+        with path.open("rb") as file:
+            if FORMAT.encode() not in file.read(100):
+                raise WorkbenchError(
+                    f"{path} was not written by circuit-workbench, and is over the limit of "
+                    f"{MAX_MANIFEST_BYTES >> 20} MB for other files."
+                )
+        if 3 * size > psutil.virtual_memory().available:  # its bytes, its text and its values
+            raise WorkbenchError(f"Opening {path} takes {3 * size >> 20:,} MB of memory or more. Free some.")
     manifest = json.loads(path.read_bytes())
     if manifest.get("format") != FORMAT:
         raise WorkbenchError(f"{path} was not written by circuit-workbench.")

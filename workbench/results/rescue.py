@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
@@ -21,31 +21,31 @@ def rescuing(result: Record, out: Path) -> Iterator[None]:
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        if (kept := rescue(result, out)) is None:
-            raise
-        where = (
-            f"The result is not lost: it is in {kept}. wb.load_result opens it, and its save() writes the "
-            "report."
-        )
+        try:
+            where = (
+                f"The result is not lost: it is in {rescue(result, out)}. wb.load_result opens it, and its "
+                "save() writes the report."
+            )
+        except (OSError, RuntimeError, WorkbenchError, TypeError) as failure:
+            where = f"Nor could a copy be kept ({failure}). XDG_STATE_HOME chooses the place for that."
         if isinstance(error, WorkbenchError):
             raise WorkbenchError(f"{error} {where}") from error
         error.add_note(where)
         raise
 
 
-def rescue(result: Record, out: Path) -> Path | None:
-    """Write the bare result beside `out`, or else in the working, home or temporary folder.
+def rescue(result: Record, out: Path) -> Path:
+    """Write the bare result to a new folder that only the user can read.
 
-    It has no report or figures, since drawing them may be what failed. None if no place could take it.
+    It has no report or figures, since drawing them may be what failed.
     """
-    target = Path(os.path.abspath(os.path.expanduser(out)))
-    for place in (lambda: target.parent, os.getcwd, Path.home, tempfile.gettempdir):
-        with suppress(OSError, RuntimeError):
-            folder = Path(tempfile.mkdtemp(prefix=f"{target.name[:40]}-rescued-", dir=place())).resolve()
-            try:
-                with atomic_folder(folder) as scratch:
-                    write_record(result, scratch)
-                return folder
-            except (WorkbenchError, TypeError):
-                shutil.rmtree(folder)
-    return None
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    (place := state / "circuit-workbench" / "rescued").mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{Path(os.path.abspath(out)).name[:40]}-", dir=place)).resolve()
+    try:
+        with atomic_folder(folder) as scratch:
+            write_record(result, scratch)
+    except (WorkbenchError, TypeError):
+        shutil.rmtree(folder)
+        raise
+    return folder
