@@ -171,11 +171,25 @@ def test_an_input_that_changed_is_not_passed_off_as_the_original(project, edit):
     assert (results[0].export("touched") / "inputs" / "pairs.json").exists()
     edit("The clerk", "The king", "pairs.json")
     for number, result in enumerate(results):
-        with pytest.warns(wb.WorkbenchWarning, match="has changed since"):
-            assert not (result.export(f"f{number}") / "inputs" / "pairs.json").exists()
+        with pytest.raises(wb.WorkbenchError, match=r"has changed since.*copy_inputs=False"):
+            result.export("touched", overwrite=True)
+        assert (
+            "It changed before"
+            in (result.export(f"f{number}", copy_inputs=False) / "recipe.toml").read_text()
+        )
+    assert "The clerk" in (project / "touched" / "inputs" / "pairs.json").read_text()
     assert "is not the file" in wb.check("f0").summary()
     edit("The king said", "The clerk said", "pairs.json")
     assert wb.check("f0").agrees
+
+
+def test_a_recipe_too_long_to_read_is_not_written(project, monkeypatch):
+    monkeypatch.setattr("workbench.pipelines.findings.MAX_BYTES", 5000)
+    scores = wb.attribute(wb.load_model("tiny-gpt2"), tiny.PAIRS * 40, method="eap")
+    with pytest.warns(wb.WorkbenchWarning, match="an argument of .* characters"):
+        assert (scores.export("finding") / "recipe.toml").stat().st_size < 5000
+    with pytest.raises(wb.WorkbenchError, match=r"steps\.pairs is an argument of"):
+        wb.check("finding")
 
 
 def test_private_inputs_can_stay_out(project):

@@ -340,8 +340,25 @@ def test_a_users_values_reach_the_table_and_the_comparison_or_warn(project):
     table = run({"a": torch.tensor(1.5), "b": [1.0, 2.0]}).to_frame()
     assert table.iloc[0].to_dict() == {"mine.a": 1.5, "mine.b.0": 1.0, "mine.b.1": 2.0}
     assert not wb.compare(run({"n": 2, "top": ["she", "he"]}), run({"n": 2, "top": ["he", "she"]})).agrees
-    with pytest.warns(wb.WorkbenchWarning, match="cannot be saved"):
-        assert run({1, 2})["mine"] == {1, 2}
+
+
+def test_a_run_is_not_saved_without_a_value_that_it_reports(project):
+    def run(**options):
+        pipeline = wb.Pipeline(**options)
+        pipeline.step("scores", wb.attribute, pipeline.step("model", wb.load_model, "tiny-gpt2"), tiny.PAIRS)
+        pipeline.step("mine", lambda: {1, 2})
+        return pipeline.run()
+
+    whole = run()
+    assert whole["mine"] == {1, 2}
+    assert "'mine' cannot be saved" in whole.summary()
+    for write in (whole.save, whole.export):
+        with pytest.raises(wb.WorkbenchError, match="step 'mine' cannot be saved"):
+            write("finding")
+    assert not (project / "finding").exists()
+    part = run(report=["scores"])
+    assert "scores" not in part.ran
+    assert wb.load_result(part.save("finding"))["scores"].score.any()
 
 
 def test_python_mistakes_are_named_at_once(project):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import WorkbenchError
 from workbench.inputs.pairs import Pairs, read_pairs
 from workbench.lineage import MAX_COPIED_BYTES, file_stamp
 from workbench.pipelines import keys
@@ -68,16 +68,18 @@ class Inputs:
         digest = keys.path_hash(file.path, skip=self._folder) if parts and size <= _MAX_HASHED_BYTES else None
         then, where = self.used.get(file.path), "Ask the finding's author for it."
         changed = not parts or (digest is not None and then not in (None, digest, file_stamp(file.path)))
-        if changed and (then or listed not in self.needs):
-            warn(
-                f"{file.name} has changed since the result was made, so the finding has no copy of it. "
-                "Restore it, or compute the result again, and export again."
+        copied = self._copy and size <= MAX_COPIED_BYTES and listed not in self.needs
+        if changed and copied:
+            raise WorkbenchError(
+                f"{file.name} has changed since the result was made, so a copy of it would not be the "
+                "result's input. Restore it, compute the result again, or export it with copy_inputs=False."
             )
+        if changed and (then or listed not in self.needs):
             digest, where = (
                 then,
                 "It changed before the export, so ask the finding's author for the original.",
             )
-        if self._copy and not changed and size <= MAX_COPIED_BYTES and listed not in self.needs:
+        if copied:
             name = self._free(file.path.name)
             for part in parts:
                 target = self._folder / name / part.relative_to(file.path)

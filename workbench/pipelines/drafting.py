@@ -24,6 +24,7 @@ from workbench.pipelines.steps import File, Python, Ref, Step, files_of, map_lea
 from workbench.pipelines.validation import RESERVED
 from workbench.result import Result
 
+_LONG = 10_000  # characters
 _NAMES = {
     "split": "halves",
     "attribute": "scores",
@@ -69,6 +70,19 @@ class Draft:
         elif not (isinstance(origin, Call) and self._add_finding(origin, result)):
             lost = Unrecorded("a result whose call was not recorded, as after save() and load_result()")
             self.reported = [self._portable(lost, "result")._name]
+
+    def shorten(self) -> bool:
+        """Leave out the longest argument, like a value that a recipe cannot hold. False if all are short."""
+        sizes = {
+            (s.name, option): len(repr(v)) for s in self.steps.values() for option, v in s.arguments.items()
+        }
+        if max(sizes.values(), default=0) < _LONG:
+            return False
+        step, option = max(sizes, key=sizes.__getitem__)
+        lost = Step(self._name(option), Python(f"an argument of {sizes[step, option]:,} characters"), {})
+        self.steps[step].arguments[option] = Ref(lost.name)
+        self.steps, self.text = {lost.name: lost} | self.steps, None
+        return True
 
     def _add_finding(self, loading: Call, result: Result) -> bool:
         """A result that was loaded from a finding has that finding's recipe."""

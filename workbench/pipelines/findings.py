@@ -11,7 +11,7 @@ from workbench.errors import warn
 from workbench.lineage import origin_of
 from workbench.pipelines import keys, record
 from workbench.pipelines.drafting import Draft
-from workbench.pipelines.recipe import NAME
+from workbench.pipelines.recipe import MAX_BYTES, NAME
 from workbench.pipelines.run import Made, Run
 from workbench.pipelines.writing import as_python, as_toml
 from workbench.result import REPORT, Result
@@ -26,17 +26,21 @@ NOTEBOOK = "notebook.ipynb"
 
 def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, copy_inputs: bool) -> None:
     origin = origin_of(result)
+    if isinstance(result, Run):
+        result._check_whole()
     main = result._main() if isinstance(result, Run) else result
     with atomic_folder(path, overwrite=overwrite) as folder:
         draft = Draft(folder, copy_inputs=copy_inputs)
         draft.describe(result)
+        while len((recipe := as_toml(draft)).encode(errors="replace")) > MAX_BYTES and draft.shorten():
+            pass
         title, about = draft.head.get("title") or main._heading(), draft.head.get("about") or ""
         opening: list[Block] = [] if isinstance(main, Run) else [*filter(str.strip, about.split("\n\n"))]
         blocks = [*opening, *main._opening(), *main._blocks()]
 
         made = _provenance(draft, origin, main)
         main._write_extras(folder)
-        _write(folder / NAME, as_toml(draft))
+        _write(folder / NAME, recipe)
         _write(folder / REPORT, main._page(whole=True, title=title, blocks=blocks))
         _write(folder / NOTEBOOK, notebook.write(title, blocks, _rerun_cells(draft, main, made["steps"])))
         write_figures(blocks, folder / "figures")

@@ -2,12 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from workbench.errors import WorkbenchError, suggest, warn
+from workbench.errors import WorkbenchError, suggest
 from workbench.lineage import origin_of, set_origin
 from workbench.pipelines import keys
 from workbench.pipelines.measures import headline
@@ -27,11 +28,15 @@ _CAPTION = "Lines are 95% intervals. A hollow point has no bounded one."
 
 @dataclass(frozen=True)
 class Made:
-    """The origin of a run or, with `step`, of that step's value in combination `at`."""
+    """The origin of a run or, with `step`, of that step's value in combination `at`.
+
+    `unsaved` has the reported steps whose values the result format cannot hold.
+    """
 
     runner: "Runner"
     step: str | None = None
     at: int = 0
+    unsaved: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -129,6 +134,17 @@ class Run(Result):
         only = list(self.values[0].values())
         return only[0] if not self.points[0] and len(only) == 1 and isinstance(only[0], Result) else self
 
+    def _check_whole(self) -> None:
+        if isinstance(made := origin_of(self), Made) and made.unsaved:
+            raise WorkbenchError(
+                f"The value of the step {made.unsaved[0]!r} cannot be saved. Have it return results, "
+                "numbers, text, arrays, tensors or tables, or lists and dicts of them, or name the steps to "
+                "keep with report=. Finished steps are cached."
+            )
+
+    def _write_extras(self, folder: Path) -> None:
+        self._check_whole()
+
     def _short_points(self) -> list[dict[str, Any]]:
         """With each file or model under its last name, which exporting keeps, if that tells them apart."""
         short = [
@@ -161,11 +177,15 @@ class Run(Result):
     def summary(self) -> str:
         """Each reported step's findings or, for a sweep, the first rows of its table."""
         if self.points[0]:
-            return f"{self._lines()[0]}\n{self._table().head(20).to_string(line_width=120, sparsify=False)}"
-        parts = {
-            step: v.summary() if isinstance(v, Result) else _words(v)[0] for step, v in self.values[0].items()
-        }
-        return "\n\n".join(f"[{step}]\n{text}" for step, text in parts.items())
+            parts = [
+                f"{self._lines()[0]}\n{self._table().head(20).to_string(line_width=120, sparsify=False)}"
+            ]
+        else:
+            parts = [
+                f"[{step}]\n{v.summary() if isinstance(v, Result) else _words(v)[0]}"
+                for step, v in self.values[0].items()
+            ]
+        return "\n\n".join([*parts, *(f"Note: {note}" for note in self.notes)])
 
     def _opening(self) -> list[Block]:
         return [*filter(str.strip, self.about.split("\n\n")), *(self._lines() if self.points[0] else [])]
@@ -202,22 +222,30 @@ class Run(Result):
 def gather(runner: "Runner") -> Run:
     plan, pipeline = runner.plan, runner.plan.pipeline
     values: list[dict[str, Any]] = [{} for _ in plan.points]
+    unsaved = []
     for name in plan.reported:
         ref = pipeline._follow(name)
         for at, settled in enumerate(runner.settled):
             if settled[ref._name].entry.form == "value":
                 with suppress(UnstorableError):
                     values[at][name] = pack(runner.resolved(at, ref))
-        if callable(pipeline._steps[ref._name].function) and any(name not in kept for kept in values):
-            warn(
-                f"The value of {name!r} cannot be saved, so the run's table and its finding leave it out. "
-                "Return results, numbers, text, arrays, tensors or tables, or lists and dicts of them."
-            )
+        # A built-in last step that makes a store or a model is run for what it leaves in the cache.
+        wanted = pipeline._report or callable(pipeline._steps[ref._name].function)
+        if wanted and any(name not in kept for kept in values):
+            unsaved.append(name)
+    notes = tuple(
+        f"The value of {name!r} cannot be saved or shown here: run.get({name!r}) has it." for name in unsaved
+    )
     record = {"revisions": plan.commits, "plan": plan.key, "versions": keys.versions()}
     run = Run(
-        provenance=record, name=pipeline._title, about=pipeline._about, points=plan.points, values=values
+        provenance=record,
+        notes=notes,
+        name=pipeline._title,
+        about=pipeline._about,
+        points=plan.points,
+        values=values,
     )
-    set_origin(run, Made(runner))
+    set_origin(run, Made(runner, unsaved=tuple(unsaved)))
     return run
 
 
