@@ -44,8 +44,10 @@ def test_the_mib_curve(shared, real_model):
     expected = json.loads((shared / "reference" / "mib-curve.json").read_text())
     model = real_model()
     pairs = wb.read_pairs(shared / "data" / "ioi-gpt2" / "gpt2.csv", corrupted="corrupted_hard")[:64]
-    with pytest.warns(wb.WorkbenchWarning, match="flip_signs=True"):
-        scores, _ = wb.read_mib(shared / "data" / "mib-circuit" / "ioi-eap-ig.json", model=model)
+    published = shared / "data" / "mib-circuit" / "ioi-eap-ig.json"
+    with pytest.raises(wb.WorkbenchError, match="flip_signs=True"):
+        wb.read_mib(published)
+    scores, _ = wb.read_mib(published, model=model, flip_signs=False)
     curve = wb.faithfulness_curve(model, pairs, scores, controls=0)
     points = curve.to_frame()
     assert points.fraction.tolist() == expected["fractions"]

@@ -3,16 +3,18 @@
 import json
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from workbench.edges.circuit import Circuit
-from workbench.edges.finding import CheckedCircuit, circuit_of, scores_of
+from workbench.edges.finding import CheckedCircuit
 from workbench.edges.graph import Graph
-from workbench.edges.scores import EdgeScores, require_scores
-from workbench.errors import WorkbenchError, warn
+from workbench.edges.scores import EdgeScores
+from workbench.edges.verified import VerifiedTop
+from workbench.errors import WorkbenchError
 from workbench.inputs.text import read_text
 from workbench.progress import progress
 from workbench.results.files import atomic_file
@@ -33,12 +35,13 @@ class ScoredCircuit(NamedTuple):
 
 
 def read_mib(
-    path: str | os.PathLike[str], *, model: "Model | None" = None, flip_signs: bool = False
+    path: str | os.PathLike[str], *, model: "Model | None" = None, flip_signs: bool | None = None
 ) -> ScoredCircuit:
     """Read `(scores, circuit)`: every edge's score, 0 where the file has none, and the edges `in_graph`.
 
     With `model`, a file for another architecture is refused at once. Published files differ in sign:
-    `flip_signs` turns one in which a negative score supports the behaviour.
+    `flip_signs` turns one in which a negative score supports the behaviour. One that seems so is refused
+    until `flip_signs` is given, either way. So is a file that scores nodes or picks neurons instead of edges.
     """
     path = Path(path).expanduser()
     text = read_text(path, limit=MAX_BYTES)[0]
@@ -62,16 +65,17 @@ def read_mib(
             )
     score = np.zeros(len(graph))
     score[edges] = [(-1 if flip_signs else 1) * entry.get("score", 0) for entry in entries.values()]
+    _check_about_edges(document, bool(score.any()), path.name)
+    if flip_signs is None and score[graph.stages[-1].edges].sum() < 0:
+        raise WorkbenchError(
+            f"The scores into the logits in {path.name} sum to less than 0, so its signs are probably the "
+            "opposite of ours, in which a positive score supports the behaviour. Pass flip_signs=True to "
+            "turn them, or flip_signs=False to keep them."
+        )
     notes = []
     if len(edges) < len(graph):
         notes.append(f"{path.name} lists {len(edges):,} of {len(graph):,} edges. The others got the score 0.")
-    if score[graph.stages[-1].edges].sum() < 0:
-        notes.append(
-            f"The scores into the logits in {path.name} sum to less than 0, so its signs are probably the "
-            f"opposite of ours, which changes CPR. Read it with flip_signs={not flip_signs}."
-        )
-        warn(notes[-1])
-    options = {"method": f"the file {path.name}", "flip_signs": flip_signs}
+    options = {"method": f"the file {path.name}", "flip_signs": bool(flip_signs)}
     record = provenance({} if model is None else model.identity, data=digest(text), options=options)
     scores = EdgeScores(
         provenance=record,
@@ -89,22 +93,22 @@ def read_mib(
 
 def write_mib(
     path: str | os.PathLike[str],
+    scores: EdgeScores | Circuit | CheckedCircuit | VerifiedTop | ScoredCircuit | None = None,
+    circuit: Circuit | CheckedCircuit | VerifiedTop | Iterable[str] | None = None,
     *,
-    scores: EdgeScores | CheckedCircuit | None = None,
-    circuit: Circuit | CheckedCircuit | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write `scores`, `circuit` or both.
+    """Write scores, a circuit or both, such as what `find_circuit` or `read_mib` returns.
 
-    Positive supports the behaviour, and an edge with no score gets 0.
+    Beside scores, `circuit` may be the names of edges. Positive supports the behaviour, and an edge with no
+    score gets 0.
     """
-    circuit = None if circuit is None else circuit_of(circuit)
-    if scores is not None:
-        scores = scores_of(scores)
-        require_scores(scores)
+    if not isinstance(path, str | os.PathLike):
+        raise WorkbenchError("Name the file first, as in write_mib('circuit.json', scores).")
+    scores, circuit = _to_write(scores, circuit)
     source = circuit if scores is None else scores
-    if source is None or not isinstance(circuit, Circuit | None):
-        raise WorkbenchError("Give scores= from wb.attribute, circuit= from scores.top(n), or both.")
+    if source is None:
+        raise WorkbenchError("Give scores from wb.attribute, a circuit from scores.top(n), or both.")
     graph = source.graph
     score, inside = np.zeros(len(graph)), np.zeros(len(graph), dtype=bool)
     nodes = {"input", "logits"}
@@ -131,6 +135,53 @@ def write_mib(
             entries = {name: {"score": value, "in_graph": kept} for name, value, kept in rows}
             file.write((", " if start else "") + json.dumps(entries)[1:-1])
         file.write("}}")
+
+
+def _to_write(*given: Any) -> tuple[EdgeScores | None, Circuit | None]:
+    """The scores of the first that has any, and the circuit of the last."""
+    scores = circuit = None
+    for item in given:
+        for part in (getattr(item, "scores", None), getattr(item, "circuit", item)):
+            if isinstance(part, EdgeScores):
+                scores = part if scores is None else scores
+            elif isinstance(part, Circuit):
+                circuit = part
+            elif scores is not None and isinstance(part, Iterable):
+                edges = Circuit.unique(scores.graph.index(part))
+                circuit = Circuit(provenance=scores.provenance, graph=scores.graph, edges=edges)
+            elif part is not None:
+                raise WorkbenchError(
+                    f"Cannot write a {type(part).__name__}. Give scores from wb.attribute, or a circuit from "
+                    "scores.top(n) or wb.Circuit.from_edges(model, names)."
+                )
+    return scores, circuit
+
+
+def _check_about_edges(document: dict[str, Any], scored: bool, name: str) -> None:
+    """The format also holds circuits of nodes and of neurons, of which the edges say little or nothing."""
+    listed = document["nodes"] if isinstance(document.get("nodes"), dict) else {}
+    nodes = {key: node for key, node in listed.items() if isinstance(node, dict) and key != "logits"}
+    for key, node in nodes.items():
+        if (
+            node.get("in_graph")
+            and isinstance(mask := node.get("neurons"), list)
+            and any(mask)
+            and not all(mask)
+        ):
+            raise WorkbenchError(
+                f"{name} keeps only some neurons of {key[:40]!r}, and a circuit here keeps whole edges. To "
+                "read its edges with all their neurons, delete each 'neurons'."
+            )
+    if scored:
+        return
+    if any(node.get("score") or node.get("neurons_scores") for node in nodes.values()):
+        raise WorkbenchError(
+            f"{name} scores nodes or neurons and no edges, and only edge scores can be read. Score the "
+            "edges, or delete those scores to read the circuit alone."
+        )
+    kept = any(node.get("in_graph") for key, node in nodes.items() if key != "input")
+    if kept and not any(edge.get("in_graph") for edge in document["edges"].values()):
+        raise WorkbenchError(f"{name} keeps nodes but no edges. Set 'in_graph' on the edges between them.")
 
 
 def _graph(document: Any, name: str) -> Graph:
