@@ -10,6 +10,10 @@ from tests import tiny
 from workbench.models.hooks import read_sites
 from workbench.models.pairs import encode_pairs
 
+JOBS = ("nurse", "pilot", "clerk")
+SHORT = [(f"The {job} said that", "The person said that", " she", " he") for job in JOBS]
+LONG = [(f"The {job} was kind because", "The person was kind because", " she", " he") for job in JOBS[:2]]
+
 
 def plainly(model, site, restore, cells):
     """Each effect from a whole run through the bridge. `cells` are keyword arguments of `wb.patch`."""
@@ -74,11 +78,11 @@ def test_corrupting_the_last_stream_moves_the_metric_all_the_way():
 
 
 def test_a_sweep_saves_and_opens_with_intervals(tmp_path):
-    found = wb.sweep_positions(tiny.model(), tiny.PAIRS)
+    found = wb.sweep_positions(tiny.model(), [*SHORT, *LONG])
     frame = wb.load_result(found.save(tmp_path / "sweep")).to_frame()
     assert frame.equals(found.to_frame())
-    last = frame.iloc[-1]
-    assert (last["position"], last["pairs"], frame["pairs"].min()) == (-1, 5, 1)
+    last = frame[(frame["shape"] == 0) & (frame["position"] == -1)].iloc[-1]
+    assert last["pairs"] == 3
     assert last["low"] < last["effect"] < last["high"]
     assert wb.load_result(Path(__file__).parents[1] / "fixtures/patching-sweep-v1").effects.shape == (5, 2, 4)
 
@@ -95,3 +99,39 @@ def test_a_sweep_in_half_precision_refuses_a_small_intervention_too():
     with wb.zero_ablate(model, "blocks.1.mlp.hook_post", units=0):  # noqa: SIM117
         with pytest.raises(wb.WorkbenchError, match="would not see it"):
             wb.sweep_heads(model, tiny.PAIRS)
+
+
+def test_templates_of_different_shapes_are_averaged_and_drawn_apart():
+    model = tiny.model()
+    mixed = wb.sweep_positions(model, [*LONG, *SHORT])
+    frame, panels = mixed.to_frame(), mixed.plot().axes
+    for shape, pairs in enumerate((SHORT, LONG)):
+        alone = wb.sweep_positions(model, pairs).effects.mean(0)
+        assert np.abs(alone).max() > 0.01
+        np.testing.assert_allclose(frame.effect[frame["shape"] == shape], alone.ravel(), atol=1e-5)
+        np.testing.assert_allclose(panels[shape].images[0].get_array(), alone, atol=1e-5)
+    ticks = [label.get_text() for label in panels[0].get_xticklabels()]
+    assert ticks[-3:] == ["[changed] (-3)", " said (-2)", " that (-1)"]
+    assert "of shape" in mixed.summary()
+
+
+def test_prompts_of_one_length_differ_in_shape_by_where_the_answer_stands():
+    story = "When {} and {} met {} gave a book to"
+    pairs = [
+        (story.format(*order, s), story.format(*order, io), f" {io}", f" {s}")
+        for io, s in (("Mary", "John"), ("Anna", "Tom"))
+        for order in ((io, s), (s, io))
+    ]
+    found = wb.sweep_positions(tiny.model(), pairs)
+    assert found.shapes.tolist() == [0, 1, 0, 1]
+    assert found.labels[0][2:7] == ("[answer]", " and", "[wrong]", " met", "[changed]")
+    assert found.labels[1][2:5] == ("[wrong]", " and", "[answer]")
+
+
+def test_a_sweep_saved_without_shapes_keeps_its_values_and_shows_no_tokens():
+    old = wb.load_result(Path(__file__).parents[1] / "fixtures/position-sweep-v1")
+    frame = old.to_frame()
+    assert list(frame) == ["layer", "position", "effect", "low", "high", "pairs"]
+    np.testing.assert_allclose(frame.effect, np.nanmean(old.effects, 0).ravel(), atol=1e-6)
+    assert frame.effect.abs().max() > 0.01
+    assert old.plot().axes[0].get_xticklabels()[-1].get_text() == "-1"

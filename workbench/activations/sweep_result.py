@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from workbench.errors import check_count
 from workbench.result import Result
 from workbench.results.intervals import mean_interval, mean_margin
 from workbench.show.page import Block, Picture, Table
@@ -14,12 +15,16 @@ from workbench.show.page import Block, Picture, Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_PANELS = 6
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PatchingSweep(Result):
     """Each pair's effect at each layer and `axis` (head or position); NaN where its prompt is too short.
 
-    `clean` and `corrupted` are each pair's unpatched metric, and `tokens` is the longest prompt.
+    `clean` and `corrupted` are each pair's unpatched metric, and `tokens` is the longest prompt. A position
+    means the same only in pairs of one shape, so means are taken within `shapes`. `labels` has each shape's
+    tokens, with a role in brackets where its pairs vary.
     """
 
     kind = "patching-sweep"
@@ -31,39 +36,72 @@ class PatchingSweep(Result):
     corrupted: Float[np.ndarray, " pair"]
     groups: Int[np.ndarray, " pair"]
     tokens: tuple[str, ...]
+    shapes: Int[np.ndarray, " pair"] | None = None
+    labels: tuple[tuple[str, ...], ...] = ()
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a cell: its mean effect, the 95% interval, and how many pairs have that cell."""
-        rows = []
-        for column, label in enumerate(self._columns()):
-            present = ~np.isnan(self.effects[:, 0, column])
-            means, halves = mean_margin(self.effects[present, :, column], self.groups[present])
-            for layer, (mean, half) in enumerate(zip(means, halves, strict=True)):
-                rows.append((layer, label, mean, mean - half, mean + half, int(present.sum())))
-        return pd.DataFrame(sorted(rows), columns=["layer", self.axis, "effect", "low", "high", "pairs"])
+        """A row a cell: its mean effect, the 95% interval, and how many pairs have that cell.
 
-    def plot(self) -> "Figure":
+        A sweep of positions has these cells for each `shape`, with their `token`.
+        """
+        rows = []
+        for shape, members in enumerate(self._members()):
+            for column, label in enumerate(self._columns()):
+                present = members & ~np.isnan(self.effects[:, 0, column])
+                if not present.any():
+                    continue
+                means, halves = mean_margin(self.effects[present, :, column], self.groups[present])
+                token = self.labels[shape][label] if self.labels else ""
+                for layer, (mean, half) in enumerate(zip(means, halves, strict=True)):
+                    rows.append(
+                        (shape, layer, label, token, mean, mean - half, mean + half, int(present.sum()))
+                    )
+        names = ["shape", "layer", self.axis, "token", "effect", "low", "high", "pairs"]
+        frame = pd.DataFrame(sorted(rows), columns=names)
+        return frame if self.labels else frame.drop(columns=["shape", "token"])
+
+    def plot(self, shapes: int = _PANELS) -> "Figure":
+        """A heat map for each of the commonest `shapes`, on one scale."""
         from workbench.show.figures import DIVERGING, literal, subplots
 
-        means, columns = np.nanmean(self.effects, 0), self._columns()
-        width, height = min(14, 2.8 + 0.3 * len(columns)), min(10, 1.6 + 0.24 * len(means))
-        figure, axes = subplots(size=(max(5, width), max(3, height + 0.6 * bool(self.tokens))))
-        most = float(np.abs(means).max()) or 1.0
-        image = axes.imshow(means, cmap=DIVERGING, vmin=-most, vmax=most, aspect="auto", origin="lower")
-        options = self.provenance["options"]
+        check_count("shapes", shapes)
+        everyone, options = self._members(), self.provenance["options"]
+        maps = [
+            np.nanmean(self.effects[members, :, -len(self.labels[at]) if self.labels else 0 :], 0)
+            for at, members in enumerate(everyone[:shapes])
+        ]
+        width = min(14, 2.8 + 0.3 * max(means.shape[1] for means in maps))
+        height = max(3, min(10, 1.6 + 0.24 * len(maps[0])) + 0.6 * bool(self.labels))
+        across = 2 if len(maps) > 2 else 1
+        down = -(-len(maps) // across)
+        figure, grid = subplots(down, across, size=(across * max(5, width), down * height), squeeze=False)
+        most = max(float(np.abs(means).max()) for means in maps) or 1.0
+        for at, (axes, means) in enumerate(zip(grid.flat, maps, strict=False)):
+            image = axes.imshow(means, cmap=DIVERGING, vmin=-most, vmax=most, aspect="auto", origin="lower")
+            columns = self._columns()[-means.shape[1] :]
+            ticks = range(len(columns))[:: -(-len(columns) // 48)]
+            names = [
+                f"{literal(self.labels[at][n], 14)} ({columns[n]})" if self.labels else columns[n]
+                for n in ticks
+            ]
+            axes.set_xticks(ticks, names, rotation=90 * bool(self.labels))
+            axes.set_yticks(range(len(means))[:: -(-len(means) // 32)])
+            axes.set(xlabel=self.axis.capitalize(), ylabel="Layer")
+            share = f", shape {at}: {everyone[at].sum():,} of {len(self.clean):,} pairs"
+            axes.set_title(options["site"] + share * (len(everyone) > 1), fontsize=10)
+        for axes in grid.flat[len(maps) :]:
+            axes.axis("off")
         change = "Rise in {}\nwhen restored" if options["mode"] == "restore" else "Fall in {}\nwhen corrupted"
-        figure.colorbar(image, label=change.format(literal(self.metric, 24)))
-        ticks = range(len(columns))[:: -(-len(columns) // 48)]
-        if self.tokens:
-            axes.set_xticks(
-                ticks, [f"{literal(self.tokens[at], 14)} ({columns[at]})" for at in ticks], rotation=90
-            )
-        else:
-            axes.set_xticks(ticks)
-        axes.set_yticks(range(len(means))[:: -(-len(means) // 32)])
-        axes.set(xlabel="Position, with one prompt's tokens" if self.tokens else "Head", ylabel="Layer")
-        axes.set_title(options["site"], fontsize=10)
+        figure.colorbar(
+            image, ax=grid, label=change.format(literal(self.metric, 24)), shrink=1 / down, aspect=20
+        )
         return figure
+
+    def _members(self) -> list[Bool[np.ndarray, " pair"]]:
+        """The pairs of each shape."""
+        if self.shapes is None:
+            return [np.ones(len(self.clean), bool)]
+        return [self.shapes == shape for shape in range(len(self.labels))]
 
     def _columns(self) -> range:
         count = self.effects.shape[2]
@@ -76,6 +114,8 @@ class PatchingSweep(Result):
             lines.append(
                 "The clean prompts do not score clearly higher, so there may be no behaviour to find."
             )
+        if len(self.labels) > 1:
+            lines.append(f"The prompts have {len(self.labels):,} shapes, and each is averaged by itself.")
         return [*lines, self._strongest()]
 
     def _strongest(self) -> str:
@@ -85,14 +125,17 @@ class PatchingSweep(Result):
             return "With under four independent pairs, no cell can be chosen on some and checked on others."
         shuffled = np.random.default_rng(self.provenance["seed"]).permutation(names)
         choosing = np.isin(self.groups, shuffled[: len(names) // 2])
-        effects, groups = np.nan_to_num(self.effects), self.groups[~choosing]
-        layer, column = np.unravel_index(np.abs(effects[choosing].mean(0)).argmax(), effects.shape[1:])
+        members, groups = self._members(), self.groups[~choosing]
+        # By the sum, so that a shape of few pairs does not win by its noise.
+        totals = np.abs([np.nansum(self.effects[choosing & rows], 0) for rows in members])
+        shape, layer, column = np.unravel_index(totals.argmax(), totals.shape)
         held_out = self.effects[~choosing, layer]
-        present = ~np.isnan(held_out[:, column])
+        present = ~np.isnan(held_out[:, column]) & members[shape][~choosing]
         label = f"layer {layer}, {self.axis} {self._columns()[column]}"
+        label += f" of shape {shape}" * (len(members) > 1)
         cell = f"The strongest cell on half of the pairs is {label}."
         if not present.any():
-            return f"{cell} No prompt of the other half is that long."
+            return f"{cell} No prompt of the other half has that shape."
         held_out, groups = held_out[present], groups[present]
         line = f"{cell} On the other half its effect is {mean_interval(held_out[:, column], groups)}"
         # Tokens that both prompts start with are zero by construction, and would flatter the comparison.

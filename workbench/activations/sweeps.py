@@ -7,11 +7,12 @@ the cell's layer and token, and reuses the keys and values before it.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench import ranks
@@ -25,7 +26,7 @@ from workbench.models.checks import check_unedited
 from workbench.models.forward import Prefix, Span, pad, run_prefix
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
-from workbench.models.pairs import EncodedPairs, encode_pairs
+from workbench.models.pairs import EncodedPair, EncodedPairs, encode_pairs
 from workbench.models.sites import resolve_site
 from workbench.progress import progress
 from workbench.results.provenance import provenance
@@ -33,6 +34,7 @@ from workbench.results.provenance import provenance
 _STREAM = "hook_resid_pre"
 POSITION_SITES = (_STREAM, "hook_resid_mid", "hook_resid_post", "hook_attn_out", "hook_mlp_out")
 HEAD_SITES = ("attn.hook_z", "attn.hook_q", "attn.hook_k", "attn.hook_v")
+_ROLES = ("[changed]", "[answer]", "[wrong]")
 
 Cell = tuple[Tensor, int, int, Tensor]  # places among the pairs, layer, column and each pair's patched metric
 
@@ -48,7 +50,11 @@ def sweep_positions(
     unequal: str = "align",
     seed: int = 0,
 ) -> PatchingSweep:
-    """Patch `site` at each layer and position. Prompts line up at their ends, so -1 is the last token."""
+    """Patch `site` at each layer and position. The last token is -1.
+
+    Pairs are averaged only with those of their shape: the same length, with the differing tokens and any
+    mention of the answers in the same places.
+    """
     check_choice("site", site, POSITION_SITES)
     return _sweep(encode_pairs(model, pairs, bos=bos, unequal=unequal), site, mode, metric, seed)
 
@@ -111,12 +117,10 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
     metric.require_finite(torch.cat([effects.flatten(1), ends], 1))
     for row, prompt in enumerate([] if by_head else prompts):
         effects[row, :, : -len(prompt)] = torch.nan
-    notes = list(encoded.notes)
-    if not by_head and len(set(map(len, prompts))) > 1:
-        notes.append("Prompts differ in length and are lined up at their ends, so a column may mix roles.")
+    shapes, labels = (None, ()) if by_head else _shapes(model, [_facing(p, restore) for p in encoded.rows])
     return PatchingSweep(
         provenance=provenance(model.identity, data=encoded.digest, options=options, seed=seed),
-        notes=tuple(notes),
+        notes=encoded.notes,
         axis="head" if by_head else "position",
         metric=LABELS.get(metric.name, metric.name),
         effects=effects.cpu().numpy(),
@@ -124,7 +128,35 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
         corrupted=ends[:, 1].cpu().numpy(),
         groups=np.asarray(encoded.groups),
         tokens=() if by_head else tuple(model.token_text(longest)),
+        shapes=shapes,
+        labels=labels,
     )
+
+
+def _facing(pair: EncodedPair, restore: bool) -> EncodedPair:
+    """The pair with whichever side gets patched as `clean`."""
+    return replace(pair, clean=pair.corrupted, corrupted=pair.clean) if restore else pair
+
+
+def _shapes(
+    model: Model, pairs: list[EncodedPair]
+) -> tuple[Int[np.ndarray, " pair"], tuple[tuple[str, ...], ...]]:
+    """Each pair's shape, the commonest first, and each shape's tokens, or their role where its pairs vary."""
+    members: dict[tuple[tuple[bool, bool, bool], ...], list[int]] = {}
+    for row, pair in enumerate(pairs):
+        roles = tuple(
+            (token != pair.corrupted[other], token in pair.answer, token in pair.wrong)
+            for token, other in zip(pair.clean, pair.counterparts(), strict=True)
+        )
+        members.setdefault(roles, []).append(row)
+    shapes, labels = np.zeros(len(pairs), np.int64), []
+    for shape, (roles, rows) in enumerate(sorted(members.items(), key=lambda item: -len(item[1]))):
+        shapes[rows], ids = shape, np.array([pairs[row].clean for row in rows])
+        columns = zip(model.token_text(ids[0].tolist()), (ids == ids[0]).all(0), roles, strict=True)
+        labels.append(
+            tuple(text if same else next(compress(_ROLES, role), "[varies]") for text, same, role in columns)
+        )
+    return shapes, tuple(labels)
 
 
 class _Runs:
@@ -132,9 +164,7 @@ class _Runs:
 
     def __init__(self, metric: Metric, rows: list[int], site: str, restore: bool) -> None:
         self.metric, self.rows, self.site, self.anatomy = metric, rows, site, metric.anatomy
-        pairs = [metric.pairs.rows[row] for row in rows]
-        # From here on, `clean` is whichever side gets patched.
-        self.pairs = [replace(p, clean=p.corrupted, corrupted=p.clean) if restore else p for p in pairs]
+        self.pairs = [_facing(metric.pairs.rows[row], restore) for row in rows]
         self.streams, own = self._record([pair.clean for pair in self.pairs], _STREAM)
         self.donors, other = self._record([pair.corrupted for pair in self.pairs], site)
         self.clean, corrupted = (other, own) if restore else (own, other)
