@@ -308,3 +308,15 @@ def test_a_document_cut_short_by_max_tokens_gives_no_last_token():
     assert last(8).tolist() == [7, 10]
     with pytest.raises(wb.WorkbenchError, match="Raise max_tokens"):
         last(3)
+
+
+def test_pairs_stand_for_their_clean_prompts():
+    model, site, clean = tiny.model(), "blocks.0.hook_mlp_out", [pair[0] for pair in tiny.PAIRS]
+    expected, ids = wb.cache(model, clean, sites=site)[site], model.encode(clean[0])
+    assert expected.any()
+    with wb.mean_ablate(model, site, clean):
+        ablated = model(ids)
+    for pairs in (tiny.PAIRS, wb.read_pairs(tiny.PAIRS)):
+        assert torch.equal(wb.cache(model, pairs, sites=site)[site], expected)
+        with wb.mean_ablate(model, site, pairs):
+            assert torch.equal(model(ids), ablated)

@@ -197,7 +197,7 @@ def _from_memory(source: Any, column: str | None) -> Corpus:
             f"Cannot read text from a {type(source).__name__}. Give a list of strings, token ids, or a path."
         )
     row = isinstance(source, Sequence) or getattr(source, "ndim", None) == 1
-    if _is_id_array(source) or (row and len(source) and all(map(_is_id, source))):
+    if _is_id_array(source) or (row and all(map(_is_id, source))):
         source = [source]
     streamed = type(source).__name__ == "IterableDataset"
     return Corpus(name, partial(record_cells, source, column, name), streamed=streamed)
