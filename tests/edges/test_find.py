@@ -106,7 +106,7 @@ def test_a_found_circuit_stands_in_for_its_circuit_and_its_scores(tmp_path):
         assert call(found).to_frame().equals(call(part).to_frame())
     assert "left" in wb.evaluate(model, pairs, found, mode="remove").estimates
     wb.write_mib(tmp_path / "a.json", scores=found, circuit=found)
-    assert set(wb.read_mib(tmp_path / "a.json").circuit) == set(found.circuit)
+    assert set(wb.read_mib(tmp_path / "a.json", flip_signs=False).circuit) == set(found.circuit)
     ids = model.encode(pairs[0][0])
     with found.applied(model, replacement="zero"):
         ablated = model(ids)

@@ -14,7 +14,7 @@ PITFALLS = {
     "left padding shifts learned positions": [
         (KNOWN, "a_short_and_a_long_prompt_are_the_same_alone_and_padded"),
         ("models/test_hooks.py", "positions_follow_each_row_under_padding_on_either_side"),
-        ("inputs/test_corpus.py", "padded_ids_with_no_mask_warn"),
+        ("inputs/test_corpus.py", "padding_that_may_be_text_needs_a_mask"),
     ],
     "an unexpected or doubled BOS": [
         ("models/test_loading.py", "chat_text_gets_one_bos_and_an_answer_is_never_bos"),

@@ -74,7 +74,7 @@ _MISSING = ("nan", "na", "n/a", "null")
 class Pair:
     """One row. Several answers form a set. `place` says where it came from, for error messages.
 
-    `extra` has the other columns. `aliases` has the cells of the roles whose columns go by other names.
+    `extra` has the other columns. `_aliases` has the cells of the roles whose columns go by other names.
     """
 
     clean: Prompt
@@ -84,7 +84,7 @@ class Pair:
     group: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
     place: str = field(default="a pair", compare=False)
-    aliases: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    _aliases: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True, repr=False)

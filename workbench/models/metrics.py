@@ -137,7 +137,7 @@ class Metric:
                 batch[side] = ids[upload(rows, ids.device), 0]
             elif ids.shape[1]:
                 batch[side] = [list(getattr(pair, side)) for pair in pairs]
-        columns = [{**p.source.aliases, **p.source.extra} for p in pairs]
+        columns = [{**p.source._aliases, **p.source.extra} for p in pairs]
         if pairs[0].source.group is not None:
             batch["group"] = [pair.source.group for pair in pairs]
         for name in columns[0]:
