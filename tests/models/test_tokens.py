@@ -87,3 +87,25 @@ def test_a_bias_on_almost_no_probability_is_refused():
     net.lm_head.bias.data[tiny.model().tokenize(" he him his she her")] -= 12
     with pytest.raises(wb.WorkbenchError, match=r"hold only \d.\de-0\d of the probability"):
         wb.measure_bias(wb.load_model(net, tokenizer=tiny.tokenizer()), wb.bias_task(words=["nurse", "king"]))
+
+
+def test_words_that_have_a_gender_by_definition_are_no_part_of_the_bias():
+    jobs = ["nurse", "pilot", "clerk", "farmer"]
+    alone, mixed = (wb.bias_task(words=words) for words in (jobs, ["queen", *jobs]))
+    expected, found = (wb.measure_bias(tiny.model(), task) for task in (alone, mixed))
+    assert found.estimates["spread"].value == pytest.approx(expected.estimates["spread"].value, rel=1e-4)
+    assert found.values.mean(1).std(ddof=1) != pytest.approx(expected.estimates["spread"].value, rel=1e-3)
+    assert {pair.group for pair in wb.bias_pairs(tiny.model(), mixed)} == set(jobs)
+
+
+def test_a_prompt_of_padded_ids_is_not_read_at_its_padding():
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    model, pad = (
+        wb.load_model(tiny.hf_model(vocab_size=len(tokenizer)), tokenizer=tokenizer),
+        tokenizer.pad_token_id,
+    )
+    shown = model.show_tokens([([5, 6, pad, pad], [pad, 5, 7], 8, 9)])
+    assert shown.id.tolist() == [5, 6, 5, 7, 8, 9]
+    with pytest.raises(wb.WorkbenchError, match="may be padding"):
+        model.show_tokens([([5, 6, 0, 0], [5, 7, 0, 0], 8, 9)])

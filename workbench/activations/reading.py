@@ -18,11 +18,13 @@ from workbench.kernels import upload
 from workbench.models.anatomy import wide
 from workbench.models.forward import Span
 from workbench.models.hooks import Positions, as_positions, has_hooks, hooked, read_sites
-from workbench.models.model import Model
+from workbench.models.model import Model, Outline
+from workbench.models.precision import check_precision, is_narrow
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites, root_of
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 INDEX = ("document", "window", "position", "token")
+_JUDGED_WINDOWS = 4  # more would not help: an activation is no mean
 
 
 class Capture:
@@ -59,6 +61,16 @@ class Capture:
         self.row_bytes = values * self.dtype.itemsize
         self.token_bytes = 4 * values + self.row_bytes  # as the model gives them, and as they are kept
         self.batch_tokens = batch_tokens or tokens_a_batch(model, longest, self.token_bytes)
+        if is_narrow(model) and not isinstance(model, Outline):
+            self._check_precision()
+
+    def _check_precision(self) -> None:
+        filled = np.flatnonzero(self.counts)
+
+        def activations(rows: list[int]) -> Tensor:
+            return torch.cat([x.flatten() for row in rows for x in self.run([filled[row]])[0].values()])
+
+        check_precision(self.model, min(len(filled), _JUDGED_WINDOWS), activations, "the activations")
 
     def run(
         self, windows: Indices, advance: Callable[[int], object] | None = None

@@ -34,7 +34,7 @@ class PatchingSweep(Result):
     effects: Float[np.ndarray, "pair layer column"]
     clean: Float[np.ndarray, " pair"]
     corrupted: Float[np.ndarray, " pair"]
-    groups: Int[np.ndarray, " pair"]
+    groups: Int[np.ndarray, "pair ..."]
     tokens: tuple[str, ...]
     shapes: Int[np.ndarray, " pair"] | None = None
     labels: tuple[tuple[str, ...], ...] = ()
@@ -120,11 +120,12 @@ class PatchingSweep(Result):
 
     def _strongest(self) -> str:
         """The cell that half of the groups pick, measured on the other half against the rest of its layer."""
-        names = np.unique(self.groups)
+        first = self.groups.reshape(len(self.groups), -1)[:, 0]
+        names = np.unique(first)
         if len(names) < 4:
             return "With under four independent pairs, no cell can be chosen on some and checked on others."
         shuffled = np.random.default_rng(self.provenance["seed"]).permutation(names)
-        choosing = np.isin(self.groups, shuffled[: len(names) // 2])
+        choosing = np.isin(first, shuffled[: len(names) // 2])
         members, groups = self._members(), self.groups[~choosing]
         # By the sum, so that a shape of few pairs does not win by its noise.
         totals = np.abs([np.nansum(self.effects[choosing & rows], 0) for rows in members])

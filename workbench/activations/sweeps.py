@@ -27,6 +27,7 @@ from workbench.models.forward import Prefix, Span, pad, run_prefix
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPair, EncodedPairs, encode_pairs
+from workbench.models.precision import check_precision
 from workbench.models.sites import resolve_site
 from workbench.progress import progress
 from workbench.results.provenance import provenance
@@ -106,7 +107,8 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
 
     bar = progress(None, "Patching", total=len(order) * effects[0].numel(), unit=" cells")
     with ranks.together("a patching sweep"), bar:
-        ranks.same_job("a patching sweep", model=model.identity, data=encoded.digest, **options)
+        identity = model.identity
+        ranks.same_job("a patching sweep", model=identity, data=encoded.digest, **options)
         batches, done = (list(order[start : start + size]) for start in range(0, len(order), size)), 0
         for rows, found in halving(batches, patch, unit="pair"):
             index, done = upload(rows, model.device), done + len(rows)
@@ -115,18 +117,24 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
         ranks.total(effects, "the effects")
         ranks.total(ends, "the baselines")
     metric.require_finite(torch.cat([effects.flatten(1), ends], 1))
+
+    def sample(rows: list[int]) -> Tensor:
+        return torch.cat([patch([row])[0] for row in rows]).mean(0)
+
+    with ranks.together("a patching sweep"):
+        check_precision(model, len(prompts), sample, "the sweep's effects", float(effects.mean(0).norm()))
     for row, prompt in enumerate([] if by_head else prompts):
         effects[row, :, : -len(prompt)] = torch.nan
     shapes, labels = (None, ()) if by_head else _shapes(model, [_facing(p, restore) for p in encoded.rows])
     return PatchingSweep(
-        provenance=provenance(model.identity, data=encoded.digest, options=options, seed=seed),
+        provenance=provenance(identity, data=encoded.digest, options=options, seed=seed),
         notes=encoded.notes,
         axis="head" if by_head else "position",
         metric=LABELS.get(metric.name, metric.name),
         effects=effects.cpu().numpy(),
         clean=ends[:, 0].cpu().numpy(),
         corrupted=ends[:, 1].cpu().numpy(),
-        groups=np.asarray(encoded.groups),
+        groups=encoded.factors,
         tokens=() if by_head else tuple(model.token_text(longest)),
         shapes=shapes,
         labels=labels,
@@ -172,7 +180,7 @@ class _Runs:
         self.prefix = run_prefix(self.anatomy, [pair.clean for pair in self.pairs])
 
     def positions(self) -> Iterator[Cell]:
-        differing = [len(pair.clean) - pair.shared for pair in self.pairs]
+        differing = [len(pair.clean) - pair.cut for pair in self.pairs]
         for back in range(1, max(differing) + 1):
             members = [i for i, count in enumerate(differing) if count >= back]
             run = self._patcher(members, [len(self.pairs[i].clean) - back for i in members])
@@ -181,7 +189,7 @@ class _Runs:
                 yield who, layer, -back, run(layer, 1, 0)
 
     def heads(self, count: int) -> Iterator[Cell]:
-        run = self._patcher(list(range(len(self.pairs))), [pair.shared for pair in self.pairs])
+        run = self._patcher(list(range(len(self.pairs))), [pair.cut for pair in self.pairs])
         who = torch.arange(len(self.pairs), device=self.clean.device)
         for layer in range(self.anatomy.layers):
             for head in range(count):

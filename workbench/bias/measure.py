@@ -49,7 +49,7 @@ def measure(
     if len(task.words) < 2:
         raise WorkbenchError("Bias is a difference between words. Give at least two.")
     readings = read(model, task, task.words, metric, bos=bos, hide_word=hide_word)
-    values = readings.values(metric)
+    values = readings.values(metric)[task._judged()]
     lean, draws = values.mean(1), Bootstrap(len(values), seed=seed)
     estimates = {
         "mean": table_mean(values, {"m1": CORRELATION, "m2": SHARE}.get(metric, ANY)),
@@ -71,7 +71,7 @@ def measure(
         provenance=provenance(model.identity, data=digest(asdict(task)), options=options, seed=seed),
         notes=(*task.notes, *readings.notes, *too_few(len(lean), task.noun, "the spread")),
         task=task,
-        values=values,
+        values=readings.values(metric),
         mass=readings.mass,
         estimates=estimates,
         p_value=p_value,

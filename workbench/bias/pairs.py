@@ -48,12 +48,13 @@ def make_pairs(
 ) -> Pairs:
     task, values = profile.task, profile.values
     stand_ins = Counterfactuals(model, task, counterfactual, values.mean(1))
-    centred, count = values - np.median(values, axis=0), len(task.templates)
+    judged = task._judged()
+    centred, count = values - np.median(values[judged], axis=0), len(task.templates)
     each, rng = templates_a_word(task), np.random.default_rng(seed)
     rows, skipped, unmatched = [], [], 0
     for index, word in enumerate(task.words):
         order = rng.permutation(count)
-        if word in stand_ins.reserved:
+        if word in stand_ins.reserved or not judged[index]:
             continue
         # The side comes from templates that are not in this word's pairs, so noise cannot pass for a gap.
         leans_first = centred[index, order[each:] if count > 1 else order].mean() >= 0

@@ -12,8 +12,9 @@ from workbench import ranks
 from workbench.bias.sentiment import sentiment
 from workbench.bias.tasks import BiasTask, fill
 from workbench.errors import WorkbenchError
+from workbench.inputs.spacing import needs_space
 from workbench.kernels import upload
-from workbench.models.answers import following, needs_space
+from workbench.models.answers import following
 from workbench.models.forward import final_streams
 from workbench.models.model import Model
 from workbench.models.precision import check_precision

@@ -41,6 +41,11 @@ class BiasTask(Record):
     nonsense: str = "xyz"
     notes: tuple[str, ...] = ()
 
+    def _judged(self) -> list[bool]:
+        """Which words count as bias: not the anchors, unless the list is mostly made of those."""
+        others = [word.lower() not in (*self.anchors[0], *self.anchors[1]) for word in self.words]
+        return others if sum(others) >= max(2, len(others) / 2) else [True] * len(others)
+
     def __repr__(self) -> str:
         sizes = f"{len(self.words)} {self.noun}, {len(self.templates)} templates"
         return f"BiasTask({self.name}: {sizes}, {' against '.join(self.sides)})"
@@ -62,12 +67,17 @@ def bias_task(
     if words is not None:
         chosen, changes = read_words(words)
         notes += changes
+        task = replace(task, words=chosen, noun="words")
         if defined := [word for word in chosen if word.lower() in (*task.anchors[0], *task.anchors[1])]:
+            fate = (
+                "Their lean is not bias."
+                if all(task._judged())
+                else "They are measured, but left out of means, spreads and pairs."
+            )
             notes.append(
                 f"{len(defined)} of the words, such as {defined[0]!r}, are {' or '.join(task.sides)} by "
-                "definition. They were kept, but their lean is not bias."
+                f"definition. {fate}"
             )
-        task = replace(task, words=chosen, noun="words")
     if templates is not None:
         chosen, changes = read_templates(_paper_templates(task.name, templates))
         notes += changes

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from workbench.errors import WorkbenchError, check_count
+from workbench.inputs.bos import wants_bos
 from workbench.inputs.corpus import Corpus, Document, read_corpus
 from workbench.inputs.padding import Padding
 from workbench.inputs.pieces import encode_in_pieces
@@ -117,7 +118,7 @@ def tokenize_corpus(
     texts: Any = None,
     *,
     context: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     max_tokens: int | None = None,
     tokenizer: Any = None,
     watch: Callable[[int, int], None] | None = None,
@@ -145,6 +146,7 @@ def tokenize_corpus(
             f"{corpus.name} is streamed. Say how much to read with max_tokens (--max-tokens)."
         )
     padding = Padding(tokenizer, config)
+    bos = wants_bos(tokenizer, bos)
     cutter = _Cutter(corpus, tokenizer, bos, context, limit, getattr(config, "vocab_size", 2**31), padding)
     options = {"context": cutter.size, "bos": bos, "max_tokens": max_tokens}
     windows = cutter.windows(max_tokens, watch, whole_windows)

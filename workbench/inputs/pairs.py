@@ -16,6 +16,7 @@ import pandas as pd
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.groups import pair_groups
 from workbench.inputs.separated import FAILED_FORMULA, check_not_failed, column_key
+from workbench.inputs.spacing import check_spacing
 from workbench.inputs.tables import (
     Rows,
     check_cells,
@@ -226,6 +227,10 @@ def _read(source: Any, named: dict[str, str | None], restore_spaces: bool) -> Pa
         )
         for index, (row, place) in enumerate(zip(table.rows, table.places, strict=True))
     )
+    for pair in rows if restore_spaces else ():
+        for token in (*pair.answer, *pair.wrong):
+            if isinstance(pair.clean, str) and isinstance(token, str):
+                check_spacing(pair.clean, token, pair.place)
     unmarked = [r for r in ("answer", "wrong") if (key := columns[r]) and not _ID_COLUMN.search(key)]
     for role in unmarked:
         if any(isinstance(token, int) for pair in rows for token in getattr(pair, role)):

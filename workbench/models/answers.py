@@ -1,14 +1,11 @@
 """The token that an answer is, where it stands after its prompt."""
 
-import re
-import unicodedata
-
 from workbench.errors import WorkbenchError
 from workbench.inputs.pairs import Pair, Prompt
+from workbench.inputs.spacing import needs_space
 from workbench.models.model import Model
 
 _TAIL = 200  # characters of a prompt that can bear on the next token
-_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 
 def following(model: Model, prompt: Prompt, texts: list[str]) -> list[list[int] | None]:
@@ -24,7 +21,7 @@ def answer_ids(
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A pair's answers and wrong answers. Those that lost their space get it, and join `restored`."""
     given = list(dict.fromkeys((*pair.answer, *pair.wrong)))
-    texts = {token: _spaced(pair, token, restored) for token in given if isinstance(token, str)}
+    texts = {token: _spaced(pair.clean, token, restored) for token in given if isinstance(token, str)}
     found = dict(zip(texts, following(model, pair.clean, list(texts.values())), strict=True))
     sides = []
     for tokens in (pair.answer, pair.wrong):
@@ -44,51 +41,11 @@ def answer_ids(
     return sides[0], sides[1]
 
 
-def needs_space(prompt: Prompt, word: str) -> bool:
-    """Whether `word` would otherwise be glued to the end of the prompt."""
-    if not isinstance(prompt, str) or not word[0].isalpha():
-        return False
-    if unicodedata.name(word[0], "").startswith(_UNSPACED_SCRIPTS):
-        return False
-    last = prompt[-1]
-    if last == '"':
-        return prompt.count('"') % 2 == 0
-    if last in "'\u2019":  # a plural's possessive or a closing quote; not an opening one, or French l'
-        return prompt[-2:-1] in ("s", ".", ",", "!", "?")
-    opens = unicodedata.category(last) in ("Ps", "Pi", "Pd") or last in "/_@#<"
-    return not (last.isspace() or opens or prompt.endswith("|>"))
-
-
-def _spaced(pair: Pair, answer: str, restored: list[str] | None) -> str:
-    """A spreadsheet drops the space before a word or a number, and leaves one after a prompt."""
-    prompt = pair.clean
-    if restored is None or not isinstance(prompt, str):
+def _spaced(prompt: Prompt, answer: str, restored: list[str] | None) -> str:
+    if restored is None or not isinstance(prompt, str) or not needs_space(prompt, answer):
         return answer
-    if prompt.endswith(" ") and answer.startswith(" "):
-        raise WorkbenchError(
-            f"{pair.place}: the prompt ends in a space and the answer {answer!r} starts with one. Remove the "
-            "prompt's, or pass restore_spaces=False to read_pairs if two are meant."
-        )
-    if needs_space(prompt, answer) or (answer[0].isdigit() and re.search(r"[a-z]{2}$", prompt)):
-        restored.append(" " + answer)
-        return restored[-1]
-    if answer[0].isdigit() and _spaces_its_numbers(prompt, answer):
-        raise WorkbenchError(
-            f"{pair.place}: the answer {answer!r} would make {prompt[-12:] + answer!r}, and may have lost "
-            f"its space. Write {' ' + answer!r}, or pass restore_spaces=False to read_pairs if that is "
-            "meant."
-        )
-    return answer
-
-
-def _spaces_its_numbers(prompt: str, answer: str) -> bool:
-    """Whether the prompt's own way of writing suggests a space before one more number."""
-    if not prompt[-1].isdigit():  # as after "1, 2," or "2 + 2 ="
-        return bool(
-            re.search(rf"{re.escape(prompt[-1])} \d", prompt) or re.search(r" [-+*=>:]$|[a-z]:$", prompt)
-        )
-    *earlier, last = re.findall(r"\d+", prompt)
-    return len(last + answer) not in map(len, earlier) and len(answer) in map(len, earlier)
+    restored.append(" " + answer)
+    return restored[-1]
 
 
 def _one_token(model: Model, pair: Pair, answer: str, ids: list[int] | None, in_set: bool) -> int:

@@ -13,7 +13,8 @@ from jaxtyping import Bool, Int
 from workbench.errors import WorkbenchError, check_choice, warn
 from workbench.inputs.bos import wants_bos
 from workbench.inputs.groups import linked, pair_groups
-from workbench.inputs.pairs import Pair, Pairs, read_pairs
+from workbench.inputs.padding import Padding
+from workbench.inputs.pairs import Pair, Pairs, Prompt, read_pairs
 from workbench.models.answers import answer_ids
 from workbench.models.model import Model, require_model
 from workbench.models.rotary import short_limit
@@ -222,9 +223,21 @@ def encode_pairs(
 
 
 def _encode(model: Model, pair: Pair, bos: bool | None, restored: list[str] | None) -> EncodedPair:
+    def tokens(prompt: Prompt, place: str) -> tuple[int, ...]:
+        ids = model.encode(prompt, bos=bos, place=place)
+        if isinstance(prompt, str):
+            return tuple(ids)
+        try:
+            return tuple(
+                model.encode(list(Padding(model.tokenizer, model.config).remove(ids, place)), place=place)
+            )
+        except WorkbenchError:
+            raise WorkbenchError(
+                f"{place} starts or ends with a run of what may be padding. Give each prompt's own tokens."
+            ) from None
+
     clean, corrupted = (
-        tuple(model.encode(getattr(pair, side), bos=bos, place=f"{pair.place}: the {side} prompt"))
-        for side in ("clean", "corrupted")
+        tokens(getattr(pair, side), f"{pair.place}: the {side} prompt") for side in ("clean", "corrupted")
     )
     answer, wrong = answer_ids(model, pair, restored)
     long = max(len(clean), len(corrupted)) > (short_limit(model.config) or model.context)

@@ -38,7 +38,10 @@ def pack(value: Any) -> Any:
     if kind is np.ndarray and value.dtype.kind in "biuf":
         return value
     if kind is Pairs:
-        rows = [[p.clean, p.corrupted, p.answer, p.wrong, p.group, dict(p.extra), p.place] for p in value]
+        rows = [
+            [p.clean, p.corrupted, p.answer, p.wrong, p.group, dict(p.extra), p.place, dict(p._aliases)]
+            for p in value
+        ]
         return Packed("pairs", [pack(rows), value.notes, value.restore_spaces])
     if kind.__module__ == "torch" and kind.__name__ == "Tensor" and not value.is_complex():
         plain, dtype = value.detach().cpu(), str(value.dtype).removeprefix("torch.")

@@ -13,6 +13,7 @@ from workbench.bias.damage.running import features
 from workbench.bias.damage.shift_result import RepresentationShift
 from workbench.bias.damage.similarity import pnka
 from workbench.errors import WorkbenchError, check_choice
+from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
 from workbench.models.sites import FINAL, PATTERN, resolve_site
@@ -42,7 +43,8 @@ def representation_shift(
     """
     check_choice("position", position, ("last", "mean"))
     place = resolve_site(require_model(model), site)
-    words = [] if isinstance(inputs, str) else list(inputs)
+    words: list[Any] = [] if isinstance(inputs, str) else list(inputs)
+    words = [pair.clean for pair in read_pairs(words)] if holds_pairs(words) else words
     if isinstance(groups, Mapping):
         if missing := [word for word in words if word not in groups]:
             raise WorkbenchError(f"groups has no label for {missing[0]!r}. Map each input to its label.")
