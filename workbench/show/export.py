@@ -1,5 +1,6 @@
 """A report's figures as SVG, PDF and PNG files, and its tables as CSV."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,7 +41,7 @@ def write_csv(frame: pd.DataFrame, file: Path) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe. The mark tells it to read UTF-8."""
 
     def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+        return f"'{cell}" if isinstance(cell, str | os.PathLike) and _FORMULA.match(str(cell)) else cell
 
     safe = frame.rename(columns=as_text)
     for at, dtype in enumerate(frame.dtypes):

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import nbformat
@@ -22,7 +23,7 @@ saved = wb.load_result(".")
 figures, frames = saved.figures(), saved.frames()"""
 # Markdown's own marks, and the underscores, brackets and colons that would make emphasis, links or emoji.
 _MARKS = re.compile(
-    r"[\\`*<>&|~#$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=\S)|(?<=www)\.|@|^[-+=]"
+    r"[\\`*<>&|~#$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=\S)|(?<=[wW]{3})\.|@|^[-+=]"
     r"|^\d(?=\d*[.)](?: |$))"
 )
 
@@ -87,15 +88,16 @@ def _paragraph(block: Block) -> str:
     if isinstance(block, Note):
         return f"> **Note.** {literal(block.text)}"
     if isinstance(block, Highlight):
-        strong = (
-            f"<b>{literal(token)}</b>" if weight >= 0.5 else literal(token)
-            for token, weight in zip(block.tokens, block.weights, strict=True)
-        )
-        spaces = (" " if token[:1].isspace() else "" for token in block.tokens)
-        return (f"<i>{literal(block.label)}:</i> " if block.label else "") + "".join(
-            map("".join, zip(spaces, strong, strict=True))
-        )
+        label = f"<i>{literal(block.label)}:</i> " if block.label else ""
+        runs = groupby(zip(block.tokens, block.weights, strict=True), key=lambda pair: pair[1] >= 0.5)
+        return label + "".join(_run("".join(token for token, _ in run), strong) for strong, run in runs)
     return literal(str(block))
+
+
+def _run(text: str, strong: bool) -> str:
+    """Tokens are escaped together, since Markdown's marks can span them. No mark spans an element's edge."""
+    tag, before, after = "b" if strong else "span", " " * text[:1].isspace(), " " * text[-1:].isspace()
+    return f"{before}<{tag}>{literal(text)}</{tag}>{after}"
 
 
 def _showing(block: Picture | Table, number: int) -> Any:
