@@ -2,10 +2,10 @@
 
 They nest, and may be entered again. `positions` count from a row's first real token, and negative ones from
 the end of the prompt; without them an edit covers every position from `skip` on, generated ones too. `heads`
-chooses among a site's heads, and `units` along its last axis.
+chooses among a site's heads, and `units` along its last axis. A node such as `a4.h7` or `m0` is a site too.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any
@@ -25,7 +25,16 @@ from workbench.models.forward import pad, real_tokens
 from workbench.models.hooks import Place, Positions, as_positions, edit_site, read_sites
 from workbench.models.identity import same_weights
 from workbench.models.model import Model
-from workbench.models.sites import HEAD_SITES, PATTERN, AnyModel, Site, SiteNames, resolve_sites
+from workbench.models.sites import (
+    HEAD_SITES,
+    PATTERN,
+    AnyModel,
+    Site,
+    SiteNames,
+    node_site,
+    resolve_sites,
+    split_head,
+)
 
 Choice = int | Sequence[int] | None
 
@@ -47,7 +56,8 @@ class Intervention:
         self._positions, self._skip = as_positions(positions), skip
         self._axes = {"heads": (2, as_positions(heads, "heads")), "units": (-1, as_positions(units, "units"))}
         self._open: list[AbstractContextManager[None]] = []
-        if heads is not None and (headless := [s.name for s in self._sites if s.kind not in HEAD_SITES]):
+        headless = [site.name for site in self._sites if site.kind not in HEAD_SITES or site.head is not None]
+        if heads is not None and headless:
             raise WorkbenchError(f"{headless[0]} has no heads. Use a site such as 'blocks.0.attn.hook_z'.")
 
     def __enter__(self) -> "Intervention":
@@ -107,7 +117,10 @@ def mean_ablate(
             raise WorkbenchError(
                 f"This store came from other weights ({reference.provenance['model']}). Cache this model."
             )
-        means = {site.name: reference.statistics(site.name).mean for site in found}
+        means = {
+            site.name: _given(site, reference.sites, lambda name: reference.statistics(name).mean[None, None])
+            for site in found
+        }
         left_out, notes = reference.provenance["options"]["skip"], reference.notes
     else:
         with unedited():
@@ -148,9 +161,7 @@ def patch(
     """
     found, wanted, lengths = resolve_sites(model, sites), as_positions(positions), None
     if isinstance(source, Mapping):
-        if missing := [site.name for site in found if site.name not in source]:
-            raise WorkbenchError(f"The values to patch in lack {missing[0]!r}. Add it.")
-        values = {site.name: torch.as_tensor(source[site.name]) for site in found}
+        values = {site.name: _given(site, source, source.__getitem__) for site in found}
     else:
         if isinstance(model, Model):
             source = source.tolist() if hasattr(source, "tolist") else source
@@ -210,6 +221,16 @@ def project_out(
     return Intervention(model, sites, edit, positions, skip, heads)
 
 
+def _given(site: Site, names: Iterable[str], read: Callable[[str], Any]) -> Tensor:
+    """A site's values from a store or a dict, which may name its node, or hold all the heads of its layer."""
+    held = {node_site(name) if site.kind else name: name for name in names}
+    if site.name in held:
+        return torch.as_tensor(read(held[site.name]))
+    if (whole := split_head(site.name)[0]) not in held:
+        raise WorkbenchError(f"The given values lack {site.name!r}. Add it.")
+    return site.part(torch.as_tensor(read(held[whole])))
+
+
 def _vectors(direction: Any, most_axes: int) -> Tensor:
     vectors = wide(torch.as_tensor(direction))
     if not 1 <= vectors.ndim <= most_axes or not vectors.numel() or not vectors.isfinite().all():
@@ -223,6 +244,7 @@ def _fit(vectors: Tensor, x: Tensor, site: Site) -> Tensor:
     if vectors.shape[-1] != x.shape[-1]:
         raise WorkbenchError(
             f"The direction has {vectors.shape[-1]} values, and {site.name} has {x.shape[-1]}."
+            + (" For a direction of the stream, use hook_attn_out." if site.kind == "attn.hook_z" else "")
         )
     return upload(vectors, x.device, torch.promote_types(x.dtype, torch.float32))
 

@@ -41,6 +41,7 @@ class Place:
     site: Site
     positions: Int[Tensor, "batch position"] | None
     prompt_lengths: Int[Tensor, " batch"] | None
+    tokens: Int[Tensor, "batch position"] | None = None
 
 
 @contextmanager
@@ -190,10 +191,11 @@ def _in_our_layout(model: Model, site: Site, function: Hook, stack: ExitStack) -
             x = x.unflatten(-1, (-1, anatomy.d_head)) if site.kind in HEAD_SITES else x
         if site.kind == "attn.hook_result":
             x = torch.einsum("bphe,hew->bphw", block.attn_out(x)[1].to(x), block.head_weights(anatomy.heads))
-        edited = function(x)
+        edited = function(site.part(x))
         if edited is None:
             return None
         _check_editable(model, site)
+        edited = site.with_part(x, edited)
         if site.kind == "hook_resid_mid":
             return raw + (edited - x)
         return edited.transpose(1, 2) if site.kind == PATTERN else edited.reshape(raw.shape)
@@ -253,4 +255,4 @@ class PositionTracker:
         self.touched = chosen.any() | (
             self.touched.to(x.device) if isinstance(self.touched, Tensor) else self.touched
         )
-        return Place(site, at, self.prompt_lengths), chosen
+        return Place(site, at, self.prompt_lengths, self.ids), chosen

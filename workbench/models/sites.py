@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from workbench.errors import WorkbenchError, suggest
 from workbench.models.model import Model
@@ -38,6 +40,29 @@ _POST_NORMED = {
     "hook_resid_mid": "ln1_post",
     "hook_mlp_out": "ln2_post.hook_out",
 }
+# Within a block, the bridge's point for the output of each of transformers' modules.
+_MODULES = {
+    "": "hook_out",
+    "ln_1|input_layernorm|self_attn_layer_norm": "ln1.hook_out",
+    "self_attn.q_proj": "attn.q.hook_out",
+    "self_attn.k_proj": "attn.k.hook_out",
+    "self_attn.v_proj": "attn.v.hook_out",
+    "(attn|attention|self_attn)(.(c_proj|o_proj|out_proj|dense))?": "attn.hook_out",
+    "ln_2|post_attention_layernorm|pre_feedforward_layernorm|final_layer_norm": "ln2.hook_out",
+    "mlp.gate_proj": "mlp.gate.hook_out",
+    "(mlp.)?(c_fc|dense_h_to_4h|fc1|up_proj)": "mlp.in.hook_out",
+    "(mlp.)?(act|activation_fn)": "mlp.out.hook_in",
+    "mlp|(mlp.)?(c_proj|dense_4h_to_h|fc2|down_proj)": "mlp.hook_out",
+}
+_POST_NORMS = {
+    "post_attention_layernorm": "ln1_post.hook_out",
+    "post_feedforward_layernorm": "ln2_post.hook_out",
+}
+_BODY = r"(?:(?:transformer|gpt_neox|model)\.)?(?:decoder\.)?"
+_IN_BLOCK = re.compile(_BODY + r"(?:h|layers)\.(\d+)(?:\.(.+))?")
+EMBEDDING_MODULE = re.compile(_BODY + "(?:wte|embed_in|embed_tokens)")
+_FINAL_MODULE = re.compile(_BODY + "(?:ln_f|norm|final_layer_?norm)")
+EMBED = "hook_embed"
 FINAL = "ln_final.hook_out"
 PATTERN = "attn.hook_pattern"
 HEAD_SITES = ("attn.hook_q", "attn.hook_k", "attn.hook_v", PATTERN, "attn.hook_z", "attn.hook_result")
@@ -46,15 +71,47 @@ _NUMBERS = re.compile(r"\[(?=\d+ *[-,])(\d{1,4}(?: *- *\d{1,4})?(?: *, *\d{1,4}(
 
 @dataclass(frozen=True)
 class Site:
-    """`kind` is the name without its `blocks.N.`; `path` is the module whose output is hooked."""
+    """`kind` is the name without its `blocks.N.`; `path` is the module whose output is hooked.
+
+    With a `head`, the site is that head alone, and its rows have no axis of heads.
+    """
 
     name: str
     path: str
     kind: str | None = None
     layer: int | None = None
+    head: int | None = None
+
+    def part(self, x: Float[Tensor, "batch position ..."]) -> Float[Tensor, "batch position ..."]:
+        """This site's share of the activation at its hook point."""
+        return x if self.head is None else x[:, :, self.head]
+
+    def with_part(
+        self, x: Float[Tensor, "batch position ..."], part: Float[Tensor, "batch position ..."]
+    ) -> Float[Tensor, "batch position ..."]:
+        """A copy of the activation at its hook point, with this site's share replaced."""
+        return part if self.head is None else x.select_scatter(part, 2, self.head)
 
 
 SiteNames = str | Sequence[str] | Sequence[Site]
+
+
+def node_site(name: str) -> str:
+    """The site of a node of the graph: `input`, `m0` or `a4.h7`. Any other name stays as it is."""
+    name = re.sub(r"^m(\d+)$", r"blocks.\1.hook_mlp_out", name)
+    name = re.sub(r"^a(\d+)(\.h\d+)$", r"blocks.\1.attn.hook_z\2", name)
+    return "blocks.0.hook_resid_pre" if name == "input" else name
+
+
+def is_module_name(name: str) -> bool:
+    """Whether it is a path within a transformers language model, such as `layers.3.mlp`."""
+    return any(paths.fullmatch(name) for paths in (_IN_BLOCK, EMBEDDING_MODULE, _FINAL_MODULE))
+
+
+def split_head(name: str) -> tuple[str, int | None]:
+    """`blocks.4.attn.hook_z.h7` as the site of all the heads, and 7."""
+    parts = re.fullmatch(r"(blocks\..+)\.h(\d+)", name)
+    return (parts[1], int(parts[2])) if parts else (name, None)
 
 
 def root_of(model: AnyModel) -> torch.nn.Module:
@@ -71,7 +128,12 @@ def site_names(model: AnyModel) -> list[str]:
 
 
 def resolve_sites(model: AnyModel, names: SiteNames) -> list[Site]:
-    """The sites that names or patterns such as `blocks.*.hook_mlp_out` mean, each once and in order."""
+    """The sites that names or patterns such as `blocks.*.hook_mlp_out` mean, each once and in order.
+
+    A language model also takes its nodes, a circuit for its heads and MLPs, and transformers' module names.
+    """
+    if (nodes := getattr(getattr(names, "circuit", names), "nodes", None)) is not None:
+        names = [node for node in nodes if node != "input"]
     asked: list[Any] = list(names) if isinstance(names, list | tuple) else [names]
     if asked and all(isinstance(name, Site) for name in asked):
         return asked
@@ -81,11 +143,16 @@ def resolve_sites(model: AnyModel, names: SiteNames) -> list[Site]:
     # The bridge's own name for a point means the site that is that point.
     points = {site.path: site for site in reversed(known.values()) if site.kind != "hook_resid_mid"}
     found: list[Site] = []
+    if isinstance(model, Model):
+        points[EMBED] = points["embed.hook_out"] = Site(EMBED, "embed.hook_out", EMBED)
+        # A circuit's nodes end in the logits, which write nothing.
+        asked = [name for name in asked if name != "logits"] or asked
     for name in asked:
-        matches = [site for pattern in _spelt_out(name) for site in _matches(pattern, known, points)]
+        whole, head = split_head(_own_name(model, name)) if isinstance(model, Model) else (name, None)
+        matches = [site for pattern in _spelt_out(whole) for site in _matches(pattern, known, points)]
         if not matches:
             raise WorkbenchError(f"This model has no site {name!r}.{_hint(model, name, known)}")
-        found += matches
+        found += matches if head is None else [_one_head(model, site, head) for site in matches]
     return list(dict.fromkeys(found))
 
 
@@ -94,6 +161,30 @@ def resolve_site(model: AnyModel, name: str) -> Site:
     if len(sites) > 1:
         raise WorkbenchError(f"{name!r} means {len(sites)} sites. Name one, such as {sites[0].name!r}.")
     return sites[0]
+
+
+def _own_name(model: Model, name: str) -> str:
+    """A node or a module of the transformers model as a site's name, or as the bridge's point."""
+    if parts := _IN_BLOCK.fullmatch(name):
+        for modules, point in [*(_POST_NORMS.items() if _post_normed(model) else ()), *_MODULES.items()]:
+            if re.fullmatch(modules, parts[2] or ""):
+                return f"blocks.{parts[1]}.{point}"
+    if _FINAL_MODULE.fullmatch(name):
+        return FINAL
+    return EMBED if EMBEDDING_MODULE.fullmatch(name) else node_site(name)
+
+
+def _one_head(model: AnyModel, site: Site, head: int) -> Site:
+    if not isinstance(model, Model) or site.kind not in HEAD_SITES:
+        raise WorkbenchError(f"{site.name} has no heads. Use a site such as 'blocks.0.attn.hook_z'.")
+    heads = model.shape.kv_heads if site.kind in ("attn.hook_k", "attn.hook_v") else model.shape.heads
+    if head >= heads:
+        raise WorkbenchError(f"{site.name} has heads 0 to {heads - 1}, not {head}.")
+    return replace(site, name=f"{site.name}.h{head}", head=head)
+
+
+def _post_normed(model: Model) -> bool:
+    return model.config.model_type == "gemma2"
 
 
 def _spelt_out(pattern: str) -> list[str]:
@@ -125,7 +216,7 @@ def _sites(model: AnyModel) -> dict[str, Site]:
     if not isinstance(model, Model):
         return {name: Site(name, name) for name, _ in root_of(model).named_modules() if name}
     shape, family = model.shape, model.config.model_type
-    paths = BLOCK_SITES | (_GATED if shape.gated else {}) | (_POST_NORMED if family == "gemma2" else {})
+    paths = BLOCK_SITES | (_GATED if shape.gated else {}) | (_POST_NORMED if _post_normed(model) else {})
     absent = {
         "hook_resid_mid": shape.parallel,
         "ln2.hook_out": family == "phi",
@@ -143,6 +234,13 @@ def _sites(model: AnyModel) -> dict[str, Site]:
 def _hint(model: AnyModel, name: str, known: dict[str, Site]) -> str:
     hint = suggest(name, known) or f" Its sites include {', '.join(map(repr, list(known)[:3]))}."
     if isinstance(model, Model):
+        if name == "logits":
+            return f" The logits write nothing; what they read is {FINAL!r}."
+        if "->" in name:
+            return " That is an edge. Name a node, or ablate edges with circuit.applied(model)."
+        if _IN_BLOCK.fullmatch(name):
+            hint = " A module's name stands for the site that its output is, and this one's is none."
+            hint += " Use a whole block, or a site that docs/caching.md lists."
         hint += f" Its layers are 0 to {model.config.num_hidden_layers - 1}."
         if name.endswith("hook_resid_mid") and model.shape.parallel:
             hint += " They run attention and the MLP side by side, with no stream in between."
