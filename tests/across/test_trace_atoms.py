@@ -163,17 +163,34 @@ def test_a_circuit_gives_its_strongest_passing_edges_its_metric_and_its_prompts(
     assert found.provenance["options"]["metric"] == "prob-diff"
     assert "passed over" in found.summary()
     assert "optimistic" not in found.summary()
-    assert (
-        "3 of these 3 prompts also selected"
-        in trace_atoms(model, dictionary, TEST, test=FIT, **options).summary()
-    )
+    other = [(f"The {word} met", "The person met", " she", " he") for word in ("king", "queen")]
+    mixed = trace_atoms(model, dictionary, other, test=FIT + TEST, **options)
+    assert mixed.parts.equals(trace_atoms(model, dictionary, other, test=TEST, **options).parts)
+    assert "3 of 5 pairs were left out" in mixed.summary()
     with pytest.raises(wb.WorkbenchError, match="No edge of this circuit"):
         trace_atoms(model, dictionary, FIT, edges=wb.Circuit.from_edges(model, ["m1->logits"]))
 
 
-def test_test_pairs_that_also_choose_are_flagged():
-    with pytest.warns(wb.WorkbenchWarning, match="not held out"):
-        trace_atoms(planted.model(), planted.dictionary(), FIT, test=FIT, edges=planted.EDGE, controls=1)
+@pytest.mark.parametrize("gates", [False, True])
+def test_test_pairs_that_also_choose_are_left_out_or_never_called_held_out(gates):
+    model, pairs = planted.model("gate" if gates else "edge"), list(planted.pairs())
+    fit, new = pairs[::2], pairs[1::2]
+    mirrored = [replace(p, clean=p.corrupted, corrupted=p.clean, answer=p.wrong, wrong=p.answer) for p in fit]
+
+    def trace(test):
+        options = {"test": wb.Pairs(tuple(test)), "edges": planted.EDGE, "controls": 1, "steps": 1}
+        if gates:
+            return wb.trace_gates(
+                model, wb.Pairs(tuple(fit)), texts=planted.TEXTS, skip=1, n_gates=2, **options
+            )
+        return trace_atoms(model, planted.dictionary(), wb.Pairs(tuple(fit)), **options)
+
+    apart, mixed, seen = trace(new), trace(fit + mirrored + new), trace(mirrored)
+    assert mixed.parts.equals(apart.parts)
+    assert "16 held-out pairs" in mixed.summary()
+    assert "16 fitting pairs" in seen.summary()
+    page = seen._repr_html_().lower()
+    assert page.count("held-out") + page.count("held out") == page.count("not held out") == 1
 
 
 @pytest.mark.parametrize(

@@ -143,11 +143,7 @@ def test_what_weakens_a_result_is_said():
     with pytest.warns(wb.WorkbenchWarning, match="nothing to remove"):
         result = wb.ablate_atoms(model, found, tiny.PAIRS[:1], atoms=idle, controls=1)
     assert result.effect.value == 0
-    assert "flatters" in result.summary()
-    with pytest.warns(wb.WorkbenchWarning, match="1 of the 3 examples are in chosen_on"):
-        wb.ablate_atoms(
-            model, found, tiny.PAIRS[:3], atoms=busiest(found, model, 1), chosen_on=tiny.PAIRS[2:]
-        )
+    assert "no PCA or ICA controls" in result.summary()
 
 
 def test_a_saved_ablation_applies_with_its_own_dictionary_only(tmp_path):
@@ -237,16 +233,6 @@ def test_a_dose_curve_names_its_strongest_control_and_its_idle_atoms():
         curve = wb.dose_atoms(model, found, tiny.PAIRS[:1], atoms=idle, doses=[1])
     assert "nothing to remove" in curve.summary()
     assert f"moves it by {abs(curve.table['random_strongest'][0]):.3g}." in curve.summary()
-
-
-def test_input_past_the_training_window_is_reported():
-    model = tiny.model()
-    found = wb.train_sae(model, sentences(), site=SITE, latents=16, k=4, steps=3, batch_size=64, context=3)
-    with pytest.warns(wb.WorkbenchWarning, match="windows of 3"):
-        assert "later positions" in wb.rank_atoms(model, found, tiny.PAIRS).summary()
-    with pytest.warns(wb.WorkbenchWarning, match="windows of 3"):
-        wb.align_atoms(model, found, sentences(20), {"odd": [0, 1] * 10}, permutations=19)
-    assert "later positions" not in wb.rank_atoms(model, dictionary(), tiny.PAIRS).summary()
 
 
 def test_a_result_saved_over_a_dictionary_leaves_none_of_it(tmp_path):

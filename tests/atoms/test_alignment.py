@@ -98,8 +98,10 @@ def test_null_maxima_equal_a_plain_loop(structure):
 def test_smooth_fields_fool_a_shuffle_but_not_the_grid_null():
     rng = np.random.default_rng(0)
     z, concepts = smooth(rng, 12).clip(0).T, dict(enumerate(smooth(rng, 40)))
+    with pytest.raises(wb.WorkbenchError, match=r"Neighbouring rows.*Give grid="):
+        align(z, concepts, top=1)
     with pytest.warns(wb.WorkbenchWarning, match="Neighbouring rows"):
-        shuffled = align(z, concepts, top=1)
+        shuffled = align(z, concepts, top=1, null="shuffle")
     shifted = align(z, concepts | {"real": z[:, 5] + 0.01 * smooth(rng, 1)[0]}, grid=(16, 16), top=1).best()
     assert (shuffled.best()["p"] <= 0.05).mean() > 0.9
     assert "Neighbouring rows" in shuffled.summary()
@@ -118,13 +120,17 @@ def test_topics_fool_a_shuffle_but_not_swapped_examples():
     assert (swapped.best()["p"] <= 0.05).mean() <= 0.15
 
 
-def test_a_null_that_cannot_move_the_concept_is_reported():
+def test_a_null_that_cannot_move_the_concept_gives_way_or_gives_no_p():
     z = np.random.default_rng(0).random((10, 6, 4))
     z[:, 2, 1] += 5
     slot = {"slot": np.tile(np.arange(6) == 2, (10, 1))}
-    with pytest.warns(wb.WorkbenchWarning, match="null='shift'"):
-        assert align(z, slot).best()["p"][0] == 1
-    assert align(z, slot, null="shift").best()["p"][0] == 0.01
+    found, swapped = align(z, slot), align(z, slot, null="swap")
+    assert found.best()["p"][0] == 0.01
+    assert found.to_frame().equals(align(z, slot, null="shift").to_frame())
+    assert "its null is shifts within each group" in found.summary()
+    assert swapped.to_frame()[["null", "p"]].isna().all(axis=None)
+    assert "cannot be tested against this null" in swapped.summary()
+    assert "null='shift'" in swapped._repr_html_().replace("&#39;", "'")
 
 
 @quick

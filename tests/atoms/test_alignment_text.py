@@ -138,3 +138,11 @@ def test_cuda_agrees_with_cpu():
     ]
     assert fields[0].max() > 0.01
     np.testing.assert_allclose(*fields, atol=1e-4)
+
+
+def test_a_character_that_is_split_into_bytes_matches_in_all_of_them():
+    model = tiny.model()
+    rows = TextRows(model, pca(torch.eye(32)), ["The nurse 护士 café said"], SITE, bos=True)
+    ids = np.array(model.tokenize("The nurse 护士 café said"))
+    for concept, wanted in (({"café"}, "café"), (re.compile("士"), "士")):
+        assert model.tokenizer.decode(ids[rows.spread(concept, "c")]).strip() == wanted

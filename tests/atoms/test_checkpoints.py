@@ -134,7 +134,9 @@ def test_a_checkpoint_is_not_read_under_a_hook_or_at_another_precision(tmp_path)
     options |= {"max_tokens": 300, "checkpoint": tmp_path / "progress"}
     plain = wb.train_sae(model, **options)
     with wb.zero_ablate(model, "blocks.0.hook_mlp_out"):
-        hooked = wb.train_sae(model, **options)
+        with pytest.raises(wb.WorkbenchError, match="Leave out checkpoint="):
+            wb.train_sae(model, **options)
+        hooked = wb.train_sae(model, **options | {"checkpoint": None})
     assert hooked.digest != plain.digest == wb.train_sae(model, **options).digest
     assert "had a hook" in hooked.summary()
     with pytest.raises(wb.WorkbenchError, match="autocast"):

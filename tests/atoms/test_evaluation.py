@@ -96,21 +96,6 @@ def test_atoms_are_matched_across_seeds_beside_chance():
     assert 0.3 < other["seed_cosine_random"].value < other["seed_cosine"].value < 0.9
 
 
-@pytest.mark.parametrize("stored", [False, True])
-def test_a_part_of_the_training_text_is_flagged(stored, tmp_path):
-    model, found = tiny.model(), dictionary()
-    if stored:
-        store = wb.cache(model, sentences(), sites=[SITE], path=tmp_path / "acts")
-        found = wb.load_sae(
-            wb.train_sae(store, latents=16, k=4, steps=3, batch_size=64).save(tmp_path / "sae")
-        )
-    with pytest.warns(wb.WorkbenchWarning, match="not held out"):
-        assert "too good" in wb.evaluate_sae(model, found, sentences(), max_tokens=400).summary()
-    with pytest.warns(wb.WorkbenchWarning, match="not held out"):
-        wb.evaluate_sae(None, found, wb.cache(model, sentences()[60:], sites=[SITE]))
-    assert "too good" not in wb.evaluate_sae(model, found, sentences(40, seed=5)).summary()
-
-
 def test_a_match_across_sites_says_so_and_a_bad_ratio_is_refused():
     model, texts = tiny.model(), sentences(9, seed=5)
     with pytest.warns(wb.WorkbenchWarning, match="across sites"):

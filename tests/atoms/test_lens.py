@@ -5,22 +5,13 @@ import json
 import pytest
 import sae_lens
 import torch
-from sae_lens import SAE, TrainingSAE
+from sae_lens import TrainingSAE
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.text import SITE, dictionary
+from tests.atoms.text import dictionary, lens_sae
 
 H = 3 * torch.randn(50, 32, generator=torch.Generator().manual_seed(1)) + 2
-
-
-def lens_sae(architecture="standard", kind=SAE, metadata=None, **config):
-    config = {"architecture": architecture, "d_in": 32, "d_sae": 40} | config
-    sae = kind.from_dict(config | {"metadata": {"hook_name": SITE} | (metadata or {})})
-    generator = torch.Generator().manual_seed(0)
-    for weight in sae.parameters():
-        weight.data = 0.3 * torch.randn(weight.shape, generator=generator)
-    return sae.requires_grad_(False)
 
 
 @pytest.mark.parametrize(
@@ -70,13 +61,12 @@ def test_an_sae_of_a_centred_model_scores_as_it_does_on_that_model():
 
     def measured(model, sae):
         scores = wb.rank_atoms(model, sae, tiny.PAIRS).to_frame().sort_values("atom")["score"].tolist()
-        return [*scores, wb.evaluate_sae(model, sae, max_tokens=200)["kl"].value]
+        evaluation = wb.evaluate_sae(model, sae, max_tokens=200)
+        return [*scores, evaluation["kl"].value, evaluation["variance_explained"].value]
 
     expected = measured(centred, lens_sae())
     assert measured(tiny.model(), declared) == pytest.approx(expected, abs=1e-4)
     assert measured(tiny.model(), lens_sae()) != pytest.approx(expected, abs=1e-3)
-    with pytest.raises(wb.WorkbenchError, match="center_writing_weights"):
-        wb.rank_atoms(tiny.model("llama"), declared, tiny.PAIRS)
 
 
 @pytest.mark.filterwarnings(r"ignore:\s*This SAE has non-empty")
@@ -91,10 +81,10 @@ def test_an_sae_of_a_centred_model_scores_as_it_does_on_that_model():
             {
                 "metadata": {
                     "hook_name": "blocks.1.attn.hook_z",
-                    "model_from_pretrained_kwargs": {"fold_value_biases": True},
+                    "model_from_pretrained_kwargs": {"refactor_factored_attn_matrices": True},
                 }
             },
-            "fold_value_biases",
+            "refactor_factored_attn_matrices",
         ),
         ({"normalize_activations": "expected_average_only_in"}, "not folded"),
         ({"architecture": "transcoder", "d_out": 32, "apply_b_dec_to_input": False}, "does not rebuild"),

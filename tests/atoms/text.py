@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from sae_lens import SAE
 
 import workbench as wb
 from tests import tiny
@@ -22,6 +23,15 @@ def dictionary(family="gpt2", site=SITE, seed=0):
     return wb.train_sae(
         tiny.model(family), sentences(), site=site, latents=48, k=6, steps=30, batch_size=128, seed=seed
     )
+
+
+def lens_sae(architecture="standard", kind=SAE, metadata=None, **config):
+    config = {"architecture": architecture, "d_in": 32, "d_sae": 40} | config
+    sae = kind.from_dict(config | {"metadata": {"hook_name": SITE} | (metadata or {})})
+    generator = torch.Generator().manual_seed(0)
+    for weight in sae.parameters():
+        weight.data = 0.3 * torch.randn(weight.shape, generator=generator)
+    return sae.requires_grad_(False)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from workbench.across.routes import Channel, Route, dot
 from workbench.across.setup import POOLED, EdgeChoice, Halves, choose_edges
 from workbench.across.sites import Lens
 from workbench.across.tables import WHOLE, Parts, by_edge, edge_caveats, part_table, pooled_shares
-from workbench.atoms.placement import place, window_notes
+from workbench.atoms.placement import place
 from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError, check_count
 from workbench.kernels import linear, upload
@@ -40,7 +40,7 @@ def trace_atoms(
     steps: int = 3,
     site: str | None = None,
     metric: MetricOption | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,
@@ -54,16 +54,18 @@ def trace_atoms(
     """
     for option, value in (("n_atoms", n_atoms), ("controls", controls), ("steps", steps)):
         check_count(option, value)
-    at = place(require_model(model), dictionary, site)
+    at = place(require_model(model), dictionary, site, bos=bos)
     lens = Lens(at, model.anatomy)
     if n_atoms > (most := at.dictionary.latents // 2):
         raise WorkbenchError(
             f"n_atoms={n_atoms} leaves too few for the random control. Choose at most {most}."
         )
     chosen = choose_edges(model, edges, n_edges, lens.objection)
-    halves = Halves(model, pairs, test, chosen, metric, bos, unequal, batch_size, seed)
-    longest = max(len(row.clean) for half in (halves.fit, halves.test) for row in half.metric.pairs.rows)
-    notes = [*halves.notes, *at.dictionary.caveats, *window_notes(at.dictionary, longest)]
+    halves = Halves(model, pairs, test, chosen, metric, at.bos, unequal, batch_size, seed)
+    at.check_length(
+        max(len(row.clean) for half in (halves.fit, halves.test) for row in half.metric.pairs.rows)
+    )
+    notes = [*halves.notes, *at.dictionary.caveats]
     where = {"dictionary": at.dictionary.digest, "latents": at.dictionary.latents, "site": at.site.name}
     record = halves.provenance(**where, atoms=n_atoms, controls=controls, steps=steps)
 
@@ -73,9 +75,7 @@ def trace_atoms(
         route.name: _select(fitted, route, n_atoms, controls, np.random.default_rng([seed, route.carrier]))
         for route in chosen.routes
     }
-    found = for_each_pair(
-        halves.test, "Checking on held-out pairs", partial(tracer.check, selections), record
-    )
+    found = for_each_pair(halves.test, "Checking the atoms", partial(tracer.check, selections), record)
 
     parts = {edge: _parts(found, edge) for edge in selections}
     notes += edge_caveats(parts, halves.groups)

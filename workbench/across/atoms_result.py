@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.across.charts import SHOWN_EDGES, caption, draw_patches, draw_sums, printed, split_by
+from workbench.across.charts import SHOWN_EDGES, caption, draw_patches, draw_sums, judges, printed, split_by
 from workbench.across.tables import WHOLE, look_up
 from workbench.result import Result
 from workbench.results.intervals import Estimate
@@ -62,8 +62,8 @@ class AtomTrace(Result):
         options = self.provenance["options"]
         lines = [
             f"Atoms of a dictionary of {options['latents']:,} at {options['site']} were chosen on "
-            f"{options['fit_pairs']:,} pairs and judged on {options['pairs']:,} held-out pairs. An effect is "
-            f"a fall in the metric ({options['metric']}). Brackets are 95% intervals."
+            f"{options['fit_pairs']:,} pairs and judged on {options['pairs']:,} {judges(options)} pairs. An "
+            f"effect is a fall in the metric ({options['metric']}). Brackets are 95% intervals."
         ]
         for edge, table in split_by(self.parts, "edge").items():
             share = {part: look_up(table, part) for part in table["part"].unique()}
@@ -94,18 +94,22 @@ class AtomTrace(Result):
             "An edge's message is what its source writes on the corrupted prompt, less what it writes on the "
             "clean one. The dictionary splits it into moves of its atoms, and a change in its error: the "
             "part that no atom describes. The mean gradient along the message gives each part its effect.",
-            Picture(self.plot(), caption("Each bar starts where the one above it ends.", len(edges))),
+            Picture(
+                self.plot(), caption(options, "Each bar starts where the one above it ends.", len(edges))
+            ),
             Heading("The check by patching"),
             "The destination receives only a part of the message, and the model runs on from there. Random "
             "atoms are matched in how far the edge moves them; their mark is the mean of "
             f"{options['controls']} draws. Real patches need not add up.",
-            Picture(figure, caption("Lines are 95% intervals.", len(edges))),
+            Picture(figure, caption(options, "Lines are 95% intervals.", len(edges))),
         ]
         patches = {part: f"patched: {label}" for part, label in _PATCHES.items() if part != WHOLE}
         for edge, table in edges.items():
             atoms = self.table[self.table["edge"] == edge].drop(columns="edge")
             size = f"The random atoms' change is {self.control_sizes[edge]:.0%} as long as the chosen atoms'."
-            about = "Fit is the effect on the pairs that chose the atom. All else is held out."
+            about = (
+                f"Fit is the effect on the pairs that chose the atom. All else is on {judges(options)} pairs."
+            )
             shown = printed(table, _SUM | patches | {"advantage": "chosen less random"}, "z.0%")
             inside = [Table(shown, size), Table(atoms, about)] if len(atoms) else [Table(shown)]
             blocks += [Heading(edge), *inside] if len(edges) <= 3 else [Details(edge, inside)]

@@ -117,8 +117,14 @@ def printed(table: pd.DataFrame, labels: Mapping[str, str], spec: str = "z.1%") 
     return pd.DataFrame(columns)
 
 
-def caption(text: str, rows: int = 0, shown: int = SHOWN_EDGES) -> str:
-    return f"Held-out pairs. {text}" + (f" The first {shown} of {rows} are shown." if rows > shown else "")
+def judges(options: dict[str, Any]) -> str:
+    """What the pairs that judged a trace may be called."""
+    return "held-out" if options.get("held_out", True) else "fitting"
+
+
+def caption(options: dict[str, Any], text: str, rows: int, shown: int = SHOWN_EDGES) -> str:
+    cut = f" The first {shown} of {rows} are shown." if rows > shown else ""
+    return f"{judges(options).capitalize()} pairs. {text}{cut}"
 
 
 def _finish(axes: Any, title: str, rows: int, label: str) -> None:

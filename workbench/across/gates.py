@@ -66,7 +66,7 @@ def trace_gates(
     choice = crossings.choose(fitted, controls, np.random.default_rng(seed))
     found = for_each_pair(
         halves.test,
-        "Checking on held-out pairs",
+        "Checking the gates",
         lambda batch: crossings.check(choice, steps, batch) | projections.check(batch),
         record,
     )
@@ -86,7 +86,7 @@ def trace_gates(
     fewest = min((len(set(groups[sides == side])) for side in table["side"]), default=0)
     if len(table) * 0.5**fewest >= 0.05:
         notes.append(
-            f"With {fewest} held-out groups on a side, none of its gates can be confirmed among "
+            f"With {fewest} test groups on a side, none of its gates can be confirmed among "
             f"{len(table)}. Use more pairs, or lower n_gates."
         )
     if (gap := look_up(setting, WHOLE, share=False)).low <= 0 <= gap.high:

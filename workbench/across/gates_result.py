@@ -10,6 +10,7 @@ from workbench.across.charts import (
     caption,
     draw_crossings,
     draw_patches,
+    judges,
     printed,
     split_by,
 )
@@ -80,7 +81,7 @@ class GateTrace(Result):
                 whose, elsewhere = "their side's pairs", f" On other sides their net rate is {others:z.0%}."
             lines = [
                 f"Gates were chosen on {options['fit_pairs']:,} pairs for crossing their threshold, and "
-                f"{options['pairs']:,} held-out pairs confirm {self.table['confirmed'].sum()} of "
+                f"{options['pairs']:,} {judges(options)} pairs confirm {self.table['confirmed'].sum()} of "
                 f"{len(self.table)}. All {len(self.table)} cross in a net {found['crossing']:z.0%} of "
                 f"{whose}, and matched random gates in {found['random crossing']:z.0%}.{elsewhere} A "
                 "negative rate is a crossing the other way. Brackets are 95% intervals.",
@@ -117,6 +118,7 @@ class GateTrace(Result):
             Picture(
                 self.plot(),
                 caption(
+                    options,
                     f"Lines are 95% intervals. A random mark is the mean of {options['controls']} draws.",
                     len(self.nulls),
                 ),
@@ -156,7 +158,7 @@ class GateTrace(Result):
             "corrupted values splits the gates' joint effect among them.",
             Picture(
                 draw_crossings(self.table, self.provenance["options"]["metric"]),
-                caption("Lines are 95% intervals.", len(self.table), SHOWN_GATES),
+                caption(self.provenance["options"], "Lines are 95% intervals.", len(self.table), SHOWN_GATES),
             ),
             Table(
                 printed(self.setting, _SETTING | {"advantage": "chosen less random"}),
@@ -169,7 +171,7 @@ class GateTrace(Result):
                     Table(
                         self.table,
                         "Rates count in the direction of turned. Fit is the rate on the pairs that chose the "
-                        "gate. p is from a sign test over held-out groups, times the number of gates. A "
+                        "gate. p is from a sign test over the test's groups, times the number of gates. A "
                         "gate is confirmed if p is under 0.05 and, given other sides, the interval of its "
                         "contrast with them lies above zero.",
                     )

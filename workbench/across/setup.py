@@ -15,7 +15,7 @@ from workbench.edges.find import fit_and_test
 from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.graph import Graph
 from workbench.edges.setup import describe, own_metric
-from workbench.errors import WorkbenchError, check_count, warn
+from workbench.errors import WorkbenchError, check_count
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
 
@@ -108,7 +108,8 @@ class Halves:
         if torch.is_inference_mode_enabled():
             raise WorkbenchError("A trace needs gradients. Call this outside torch.inference_mode().")
         metric = metric or ("logit-diff" if chosen.circuit is None else own_metric(chosen.circuit))
-        fit, held_out, notes = fit_and_test(model, pairs, test, bos, unequal, seed)
+        earlier = None if chosen.circuit is None else chosen.circuit.prompts
+        fit, held_out, notes = fit_and_test(model, pairs, test, bos, unequal, seed, earlier)
         self.fit, self.test = (Batches(Metric(part, metric), size=batch_size) for part in (fit, held_out))
         self.groups, self.notes = held_out.groups, [*notes, *chosen.notes]
         self._chosen, self._seed = chosen, seed
@@ -127,12 +128,6 @@ class Halves:
 
         if chosen.circuit is not None:
             self.notes += selection_caveats(self.test, chosen.circuit)
-        if seen := int(np.isin(held_out.fingerprints, fit.fingerprints).sum()):
-            self.notes.append(
-                f"{seen} of the {len(held_out)} test prompts are also among the pairs that made the choice. "
-                "They are not held out, so the result is optimistic."
-            )
-            warn(self.notes[-1])
         if len(set(self.groups)) < 2:
             self.notes.append("The test rests on one pair or group, so nothing has an interval. Use more.")
 

@@ -17,9 +17,10 @@ from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.forward import pad
+from workbench.models.sites import EMBED
 
 _STREAM = {"hook_resid_pre": 0, "hook_resid_mid": 1, "hook_resid_post": 2}
-_OUTPUTS = {"hook_attn_out": "heads", "hook_mlp_out": "MLP"}
+_OUTPUTS = {EMBED: "input", "hook_attn_out": "heads", "hook_mlp_out": "MLP"}
 _INSIDE = {"attn.hook_z": "heads", "mlp.hook_post": "MLP"}  # one linear map before the output
 
 
@@ -28,19 +29,20 @@ class Lens:
 
     def __init__(self, at: Placement, anatomy: Anatomy) -> None:
         self.at, self.anatomy, self.kind = at, anatomy, at.site.kind or ""
-        if at.site.layer is None or self.kind not in _STREAM | _OUTPUTS | _INSIDE:
+        if self.kind not in _STREAM | _OUTPUTS | _INSIDE:
             raise WorkbenchError(
                 f"No edge's message passes {at.site.name} as a term of a sum, so atoms there cannot split "
                 f"it. Use a dictionary at one of: {', '.join(_STREAM | _OUTPUTS | _INSIDE)}."
             )
-        self.layer, self.block = at.site.layer, anatomy.blocks[at.site.layer]
+        self.layer, self.head = at.site.layer or 0, at.site.head
+        self.block = anatomy.blocks[self.layer]
         if self.kind in _INSIDE and self.block.attn_post_norm is not None:
             raise WorkbenchError(
                 f"In this model a norm lies between {at.site.name} and the residual stream, so its atoms do "
                 f"not add up to a message. Use a dictionary at one of: {', '.join(_STREAM | _OUTPUTS)}."
             )
         inner = {"attn.hook_z": self.block.o, "mlp.hook_post": self.block.down}.get(self.kind)
-        width = anatomy.width if inner is None else len(inner.weight)
+        width = anatomy.width if inner is None else len(inner.weight) if self.head is None else anatomy.d_head
         if width != at.dictionary.width:
             raise WorkbenchError(
                 f"The dictionary has width {at.dictionary.width}, and {at.site.name} has {width}. "
@@ -57,6 +59,11 @@ class Lens:
                 if self._point < route.start
                 else "its destination has read the stream before that"
             )
+        elif self.kind == EMBED or self.head is not None:
+            source = "input" if self.head is None else f"a{self.layer}.h{self.head}"
+            if route.source == source:
+                return None
+            reason = f"that site holds only the output of {source}"
         else:
             holds = (_OUTPUTS | _INSIDE)[self.kind]
             if route.source_layer == self.layer and (route.head is None) == (holds == "MLP"):
@@ -74,7 +81,8 @@ class Lens:
         if self.kind == "attn.hook_z":
             assert route.head is not None
             weight = wide(self.block.head_weights(self.anatomy.heads)[route.head])
-            return self._decoder.unflatten(1, (self.anatomy.heads, -1))[:, route.head] @ weight
+            by_head = self._decoder.unflatten(1, (-1, self.anatomy.d_head))
+            return by_head[:, route.head if self.head is None else 0] @ weight
         return self._decoder @ wide(self.block.down.weight) if self.kind == "mlp.hook_post" else self._decoder
 
     def covered(self, batch: Batch) -> Bool[Tensor, "batch position"]:
@@ -108,7 +116,13 @@ class Lens:
                 z = clean.z[layer]
                 assert channel.route.head is not None
                 source = torch.arange(self.anatomy.heads, device=z.device)[:, None] == channel.route.head
-                return z.flatten(2), torch.where(source, other.z[layer], z).flatten(2)
+                own, theirs = (self.at.site.part(x) for x in (z, torch.where(source, other.z[layer], z)))
+                return own.flatten(2), theirs.flatten(2)
+            case "hook_embed":  # the message may also hold a change of learned position, which no atom sees
+                span, pairs = channel.batch.span, channel.batch.metric.pairs.rows
+                ids = [[pairs[n].corrupted[at] for at in pairs[n].counterparts()] for n in channel.batch.rows]
+                stand_ins = pad(ids, span.tokens.device)[0].gather(1, span.positions)
+                return self.anatomy.embedding(span.tokens), self.anatomy.embedding(stand_ins)
             case "hook_attn_out":
                 h = clean.middle(layer) - clean.streams[layer]
             case _:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.atoms.ablation_result import AtomAblation
@@ -17,14 +17,15 @@ from workbench.atoms.edits import check_number
 from workbench.atoms.placement import as_atoms, place, tensor_digest
 from workbench.atoms.ranking import attribution
 from workbench.atoms.runs import Readout
-from workbench.atoms.tasks import PairsTask, Task, Values, open_task
-from workbench.atoms.trials import Matcher, Trials, rivals, strongest
-from workbench.errors import WorkbenchError, check_count, warn
+from workbench.atoms.tasks import Task, Values, open_task
+from workbench.atoms.trials import Matcher, Rivals, Trials, rivals, strongest
+from workbench.errors import WorkbenchError, check_count
+from workbench.kernels import upload
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
 from workbench.progress import progress
-from workbench.results.intervals import mean_interval
+from workbench.results.intervals import group_codes, mean_interval
 
 MAX_ATOMS = 256
 _COMPONENTS, _FITTING_ROWS = 64, 16_384
@@ -47,19 +48,19 @@ def ablate_atoms(
     background: Float[Tensor, "rows width"] | None = None,
     site: str | None = None,
     readout: Readout = None,
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     seed: int = 0,
 ) -> AtomAblation:
     """Measure how far the metric falls under h - alpha z_k d_k, for each atom and for all of them together.
 
     Each is set beside `controls` random atoms that are as active on these pairs, and beside the PCA and ICA
-    directions with the strongest attribution. Give the pairs that selected the atoms as `chosen_on`, and
-    those directions are selected there too. They are fitted to `background`, or else to the selecting pairs'
-    own activations. For any other `torch.nn.Module`, `pairs` is its input and `readout` gives one number an
-    example.
+    directions with the strongest attribution. Give the pairs that selected the atoms as `chosen_on`: they are
+    left out of `pairs`, and those directions are selected there too. Without it, each half of `pairs` selects
+    them for the other. They are fitted to `background`, or else to the selecting pairs' own activations. For
+    any other `torch.nn.Module`, `pairs` is its input and `readout` gives one number an example.
     """
-    at = place(model, dictionary, site, positions)
+    at = place(model, dictionary, site, positions, bos=bos)
     targets = as_atoms(atoms, at.dictionary.latents)
     check_number("alpha", alpha)
     check_count("controls", controls)
@@ -68,12 +69,13 @@ def ablate_atoms(
         raise WorkbenchError(f"{len(targets)} atoms are over the limit of {MAX_ATOMS}. Use wb.edit_atoms.")
     if background is not None and getattr(background, "shape", ())[1:] != (at.dictionary.width,):
         raise WorkbenchError(f"background must be a tensor of activations, [rows, {at.dictionary.width}].")
-    opened = partial(
-        open_task, at, metric=metric, readout=readout, replacement=replacement, bos=bos, unequal=unequal
-    )
-    task = opened(pairs)
-    chooser = task if chosen_on is None else opened(chosen_on)
-    notes = [*at.dictionary.caveats, *task.notes, *_selection_notes(task, chooser)]
+    opened = partial(open_task, at, metric=metric, readout=readout, replacement=replacement, unequal=unequal)
+    given = None if chosen_on is None else opened(chosen_on)
+    task = opened(pairs, chooser=given)
+    chooser = given if given and task.options.get("held_out", True) else task
+    notes = [*at.dictionary.caveats, *task.notes]
+    if given is None:
+        notes.append("If the atoms were ranked on any of these examples, pass those as chosen_on.")
 
     matcher = Matcher(task, targets, controls, seed)
     matches = {atom: [[match] for match in matcher.like(atom)] for atom in targets}
@@ -87,13 +89,21 @@ def ablate_atoms(
     # For each kind of direction: its trials, then what stands against each atom, and against them all.
     plans = {"atoms": (trials, [[[atom]] for atom in targets], [targets])}
     plans["random"] = (trials, [matches[atom] for atom in targets], sets)
-    gradient = chooser.gradient() * (metric != "kl")
-    signs = np.sign(attribution(chooser, at.dictionary, gradient)["score"][targets]).tolist()
-    fitting = chooser.states if background is None else torch.as_tensor(background)
-    for name, basis in _bases(fitting, task.states.device, seed, notes).items():
-        table = attribution(chooser, basis, gradient)
-        picks = rivals(table["score"], signs, table["activation"])
-        plans[name] = (Trials(task, basis, picks), [[[pick]] for pick in picks], [picks])
+    gradient, folds = chooser.gradient() * (metric != "kl"), _folds(task, chooser, seed)
+    picked: dict[str, list[tuple[Components, list[int], Tensor]]] = {}
+    for choosing, judged in folds:
+        signs = np.sign(attribution(chooser, at.dictionary, gradient, choosing)["score"][targets]).tolist()
+        fitting = chooser.states[choosing] if background is None else torch.as_tensor(background)
+        for name, basis in _bases(
+            fitting if choosing.any() else fitting[:0], gradient.device, seed, notes
+        ).items():
+            table = attribution(chooser, basis, gradient, choosing)
+            picks = rivals(table["score"], signs, table["activation"])
+            picked.setdefault(name, []).append((basis, picks, judged))
+    for name, parts in picked.items():
+        if len(parts) == len(folds):
+            ranks = list(range(min(len(picks) for _, picks, _ in parts)))
+            plans[name] = (Rivals(task, parts), [[[rank]] for rank in ranks], [ranks])
 
     rows, together = [{"atom": atom} for atom in targets], []
     runs = sum(len(joint) + sum(map(len, each)) for _, each, joint in plans.values())
@@ -110,11 +120,16 @@ def ablate_atoms(
             if joint:
                 together.append(_joint_row(kind, source, joint, measure(source, joint), own, task, alpha))
 
-    options = {"atoms": targets, "alpha": float(alpha), "controls": controls, "chosen_on": chooser.digest}
+    options = {
+        "atoms": targets,
+        "alpha": float(alpha),
+        "controls": controls,
+        "chosen_on": (given or task).digest,
+    }
     options["background"] = None if background is None else tensor_digest(torch.as_tensor(background))
     return AtomAblation(
         provenance=task.provenance(options, seed),
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys(notes)),
         table=pd.DataFrame(rows),
         together=pd.DataFrame(together),
         metric=task.label,
@@ -125,38 +140,31 @@ def ablate_atoms(
     )
 
 
+def _folds(task: Task, chooser: Task, seed: int) -> list[tuple[Bool[Tensor, " rows"], Bool[Tensor, " rows"]]]:
+    """Rows of `chooser` that select directions, each with the rows of `task` that judge those."""
+    if chooser is not task:
+        return [(chooser.owners >= 0, task.owners >= 0)]
+    codes = group_codes(task.groups, len(task.baseline))
+    half, folds = np.random.default_rng(seed).permutation(codes.max() + 1)[codes] % 2 == 0, []
+    for judged in (half, ~half):
+        choosing = ~judged & ~np.isin(task.fingerprints, task.fingerprints[judged, :1]).any((1, 2))
+        choosing, judged = (upload(mask, task.owners.device)[task.owners] for mask in (choosing, judged))
+        folds.append((choosing, judged))
+    return folds
+
+
 def _bases(h: Tensor, device: torch.device, seed: int, notes: list[str]) -> dict[str, Components]:
-    sample = h[torch.randperm(len(h), generator=torch.Generator().manual_seed(seed))[:_FITTING_ROWS]].to(
-        device
-    )
+    order = torch.randperm(len(h), generator=torch.Generator().manual_seed(seed))
+    sample = h[order[:_FITTING_ROWS]].to(device)
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             bases = {"pca": pca(sample, _COMPONENTS), "ica": ica(sample, _COMPONENTS, seed=seed)}
     except WorkbenchError as error:
-        notes.append(f"There are no PCA or ICA controls. {error}")
+        notes.append(f"There are no PCA or ICA controls. {error} Give more examples, or others as chosen_on.")
         return {}
     notes += [str(warning.message) for warning in caught]
     return bases
-
-
-def _selection_notes(task: Task, chooser: Task) -> list[str]:
-    if chooser is task:
-        return [
-            "The PCA and ICA directions were selected on the examples that judge them, which flatters them, "
-            "as it does any atom ranked on these examples. Pass the ranking's examples as chosen_on."
-        ]
-    shared = len(task.baseline) * (task.digest == chooser.digest)
-    if isinstance(task, PairsTask) and isinstance(chooser, PairsTask):
-        seen = {row.clean for row in chooser.pairs.rows}
-        shared = sum(row.clean in seen for row in task.pairs.rows)
-    if shared:
-        note = (
-            f"{shared} of the {len(task.baseline)} examples are in chosen_on too, so they are not held out."
-        )
-        warn(note)
-        return [note]
-    return []
 
 
 def _columns(kind: str, effects: list[Values], task: Task) -> dict[str, Any]:

@@ -114,8 +114,9 @@ class AtomAblation(Result):
         other = "" if self.corrupted is None else f", and {self.corrupted} on the corrupted prompts"
         which = f"atom {self.atoms[0]}" if len(self.atoms) == 1 else f"{len(self.atoms)} atoms together"
         size = self.together["size"].iloc[0]
+        own = "" if self.provenance["options"].get("held_out", True) else ", which also chose the atoms,"
         lines = [
-            f"The mean {self.metric} over {len(self.effects):,} examples is {self.baseline}{other}.",
+            f"The mean {self.metric} over {len(self.effects):,} examples{own} is {self.baseline}{other}.",
             f"Ablating {which}, {self._how}, gives {movement(self.effect)}, with an edit of size {size:.3g}.",
         ]
         for _, row in self.together.iloc[1:].iterrows():

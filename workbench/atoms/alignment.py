@@ -1,6 +1,7 @@
 """Which atoms track a concept, beyond what a search over all atoms finds by chance."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from workbench.atoms.alignment_stats import Codes, HeldOut, null_maxima
 from workbench.errors import WorkbenchError, check_count, warn
 
 MAX_PERMUTATIONS = 100_000
+_UNMOVED = 0.05  # a null that leaves the concept as it is more often than this cannot be beaten
 
 
 def align_atoms(
@@ -27,7 +29,7 @@ def align_atoms(
     null: str | None = None,
     permutations: int = 999,
     top: int = 3,
-    bos: bool = True,
+    bos: bool | None = None,
     seed: int = 0,
 ) -> Alignment:
     """Correlate every atom with each concept, and find each concept's bilateral pair.
@@ -40,7 +42,7 @@ def align_atoms(
     the largest |r| of any atom under `permutations` rearrangements of the concept. Say how the rows depend on
     each other, or every atom looks significant: `grid` is the shape of a smooth field or a time series, and
     `groups` labels rows that belong together (by default, the texts or examples). `null` is "shift", "swap"
-    or "shuffle", and by default the one that fits.
+    or "shuffle", and by default the one that fits. A concept that it cannot move has no `p`.
     """
     check_count("permutations", permutations, 19)
     check_count("top", top)
@@ -54,22 +56,21 @@ def align_atoms(
 
     leaders, pairs, notes, correlations, nulls = [], [], [], [], []
     for name, concept in columns.items():
+        notes += _neighbours(name, concept, layout, null)
         fits = HeldOut(codes, name, concept, layout, seed)
         overall = codes.correlations(concept)
-        maxima, unchanged = null_maxima(codes, concept, layout, permutations, seed)
+        maxima, remarks = _null(codes, name, concept, layout, null, permutations, seed)
         for atom in fits.ranking[:top]:
             beaten = np.sum(maxima >= abs(overall[atom]) - 1e-9)
             chance = np.quantile(maxima, 0.95, method="higher")
-            p = (1 + beaten) / (1 + permutations)
+            p = np.nan if np.isnan(chance) else (1 + beaten) / (1 + permutations)
             leaders.append(
                 (name, atom, *fits.correlation(atom), fits.selection[atom], overall[atom], chance, p)
             )
         pairs += [{"concept": name, **pair} for pair in [fits.pair()] if pair]
-        notes += _doubts(name, concept, layout, unchanged)
+        notes += remarks
         correlations.append(overall)
         nulls.append(maxima)
-    for note in notes:
-        warn(note)
 
     options = {"grid": layout.grid, "null": layout.null, "permutations": permutations, "top": top}
     return Alignment(
@@ -85,20 +86,34 @@ def align_atoms(
     )
 
 
-def _doubts(name: str, concept: np.ndarray, layout: Layout, unchanged: float) -> list[str]:
-    """Signs that the null does not fit this concept."""
-    if unchanged > 0.05:
-        other = {"swap": "null='shift'", "shift": "null='swap' with more groups"}.get(layout.null)
-        fix = f"Try {other}." if other and layout.grid is None else "Give input in which it varies more."
-        return [
-            f"{unchanged:.0%} of the {layout.describe()} leave {name!r} as it is, so no atom can beat this "
-            "null. " + fix
-        ]
+def _null(
+    codes: Codes, name: str, concept: np.ndarray, layout: Layout, asked: str | None, draws: int, seed: int
+) -> tuple[np.ndarray, list[str]]:
+    """The null's maxima. Groups have two nulls, and by default a concept gets the one that moves it."""
+    maxima, unchanged = null_maxima(codes, concept, layout, draws, seed)
+    if unchanged <= _UNMOVED:
+        return maxima, []
+    cause = f"{unchanged:.0%} of the {layout.describe()} leave {name!r} as it is"
+    other = None if layout.groups is None else {"swap": "shift", "shift": "swap"}.get(layout.null)
+    if other and asked is None:
+        layout = replace(layout, null=other)
+        maxima, unchanged = null_maxima(codes, concept, layout, draws, seed)
+        if unchanged <= _UNMOVED:
+            return maxima, [f"{cause}, so its null is {layout.describe()} instead."]
+    fix = f"Try null={other!r}." if other and asked else "Give input in which it varies more."
+    return maxima * np.nan, [f"{cause}, so it cannot be tested and has no p. {fix}"]
+
+
+def _neighbours(name: str, concept: np.ndarray, layout: Layout, asked: str | None) -> list[str]:
+    """Rows are shuffled despite signs that they depend on each other only on the user's word."""
     neighbours = float(np.mean(concept[1:] * concept[:-1]))  # the concept is standardised
-    if layout.null == "shuffle" and neighbours > max(0.1, 4 / np.sqrt(layout.rows)):
-        return [
-            f"Neighbouring rows of {name!r} correlate at {neighbours:.2f}, and shuffling destroys that, so "
-            "p is too small unless the rows are independent and merely sorted. Give grid= or groups=, and "
-            "leave null unset."
-        ]
-    return []
+    if layout.null != "shuffle" or neighbours <= max(0.1, 4 / np.sqrt(layout.rows)):
+        return []
+    cause = (
+        f"Neighbouring rows of {name!r} correlate at {neighbours:.2f}, and shuffling destroys that, so p is "
+        "too small unless the rows are independent and merely sorted."
+    )
+    if asked is None:
+        raise WorkbenchError(f"{cause} Give grid= or groups=; or, if they are, null='shuffle'.")
+    warn(cause)
+    return [cause]

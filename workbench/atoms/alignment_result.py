@@ -70,10 +70,11 @@ class Alignment(Result):
             f"{self.null}."
         ]
         for row in self.best().head(MOST_SHOWN).itertuples():
-            verdict = "beats" if row.p <= 0.05 else "does not beat"
+            figures = f"(|r| {abs(row.r_all):.2f} against {row.null:.2f}, p = {row.p:.3g})"
+            verdict = f"{'beats' if row.p <= 0.05 else 'does not beat'} the null {figures}"
             lines.append(
                 f"{row.concept}: atom {row.atom} has held-out r = {Estimate(row.r, row.low, row.high):.2f} "
-                f"and {verdict} the null (|r| {abs(row.r_all):.2f} against {row.null:.2f}, p = {row.p:.3g})."
+                f"and {'cannot be tested against this null' if np.isnan(row.p) else verdict}."
             )
         return lines
 

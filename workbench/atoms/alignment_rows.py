@@ -15,8 +15,11 @@ from workbench.atoms.alignment_stats import standardized
 from workbench.atoms.controls import Basis
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.edits import atoms_ablated, read_site
-from workbench.atoms.placement import as_rows, module_identity, place, tensor_digest
+from workbench.atoms.placement import as_rows, module_identity, place, reach_on, tensor_digest
+from workbench.atoms.reach import Reach
+from workbench.atoms.runs import module_chosen
 from workbench.errors import WorkbenchError
+from workbench.inputs.bos import wants_bos
 from workbench.models.anatomy import wide
 from workbench.progress import progress
 from workbench.results.provenance import provenance
@@ -25,26 +28,27 @@ Readout = Callable[[Any], Tensor] | None
 
 
 class Rows(ABC):
-    """`h` is [rows, width]. `examples` numbers each row's text or example, where one has several rows."""
+    """`h` is [rows, width]. `examples` numbers each row's text or example, and copies of a text alike."""
 
     h: Float[Tensor, "rows width"]
     examples: Int[np.ndarray, " rows"] | None
     identity: dict[str, Any]
+    site: Any
     notes: tuple[str, ...] = ()
 
-    def __init__(self, model: Any, dictionary: Any, site: str | None) -> None:
-        self.model, self.basis = model, dictionary
-        self.where: dict[str, Any] = {"site": site or getattr(dictionary, "site", None)}
+    def __init__(self, model: Any, dictionary: Any, site: str | None, bos: bool | None = None) -> None:
+        self.model, self.basis, self.site = model, dictionary, site or getattr(dictionary, "site", None)
         self.options: dict[str, Any] = {}
+        self.context, self.bos = None, wants_bos(getattr(model, "tokenizer", None), bos)
         if isinstance(dictionary, Dictionary) or not hasattr(dictionary, "directions"):
-            at = place(model, dictionary, site)
-            self.basis, self.where = (
-                at.dictionary,
-                {"site": at.site.name, "positions": at.positions, "skip": at.skip},
-            )
-        elif self.where["site"] is None:  # a bare basis, such as principal components
+            self.reach: Reach = (at := place(model, dictionary, site, bos=bos))
+            self.basis, self.site, self.context, self.bos = at.dictionary, at.site.name, at.context, at.bos
+            self.notes = at.dictionary.caveats
+        elif self.site is None:  # a bare basis, such as principal components
             raise WorkbenchError("These directions do not say which site they are for. Name it with site=.")
-        self.site, self.width = self.where["site"], self.basis.directions.shape[1]
+        else:
+            self.reach = reach_on(model, {})
+        self.width = self.basis.directions.shape[1]
 
     @abstractmethod
     def spread(self, values: Any, what: str) -> np.ndarray:
@@ -94,7 +98,9 @@ class Rows(ABC):
                     "footprint. Call model.eval(), and use a read-out that draws no random numbers."
                 )
             for number in range(len(atoms)):
-                with atoms_ablated(self.model, subset, [number], alpha=alpha, **self.where):
+                with atoms_ablated(
+                    self.model, subset, [number], alpha=alpha, site=self.site, reach=self.reach
+                ):
                     changes.append((_flat(run()) - before).norm(dim=1))
             sizes.append(torch.stack(changes).cpu().double().numpy())
             starts.append(first_rows)
@@ -110,7 +116,8 @@ class Rows(ABC):
         self, columns: Sequence[np.ndarray], options: Mapping[str, Any], seed: int
     ) -> dict[str, Any]:
         dictionary = getattr(self.basis, "digest", None) or tensor_digest([self.basis.directions])
-        about = {"dictionary": dictionary, **self.where, **self.options, **options}
+        where = {"site": self.site, "positions": self.reach.positions, "skip": self.reach.skip}
+        about = {"dictionary": dictionary, **where, **self.options, **options}
         data = tensor_digest([self.h, *map(torch.tensor, columns)])
         return provenance(self.identity, data=data, options=about, seed=seed)
 
@@ -142,13 +149,10 @@ class ModuleRows(Rows):
                     "model.eval()."
                 )
         state = as_rows(read_site(model, inputs, self.site), self.width, self.site, by_token=False)
-        if state.ndim < 2 or not state.numel():
-            raise WorkbenchError(
-                f"{self.site} gives shape {list(state.shape)}, not [rows, width]. Give a batch of inputs."
-            )
-        self.shape, self.h = tuple(state.shape[:-1]), state.flatten(0, -2)
-        each = math.prod(self.shape[1:])
-        self.examples = np.arange(len(self.h)) // each if each > 1 else None
+        chosen = module_chosen(self.reach, state, inputs, self.site)
+        self.shape, self.h = tuple(state.shape[:-1]), state[chosen]
+        self._kept, self._each = chosen.flatten().nonzero()[:, 0].cpu().numpy(), math.prod(self.shape[1:])
+        self.examples = self._kept // self._each if self._each > 1 else None
         self.identity = module_identity(model)
 
     def spread(self, values: Any, what: str) -> np.ndarray:
@@ -156,8 +160,10 @@ class ModuleRows(Rows):
         if self.examples is not None and array.shape == self.shape[:1]:
             return array[self.examples]
         # A flat batch takes a field of any shape; otherwise a transposed field must not slip through.
-        if array.size == len(self.h) and (len(self.shape) == 1 or array.squeeze().shape in self._shapes()):
-            return array.ravel()
+        if array.size == math.prod(self.shape) and (
+            len(self.shape) == 1 or array.squeeze().shape in self._shapes()
+        ):
+            return array.ravel()[self._kept]
         raise WorkbenchError(
             f"{what} has shape {list(array.shape)}, but the rows of {self.site} have shape "
             f"{list(self.shape)}. Give one value for each row or each example."
@@ -169,13 +175,15 @@ class ModuleRows(Rows):
             value = output if readout is None else readout(output)
             return by_point(value, self.shape)
 
-        yield run, np.arange(0, len(self.h), len(self.h) // len(run()))
+        # A point is a row or, where the read-out has one value an example, all the rows of that.
+        points, first_rows = np.unique(self._kept // (math.prod(self.shape) // len(run())), return_index=True)
+        yield lambda: run()[points], first_rows
 
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
-        return (len(self.h),), tuple(size for size in self.shape if size > 1)
+        return (math.prod(self.shape),), tuple(size for size in self.shape if size > 1)
 
 
-def read_rows(model: Any, dictionary: Any, inputs: Any, *, site: str | None, bos: bool) -> Rows:
+def read_rows(model: Any, dictionary: Any, inputs: Any, *, site: str | None, bos: bool | None) -> Rows:
     if isinstance(model, torch.nn.Module):
         return ModuleRows(model, dictionary, inputs, site)
     from workbench.atoms.alignment_text import TextRows  # which builds on this module

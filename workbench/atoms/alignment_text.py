@@ -12,23 +12,25 @@ from torch import Tensor
 from workbench.activations.sizing import over_batches, tokens_a_batch
 from workbench.atoms.alignment_rows import Readout, Rows, as_array, by_point
 from workbench.atoms.edits import read_site
-from workbench.atoms.placement import as_rows, window_notes
+from workbench.atoms.placement import as_rows
 from workbench.atoms.runs import places_of
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus_tokens import Batch, tokenize_corpus
+from workbench.inputs.groups import linked
 from workbench.models.model import require_model
 from workbench.progress import progress
 
 MAX_TOKENS = 250_000
 _LOGIT_TOKENS = 256  # tokens in a batch whose logits are kept
+_LONGEST_RUN = 16  # tokens that are decoded together in search of a whole character
 
 
 class TextRows(Rows):
     """One row a token, in reading order, where the dictionary applies: so not at the first token or a BOS."""
 
-    def __init__(self, model: Any, dictionary: Any, inputs: Any, site: str | None, bos: bool) -> None:
-        super().__init__(require_model(model), dictionary, site)
-        self.text = text = tokenize_corpus(model, inputs, bos=bos)
+    def __init__(self, model: Any, dictionary: Any, inputs: Any, site: str | None, bos: bool | None) -> None:
+        super().__init__(require_model(model), dictionary, site, bos)
+        self.text = text = tokenize_corpus(model, inputs, context=self.context, bos=self.bos)
         if text.tokens > MAX_TOKENS:
             raise WorkbenchError(
                 f"The input has {text.tokens:,} tokens, over the limit of {MAX_TOKENS:,}. Give less."
@@ -36,6 +38,7 @@ class TextRows(Rows):
         listed = isinstance(inputs, list | tuple | np.ndarray | Tensor) and len(inputs) > text.documents[-1]
         self._texts = len(inputs) if listed else int(text.documents[-1]) + 1
         self._offsets = np.cumsum(text.lengths) - text.lengths  # of each window among all tokens
+        self._ids = np.concatenate([text.window(number) for number in range(len(text))])
         states, places = [], []
 
         def read(batch: Batch) -> Tensor:
@@ -53,16 +56,21 @@ class TextRows(Rows):
         order = np.argsort(np.concatenate(places))
         self.h, self._kept = torch.cat(states)[order], np.concatenate(places)[order]
         model.require_finite(self.h, f"The activations at {self.site}")
-        self.examples = np.repeat(text.documents, text.lengths)[self._kept]
-        self.identity, self.notes = model.identity, tuple(text.notes)
-        self.notes += window_notes(self.basis, int(text.lengths.max()))
+        self._owners = np.repeat(text.documents, text.lengths)[self._kept]
+        # Copies of a text are one example, or one could choose an atom and another judge it.
+        copies = linked(tuple(self._ids[self._in_text(number)].tolist()) for number in range(self._texts))
+        self.examples, self.identity, self.notes = (
+            copies[self._owners],
+            model.identity,
+            self.notes + text.notes,
+        )
         self.options |= text.options
 
     def spread(self, values: Any, what: str) -> np.ndarray:
         if isinstance(values, set | frozenset | re.Pattern):
             return self._matches(values, what)[self._kept]
         if callable(values):
-            tokens = [token for window in self._tokens() for token in window]
+            tokens = self._tokens()
             known = {token: values(token) for token in dict.fromkeys(tokens[at] for at in self._kept)}
             return as_array([known[tokens[at]] for at in self._kept], what)
         if isinstance(values, str) or not isinstance(values, Sized) or len(values) != self._texts:
@@ -72,15 +80,15 @@ class TextRows(Rows):
             )
         each = [as_array(value, what) for value in values]  # type: ignore[attr-defined]
         if all(value.ndim == 0 for value in each):
-            return np.array(each)[self.examples]
-        lengths = np.bincount(self.text.documents, self.text.lengths, minlength=self._texts).astype(int)
-        for number, (value, length) in enumerate(zip(each, lengths, strict=True)):
-            if value.shape != (length,):
+            return np.array(each)[self._owners]
+        places = [self._in_text(number) for number in range(self._texts)]
+        for number, (value, own) in enumerate(zip(each, places, strict=True)):
+            if value.shape != own.shape:
                 raise WorkbenchError(
-                    f"{what} has {value.size} values for text {number}, which has {length} tokens, any BOS "
+                    f"{what} has {value.size} values for text {number}, which has {len(own)} tokens, any BOS "
                     "included. model.show_tokens(text) lists them."
                 )
-        return np.concatenate(each)[self._kept]
+        return np.concatenate(each)[np.concatenate(places).searchsorted(self._kept, "right") - 1]
 
     def readouts(self, readout: Readout) -> Iterator[tuple[Callable[[], Tensor], np.ndarray]]:
         for batch in self.text.batches(batch_tokens=_LOGIT_TOKENS):
@@ -103,17 +111,33 @@ class TextRows(Rows):
         ]
 
     def _keep(self, batch: Batch) -> np.ndarray:
-        return batch.keep(skip=self.where.get("skip", 1), positions=self.where.get("positions"))
+        return self.reach.chosen(torch.from_numpy(batch.ids), torch.from_numpy(batch.lengths)).numpy()
 
     def _places(self, batch: Batch) -> np.ndarray:
         """Where the batch's kept tokens lie among all tokens."""
         return (self._offsets[batch.windows, None] + np.arange(batch.ids.shape[1]))[self._keep(batch)]
 
-    def _tokens(self) -> list[list[str]]:
-        windows = [self.text.window(number) for number in range(len(self.text))]
-        ids = sorted({token for window in windows for token in window})
-        names = dict(zip(ids, self.model.token_text(ids), strict=True))
-        return [[names[token] for token in window] for window in windows]
+    def _in_text(self, number: int) -> np.ndarray:
+        """Where a text's tokens lie among all tokens, less the BOS that each later window was given."""
+        windows = np.arange(*self.text.documents.searchsorted([number, number + 1]))
+        starts = self._offsets[windows]
+        places = np.arange(self.text.lengths[windows].sum()) + starts[:1].sum()
+        return np.setdiff1d(places, starts[1:]) if (self._ids[starts] == self.text.bos_id).all() else places
+
+    def _tokens(self) -> list[str]:
+        distinct, which = np.unique(self._ids, return_inverse=True)
+        names = self.model.token_text(distinct.tolist())
+        return [names[index] for index in which]
+
+    def _pieces(self, places: np.ndarray, tokens: list[str]) -> Iterator[tuple[str, list[int]]]:
+        """A text as whole characters, each piece with its tokens: several, where they split a character."""
+        run: list[int] = []
+        for place in places[self._ids[places] != self.text.bos_id]:
+            run.append(place)
+            piece = tokens[place] if len(run) == 1 else self.model.tokenizer.decode(self._ids[run])
+            if not piece.endswith("\ufffd") or len(run) == _LONGEST_RUN:
+                yield piece, run
+                run = []
 
     def _matches(self, wanted: Any, what: str) -> np.ndarray:
         """True for each token that overlaps a match, so a word of several tokens counts in all of them."""
@@ -125,13 +149,15 @@ class TextRows(Rows):
             words = "|".join(map(re.escape, sorted(missing, key=len, reverse=True)))
             pattern = re.compile(rf"(?<!\w)(?:{words})(?!\w)", re.IGNORECASE)
         marks = np.zeros(self.text.tokens, dtype=bool)
-        special = self.model.tokenizer and self.model.tokenizer.bos_token
-        for offset, window in zip(self._offsets, self._tokens(), strict=True):
-            pieces = ["" if token == special else token for token in window]
-            ends = np.cumsum([len(piece) for piece in pieces])
-            for match in filter(lambda match: match[0], pattern.finditer("".join(pieces))):
+        tokens = self._tokens()
+        for number in range(self._texts):
+            pieces = list(self._pieces(self._in_text(number), tokens))
+            ends = np.cumsum([len(piece) for piece, _ in pieces])
+            for match in filter(
+                lambda match: match[0], pattern.finditer("".join(piece for piece, _ in pieces))
+            ):
                 first, last = np.searchsorted(ends, [match.start(), match.end() - 1], side="right")
-                marks[offset + first : offset + last + 1] = True
+                marks[pieces[first][1][0] : pieces[last][1][-1] + 1] = True
                 missing.discard(match[0].lower())
         if missing:
             self.notes += (

@@ -16,8 +16,10 @@ from workbench.activations.store import Store
 from workbench.atoms.ablation_result import AtomAblation
 from workbench.atoms.cards_result import AtomCard, AtomCards
 from workbench.atoms.dictionary import in_stream
-from workbench.atoms.placement import Placement, as_atoms, check_store, place, tensor_digest
+from workbench.atoms.lens import load_sae
+from workbench.atoms.placement import Placement, as_atoms, check_origin, place, tensor_digest, trained_bos
 from workbench.atoms.runs import ModulePass, Readout, TextPass
+from workbench.atoms.stored import StoredRows
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.kernels import upload
@@ -25,7 +27,7 @@ from workbench.memory import halving
 from workbench.models.checks import check_unedited
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
-from workbench.models.sites import AnyModel
+from workbench.models.sites import EMBED, AnyModel
 from workbench.progress import progress
 from workbench.results.intervals import mean_interval
 
@@ -46,7 +48,7 @@ def atom_cards(
     site: str | None = None,
     readout: Readout = None,
     context: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> AtomCards:
@@ -56,7 +58,7 @@ def atom_cards(
     measured on the top `examples`, against an edit of the same length along other atoms. `effects`, a result
     of `ablate_atoms`, adds each atom's effect on that task.
     """
-    at = place(model, dictionary, site)
+    at = place(model, load_sae(dictionary, context=context), site, bos=bos)
     targets = as_atoms(atoms, at.dictionary.latents)
     check_count("examples", examples)
     check_count("seed", seed, 0)
@@ -68,8 +70,10 @@ def atom_cards(
         raise WorkbenchError(
             "effects was measured with another dictionary. Pass ablate_atoms's result for this one."
         )
-    reading = {"context": context or at.context, "bos": bos, "max_tokens": max_tokens}
-    source = _Text(model, at, texts, reading) if isinstance(model, Model) else _Inputs(at, texts, readout)
+    reading = {"context": context or at.context, "bos": at.bos, "max_tokens": max_tokens}
+    source = (
+        _Text(model, at, texts, bos, reading) if isinstance(model, Model) else _Inputs(at, texts, readout)
+    )
     firings, rows = _scan(at, targets, source.chunks())
 
     cards, generator, every = [], torch.Generator().manual_seed(seed), at.dictionary.directions
@@ -149,26 +153,27 @@ def _directions(every: Tensor, atom: int, generator: torch.Generator) -> Float[T
 class _Text:
     measure = "KL divergence of the next token"
 
-    def __init__(self, model: Model, at: Placement, texts: Any, reading: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Model, at: Placement, texts: Any, bos: bool | None, reading: dict[str, Any]
+    ) -> None:
         self.model, self.at, self.anatomy = model, at, model.anatomy
         if isinstance(texts, Store):
-            self.source: Any = texts
-            self.site, self.digest, self.options = check_store(at, texts), texts.key, {}
+            check_origin(model, texts)
+            self.source: Any = StoredRows(
+                texts, at.dictionary, at.site.name, trained_bos(model, at.dictionary, bos)
+            )
+            self.digest, self.options, self.notes = texts.key, {}, (*texts.notes, *self.source.notes)
         else:
-            self.source = tokenize_corpus(model, texts, **reading)
-            self.digest, self.options = self.source.digest, self.source.options
-        self.window, self.notes = self.source.window, self.source.notes
+            texts = self.source = tokenize_corpus(model, texts, **reading)
+            self.digest, self.options, self.notes = texts.digest, texts.options, texts.notes
+        self.window = texts.window
         check_unedited(model)
 
     def chunks(self) -> Iterable[tuple[Tensor, Tensor]]:
-        if isinstance(self.source, Store):
-            start = 0
-            for chunk in progress(self.source.chunks(self.site), "Reading the store", unit="shard"):
-                index = self.source.index(slice(start, start + len(chunk)))
-                start += len(chunk)
-                places = torch.tensor(index[["window", "position"]].to_numpy())
-                kept = places[:, 1] >= self.at.skip
-                yield upload(chunk.flatten(1)[kept], site_device(self.model, self.at.site)), places[kept]
+        if isinstance(self.source, StoredRows):
+            places = torch.tensor(self.source.index[["window", "position"]].to_numpy())
+            for chunk, rows in progress(self.source.chunks(), "Reading the store", unit="shard"):
+                yield upload(chunk, site_device(self.model, self.at.site)), places[rows]
             return
         size = tokens_a_batch(self.model, int(self.source.lengths.max()), 8 * self.at.dictionary.width)
         runs = over_batches(
@@ -231,12 +236,13 @@ class _Inputs:
 def _lens(at: Placement, direction: Float[Tensor, " width"]) -> pd.DataFrame | None:
     """The tokens whose logits the atom's direction raises and lowers most, by the direct path alone."""
     model, kind = at.model, at.site.kind
-    if not isinstance(model, Model) or at.site.layer is None:
+    if not isinstance(model, Model) or (at.site.layer is None and kind != EMBED):
         return None
     anatomy = model.anatomy
-    block, written = anatomy.blocks[at.site.layer], direction.to(site_device(model, at.site))
+    block, written = anatomy.blocks[at.site.layer or 0], direction.to(site_device(model, at.site))
     if kind == "attn.hook_z":
-        written = written @ block.head_weights(anatomy.heads).flatten(0, 1).float()
+        weights = at.site.part(block.head_weights(anatomy.heads)[None, None])
+        written = written @ weights.flatten(0, -2).float()
     elif kind == "mlp.hook_post":
         written = (
             written @ block.down.weight.float() * (block.mlp_post_norm.gain if block.mlp_post_norm else 1)

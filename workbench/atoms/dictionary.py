@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ import pandas as pd
 import safetensors.numpy
 from jaxtyping import Float
 
+from workbench.atoms.releases import PROCESSING
 from workbench.errors import WorkbenchError
 from workbench.result import Result
 from workbench.show.figures import Figure, subplots
@@ -27,6 +27,11 @@ if TYPE_CHECKING:
     from workbench.models.sites import AnyModel
 
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
+FIT = "workbench_fit"  # in the metadata: all that had to be read from the model
+_FOLDED = {
+    "fold_value_biases": ("hook_v", "hook_z", "v.hook_out", "o.hook_in"),
+    "fold_ln": ("ln1.hook_out", "ln2.hook_out", "ln_final.hook_out"),
+}
 _STREAM_SITE = re.compile(r"hook_(resid_\w+|attn_out|mlp_out|embed)$|^blocks\.\d+\.((attn|mlp)\.)?hook_out$")
 _BLOCK_INPUT = re.compile(r"^blocks\.\d+\.hook_in$")
 
@@ -42,6 +47,7 @@ class Dictionary(Result):
 
     Atom k's share of h is `encode(h)[..., k, None] * directions[k]`. `config` and `weights` are in
     SAELens's format, and `save` writes them so that `sae_lens.SAE.load_from_disk` opens the folder too.
+    `trained_on` has hashes of the training data, if it was trained here.
     """
 
     kind = "dictionary"
@@ -50,6 +56,7 @@ class Dictionary(Result):
     config: dict[str, Any]
     weights: dict[str, np.ndarray]
     log: pd.DataFrame
+    trained_on: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for weight in self.weights.values():
@@ -66,7 +73,8 @@ class Dictionary(Result):
     @property
     def site(self) -> str | None:
         """Where in its model the dictionary belongs, if that is known."""
-        return self.config["metadata"].get("hook_name")
+        name, head = (self.config["metadata"].get(key) for key in ("hook_name", "hook_head_index"))
+        return name if name is None or head is None else f"{name}.h{head}"
 
     @cached_property
     def digest(self) -> str:
@@ -86,7 +94,7 @@ class Dictionary(Result):
     @property
     def directions(self) -> Float[Tensor, "latents width"]:
         """The decoder's rows, in the units of h. It is your own copy."""
-        return self._own("cpu").W_dec.detach().clone()
+        return self._written(self._own("cpu").W_dec.detach().clone())
 
     def encode(self, h: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows latents"]:
         """Each atom's activation, in float32 on the device of `h`."""
@@ -103,37 +111,76 @@ class Dictionary(Result):
     def reconstruct(self, h: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
         """`h` as the dictionary rebuilds it, in float32."""
         seen = self._prepared(h)
-        return self._own(h.device)(seen) + (h.float() - seen)
+        return h.float() + self._written(self._own(h.device)(seen) - seen)
 
     def for_model(self, model: AnyModel) -> Dictionary:
-        """The same dictionary, declared fit for another model, such as a fine-tuned one."""
-        from workbench.atoms.placement import model_identity
+        """The same dictionary, declared fit for a model such as a fine-tuned one, and converted for it."""
+        from workbench.atoms.placement import declare_fit
 
-        config, identity = copy.deepcopy(self.config), model_identity(model)
-        metadata = config["metadata"]
-        metadata.setdefault("workbench_made_for", metadata.get("model_name") or "not named")
-        metadata |= {"model_name": identity["model"], "workbench_model": identity}
-        return replace(self, config=config)
+        return declare_fit(model, self)
 
     @property
     def caveats(self) -> tuple[str, ...]:
         """What every result that rests on this dictionary has to repeat."""
-        first = self.config["metadata"].get("workbench_made_for")
-        return (f"The dictionary was made for another model ({first}).",) if first else ()
+        metadata, found = self.config["metadata"], []
+        if first := metadata.get("workbench_made_for"):
+            found.append(f"The dictionary was made for another model ({first}).")
+        if longer := metadata.get("workbench_context"):
+            found.append(
+                f"The dictionary was trained on windows of {metadata['context_size']:,} tokens, and is used "
+                f"on up to {longer:,}, as asked."
+            )
+        return tuple(found)
 
     @property
     def centres_input(self) -> bool:
         """Whether it was trained on a model with centred writing weights, whose stream has no row mean."""
-        processing = self.config["metadata"].get("model_from_pretrained_kwargs") or {}
-        return bool(processing.get("center_writing_weights")) and in_stream(self.site)
+        declared = bool(self._processing.get("center_writing_weights")) and in_stream(self.site)
+        return self._fit.get("centred", declared)
+
+    @property
+    def _processing(self) -> dict[str, Any]:
+        return self.config["metadata"].get(PROCESSING) or {}
+
+    @property
+    def _fit(self) -> dict[str, Any]:
+        return self.config["metadata"].get(FIT) or {}
+
+    def _with(self, **metadata: Any) -> Dictionary:
+        """With other metadata. The weights, and what was built from them, are shared."""
+        changed = replace(self, config=self.config | {"metadata": self.config["metadata"] | metadata})
+        vars(changed).update(digest=self.digest, _copies=self._copies)
+        return changed
+
+    def _fitted(self, name: str, default: float, like: Tensor) -> Tensor | float:
+        from workbench.kernels import upload
+
+        return upload(self._fit[name], like.device, like.dtype) if name in self._fit else default
+
+    def _written(self, change: Tensor) -> Tensor:
+        """A change of the prepared state, as one of h. What reads a folded LayerNorm is blind to the mean."""
+        if "scale" not in self._fit:
+            return change
+        change = change - change.mean(-1, keepdim=True) if self.centres_input else change
+        return change * self._fitted("scale", 1.0, change)
 
     def _prepared(self, h: Tensor) -> Tensor:
+        """`h` as the model that the dictionary was trained on gave it, with its weights processed."""
         if h.shape[-1:] != (self.width,):
             raise WorkbenchError(
                 f"This dictionary takes activations of width {self.width}, not of shape {list(h.shape)}. "
                 "Use the site that it was trained on, with any heads flattened into one axis."
             )
+        name = self.config["metadata"].get("hook_name") or ""
+        for option, sites in () if self._fit else _FOLDED.items():
+            if self._processing.get(option) and name.endswith(sites):
+                raise WorkbenchError(
+                    f"This SAE was trained with {option}=True, and converting {name} for it takes the "
+                    "model's weights. Use dictionary.for_model(model) in its place."
+                )
         h = h.float()
+        if "shift" in self._fit:
+            h = (h - self._fitted("shift", 0.0, h)) / self._fitted("scale", 1.0, h)
         return h - h.mean(-1, keepdim=True) if self.centres_input else h
 
     @cached_property

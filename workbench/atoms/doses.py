@@ -40,7 +40,7 @@ def dose_atoms(
     controls: int = 5,
     site: str | None = None,
     readout: Readout = None,
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     seed: int = 0,
 ) -> AtomDoses:
@@ -57,11 +57,9 @@ def dose_atoms(
         check_number("Each dose", dose)
     if mode == "steer" and replacement != "zero":
         raise WorkbenchError("Steering ablates nothing, so it takes no replacement=. Leave it out.")
-    at = place(model, dictionary, site, positions)
+    at = place(model, dictionary, site, positions, bos=bos)
     targets = as_atoms(atoms, at.dictionary.latents)
-    task = open_task(
-        at, pairs, metric=metric, readout=readout, replacement=replacement, bos=bos, unequal=unequal
-    )
+    task = open_task(at, pairs, metric=metric, readout=readout, replacement=replacement, unequal=unequal)
     notes = [*at.dictionary.caveats, *task.notes]
     if mode == "ablate":
         matcher = Matcher(task, targets, controls, seed)

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from workbench.activations.sizing import over_batches, summing_device, tokens_a_batch
 from workbench.activations.store import Store
-from workbench.atoms import passages
 from workbench.atoms.controls import Components
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.evaluation_result import SaeEvaluation
 from workbench.atoms.lens import load_sae
-from workbench.atoms.placement import Placement, check_model, place, same_stream, tensor_digest
+from workbench.atoms.passages import KEY, Windows, row_hashes
+from workbench.atoms.placement import Placement, check_model, place, same_stream, tensor_digest, trained_bos
 from workbench.atoms.quality import ROWS_AT_ONCE, Tally, match_atoms
 from workbench.atoms.runs import ModulePass, Readout, TextPass
 from workbench.atoms.scaling import is_outlier, norm_limit
 from workbench.atoms.settings import check_above
+from workbench.atoms.stored import StoredRows
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.inputs.corpus_tokens import Batch, TokenizedText, tokenize_corpus
 from workbench.kernels import upload
@@ -47,19 +48,20 @@ def evaluate_sae(
     readout: Readout = None,
     outlier_ratio: float | None = 10.0,
     context: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
 ) -> SaeEvaluation:
     """Variance explained, L0, dead and dense latents, and the loss when the reconstruction is spliced in.
 
-    `texts` should be held out from training. For any other `torch.nn.Module` it is the module's input, and
-    the splice is judged on `readout` of its output. With `model=None` it is a store or a [rows,
-    width] tensor. `others` are dictionaries from other seeds, whose atoms are matched with these.
+    Whatever in `texts` the dictionary is known to have been trained on is left out. For any other
+    `torch.nn.Module` it is the module's input, and the splice is judged on `readout` of its output. With
+    `model=None` it is a store or a [rows, width] tensor. `others` are dictionaries from other seeds,
+    whose atoms are matched with these.
     """
     check_count("seed", seed, 0)
     check_above("outlier_ratio", outlier_ratio, 1)
-    dictionary = load_sae(dictionary)
+    dictionary = load_sae(dictionary, context=context)
     peers = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
     if any(peer.width != dictionary.width for peer in peers):
         raise WorkbenchError("The dictionaries in others have another width. Compare those of one site.")
@@ -70,44 +72,48 @@ def evaluate_sae(
             notes.append(f"A dictionary in others is for {name}, so the match is across sites, not seeds.")
             warn(notes[-1])
     measures: Measures
-    known, seen = dictionary.config["metadata"].get(passages.KEY) or [], 0
+    overlap = _Overlap(dictionary)
     if isinstance(texts, Store):
         if model is not None:
             raise WorkbenchError("A splice needs text. Pass the text, or model=None to judge a store's rows.")
-        h, documents = _stored(dictionary, texts, site)
-        tally, measures = _on_rows(dictionary, h, documents, outlier_ratio), {}
-        seen = passages.recurring(known, texts.window, int(texts.index()["window"].max()) + 1)
-        options["dictionary"] = dictionary.digest
+        check_model(texts.provenance, dictionary.config["metadata"])
+        stored = StoredRows(texts, dictionary, site, trained_bos(None, dictionary, bos))
+        h, index = torch.cat([rows for rows, _ in stored.chunks()]).float(), stored.index[stored.kept]
+        if "text" in dictionary.trained_on or not dictionary.trained_on:
+            present, owners = np.unique(index["window"], return_inverse=True)
+            new = overlap.unseen_windows(stored.windows, present)[owners]
+        else:
+            new = overlap.unseen_rows("rows", h)
+        tally = _on_rows(dictionary, h[new], torch.tensor(index["document"].to_numpy()[new]), outlier_ratio)
+        measures, notes, options["dictionary"] = {}, notes + stored.notes, dictionary.digest
         record = texts.provenance | provenance({}, data=texts.provenance["data"], options=options, seed=seed)
     elif isinstance(model, Model):
         if readout is not None:
             raise WorkbenchError("readout= is for plain modules. A language model is judged on its loss.")
-        at = place(model, dictionary, site)
-        text = tokenize_corpus(model, texts, context=context or at.context, bos=bos, max_tokens=max_tokens)
-        tally, measures = _on_text(model, at, text, outlier_ratio, seed)
-        seen = passages.recurring(known, text.window, len(text))
+        at = place(model, dictionary, site, bos=bos)
+        text = tokenize_corpus(model, texts, context=context or at.context, bos=at.bos, max_tokens=max_tokens)
+        new = overlap.unseen_windows(Windows.of(text))
+        tally, measures = _on_text(model, at, text, np.flatnonzero(new), outlier_ratio, seed)
         record, notes = at.provenance(text.digest, text.options | options, seed), [*notes, *text.notes]
     elif model is None:
         if not isinstance(texts, Tensor | np.ndarray) or texts.ndim != 2 or len(texts) < 2:
             raise WorkbenchError("With model=None, give the held-out activations as a [rows, width] tensor.")
         h = torch.as_tensor(texts).float()
-        tally, measures = _on_rows(dictionary, h, torch.arange(len(h)), outlier_ratio), {}
+        new = overlap.unseen_rows("rows", h)
+        tally, measures = _on_rows(dictionary, h[new], torch.arange(new.sum()), outlier_ratio), {}
         options["dictionary"] = dictionary.digest
         record = provenance({}, data=tensor_digest(h), options=options, seed=seed)
     else:
-        run = ModulePass(place(model, dictionary, site), texts, readout)
+        run = ModulePass(place(model, dictionary, site), overlap.unseen_inputs(texts), readout)
         tally = _on_rows(dictionary, run.states, run.chosen.nonzero()[:, 0], outlier_ratio)
         measures = _spliced_output(run, tally.limit)
         record = run.at.provenance(tensor_digest(run.states), options, seed)
 
     if record["data"] in (dictionary.provenance["data"], dictionary.config["metadata"].get("workbench_text")):
-        notes.append("This is the data that the dictionary was trained on, so the figures are too good.")
-        warn(notes[-1])
-    elif seen:
-        notes.append(
-            f"{seen} passages sampled from the text that the dictionary was trained on are in this text too. "
-            "It is not held out, so the figures are too good."
-        )
+        overlap.held_out = False
+    notes += overlap.notes
+    if overlap.held_out is False:
+        notes.append("The dictionary was trained on this data, so the figures are too good. Give other data.")
         warn(notes[-1])
     if tally.outliers:
         notes.append(
@@ -133,19 +139,51 @@ def evaluate_sae(
         table=pd.DataFrame(rows, columns=["measure", "value", "low", "high"]),
         density=tally.density,
         rows=tally.rows,
+        held_out=overlap.held_out,
     )
 
 
-def _stored(dictionary: Dictionary, store: Store, site: str | None) -> tuple[Tensor, Tensor]:
-    """A store's rows at the dictionary's site, and the document of each."""
-    check_model(store.provenance, dictionary.config["metadata"])
-    h = store[store.site(dictionary.site or site)].flatten(1).float()
-    return h, torch.tensor(store.index()["document"].to_numpy())
+class _Overlap:
+    """Marks the data that a dictionary was not trained on, or all of it where that would leave none."""
+
+    def __init__(self, dictionary: Dictionary) -> None:
+        self.known, self.sample = dictionary.trained_on, dictionary.config["metadata"].get(KEY) or []
+        self.held_out: bool | None = None
+        self.notes: list[str] = []
+
+    def unseen_windows(self, windows: Windows, present: np.ndarray | slice = slice(None)) -> np.ndarray:
+        if "text" in self.known:
+            return self._unseen(windows.among(self.known["text"])[present], "windows")
+        if windows.overlaps(self.sample):  # a sample tells that there is an overlap, but not where
+            self.held_out = False
+        return np.ones(windows.count, dtype=bool)[present]
+
+    def unseen_rows(self, kind: str, rows: Tensor) -> np.ndarray:
+        if kind not in self.known:
+            return np.ones(len(rows), dtype=bool)
+        return self._unseen(np.isin(row_hashes(rows), self.known[kind]), kind)
+
+    def unseen_inputs(self, inputs: Any) -> Any:
+        if not isinstance(inputs, Tensor) or not inputs.numel() or not inputs.ndim:
+            return inputs
+        if inputs.is_floating_point() or inputs.ndim != 2:
+            return inputs[self.unseen_rows("inputs", inputs)]
+        lengths = np.full(len(inputs), inputs.shape[1])
+        return inputs[self.unseen_windows(Windows(inputs.tolist().__getitem__, lengths, None))]
+
+    def _unseen(self, seen: np.ndarray, what: str) -> np.ndarray:
+        self.held_out = not seen.all()
+        if self.held_out and seen.any():
+            self.notes.append(
+                f"{seen.sum():,} of the {len(seen):,} {what} are training data, and were left out."
+            )
+        return ~seen if self.held_out else seen
 
 
 def _on_rows(dictionary: Dictionary, h: Tensor, examples: Tensor, ratio: float | None) -> Tally:
     """Intervals count runs of neighbouring examples, which are often alike, as in a text or a grid."""
-    units = examples * min(int(examples.max()) + 1, 256) // (int(examples.max()) + 1)
+    present, examples = examples.unique(return_inverse=True)
+    units = examples * min(len(present), 256) // len(present)
     tally = Tally(dictionary, int(units.max()) + 1, norm_limit(h, ratio))
     tally.add(h, units)
     return tally.finish()
@@ -166,10 +204,11 @@ def _spliced_output(run: ModulePass, limit: Tensor) -> Measures:
 
 
 def _on_text(
-    model: Model, at: Placement, text: TokenizedText, ratio: float | None, seed: int
+    model: Model, at: Placement, text: TokenizedText, windows: np.ndarray, ratio: float | None, seed: int
 ) -> tuple[Tally, Measures]:
     check_unedited(model)
-    anatomy, order = model.anatomy, np.random.default_rng(seed).permutation(len(text))
+    at.check_length(int(text.lengths.max()))
+    anatomy, order = model.anatomy, np.random.default_rng(seed).permutation(windows)
     few = order[: 1 + text.lengths[order].cumsum().searchsorted(_SAMPLE_TOKENS)]
     # A token keeps its final stream in four runs, and a few copies of its state.
     size = tokens_a_batch(model, int(text.lengths.max()), 4 * (5 * anatomy.width + 4 * at.dictionary.width))
@@ -186,9 +225,8 @@ def _on_text(
     mean = sample[~is_outlier(sample, limit)].mean(0)
 
     # A document is one observation; the windows of a lone document have to stand in for several.
-    units = (
-        np.unique(text.documents, return_inverse=True)[1] if np.ptp(text.documents) else np.arange(len(text))
-    )
+    units, documents = np.zeros(len(text), np.int64), text.documents[windows]
+    units[windows] = np.unique(documents if np.ptp(documents) else windows, return_inverse=True)[1]
     tally = Tally(at.dictionary, units.max() + 1, limit)
     sums = torch.zeros(units.max() + 1, 6, dtype=torch.float64, device=summing_device(model.device))
 
@@ -207,8 +245,8 @@ def _on_text(
             losses.index_add_(0, rows.to(losses.device), found.to(losses.device).double())
         return h, run.chosen.nonzero()[:, 0], losses
 
-    with progress(None, "Evaluating the SAE", total=text.tokens, unit=" tokens") as bar:
-        for batch, (h, members, losses) in over_batches(text, splice, batch_tokens=size):
+    with progress(None, "Evaluating the SAE", total=int(text.lengths[windows].sum()), unit=" tokens") as bar:
+        for batch, (h, members, losses) in over_batches(text, splice, batch_tokens=size, windows=windows):
             owners = torch.from_numpy(units[batch.windows])
             tally.add(h, owners[members])
             sums.index_add_(0, upload(owners, sums.device), losses)

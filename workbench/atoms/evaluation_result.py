@@ -33,7 +33,10 @@ _MEANINGS = {
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SaeEvaluation(Result):
-    """`evaluation["l0"]` is one measure with its interval. `density` is each atom's share of the rows."""
+    """`evaluation["l0"]` is one measure with its interval. `density` is each atom's share of the rows.
+
+    `held_out` is False for the data that the dictionary was trained on, and None where that is not known.
+    """
 
     kind = "sae-evaluation"
     title = "SAE evaluation"
@@ -41,14 +44,19 @@ class SaeEvaluation(Result):
     table: pd.DataFrame
     density: np.ndarray
     rows: int
+    held_out: bool | None = None
 
     def __getitem__(self, measure: str) -> Estimate:
         check_choice("measure", measure, self.table["measure"].tolist())
         return Estimate(*map(float, self.table.set_index("measure").loc[measure]))
 
     def to_frame(self) -> pd.DataFrame:
-        """Columns measure, value, low and high."""
-        return self.table.copy()
+        """Columns measure, value, low and high; on training data, also a column `data` that says so."""
+        return self.table.assign(**({"data": "training data"} if self.held_out is False else {}))
+
+    @property
+    def _rows(self) -> str:
+        return {True: "held-out rows", False: "training rows", None: "rows"}[self.held_out]
 
     def plot(self) -> Figure:
         """How often the atoms fire."""
@@ -57,13 +65,15 @@ class SaeEvaluation(Result):
         axes.hist(live, np.geomspace(0.9 / self.rows, 1.01, 30).tolist(), color=BLUE)
         axes.axvline(DENSE, color=GREY, linewidth=0.8, linestyle="--")
         dead = f"{len(self.density) - len(live):,} never fire"
-        axes.set(xscale="log", xlabel=f"share of rows on which an atom fires ({dead})", ylabel="atoms")
+        axes.set(
+            xscale="log", xlabel=f"share of {self._rows} on which an atom fires ({dead})", ylabel="atoms"
+        )
         return figure
 
     def _lines(self) -> list[str]:
         present = set(self.table["measure"])
         lines = [
-            f"On {self.rows:,} rows the dictionary explains {self['variance_explained']:.1%} of the "
+            f"On {self.rows:,} {self._rows} the dictionary explains {self['variance_explained']:.1%} of the "
             f"variance, with {self['l0']:.1f} atoms active a row. {self['dead'].value:.1%} of its atoms "
             f"never fire, and {self['dense'].value:.1%} are dense."
         ]
@@ -88,7 +98,7 @@ class SaeEvaluation(Result):
         return lines
 
     def _blocks(self) -> list[Block]:
-        explained = self.table.assign(meaning=self.table["measure"].map(_MEANINGS))
+        explained = self.to_frame().assign(meaning=self.table["measure"].map(_MEANINGS))
         return [
             Table(explained, "With 95% intervals."),
             Picture(self.plot(), "Atoms right of the line are dense."),

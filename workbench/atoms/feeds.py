@@ -16,13 +16,13 @@ from workbench.activations.capture import plan
 from workbench.activations.reading import Capture
 from workbench.activations.store import Store, open_store
 from workbench.atoms import passages
-from workbench.atoms.placement import tensor_digest
+from workbench.atoms.placement import hook_of, tensor_digest
 from workbench.errors import WorkbenchError
 from workbench.kernels import upload
 from workbench.models.hooks import has_hooks
 from workbench.models.identity import identify
 from workbench.models.model import Model
-from workbench.models.sites import resolve_site
+from workbench.models.sites import node_site, resolve_site
 from workbench.progress import progress
 from workbench.results.provenance import digest
 
@@ -39,6 +39,9 @@ class Feed(Protocol):
 
     def fingerprint(self) -> str:
         """A hash of the data."""
+
+    def trained_on(self) -> dict[str, np.ndarray]:
+        """Hashes of the data's parts: of its `text`, of a module's `inputs`, or of bare `rows`."""
 
     def sample(self, seed: int) -> Float[Tensor, "rows width"]:
         """Rows from which to estimate the normalisation."""
@@ -63,10 +66,13 @@ class TensorFeed:
                 f"{list(rows.shape)}. Flatten batch and position, after dropping padding and first tokens."
             )
         self.rows, (self.count, self.width) = rows.detach(), rows.shape
-        self.origin: dict[str, Any] = {"hook_name": site}
+        self.origin: dict[str, Any] = hook_of(site and node_site(site))
 
     def fingerprint(self) -> str:
         return tensor_digest(self.rows)
+
+    def trained_on(self) -> dict[str, np.ndarray]:
+        return {"rows": np.unique(passages.row_hashes(self.rows))}
 
     def sample(self, seed: int) -> Tensor:
         return self.rows[shuffled(len(self.rows), seed, 0)[:SAMPLE_ROWS]]
@@ -90,12 +96,18 @@ class StoreFeed:
     def __init__(self, store: Store, site: str | None) -> None:
         self.store, self.site, self.notes = store, store.site(site), store.notes
         self.count, self.width = len(store), math.prod(store.shape(self.site))
-        self.origin = _origin(store.provenance, store.provenance["options"], self.site)
-        windows = int(store.index([len(store) - 1])["window"].iloc[0]) + 1
-        self.origin[passages.KEY] = passages.sample_passages(store.window, windows)
+        self.windows = passages.Windows.of(store)
+        self.origin = _origin(store.provenance, store.provenance["options"], self.site, self.windows)
 
     def fingerprint(self) -> str:
         return digest([self.store.key, self.site])
+
+    def trained_on(self) -> dict[str, np.ndarray]:
+        if self.windows.window(0)[0] >= 0:
+            return {"text": self.windows.hashes()}
+        return {
+            "rows": np.unique(np.concatenate(list(map(passages.row_hashes, self.store.chunks(self.site)))))
+        }
 
     def sample(self, seed: int) -> Tensor:
         chosen = shuffled(len(self.store), seed, 0)[:SAMPLE_ROWS]
@@ -116,8 +128,8 @@ class StreamFeed:
         self.capture, self.notes, self.site = capture, capture.text.notes, capture.sites[0].name
         self.width, self.identity = math.prod(capture.shapes[self.site]), identify(capture.model)
         self.options = capture.text.options | {"skip": capture.skip, "positions": capture.positions}
-        self.origin = _origin(self.identity | {"data": capture.text.digest}, self.options, self.site)
-        self.origin[passages.KEY] = passages.sample_passages(capture.text.window, len(capture.text))
+        self.windows, source = passages.Windows.of(capture.text), {"data": capture.text.digest}
+        self.origin = _origin(self.identity | source, self.options, self.site, self.windows)
         self.count, self.hooked = int(capture.counts.sum()), has_hooks(capture.model)
         if self.hooked:
             self.notes = (*self.notes, "The model had a hook or an intervention on it.")
@@ -126,6 +138,11 @@ class StreamFeed:
     def fingerprint(self) -> str:
         facts = [self.identity, self.capture.text.digest, self.site, self.options]
         return digest([*facts, "hooked"] if self.hooked else facts)
+
+    def trained_on(self) -> dict[str, np.ndarray]:
+        if self.capture.inputs is None:
+            return {"text": self.windows.hashes()}
+        return {"inputs": np.unique(passages.row_hashes(self.capture.inputs))}
 
     def sample(self, seed: int) -> Tensor:
         self.capture.check_same_hooks()
@@ -187,13 +204,17 @@ def open_feed(source: Any, texts: Any, site: str | None, reading: dict[str, Any]
     return TensorFeed(torch.as_tensor(source), site)
 
 
-def _origin(identity: dict[str, Any], options: dict[str, Any], site: str) -> dict[str, Any]:
+def _origin(
+    identity: dict[str, Any], options: dict[str, Any], site: str, windows: passages.Windows
+) -> dict[str, Any]:
     return {
         "model_name": identity["model"],
-        "hook_name": site,
-        "context_size": options.get("context"),
+        **hook_of(site),
+        # Rows of token ids are not cut unless that is asked for.
+        "context_size": options.get("context") and max(options["context"], int(windows.lengths.max())),
         "prepend_bos": options.get("bos"),
         "workbench_model": {name: identity.get(name) for name in ("model", "revision", "weights", "dtype")},
         "workbench_text": identity["data"],
         "workbench_rows": {name: options.get(name) for name in ("skip", "positions")},
+        passages.KEY: windows.sample(),
     }

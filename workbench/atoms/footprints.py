@@ -12,10 +12,11 @@ from workbench.atoms.alignment_nulls import Layout, ends, resample
 from workbench.atoms.alignment_rows import Rows, read_rows
 from workbench.atoms.alignment_stats import Codes, HeldOut, standardized
 from workbench.atoms.controls import Basis, draw_matches, ica, pca
+from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.edits import check_number
 from workbench.atoms.footprints_result import Footprints
 from workbench.atoms.footprints_stats import esf80, proportional, resampled_esf80
-from workbench.atoms.placement import as_atoms
+from workbench.atoms.placement import as_atoms, place
 from workbench.errors import WorkbenchError, check_count, warn
 
 MAX_VALUES = 200_000_000  # ablations times rows
@@ -37,7 +38,7 @@ def atom_footprints(
     baselines: Mapping[str, Basis] | None = None,
     grid: Sequence[int] | None = None,
     groups: Any = None,
-    bos: bool = True,
+    bos: bool | None = None,
     seed: int = 0,
 ) -> Footprints:
     """Ablate atoms one by one, as h - alpha z_k d_k, and measure how local the change in the output is.
@@ -141,7 +142,10 @@ def _baselines(given: Mapping[str, Basis] | None, rows: Rows, seed: int) -> Mapp
             raise WorkbenchError(
                 f"The baseline {name!r} must be a dictionary or components of width {rows.width}."
             )
-    return given
+    return {
+        name: place(rows.model, basis, rows.site).dictionary if isinstance(basis, Dictionary) else basis
+        for name, basis in given.items()
+    }
 
 
 def _activation(codes: Codes, atom: int) -> np.ndarray:

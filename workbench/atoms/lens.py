@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 import torch
 
+from workbench.atoms import releases, sparsify
 from workbench.atoms.dictionary import CONFIG, WEIGHTS, Dictionary
-from workbench.errors import WorkbenchError, suggest
+from workbench.errors import WorkbenchError, check_count
 from workbench.loading import load_result
 from workbench.results.files import MANIFEST
 from workbench.results.provenance import provenance
@@ -22,28 +23,41 @@ from workbench.results.provenance import provenance
 # Those that rebuild their own input as a sum of decoder rows. Transcoders and temporal SAEs do not.
 _ADDITIVE = ("standard", "gated", "jumprelu", "topk", "abstopk", "matching_pursuit")
 _MAX_CONFIG_BYTES = 2**20
+_WEIGHT_FILES = WEIGHTS, sparsify.WEIGHTS
+_SCALED = "expected_average_only_in"
 
 
-def load_sae(source: Any, sae_id: str | None = None) -> Dictionary:
-    """A dictionary from a folder, from a SAELens release and `sae_id`, or from a `sae_lens.SAE`.
+def load_sae(source: Any, sae_id: str | None = None, *, context: int | None = None) -> Dictionary:
+    """A dictionary from a SAELens or sparsify folder, a release or repository and `sae_id`, or an SAE.
 
-    Every analysis calls this on its `dictionary` argument, so it takes a folder or an SAE as well.
+    Every analysis calls this on its `dictionary` argument, so it takes a folder or a `sae_lens.SAE` as well.
+    `context` lets it be used on inputs of that many tokens, though it was trained on shorter windows.
     """
+    found = _load(source, sae_id)
+    if context is None:
+        return found
+    check_count("context", context, 2)
+    longer = context > (found.config["metadata"].get("context_size") or context)
+    return found._with(workbench_context=int(context)) if longer else found
+
+
+def _load(source: Any, sae_id: str | None) -> Dictionary:
     if isinstance(getattr(source, "dictionary", source), Dictionary):
         return getattr(source, "dictionary", source)
     if not isinstance(source, str | os.PathLike):
         return _adopt(source, type(source).__name__)
-    if sae_id is not None:
-        return _adopt(_download(str(source), sae_id), f"{source}/{sae_id}")
-    folder = Path(source).expanduser()
+    folder = Path(os.path.expanduser(source), sae_id or "").resolve()
+    if sae_id is not None and not folder.is_dir():
+        return _download(str(source), sae_id)
     if (folder / MANIFEST).is_file():
         return load_sae(load_result(folder))
-    if not (folder / CONFIG).is_file() or not (folder / WEIGHTS).is_file():
+    if not (folder / CONFIG).is_file() or not any((folder / name).is_file() for name in _WEIGHT_FILES):
         raise WorkbenchError(
-            f"{source} is not a folder with {CONFIG} and {WEIGHTS}. Check the path; for a SAELens release, "
-            "give its sae_id too, as in wb.load_sae('gpt2-small-res-jb', 'blocks.8.hook_resid_pre')."
+            f"{source} is not a folder with {CONFIG} and {' or '.join(_WEIGHT_FILES)}. Check the path; for a "
+            "SAELens release or a sparsify run, give the sae_id too, as in "
+            "wb.load_sae('gpt2-small-res-jb', 'blocks.8.hook_resid_pre') or wb.load_sae('run/', 'layers.3')."
         )
-    return _adopt(_read(folder), folder.resolve().name)
+    return _adopt(_read(folder), folder.name, releases.on_disk(folder))
 
 
 def lens_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -71,45 +85,54 @@ def _quiet() -> Iterator[None]:
         yield
 
 
-def _download(release: str, sae_id: str) -> Any:
+def _download(source: str, sae_id: str) -> Dictionary:
     from sae_lens import SAE
-    from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
-    known = get_pretrained_saes_directory()
-    if release not in known and "/" not in release:
-        raise WorkbenchError(f"SAELens knows no release {release!r}.{suggest(release, known)}")
+    listing = releases.on_hub(source, sae_id)
+    names = (listing.release.release, listing.sae_id) if listing else (source, sae_id)
     try:
         with _quiet():
-            return SAE.from_pretrained(release, sae_id)
+            sae = SAE.from_pretrained(*names)
     except Exception as error:  # the hub, its HTTP client and each release's loader raise their own kinds
         raise WorkbenchError(
-            f"Cannot load {sae_id!r} of the release {release!r}: {error} "
-            "Check both names and the network, or download the SAE and give its folder."
+            f"Cannot load {sae_id!r} of the release {source!r}: {error} "
+            "Check both names and the network, or download the SAE and give its folder, as sparsify's need."
         ) from error
+    return _adopt(sae, f"{source}/{sae_id}", listing)
 
 
 def _read(folder: Path) -> Any:
     from sae_lens import SAE
 
-    if (folder / CONFIG).stat().st_size > _MAX_CONFIG_BYTES:
-        raise WorkbenchError(f"{folder / CONFIG} is over the limit of 1 MB, so it is not an SAE's config.")
-    scaler = folder / "activation_scaler.json"
     try:
+        settings = _settings(folder / CONFIG)
+        if not (folder / WEIGHTS).is_file():
+            run = _settings(sparsify.module_folder(folder).parent / sparsify.RUN)
+            return build_sae(*sparsify.read_sparsify(folder, settings, run))
         with _quiet():
             sae = SAE.load_from_disk(folder, dtype="float32")
         # A checkpoint from the middle of a SAELens run keeps its input scale in a file of its own.
-        factor = json.loads(scaler.read_bytes())["scaling_factor"] if scaler.is_file() else None
+        factor = _settings(folder / "activation_scaler.json").get("scaling_factor")
+    except WorkbenchError:
+        raise
     except Exception as error:  # SAELens checks nothing, so a bad file fails in any way
         raise WorkbenchError(
             f"SAELens cannot open the SAE in {folder} ({type(error).__name__}: {error}). Copy it again; if "
             "it is a BatchTopK or Matryoshka SAE in training form, export it with save_inference_model."
         ) from error
-    if factor is not None and sae.cfg.normalize_activations == "expected_average_only_in":
+    if factor is not None and sae.cfg.normalize_activations == _SCALED:
         sae.fold_activation_norm_scaling_factor(factor)
     return sae
 
 
-def _adopt(given: Any, name: str) -> Dictionary:
+def _settings(file: Path) -> dict[str, Any]:
+    """Empty where there is no such file."""
+    if file.is_file() and file.stat().st_size > _MAX_CONFIG_BYTES:
+        raise WorkbenchError(f"{file} is over the limit of 1 MB, so it is not an SAE's config.")
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _adopt(given: Any, name: str, listing: releases.Listing | None = None) -> Dictionary:
     from sae_lens import SAE, TrainingSAE
 
     if not isinstance(given, SAE):
@@ -125,14 +148,20 @@ def _adopt(given: Any, name: str) -> Dictionary:
             f"A {architecture} SAE does not rebuild its own site from its atoms, so they cannot be ablated "
             f"there. Use one of these architectures: {', '.join(_ADDITIVE)}."
         )
-    if given.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening"):
+    listing = listing or releases.in_memory(given.cfg.metadata.neuronpedia_id)
+    config = json.loads(json.dumps(given.cfg.to_dict(), default=str)) | {"dtype": "float32"}
+    config, notes = releases.as_trained(config, listing)
+    sae = build_sae(config, _arrays(given))
+    factor = listing and listing.release.norm_scaling_factor.get(listing.sae_id)
+    if factor and config["normalize_activations"] == _SCALED:
+        sae.fold_activation_norm_scaling_factor(factor)
+        config["normalize_activations"] = "none"
+    if config["normalize_activations"] in (_SCALED, "covariance_whitening"):
         raise WorkbenchError(
             f"This SAE was trained on inputs normalised by {given.cfg.normalize_activations!r}, and that is "
             "not folded into its weights, so it would misread raw activations. Use the SAE that the end of "
             "training wrote, or call sae.fold_activation_norm_scaling_factor(factor) first."
         )
-    config = json.loads(json.dumps(given.cfg.to_dict(), default=str)) | {"dtype": "float32"}
-    sae = build_sae(config, _arrays(given))
     if config.get("rescale_acts_by_decoder_norm"):
         sae.fold_W_dec_norm()
         config["rescale_acts_by_decoder_norm"] = False
@@ -142,6 +171,7 @@ def _adopt(given: Any, name: str) -> Dictionary:
     made_for = {"model": config["metadata"].get("model_name")}
     return Dictionary(
         provenance=provenance(made_for, data=None, options={"source": name}),
+        notes=notes,
         config=config | {"device": "cpu"},
         weights=weights,
         log=pd.DataFrame(columns=["step", "loss", "unexplained", "l0", "dead"], dtype=float),

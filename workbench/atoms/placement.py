@@ -2,69 +2,67 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from workbench.activations.store import Store
-from workbench.atoms.dictionary import Dictionary
+from workbench.atoms.dictionary import FIT, Dictionary, in_stream
 from workbench.atoms.lens import load_sae
-from workbench.errors import WorkbenchError, check_count, warn
-from workbench.models.hooks import Positions, as_positions
+from workbench.atoms.reach import Reach, reach_of, window_of
+from workbench.errors import WorkbenchError, check_count
+from workbench.inputs.bos import wants_bos
+from workbench.models.hooks import Positions
 from workbench.models.identity import identify as module_identity
+from workbench.models.identity import identify_like, same_weights
 from workbench.models.model import Model
-from workbench.models.sites import AnyModel, Site, resolve_site
+from workbench.models.sites import (
+    EMBED,
+    EMBEDDING_MODULE,
+    FINAL,
+    AnyModel,
+    Site,
+    resolve_site,
+    split_head,
+)
 from workbench.results.provenance import provenance
 
-# The sites whose values each of transformer-lens's weight processings changes beyond our undoing.
+# The sites whose values these weight processings of transformer-lens change, and which we do not convert.
 _CHANGED_BY = {
-    "fold_ln": ("ln1.hook_out", "ln2.hook_out", "ln_final.hook_out"),
-    "fold_value_biases": ("attn.hook_v", "attn.hook_z"),
+    "center_writing_weights": ("attn.hook_result",),
+    "fold_value_biases": ("attn.hook_result",),
     "refactor_factored_attn_matrices": ("attn.hook_q", "attn.hook_k", "attn.hook_v", "attn.hook_z"),
 }
 _ALIASES = {"gpt2-small": "gpt2", "mistral-7b": "mistral-7b-v0.1"}
 
 
-@dataclass(frozen=True, eq=False)
-class Placement:
-    """A dictionary on a model. It applies at `positions` or, without them, from position `skip` on."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Placement(Reach):
+    """A dictionary on a model. `bos` says whether text is to start with one."""
 
     model: AnyModel
     dictionary: Dictionary
     site: Site
-    positions: list[int] | None
-    skip: int
+    bos: bool
 
     @property
     def context(self) -> int | None:
-        """The window that the dictionary was trained on. Past it lie positions that it has never seen."""
-        trained = self.dictionary.config["metadata"].get("context_size")
+        """The length of the windows into which text is cut for this dictionary."""
+        trained = window_of(self.dictionary.config["metadata"])
         return min(trained, self.model.context) if trained and isinstance(self.model, Model) else None
 
     def located(self) -> Dictionary:
         """The dictionary, with this site on record if it had none."""
-        config = self.dictionary.config
-        metadata = config["metadata"] | {"hook_name": self.dictionary.site or self.site.name}
-        return replace(self.dictionary, config=config | {"metadata": metadata})
+        return self.dictionary if self.dictionary.site else self.dictionary._with(**hook_of(self.site.name))
 
     def rows(self, x: Tensor) -> Float[Tensor, "*rows width"]:
         return as_rows(x, self.dictionary.width, self.site.name, isinstance(self.model, Model))
-
-    def chosen(
-        self, tokens: Int[Tensor, "batch position"], lengths: Int[Tensor, " batch"]
-    ) -> Bool[Tensor, "batch position"]:
-        """Where the dictionary applies in a batch that is padded on the right."""
-        at, ends = torch.arange(tokens.shape[1], device=tokens.device), lengths[:, None]
-        if self.positions is not None:
-            wanted = torch.tensor(self.positions, device=tokens.device)
-            return (at < ends) & (torch.isin(at, wanted) | torch.isin(at - ends, wanted))
-        chosen = (at < ends) & (at >= self.skip)
-        bos = getattr(getattr(self.model, "tokenizer", None), "bos_token_id", None)
-        return chosen & (tokens != bos) if self.skip and bos is not None else chosen
 
     def provenance(
         self, data: str | None, options: dict[str, Any], seed: int | None = None
@@ -75,9 +73,14 @@ class Placement:
 
 
 def place(
-    model: AnyModel, dictionary: Any, site: str | None = None, positions: Positions = None
+    model: AnyModel,
+    dictionary: Any,
+    site: str | None = None,
+    positions: Positions = None,
+    *,
+    bos: bool | None = None,
 ) -> Placement:
-    """Refuse a dictionary that was made for another model, site or weight processing."""
+    """Fit a dictionary to a model as it was trained, or refuse one that was made for another or its like."""
     dictionary = load_sae(dictionary)
     metadata, name = dictionary.config["metadata"], site or dictionary.site
     if name is None:
@@ -87,46 +90,70 @@ def place(
     if hasattr(model, "save_pretrained") and name.startswith("blocks.") and "hook_" in name:
         raise WorkbenchError("This is a plain transformers model. Pass wb.load_model(model) in its place.")
     if isinstance(model, Model) or metadata.get("workbench_model"):
-        check_model(model_identity(model), metadata)
-    found = resolve_site(model, name)
-    if site and dictionary.site and not same_stream(model, site, dictionary.site):
+        check_model(identify_like(model, metadata.get("workbench_model") or {}), metadata)
+    found, own = resolve_site(model, name), resolve_site(model, dictionary.site or name)
+    if own.head is not None and found.head is None:
+        found = resolve_site(model, f"{found.name}.h{own.head}") if found.kind == own.kind else found
+    if not same_stream(model, found.name, own.name):
         raise WorkbenchError(
             f"This dictionary was trained at {dictionary.site}, not at {site}. Leave out site=."
         )
-    if isinstance(model, Model):
-        _check_processing(model, dictionary, found)
-    trained = metadata.get("workbench_rows") or {}
-    skip = int(isinstance(model, Model)) if trained.get("skip") is None else trained["skip"]
-    positions = trained.get("positions") if positions is None else positions
-    return Placement(model, dictionary, found, as_positions(positions), skip)
+    if not site and EMBEDDING_MODULE.fullmatch(name) and _scales_embedding(model):
+        raise WorkbenchError(
+            f"This model scales its embeddings, and whether the output of {name} has that scale depends on "
+            "the version of transformers, which the dictionary does not record. If it was trained on the "
+            "scaled ones, pass site='hook_embed'."
+        )
+    dictionary = _converted(model, dictionary, own)
+    return Placement(
+        **vars(reach_on(model, metadata, positions)),
+        model=model,
+        dictionary=dictionary,
+        site=found,
+        bos=wants_bos(getattr(model, "tokenizer", None), trained_bos(model, dictionary, bos)),
+    )
 
 
-def window_notes(dictionary: Any, longest: int) -> tuple[str, ...]:
-    """Warn of input that runs past the window on which a dictionary was trained."""
-    trained = (
-        dictionary.config["metadata"].get("context_size") if isinstance(dictionary, Dictionary) else None
+def declare_fit(model: AnyModel, dictionary: Dictionary) -> Dictionary:
+    metadata, identity = dictionary.config["metadata"], model_identity(model)
+    first = metadata.get("model_name") or "not named"
+    with suppress(WorkbenchError):
+        check_model(identify_like(model, metadata.get("workbench_model") or {}), metadata)
+        first = None
+    first = metadata.get("workbench_made_for") or first
+    declared = dictionary._with(
+        model_name=identity["model"], workbench_model=identity, workbench_made_for=first
     )
-    if not trained or longest <= trained:
-        return ()
-    note = (
-        f"The input has up to {longest:,} tokens, and the dictionary was trained on windows of {trained:,}. "
-        "Its atoms can be far off at the later positions."
-    )
-    warn(note)
-    return (note,)
+    return _converted(model, declared, resolve_site(model, declared.site)) if declared.site else declared
+
+
+def reach_on(model: AnyModel, metadata: dict[str, Any], positions: Positions = None) -> Reach:
+    by_token, tokenizer = isinstance(model, Model), getattr(model, "tokenizer", None)
+    limit = model.context if isinstance(model, Model) else None
+    bos_id, special = getattr(tokenizer, "bos_token_id", None), _special_tokens(model)
+    return reach_of(metadata, positions, by_token=by_token, limit=limit, bos_id=bos_id, special=special)
+
+
+def trained_bos(model: AnyModel | None, dictionary: Dictionary, asked: bool | None) -> bool | None:
+    """Whether text is to start with a BOS: as asked, or else as in training. None where neither says."""
+    metadata, tokenizer = dictionary.config["metadata"], getattr(model, "tokenizer", None)
+    if asked is not None:
+        return asked
+    if metadata.get("workbench_tokenizer_bos") and tokenizer is not None:
+        return tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return metadata.get("prepend_bos")
+
+
+def hook_of(site: str | None) -> dict[str, Any]:
+    """A site in SAELens's metadata, which names a single head apart."""
+    name, head = split_head(site) if site else (None, None)
+    return {"hook_name": name} | ({} if head is None else {"hook_head_index": head})
 
 
 def check_origin(model: AnyModel, store: Store) -> None:
-    if store.provenance["weights"] != model_identity(model)["weights"]:
+    if not same_weights(model, store.provenance):
         made = f"{store.provenance['model']} in {store.provenance['dtype']}"
         raise WorkbenchError(f"This store came from other weights ({made}). Cache the text with this model.")
-
-
-def check_store(at: Placement, store: Store) -> str:
-    """The store's name for the dictionary's site, once it is known to come from this model."""
-    check_origin(at.model, store)
-    same = [name for name in store.sites if _stream(resolve_site(at.model, name)) == _stream(at.site)]
-    return store.site(same[0] if same else at.site.name)
 
 
 def as_rows(x: Tensor, width: int, site: str, by_token: bool) -> Float[Tensor, "*rows width"]:
@@ -169,14 +196,16 @@ def model_identity(model: AnyModel) -> dict[str, Any]:
 
 
 def same_stream(model: AnyModel, first: str, second: str) -> bool:
-    return _stream(resolve_site(model, first)) == _stream(resolve_site(model, second))
+    names = {stream_name(resolve_site(model, name).name) for name in (first, second)}
+    if isinstance(model, Model) and names == {EMBED, "blocks.0.hook_resid_pre"}:
+        return model.anatomy.learned_positions is None
+    return len(names) == 1
 
 
-def _stream(site: Site) -> tuple[int | None, str]:
+def stream_name(site: str) -> str:
     """What leaves one block is what enters the next."""
-    if site.kind == "hook_resid_post" and site.layer is not None:
-        return site.layer + 1, "hook_resid_pre"
-    return site.layer, site.kind or site.name
+    leaving = re.fullmatch(r"blocks\.(\d+)\.hook_resid_post", site)
+    return f"blocks.{int(leaving[1]) + 1}.hook_resid_pre" if leaving else site
 
 
 def _short(name: str) -> str:
@@ -189,7 +218,12 @@ def check_model(present: dict[str, Any], metadata: dict[str, Any]) -> None:
     name, known = metadata.get("model_name"), metadata.get("workbench_model") or {}
     fits = name is None or _short(name) == _short(present["model"])
     pinned = fits and known.get("revision") is not None and known["revision"] == present["revision"]
-    if known.get("dtype") == present["dtype"] and not pinned:
+    # A store and a dictionary of different releases have hashes of different kinds.
+    if (
+        known.get("dtype") == present["dtype"]
+        and len(known["weights"]) == len(present["weights"])
+        and not pinned
+    ):
         fits = known["weights"] == present["weights"]
     if not fits:
         other = (
@@ -201,14 +235,51 @@ def check_model(present: dict[str, Any], metadata: dict[str, Any]) -> None:
         )
 
 
-def _check_processing(model: Model, dictionary: Dictionary, site: Site) -> None:
-    processing = dictionary.config["metadata"].get("model_from_pretrained_kwargs") or {}
-    changes = [name for name, kinds in _CHANGED_BY.items() if processing.get(name) and site.kind in kinds]
-    # Centring the stream is invisible to LayerNorm, so it can be done to the SAE's input instead.
-    if dictionary.centres_input and not model.anatomy.final_norm.centred:
-        changes.append("center_writing_weights")
-    if changes:
-        raise WorkbenchError(
-            f"This SAE was trained on a model loaded with {changes[0]}=True, which changes {site.name} in a "
-            "way that cannot be undone exactly. Use an SAE that was trained on the unprocessed model."
-        )
+def _special_tokens(model: AnyModel) -> list[int]:
+    """Those that SAELens's `exclude_special_tokens=True` leaves out."""
+    owner = getattr(model, "tokenizer", None) or getattr(model, "config", None)
+    ids = (getattr(owner, f"{role}_token_id", None) for role in ("bos", "eos", "pad", "sep", "decoder_start"))
+    return sorted({int(token) for each in ids if each is not None for token in torch.tensor(each).flatten()})
+
+
+def _scales_embedding(model: AnyModel) -> bool:
+    return isinstance(model, Model) and hasattr(model.anatomy.embedding, "embed_scale")
+
+
+def _converted(model: AnyModel, dictionary: Dictionary, site: Site) -> Dictionary:
+    """The dictionary with all that it needs to know of the model, so that it takes raw activations."""
+    if not isinstance(model, Model):
+        return dictionary
+    fit = _processed(model, dictionary._processing, site) if dictionary._processing else {}
+    if dictionary.site not in (None, site.name):
+        fit["site"] = site.name
+    if dictionary.config["metadata"].get("exclude_special_tokens") is True:
+        fit["special"] = _special_tokens(model)
+    return dictionary if fit == dictionary._fit else dictionary._with(**{FIT: fit})
+
+
+def _processed(model: Model, processing: dict[str, Any], site: Site) -> dict[str, Any]:
+    """With its weights processed, the model has (h - shift) / scale at this site, `centred` or not."""
+    for option, kinds in _CHANGED_BY.items():
+        if processing.get(option) and site.kind in kinds:
+            raise WorkbenchError(
+                f"This SAE was trained on a model loaded with {option}=True, which changes {site.name} in a "
+                "way that the workbench does not convert. Use an SAE of the unprocessed model."
+            )
+    anatomy = model.anatomy
+    block, folded = anatomy.blocks[site.layer or 0], processing.get("fold_ln")
+    # transformer-lens leaves the weights of a model with RMSNorm uncentred, whatever it is asked.
+    centred = processing.get("center_writing_weights") and anatomy.final_norm.centred and in_stream(site.name)
+    fit: dict[str, Any] = {"centred": bool(centred)}
+    norms = {"ln1.hook_out": block.attn_norm, "ln2.hook_out": block.mlp_norm, FINAL: anatomy.final_norm}
+    if folded and (norm := norms.get(str(site.kind))):
+        bias = torch.zeros_like(norm.gain) if norm.bias is None else norm.bias
+        fit |= {"shift": bias.tolist(), "scale": norm.gain.tolist(), "centred": norm.centred}
+    if processing.get("fold_value_biases") and site.kind in ("attn.hook_v", "attn.hook_z"):
+        # Attention's weights sum to one, so z has lost just what every value has: its bias.
+        norm = block.attn_norm
+        entering = norm.bias if folded and norm.bias is not None else torch.zeros_like(norm.gain)
+        bias = block.v(entering).view(1, 1, -1, anatomy.d_head)
+        copies = anatomy.heads // anatomy.kv_heads if site.kind == "attn.hook_z" else 1
+        fit["shift"] = site.part(bias.repeat_interleave(copies, 2)).flatten().tolist()
+    return fit

@@ -57,9 +57,10 @@ class Tally:
         ):
             outlying = is_outlier(part, self.limit)[:, None]
             active = ((self.dictionary.encode(part) != 0) & ~outlying).to(device)
+            seen = self.dictionary._prepared(part)  # what processing takes away, no atom has explained
             rows, errors = (
                 x.masked_fill(outlying, 0).to(device).double()
-                for x in (part, self.dictionary.reconstruct(part) - part)
+                for x in (seen, self.dictionary._own(seen.device)(seen) - seen)
             )
             odd = outlying[:, 0].to(rows)
             columns = [1 - odd, errors.square().sum(1), active.sum(1), rows.square().sum(1), odd]

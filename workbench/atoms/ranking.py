@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.atoms.controls import Basis
@@ -33,7 +33,7 @@ def rank_atoms(
     positions: Positions = None,
     site: str | None = None,
     readout: Readout = None,
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
 ) -> AtomRanking:
     """Estimate, to first order, how far the metric would fall if each atom were ablated.
@@ -45,10 +45,8 @@ def rank_atoms(
     """
     if metric == "kl":
         raise WorkbenchError("The KL divergence has no gradient at the clean run. Rank with another metric.")
-    at = place(model, dictionary, site, positions)
-    task = open_task(
-        at, pairs, metric=metric, readout=readout, replacement=replacement, bos=bos, unequal=unequal
-    )
+    at = place(model, dictionary, site, positions, bos=bos)
+    task = open_task(at, pairs, metric=metric, readout=readout, replacement=replacement, unequal=unequal)
     table = attribution(task, at.dictionary, task.gradient())
     return AtomRanking(
         provenance=task.provenance({}),
@@ -60,7 +58,12 @@ def rank_atoms(
     )
 
 
-def attribution(task: Task, basis: Basis, gradient: Float[Tensor, "rows width"]) -> pd.DataFrame:
+def attribution(
+    task: Task,
+    basis: Basis,
+    gradient: Float[Tensor, "rows width"],
+    counted: Bool[Tensor, " rows"] | None = None,
+) -> pd.DataFrame:
     """A row for each direction: its score with an interval, its mean |coefficient| and its share of rows."""
     if not gradient.isfinite().all():
         raise WorkbenchError(
@@ -72,6 +75,7 @@ def attribution(task: Task, basis: Basis, gradient: Float[Tensor, "rows width"])
     sums = gradient.new_zeros(len(sizes), len(directions))
     size, active = gradient.new_zeros(2, len(directions))
     for part, z in task.coefficients(basis):
+        z = z if counted is None else z * counted[part, None]
         sums.index_add_(0, owners[part], z * linear(gradient[part], directions.T))
         size += z.abs().sum(0)
         active += (z != 0).sum(0)

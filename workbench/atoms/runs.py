@@ -5,19 +5,21 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.activations.reading import evaluating
 from workbench.activations.walk import NOT_WALKED, walk
+from workbench.atoms.edits import read_site
 from workbench.atoms.placement import Placement
+from workbench.atoms.reach import Reach
 from workbench.errors import WorkbenchError
 from workbench.kernels import upload
 from workbench.memory import HOST
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.forward import Span, Stream, pad
-from workbench.models.hooks import Enough, hooked, read_sites
-from workbench.models.sites import FINAL
+from workbench.models.hooks import Enough, hooked
+from workbench.models.sites import EMBED, FINAL
 
 Readout = Callable[[Any], Tensor] | None
 Shift = Float[Tensor, "rows width"]
@@ -33,6 +35,23 @@ def places_of(mask: Tensor, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(upload(mask.nonzero().T, device))
 
 
+def module_chosen(reach: Reach, rows: Tensor, inputs: Any, site: str) -> Bool[Tensor, "*rows"]:
+    """Which `rows` of a plain module's site a dictionary applies to."""
+    sequential = reach.positions is not None or reach.skip > 0
+    if rows.ndim < 2 + sequential or not rows.numel():
+        needed = "[examples, position, width]" if sequential else "[examples, width]"
+        raise WorkbenchError(
+            f"{site} has the shape {list(rows.shape)}, not {needed}. Give a batch of inputs."
+        )
+    chosen = torch.ones(rows.shape[:-1], dtype=torch.bool, device=rows.device)
+    if sequential:
+        are_tokens = isinstance(inputs, Tensor) and inputs.shape == rows.shape[:2]
+        tokens = inputs.to(rows.device) if are_tokens else rows.new_full(rows.shape[:2], -1)
+        inside = reach.chosen(tokens, torch.full((len(rows),), rows.shape[1], device=rows.device))
+        chosen &= inside.reshape(*inside.shape, *[1] * (rows.ndim - 3))
+    return chosen
+
+
 class TextPass:
     """A batch of prompts, run as far as the site. `states` holds its rows where the dictionary applies.
 
@@ -44,13 +63,15 @@ class TextPass:
         if at.site.kind in (*NOT_WALKED, FINAL):
             raise WorkbenchError(f"Atoms cannot be measured at {at.site.name}. Use a site inside a block.")
         self.at, self.anatomy, self.prompts = at, anatomy, prompts
+        # Learned positions are only added to the embedding, so a shift of it is a shift of their sum.
+        self._point = (0, "hook_resid_pre") if at.site.kind == EMBED else (at.site.layer, at.site.kind)
         span = Span.of(anatomy, prompts)
         seen: dict[str, Tensor] = {}
 
         def visit(layer: int, kind: str, x: Tensor) -> Tensor:
-            if layer == at.site.layer:
+            if layer == self._point[0]:
                 seen[kind] = x
-                if kind == at.site.kind:
+                if kind == self._point[1]:
                     raise Enough
             return x
 
@@ -58,7 +79,8 @@ class TextPass:
             walk(span, visit)
         (self.tokens, self.lengths), self.entering = pad(prompts, HOST), seen["hook_resid_pre"]
         self.chosen = at.chosen(self.tokens, self.lengths)
-        self.everywhere = at.rows(seen[str(at.site.kind)]).float()
+        state = anatomy.embedding(span.tokens) if at.site.kind == EMBED else seen[str(at.site.kind)]
+        self.everywhere = at.rows(at.site.part(state)).to(self.entering.device, torch.float32)
 
     @property
     def states(self) -> Float[Tensor, "rows width"]:
@@ -71,9 +93,10 @@ class TextPass:
         longest = span.tokens.shape[1]
 
         def visit(layer: int, kind: str, x: Tensor) -> Tensor:
-            if shift is None or (layer, kind) != (site.layer, site.kind):
+            if shift is None or (layer, kind) != self._point:
                 return x
-            return shifted(self.at, x, places_of(self.chosen[members, :longest], x.device), shift)
+            places = places_of(self.chosen[members, :longest], x.device)
+            return site.with_part(x, shifted(self.at, site.part(x), places, shift))
 
         stream = self.entering[upload(members, self.entering.device), :longest]
         return walk(span, visit, start=site.layer or 0, stream=stream)
@@ -94,17 +117,9 @@ class ModulePass:
         assert isinstance(at.model, torch.nn.Module)
         self.at, self.module, self.inputs, self.readout = at, at.model, inputs, readout
         with evaluating(self.module):
-            rows = at.rows(read_sites(self.module, inputs, [at.site])[at.site.name])
-        sequential = at.positions is not None or at.skip > 0
-        if rows.ndim < 2 + sequential:
-            needed = "[examples, position, width]" if sequential else "[examples, width]"
-            raise WorkbenchError(f"{at.site.name} has the shape {list(rows.shape)}, not {needed}.")
-        self.chosen = torch.ones(rows.shape[:-1], dtype=torch.bool, device=rows.device)
-        if sequential:
-            grid = rows.new_zeros(rows.shape[:2])
-            inside = at.chosen(grid, torch.full((len(rows),), rows.shape[1], device=rows.device))
-            self.chosen &= inside.reshape(*inside.shape, *[1] * (rows.ndim - 3))
-        self.states = rows[self.chosen].float()
+            rows = at.rows(read_site(self.module, inputs, at.site.name))
+        self.chosen = module_chosen(at, rows, inputs, at.site.name)
+        self.everywhere, self.states = rows, rows[self.chosen].float()
 
     def finish(self, shift: Shift | None = None) -> Float[Tensor, "examples outputs"]:
         """The read-out, with `shift` added to `states`."""

@@ -15,11 +15,13 @@ from workbench.atoms.doses import dose_atoms
 from workbench.atoms.evaluation import evaluate_sae
 from workbench.atoms.lens import load_sae
 from workbench.atoms.needs import study_plan
-from workbench.atoms.placement import check_origin, place
+from workbench.atoms.placement import check_origin, place, trained_bos
 from workbench.atoms.ranking import rank_atoms
+from workbench.atoms.reach import window_of
 from workbench.atoms.study_result import SaeStudy
 from workbench.atoms.train import train_sae
 from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.inputs.bos import wants_bos
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.inputs.pairs import Pairs, read_pairs
 from workbench.memory import MemoryPlan
@@ -55,7 +57,7 @@ def study_sae(
     autocast: bool | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     seed: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> SaeStudy:
@@ -76,7 +78,7 @@ def study_sae(
     if metric == "kl":
         raise WorkbenchError("The KL divergence has no gradient at the clean run. Rank with another metric.")
     store = open_store(store) if isinstance(store, str | os.PathLike) else store
-    dictionary = None if dictionary is None else load_sae(dictionary)
+    dictionary = None if dictionary is None else load_sae(dictionary, context=context)
     others = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
     reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "bos": bos}
     reading["test_tokens"] = test_tokens
@@ -87,7 +89,13 @@ def study_sae(
     halves = None
     if pairs is not None:
         pairs = read_pairs(pairs)
-        Metric(encode_pairs(model, pairs, bos=bos), metric)
+        encoded = Metric(encode_pairs(model, pairs, bos=job.bos), metric).pairs
+        longest = max(len(side) for row in encoded.rows for side in (row.clean, row.corrupted))
+        if dictionary is None and longest > job.context:
+            raise WorkbenchError(
+                f"A prompt has {longest:,} tokens, and the SAE would be trained on windows of "
+                f"{job.context:,}. Raise context (--context), and cache any store again with it."
+            )
         halves = pairs.split(seed=seed)
     if store is not None:
         check_origin(model, store)
@@ -120,6 +128,8 @@ class Job:
     test: TokenizedText
     site: str | None
     plan: MemoryPlan
+    context: int
+    bos: bool
 
 
 def prepare(
@@ -134,7 +144,7 @@ def prepare(
     test_tokens: int,
     context: int | None,
     max_tokens: int | None,
-    bos: bool,
+    bos: bool | None,
 ) -> Job:
     """Read and divide the text, for a loaded model or an outline."""
     require_model(model)
@@ -143,10 +153,14 @@ def prepare(
         raise WorkbenchError("A store is trained on whole. Leave out texts and max_tokens, or the store.")
     if dictionary is not None and any(value != USUAL.get(name) for name, value in training.items()):
         raise WorkbenchError("A dictionary is trained already. Leave it out, or the training options.")
-    if store is not None:
-        context = context or store.provenance["options"].get("context")
-    if dictionary is not None and (trained := dictionary.config["metadata"].get("context_size")):
-        context = context or min(trained, model.context)
+    if dictionary is not None:
+        bos = trained_bos(model, dictionary, bos)
+        context = context or min(window_of(dictionary.config["metadata"]) or 0, model.context)
+    elif store is not None:
+        stored = store.provenance["options"]
+        bos = stored.get("bos") if bos is None else bos
+        context = min(filter(None, [context, stored.get("context")]), default=None)
+    bos = wants_bos(model.tokenizer, bos)
     reading: dict[str, Any] = {"context": context or min(CONTEXT, model.context), "bos": bos}
 
     # A given dictionary may have been trained on the text, so it too is judged on the end alone.
@@ -159,7 +173,7 @@ def prepare(
     if dictionary is None and store is None:
         site = site or f"blocks.{model.shape.layers // 2}.hook_resid_pre"
     given = next(each for each in (dictionary, store, source) if each is not None)
-    return Job(whole, source, test, site, study_plan(model, given, site, test, training))
+    return Job(whole, source, test, site, study_plan(model, given, site, test, training), **reading)
 
 
 def hold_out(text: TokenizedText, most: int) -> tuple[TokenizedText, TokenizedText]:
@@ -212,15 +226,20 @@ def _judge(
         parts["ablation"] = ablate_atoms(
             model, dictionary, pairs[1], chosen_on=pairs[0], **test
         ).without_dictionary()
-        parts["doses"] = dose_atoms(model, dictionary, pairs[1], **test)
+        bos = parts["ranking"].provenance["options"]["bos"]
+        fit, other = (encode_pairs(model, half, bos=bos) for half in pairs)
+        parts["doses"] = dose_atoms(model, dictionary, other.held_out(fit.fingerprints).sources, **test)
     else:  # a fair sample of the live atoms says more about a dictionary than its best ones
         live = np.flatnonzero(evaluation.density)
         leaders = np.random.default_rng(seed).permutation(live)[:atoms].tolist() or [0]
         remarks += [] if pairs is None else ["No atom supports the behaviour, so none was ablated."]
         remarks.append("The cards show atoms drawn at random from those that fire.")
     contexts = held_out if store is None else store
-    cards = atom_cards(model, dictionary, contexts, atoms=leaders, effects=parts.get("ablation"), seed=seed)
-    notes = [note for part in (dictionary, evaluation, *parts.values()) for note in part.notes]
+    effects = parts.get("ablation")
+    cards = atom_cards(
+        model, dictionary, contexts, atoms=leaders, effects=effects, bos=task["bos"], seed=seed
+    )
+    notes = [note for part in (dictionary, evaluation, cards, *parts.values()) for note in part.notes]
     return SaeStudy(
         provenance=evaluation.provenance | {"training": dictionary.provenance["options"]},
         notes=tuple(dict.fromkeys([*notes, *remarks])),

@@ -58,11 +58,14 @@ class SaeStudy(Result):
         return [line for part in parts if part is not None for line in part._lines()]
 
     def _blocks(self) -> list[Block]:
+        text = {True: "Held-out text", False: "Training text", None: "Evaluation"}[self.evaluation.held_out]
+        apart = self.ablation is None or self.ablation.provenance["options"].get("held_out", True)
+        judges = "the other half" if apart else "prompts that chose them"
         sections = {
             "Training": self.dictionary,
-            "Held-out text": self.evaluation,
+            text: self.evaluation,
             "Atoms ranked on half of the pairs": self.ranking,
-            "The leaders, ablated on the other half": self.ablation,
+            f"The leaders, ablated on {judges}": self.ablation,
             "Dose curve": self.doses,
         }
         blocks: list[Block] = []

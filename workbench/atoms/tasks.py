@@ -13,7 +13,8 @@ from torch import Tensor
 
 from workbench.activations.sizing import HOST_TOKENS, layer_bytes, tokens_a_batch
 from workbench.atoms.controls import Basis
-from workbench.atoms.placement import Placement, tensor_digest, window_notes
+from workbench.atoms.passages import row_hashes
+from workbench.atoms.placement import Placement, tensor_digest
 from workbench.atoms.runs import ModulePass, Readout, Shift, TextPass
 from workbench.errors import WorkbenchError, check_choice
 from workbench.kernels import upload
@@ -32,6 +33,7 @@ class Task(ABC):
     """`states` are the site's rows that may be edited, and `owners` gives each one's example.
 
     Where `reference` is set, an ablation moves a coefficient to its value on those rows instead of to zero.
+    `fingerprints` has hashes of each example's own input, and then of any other that it rests on.
     """
 
     at: Placement
@@ -41,6 +43,7 @@ class Task(ABC):
     baseline: Values
     corrupted: Values | None = None
     groups: Int[np.ndarray, " examples"]
+    fingerprints: Int[np.ndarray, "examples side form"]
     label: str
     digest: str
     options: dict[str, Any]
@@ -68,7 +71,7 @@ class Task(ABC):
         if not len(self.states):
             raise WorkbenchError(
                 "No input has a position at which the dictionary applies. Check positions=; without it, the "
-                "first token and any BOS are left alone."
+                "first token, any BOS and whatever its training left out are left alone."
             )
         _finite(self.states.sum(1).cpu().numpy(), f"The activation at {self.at.site.name}")
         _finite(self.baseline, "The metric")
@@ -83,7 +86,8 @@ class PairsTask(Task):
         check_unedited(pairs.model)
         self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
         self.groups, self.digest, self.notes = pairs.groups, pairs.digest, pairs.notes
-        self.notes += window_notes(at.dictionary, max(len(row.clean) for row in pairs.rows))
+        self.fingerprints = pairs.fingerprints
+        at.check_length(max(len(side) for row in pairs.rows for side in (row.clean, row.corrupted)))
         self.label = LABELS.get(self.metric.name, self.metric.name)
         self.options = {"metric": self.metric.name, "replacement": replacement, **pairs.options}
         batches = halving(self._planned(), partial(self._run, at, side="clean"), unit="pair")
@@ -197,9 +201,25 @@ class ModuleTask(Task):
         with torch.no_grad():
             self.baseline = self._measure(None).cpu().double().numpy()
         self.groups, self.digest = np.arange(len(self.baseline)), tensor_digest(self.states)
+        whole = isinstance(inputs, Tensor) and len(inputs) == len(self.baseline)
+        self.fingerprints = row_hashes(inputs if whole else self.run.everywhere)[:, None, None]
         self.label = "output" if readout is None else "read-out"
         self.options = {"readout": readout and getattr(readout, "__name__", type(readout).__name__)}
         self._check()
+
+    def held_out(self, fit: np.ndarray) -> "ModuleTask":
+        """As `EncodedPairs.held_out`. Only a tensor can be divided; other input is held out whole or not."""
+        seen, inputs = np.isin(self.fingerprints.ravel(), fit), self.run.inputs
+        if not seen.any():
+            return self
+        counted = f"{seen.sum():,} of the {len(seen):,} examples are in chosen_on too"
+        if seen.all() or not isinstance(inputs, Tensor) or len(inputs) != len(seen):
+            self.options["held_out"] = False
+            self.notes = (f"{counted}. They are not held out, so the figures are optimistic.",)
+            return self
+        rest = ModuleTask(self.at, inputs[torch.from_numpy(~seen)], self.run.readout)
+        rest.notes = (f"{counted}, and were left out.",)
+        return rest
 
     @torch.no_grad()
     def effects(self, shift: Shift) -> Values:
@@ -236,19 +256,22 @@ def open_task(
     metric: MetricOption,
     readout: Readout,
     replacement: str,
-    bos: bool,
     unequal: str,
+    chooser: Task | None = None,
 ) -> Task:
+    """The task on `data`, less the examples that `chooser` has seen."""
     check_choice("replacement", replacement, ("zero", "counterfactual"))
     if isinstance(at.model, Model):
         if readout is not None:
             raise WorkbenchError("readout= is for plain modules. For a language model, pass metric=.")
-        return PairsTask(at, encode_pairs(at.model, data, bos=bos, unequal=unequal), metric, replacement)
+        pairs = encode_pairs(at.model, data, bos=at.bos, unequal=unequal)
+        return PairsTask(at, pairs.held_out(chooser.fingerprints) if chooser else pairs, metric, replacement)
     if metric != "logit-diff" or replacement != "zero":
         raise WorkbenchError(
             "metric= and replacement= need a model from wb.load_model. For a module, pass readout=."
         )
-    return ModuleTask(at, data, readout)
+    task = ModuleTask(at, data, readout)
+    return task.held_out(chooser.fingerprints) if chooser else task
 
 
 def _finite(values: np.ndarray, what: str) -> np.ndarray:

@@ -16,7 +16,7 @@ from workbench.atoms.learners import LOGGED
 from workbench.atoms.needs import training_plan
 from workbench.atoms.run import Run
 from workbench.atoms.settings import check_options, resolve
-from workbench.errors import check_count, warn
+from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.loading import pick_device
 from workbench.results.provenance import provenance
 
@@ -87,8 +87,10 @@ def train_sae(
         saving = {"checkpoint": checkpoint is not None, "checkpoint_every": checkpoint_every}
         ranks.same_job("training an SAE", **identity, **saving, device=place.type, autocast=autocast)
         if checkpoint is not None and isinstance(feed, StreamFeed) and feed.hooked:
-            warn("A checkpoint cannot tell one hook on the model from another, so none is read or written.")
-            checkpoint = None
+            raise WorkbenchError(
+                "A checkpoint cannot tell one hook or intervention on the model from another. Leave out "
+                "checkpoint=; or store the edited activations with wb.cache(path=...), and train on those."
+            )
         precision = {"autocast": True} if autocast else {}
         folder = None if checkpoint is None else Checkpoint(checkpoint, identity | precision)
         with folder.held() if folder else nullcontext():
@@ -108,6 +110,7 @@ def train_sae(
         config=config,
         weights={name: value.numpy() for name, value in weights.items()},
         log=log,
+        trained_on=feed.trained_on(),
     )
 
 

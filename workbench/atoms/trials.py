@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from workbench.atoms.controls import Basis, draw_matches
 from workbench.atoms.runs import Shift
@@ -37,6 +38,18 @@ class Trials:
         if key not in self._measured:
             self._measured[key] = self.task.effects(-alpha * self.share(atoms))
         return self._measured[key]
+
+
+class Rivals(Trials):
+    """Each part is a basis, its picks, and the rows on which they are judged. Ablates the picks by rank."""
+
+    def __init__(self, task: Task, parts: Sequence[tuple[Basis, list[int], Tensor]]) -> None:
+        self.task, self._measured = task, {}
+        self.parts = [(Trials(task, basis, picks), picks, judged) for basis, picks, judged in parts]
+
+    def share(self, atoms: Sequence[int]) -> Shift:
+        shares = [own.share([picks[at] for at in atoms]) * rows[:, None] for own, picks, rows in self.parts]
+        return torch.stack(shares).sum(0)
 
 
 class Matcher:

@@ -21,9 +21,9 @@ def command(
     text: cache.Text = None,
     store: Annotated[Path | None, typer.Option(help="Train on this folder from `workbench cache`.")] = None,
     sae: Annotated[
-        str | None, typer.Option(help="Train nothing: study this folder or SAELens release.")
+        str | None, typer.Option(help="Train nothing: study this folder, SAELens release or repository.")
     ] = None,
-    sae_id: Annotated[str | None, typer.Option(help="The SAE within that release.")] = None,
+    sae_id: Annotated[str | None, typer.Option(help="The SAE within that release or folder.")] = None,
     test_text: Annotated[
         str | None, typer.Option(help="Text to evaluate on. Default: the end of --text.")
     ] = None,
@@ -69,7 +69,9 @@ def command(
     split: cache.Split = None,
     context: cache.Context = None,
     max_tokens: cache.MaxTokens = None,
-    bos: common.Bos = True,
+    bos: Annotated[
+        bool | None, typer.Option(help="Start text with one BOS token. Default: as the SAE was trained.")
+    ] = None,
     seed: common.Seed = 0,
     device: common.Device = None,
     device_map: common.DeviceMap = None,
@@ -159,7 +161,7 @@ def command(
         dictionary=dictionary,
         test_texts=None if unseen is None else cache.standing_for(unseen, job.test),
         others=others,
-        pairs=wb.bias_pairs(loaded, bias, bos=bos, seed=seed) if bias else prompts,
+        pairs=wb.bias_pairs(loaded, bias, bos=job.bos, seed=seed) if bias else prompts,
         metric=metric or ("log-odds" if task else "logit-diff"),
         replacement=replacement,
         n_atoms=atoms,
