@@ -164,7 +164,7 @@ def test_a_saved_ablation_applies_with_its_own_dictionary_only(tmp_path):
         light.applied(model)
     with pytest.raises(wb.WorkbenchError, match="another dictionary"):
         light.applied(model, dictionary=dictionary(seed=1))
-    with result.applied(model), pytest.raises(wb.WorkbenchError, match="would not see it"):
+    with result.applied(model), pytest.raises(wb.WorkbenchError, match="would not see"):
         wb.rank_atoms(model, found, tiny.PAIRS)
 
 
@@ -247,7 +247,7 @@ def test_a_result_saved_over_a_dictionary_leaves_none_of_it(tmp_path):
 
 def test_the_wrong_kind_of_argument_is_named():
     model, found = tiny.model(), dictionary()
-    with pytest.raises(wb.WorkbenchError, match=r"wb\.load_model\(model\)"):
+    with pytest.raises(wb.WorkbenchError, match="no tokenizer"):
         wb.rank_atoms(tiny.hf_model(), found, tiny.PAIRS)
     with pytest.raises(wb.WorkbenchError, match=r"result of wb\.ablate_atoms"):
         wb.atom_cards(model, found, sentences(5), atoms=0, effects=wb.rank_atoms(model, found, tiny.PAIRS))

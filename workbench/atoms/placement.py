@@ -80,15 +80,13 @@ def place(
     *,
     bos: bool | None = None,
 ) -> Placement:
-    """Fit a dictionary to a model as it was trained, or refuse one that was made for another or its like."""
+    """Fit a dictionary to a model as it was trained, or refuse one made for another model or site."""
     dictionary = load_sae(dictionary)
     metadata, name = dictionary.config["metadata"], site or dictionary.site
     if name is None:
         raise WorkbenchError(
             "This dictionary does not say which site it is for. Name it with site= (--site)."
         )
-    if hasattr(model, "save_pretrained") and name.startswith("blocks.") and "hook_" in name:
-        raise WorkbenchError("This is a plain transformers model. Pass wb.load_model(model) in its place.")
     if isinstance(model, Model) or metadata.get("workbench_model"):
         check_model(identify_like(model, metadata.get("workbench_model") or {}), metadata)
     found, own = resolve_site(model, name), resolve_site(model, dictionary.site or name)
