@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE ?= cuda
 
-.PHONY: install demo test
+.PHONY: install demo test gpu
 
 install: .venv/installed
 
@@ -21,3 +22,7 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Installs nothing, so it needs no network. It uses the PYTHON that you name, or else .venv if there is one.
+gpu:
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) benchmarks/gpu.py --device $(DEVICE)

@@ -29,9 +29,11 @@ CONTEXT, BATCH = 128, 8
 class Job:
     """Full windows of the text, so that no contender spends time on padding."""
 
-    def __init__(self, options: argparse.Namespace, tokens: int) -> None:
-        source = random_plain(options.shape, options.dtype) if options.shape else options.model
-        self.model = wb.load_model(source, device=options.device, dtype=options.dtype)
+    def __init__(self, options: argparse.Namespace, tokens: int, model: Any = None) -> None:
+        if model is None:
+            source = random_plain(options.shape, options.dtype) if options.shape else options.model
+            model = wb.load_model(source, device=options.device, dtype=options.dtype)
+        self.model = model
         self.layer = self.model.anatomy.layers // 2
         self.site = f"blocks.{self.layer}.hook_resid_pre"
         given = torch.randint(1, 1000, (tokens // CONTEXT, CONTEXT)) if options.shape else options.text

@@ -14,6 +14,9 @@ import workbench as wb
 from workbench import ranks
 
 SHAPES = {
+    "toy": transformers.LlamaConfig(
+        vocab_size=2000, hidden_size=64, intermediate_size=128, num_hidden_layers=4, num_attention_heads=8
+    ),
     "gpt2": transformers.GPT2Config(),
     "1b": transformers.LlamaConfig(  # TinyLlama's: 1.1 billion weights
         hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_key_value_heads=4
@@ -22,10 +25,10 @@ SHAPES = {
 }
 
 
-def random_plain(shape: str, dtype: str = "float32") -> Any:
-    """A transformers model with seeded random weights, on the best device. Nothing is downloaded."""
+def random_plain(shape: str, dtype: str = "float32", device: torch.device | None = None) -> Any:
+    """A transformers model with seeded random weights, on `device` or the best one. Nothing is downloaded."""
     torch.manual_seed(0)
-    with ranks.device():
+    with device or ranks.device():
         return transformers.AutoModelForCausalLM.from_config(
             SHAPES[shape], dtype=getattr(torch, dtype)
         ).eval()

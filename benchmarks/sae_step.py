@@ -1,16 +1,19 @@
-"""Tokens a second of one TopK training step: ours against SAELens's trainer, with the auxiliary loss active.
+"""Tokens a second of one TopK training step: ours against SAELens's, with the auxiliary loss active.
 
 python benchmarks/sae_step.py [--device cuda] [--dead 0.1 0.5]
 
 Each step is whole: forward, backward, clipping and Adam. Before every step the same latents are marked dead
 in every trainer. The trainers take turns, and each one's median turn is reported. On a GPU a turn is many
-steps, and SAELens gets what we use there: bfloat16 autocast and fused Adam. Nothing is downloaded.
+steps, and SAELens gets what we use there: bfloat16 autocast and fused Adam. So does sparsify, which
+takes part if it is installed. Nothing is downloaded.
 """
 
 import argparse
+import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 from common import seconds
@@ -77,11 +80,53 @@ def saelens(args: argparse.Namespace, sparse: bool) -> Turn:
     return turn
 
 
+def sparsify(args: argparse.Namespace) -> Turn:
+    """Its trainer runs a language model too, so this is its step on one batch of activations."""
+    if args.device.type != "cuda":
+        os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
+    from sparsify import SparseCoder, SparseCoderConfig
+
+    coder = SparseCoder(args.width, SparseCoderConfig(num_latents=args.latents, k=args.k), args.device)
+    optimizer = torch.optim.Adam(coder.parameters(), lr=3e-4, fused=True)
+
+    def turn(batches: torch.Tensor, dead: torch.Tensor) -> torch.Tensor:
+        for batch in batches:
+            coder.set_decoder_norm_to_unit_norm()
+            out = coder(batch, dead_mask=dead)
+            (out.fvu + out.auxk_loss / 32).backward()
+            coder.remove_gradient_parallel_to_decoder_directions()
+            optimizer.step()
+            optimizer.zero_grad()
+        return out.auxk_loss / 32 / out.fvu
+
+    return turn
+
+
+def trainers(args: argparse.Namespace) -> dict[str, Callable[[], Turn]]:
+    """What builds each trainer that can take part here."""
+    makers = {
+        "SAELens default": partial(saelens, args, False),
+        "SAELens sparse": partial(saelens, args, True),
+    }
+    if find_spec("sparsify"):
+        makers["sparsify"] = partial(sparsify, args)
+    makers["ours"] = partial(ours, args, True)
+    if args.device.type == "cpu":
+        makers["ours, oneDNN off"] = partial(ours, args, False)
+    return makers
+
+
+def draw(args: argparse.Namespace, share: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """A turn's batches, and a mask of that share of the latents."""
+    batches = torch.randn(args.steps, args.batch_size, args.width, device=args.device)
+    return batches, torch.randperm(args.latents, device=args.device) < share * args.latents
+
+
 def checked(turn: Turn, batches: torch.Tensor, dead: torch.Tensor) -> None:
     assert turn(batches, dead) > 0.001, "the auxiliary loss was not active"
 
 
-def main() -> None:
+def parse(flags: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"width": 768, "latents": 12288, "k": 32, "batch-size": 4096, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -89,39 +134,35 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="in a turn; default: 1 on a CPU and 50 on a GPU")
     parser.add_argument("--autocast", action=argparse.BooleanOptionalAction, help="default: on a GPU")
     parser.add_argument("--device", help="default: the best one present")
-    args = parser.parse_args()
+    args = parser.parse_args(flags)
     args.device = pick_device(args.device)
     args.autocast = has_bfloat16(args.device) if args.autocast is None else args.autocast
-    steps = args.steps or (1 if args.device.type == "cpu" else 50)
+    args.steps = args.steps or (1 if args.device.type == "cpu" else 50)
+    return args
 
+
+def main() -> None:
+    args = parse()
     torch.manual_seed(0)
-    turns = {"SAELens default": saelens(args, False), "SAELens sparse": saelens(args, True)}
-    turns["ours"] = ours(args, True)
-    if args.device.type == "cpu":
-        turns["ours, oneDNN off"] = ours(args, False)
-
-    def draw(share: float) -> tuple[torch.Tensor, torch.Tensor]:
-        batches = torch.randn(steps, args.batch_size, args.width, device=args.device)
-        return batches, torch.randperm(args.latents, device=args.device) < share * args.latents
-
+    turns = {name: make() for name, make in trainers(args).items()}
     for name, turn in list(turns.items()):
         try:
-            checked(turn, *draw(args.dead[0]))
+            checked(turn, *draw(args, args.dead[0]))
         except RuntimeError as error:
             if name != "SAELens sparse":
                 raise
             print(f"{name} does not run here, and is left out: {str(error).splitlines()[0]}")
             del turns[name]
-    rivals = [name for name in turns if name.startswith("SAELens")]
+    rivals = [name for name in turns if not name.startswith("ours")]
     print(f"{args.width} x {args.latents}, k={args.k}, batch {args.batch_size}, on {args.device}", end=", ")
     print(f"autocast {'on' if args.autocast else 'off'}, {torch.get_num_threads()} threads")
     print(f"| Dead | Trainer | Seconds a step | Tokens a second | x {' | x '.join(rivals)} |")
     for share in args.dead:
         rounds = [
             {name: seconds(partial(checked, turn, *given), 1, warm_up=False) for name, turn in turns.items()}
-            for given in map(draw, [share] * args.repeats)
+            for given in (draw(args, share) for _ in range(args.repeats))
         ]
-        median = {name: statistics.median(taken[name] for taken in rounds) / steps for name in turns}
+        median = {name: statistics.median(taken[name] for taken in rounds) / args.steps for name in turns}
         for name, taken in median.items():
             ratios = " | ".join(f"{median[rival] / taken:.1f}" for rival in rivals)
             print(f"| {share:.0%} | {name} | {taken:.4f} | {args.batch_size / taken:,.0f} | {ratios} |")
