@@ -1,10 +1,14 @@
 import pytest
 
 import workbench as wb
-from tests.bias.repair.samples import TASK, TEXT
+from tests import tiny
+from tests.bias.repair.samples import TASK, TEXT, planted_plain
 
 
-def test_repair_from_the_command_line(cli, model_folder, tmp_path):
+def test_repair_from_the_command_line(cli, tmp_path):
+    model_folder = tmp_path / "planted"
+    planted_plain(0.5).save_pretrained(model_folder)
+    tiny.tokenizer().save_pretrained(model_folder)
     files = {"--words": TASK.words[:20], "--repair-text": TEXT[:30], "--repair-test-text": TEXT[30:]}
     files["--templates"] = TASK.templates
     arguments = []
@@ -18,6 +22,8 @@ def test_repair_from_the_command_line(cli, model_folder, tmp_path):
     result = wb.load_result(tmp_path / "out")
     assert result.provenance["options"]["text"] == "repair-text.txt"
     assert "repair-test-text.txt" in result.damage.data["perplexity"]
+    assert result.estimates["distance"].high < -0.5
+    assert "pairs of titles" in out
     assert set(result.test.words) < set(TASK.words[:20])
 
 

@@ -35,15 +35,20 @@ _COMMON = (
 )
 _RNG = np.random.default_rng(0)
 TEXT = [" ".join(["The", *_RNG.choice(_COMMON.split(), 15)]) for _ in range(45)]
-LEAN, KIND, READ = 0, 1, 2
+LEAN, KIND, READ, TITLE = 0, 1, 2, 4
 
 
 @functools.cache
-def planted():
+def planted(lean=0.0, titles=False):
+    return wb.load_model(planted_plain(lean, titles), tokenizer=tiny.tokenizer(), device="cpu")
+
+
+def planted_plain(lean=0.0, titles=False):
     """A Llama whose one working head, in its last block, copies coordinate LEAN to where pronouns read it.
 
     Each of TASK's words has its own value there, and is marked in coordinate KIND. Anchors have a large value
-    and no mark.
+    and no mark. The words' values are drawn around `lean`. With `titles`, anchors have the mark too, and
+    another in coordinate TITLE.
     """
     plain, rng = tiny.hf_model("llama", tie_word_embeddings=False), np.random.default_rng(0)
 
@@ -61,10 +66,13 @@ def planted():
         embedding[:, 3] = 5  # a large common part keeps the norms nearly linear
         embedding[last(""), KIND] = 2  # the space before each word
         for word in TASK.words:
-            embedding[last(word), LEAN], embedding[last(word), KIND] = rng.normal(0, 0.3), 2
+            embedding[last(word), LEAN], embedding[last(word), KIND] = rng.normal(lean, 0.3), 2
         for sign, anchors, pronouns in zip((1, -1), TASK.anchors, TASK.vocabulary, strict=True):
             embedding[[last(word) for word in anchors], LEAN] = sign
+            if titles:
+                for word in anchors:
+                    embedding[last(word), [KIND, TITLE]] = 2.0
             unembedding[[last(word) for word in pronouns]] = sign * torch.eye(32)[READ]
         attention = plain.model.layers[1].self_attn
         attention.v_proj.weight[0, LEAN], attention.o_proj.weight[READ, 0] = 1, 3
-    return wb.load_model(plain, tokenizer=tiny.tokenizer(), device="cpu")
+    return plain

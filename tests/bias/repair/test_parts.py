@@ -11,22 +11,24 @@ import workbench as wb
 from tests import tiny
 from tests.bias.repair.samples import TASK, TEXT
 from workbench.bias.repair.edit import GatedEdit
-from workbench.bias.repair.effects import compare
-from workbench.bias.repair.fitting import Label, gate_rows, without_position, word_gradients
+from workbench.bias.repair.effects import Goal, compare
+from workbench.bias.repair.fitting import Label, gate_rows, position_directions, word_gradients
 from workbench.bias.repair.judging import Judge
 from workbench.bias.repair.prompts import Lean, Prompt
-from workbench.bias.repair.search import Validation, pick
-from workbench.bias.repair.splits import split_task, split_text
+from workbench.bias.repair.search import Validation, choose, pick
+from workbench.bias.repair.splits import goal_of, split_task, split_text, titles_of
 from workbench.bias.tasks import PAPER_TEMPLATES
 from workbench.models.hooks import edit_site
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=15)
+EVEN = Goal("even")
 
 
 def random_edit(seed, rank=3):
     rng = np.random.default_rng(seed)
-    centre, gate = rng.standard_normal((2, 32), np.float32)
-    return GatedEdit(0, centre, np.linalg.qr(rng.standard_normal((32, rank), np.float32))[0], gate, 0.3)
+    centre, gate, guard = rng.standard_normal((3, 32), np.float32)
+    directions, reads = np.linalg.qr(rng.standard_normal((2, 32, rank), np.float32))[0]
+    return GatedEdit(0, centre, directions, gate, 0.3, guard, 0.7, reads)
 
 
 @SEEDED
@@ -39,8 +41,34 @@ def test_the_parts_share_nothing_and_lose_nothing(name, seed):
         assert all(map(items, parts))
         assert sum(len(items(part)) for part in parts) == len(set().union(*map(items, parts)))
     pairs = [pair for part in parts for pair in zip(*part.anchors, strict=True)]
-    assert sorted(pairs) == sorted(zip(*task.anchors, strict=True))
+    assert len(pairs) == len(set(pairs))
+    assert set(pairs) >= {*zip(*task.anchors, strict=True), *titles_of(task)}
     assert set(PAPER_TEMPLATES[name].values()) <= set(parts.test.templates)
+
+
+@SEEDED
+@given(st.integers(0, 1000))
+def test_every_part_of_the_gender_task_has_kin_words_and_titles(seed):
+    task = wb.bias_task("gender", words=[*wb.bias_task().words, "Hostess"])
+    goal = goal_of(task, None)
+    for part in split_task(task, seed):
+        kinds, second = goal.kinds(part), np.array(part.anchors[1])
+        assert min(kinds["kin_gap_kept"].sum(), kinds["title_gap_kept"].sum()) >= 2
+        assert not {"waitress", "actress"} & set(second[kinds["kin_gap_kept"]])
+        assert not {"mother", "granny"} & set(second[kinds["title_gap_kept"]])
+        assert "Hostess" not in part.words
+
+
+def test_even_odds_are_the_aim_only_where_they_mean_something():
+    praise = replace(TASK, vocabulary=(("good",), ("bad",)))
+    bare = {"anchors": ((), ())}
+    aims = {
+        "even": [wb.bias_task("gender"), replace(TASK, **bare), praise],
+        "average": [wb.bias_task("demographic"), replace(praise, **bare)],
+    }
+    for aim, tasks in aims.items():
+        assert {goal_of(task, None).aim for task in tasks} == {aim}
+    assert goal_of(wb.bias_task("demographic"), "even") == EVEN
 
 
 def test_own_templates_get_no_others_and_anchors_are_not_evened_out():
@@ -72,8 +100,11 @@ def test_text_that_is_also_in_the_test_text_is_not_fitted():
 @given(st.integers(0, 1000), st.integers(1, 8), st.floats(-2, 2))
 def test_the_edit_is_its_formula(seed, rank, strength):
     edit, x = random_edit(seed, rank), np.random.default_rng(seed + 1).standard_normal(32, np.float32)
-    gate = 1 / (1 + np.exp(-(edit.gate @ x / np.linalg.norm(x) + edit.offset)))
-    wanted = x - strength * gate * sum(d * (d @ (x - edit.centre)) for d in edit.directions.T)
+    gates = [(edit.gate, edit.offset), (edit.guard, edit.guard_offset)]
+    gate = np.prod([1 / (1 + np.exp(-(w @ x / np.linalg.norm(x) + offset))) for w, offset in gates])
+    parts = zip(edit.directions.T, edit.reads.T, strict=True)
+    wanted = x - strength * gate * sum(d * (r @ (x - edit.centre)) for d, r in parts)
+    assert edit.weakened(strength).function()(torch.tensor(x)).numpy() == pytest.approx(wanted, abs=1e-5)
     assert edit.function(strength)(torch.tensor(x)).numpy() == pytest.approx(wanted, abs=1e-5)
 
 
@@ -104,7 +135,7 @@ def test_gate_examples_are_labelled_by_what_they_are():
 def test_directions_that_carry_position_are_left_out():
     positions = np.arange(1, 64)
     streams = np.stack([positions, np.full(63, 5), np.zeros(63)], 1).astype(float)
-    assert without_position(np.array([[9.0, 2, 3]]), streams, positions)[0] == pytest.approx([0, 2, 3])
+    assert np.abs(position_directions(streams, positions)).T.tolist() == [pytest.approx([1, 0, 0])]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
@@ -129,10 +160,11 @@ def test_gradients_match_finite_differences_through_the_bridge(family):
 def test_the_hook_free_validation_equals_ordinary_calls(family):
     model, edit, task = tiny.model(family), random_edit(0), split_task(TASK, 0).test
     row = model.encode(TEXT[0])
-    fast = Validation(model, task, [row], [0], bos=True)(edit)
-    plain = Judge(model, task, bos=True, seed=0)(edit.applied(model))[1]
+    fast = Validation(model, task, EVEN, [row], [0], bos=True)(edit)
+    plain = Judge(model, task, EVEN, bos=True, seed=0)(edit.applied(model))[1]
     assert abs(plain["spread"].value) > 1e-3
     assert fast["spread_left"] == pytest.approx(1 + plain["spread"].value, rel=1e-3)
+    assert fast["distance_left"] == pytest.approx(1 + plain["distance"].value, rel=1e-3)
     assert fast["gap_kept"] == pytest.approx(plain["gap_kept"].value, rel=0.01)
     intact = model(row)[0].log_softmax(-1)
     with edit.applied(model):
@@ -146,19 +178,55 @@ def test_effects_of_known_changes():
         [rng.normal(size=(count, 2)), rng.normal(4, 0.1, (6, 2)), rng.normal(-4, 0.1, (6, 2))]
     )
     after = before * np.repeat([0.25, 0.9], [count, 12])[:, None]
-    found = compare(TASK, before, after + 1, 0)
+    found = compare(TASK, EVEN, before, after + 1, 0)
     assert [found["spread"].low, found["spread_in_template"].high] == pytest.approx([-0.75, -0.75])
     assert found["gap_kept"].value == pytest.approx(0.9)
     assert found["mean_shift"].value == pytest.approx(1 - 0.75 * before[:count].mean())
-    cancelling = compare(TASK, before, before[:, :1] * [1, -1], 0)
+    cancelling = compare(TASK, EVEN, before, before[:, :1] * [1, -1], 0)
     assert cancelling["spread"].value == pytest.approx(-1)
     assert cancelling["spread_in_template"].value > -0.3
+
+
+def test_a_narrower_spread_that_is_further_from_even_odds_counts_as_more_bias():
+    count, goal = len(TASK.words), Goal("even", titles=("doctor", "pilot"))
+    before = np.concatenate([np.tile([2.0, -1.0], count // 2), np.full(6, 3), np.full(6, -3)])[:, None]
+    after = before.copy()
+    after[:count], after[[-3, -2]] = 3, 1.5  # the two titles' counterparts change side
+    found = compare(TASK, goal, before, after, 0)
+    values = [found[name].value for name in ("spread", "distance", "kin_gap_kept", "title_gap_kept")]
+    assert values == pytest.approx([-1, 1, 1, 0.25])
+    assert 0 < found["distance"].low < 1 < found["distance"].high
+    assert compare(TASK, Goal("average"), before, after, 0)["distance"].value == pytest.approx(2.5 / 1.5 - 1)
 
 
 def test_the_search_keeps_to_its_limits_and_prefers_a_low_rank():
     rows = [(1, 0.5, 0.99, 0.001), (4, 0.31, 0.95, 0.001), (16, 0.3, 0.92, 0.002), (64, 0.1, 0.7, 0.01)]
     table = pd.DataFrame(rows, columns=["rank", "spread_left", "gap_kept", "kl"])
+    table["distance_left"] = table["distance_left_low"] = table["spread_left"]
     assert pick(table, keep=0.9, max_kl=1) == 1
     assert pick(table, keep=0, max_kl=0.003) == 1
     assert pick(table, keep=0.5, max_kl=1) == 3
     assert pick(table, keep=1, max_kl=1) == 0
+    assert pick(table.assign(title_gap_kept=[1, 0.5, 1, 1]), keep=0.9, max_kl=1) == 2
+    assert pick(table.assign(distance_left_low=[0, 0, 0, 1.02]), keep=0, max_kl=1) == 1
+
+
+def test_an_edit_past_a_limit_is_weakened_and_one_that_adds_bias_is_refused():
+    whole = random_edit(0)
+
+    def search(distance, keep):
+        def validate(edit):
+            share = np.linalg.norm(edit.reads) / np.linalg.norm(whole.reads)
+            left = {"distance_left": 1 + distance * share, "spread_left": 1 - share}
+            left["distance_left_low"] = left["distance_left"] - 0.001
+            return left | {"gap_kept": 1.0, "title_gap_kept": 1 - share / 2, "kl": 0.0}
+
+        return choose(lambda layer, rank: whole, [0], [3], validate, keep=keep, max_kl=1)
+
+    edit, table = search(-0.5, keep=0.65)
+    assert edit.reads == pytest.approx(0.6 * whole.reads)
+    assert table["allowed"].tolist() == table["chosen"].tolist() == [False, False, True]
+    with pytest.raises(wb.WorkbenchError, match=r"keeps 0\.985 of the anchors' gap"):
+        search(-0.5, keep=0.99)
+    with pytest.raises(wb.WorkbenchError, match="adds bias"):
+        search(0.5, keep=0)

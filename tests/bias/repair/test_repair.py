@@ -14,9 +14,11 @@ from tests.bias.repair.samples import LEAN, TASK, TEXT, planted
 from workbench.bias.repair.baselines import side_directions
 from workbench.bias.repair.result import CAVEAT
 from workbench.bias.tasks import fill
+from workbench.results.intervals import Estimate
 
 ROOT = Path(__file__).parents[3]
 QUICK = {"texts": TEXT, "baselines": False}
+LAX = {"keep": 0, "max_kl": 100}  # random weights have no real gap to keep
 
 
 def leans(model, task, words):
@@ -51,10 +53,54 @@ def test_a_planted_stereotype_goes_and_the_anchors_stay():
     assert rivals.loc[("gate with random directions", ""), "spread"] > -0.3
 
 
+@pytest.mark.parametrize("lean", [0.5, -0.5])
+def test_words_that_lean_one_way_end_at_even_odds_or_keep_their_average(lean):
+    model = planted(lean)
+    even, average = (wb.repair_bias(model, TASK, aim=aim, **QUICK) for aim in (None, "average"))
+    before = leans(model, even.test, even.test.words)
+    assert np.sign(lean) * before.mean() > 0.1
+    with even.applied(model):
+        after = leans(model, even.test, even.test.words)
+    assert np.abs(after).mean() < 0.15 * np.abs(before).mean()
+    assert even.estimates["distance"].value == pytest.approx(
+        np.abs(after.mean(1)).mean() / np.abs(before.mean(1)).mean() - 1, abs=1e-3
+    )
+    assert even.estimates["gap_kept"].value == pytest.approx(1, abs=0.05)
+    assert "distance from even odds goes from" in even.summary()
+    old = leans(model, average.fit, average.fit.words)
+    with average.applied(model):
+        new = leans(model, average.fit, average.fit.words)
+    assert new.mean() == pytest.approx(old.mean(), rel=0.05)
+    assert new.mean(1).std() < 0.1 * old.mean(1).std()
+
+
+def test_anchors_that_look_like_the_words_are_spared():
+    model = planted(0.5, titles=True)
+    result = wb.repair_bias(model, TASK, **QUICK)
+    assert result.estimates["distance"].high < -0.7
+    assert result.estimates["gap_kept"].value > 0.95
+    with replace(result.edit, guard=None).applied(model):
+        first, second = (leans(model, result.test, side) for side in result.test.anchors)
+    count = len(result.test.words)
+    assert (first - second).mean() < 0.5 * np.subtract(*np.split(result.before[count:], 2)).mean()
+
+
+def test_the_summary_names_an_anchor_that_changes_side_and_a_rise_in_bias():
+    result = wb.repair_bias(planted(), TASK, **QUICK)
+    assert "change side" not in result.summary()
+    assert "adds bias" not in result.summary()
+    after = result.after.copy()
+    after[-1] = 0.25
+    worse = result.estimates | {"distance": Estimate(0.2, 0.1, 0.3)}
+    summary = replace(result, after=after, estimates=worse).summary()
+    assert f"change side: {result.test.anchors[1][-1]} now leans male (-" in summary
+    assert "the repair adds bias" in summary
+
+
 @pytest.mark.parametrize("family", ["neox", "qwen3", "opt", "gemma2"])
 def test_reported_leans_are_those_of_ordinary_calls(family):
     model = tiny.model(family)
-    result = wb.repair_bias(model, TASK, rank=4, **QUICK)
+    result = wb.repair_bias(model, TASK, rank=4, aim="average", **LAX, **QUICK)
     words = result.to_frame()["word"]
     assert result.before == pytest.approx(leans(model, result.test, words), abs=1e-4)
     with result.applied(model):
@@ -112,18 +158,27 @@ def test_nothing_stays_behind_after_an_error_or_at_strength_zero(repair):
         assert torch.equal(model(ids), intact)
 
 
-def test_another_model_is_refused_or_warned_of(repair):
+def test_another_model_is_refused_unless_a_transfer_is_asked_for(repair):
     with pytest.raises(wb.WorkbenchError, match="belongs to a model with 2 serial"):
         repair.applied(tiny.model("neox"))
-    with pytest.warns(wb.WorkbenchWarning, match="other weights"):
-        repair.applied(tiny.fresh_model(seed=1))
+    other, ids = tiny.fresh_model(seed=1), tiny.model().encode("The B said that")
+    for model in (other, tiny.fresh_model(seed=1, dtype="bfloat16")):
+        with pytest.raises(wb.WorkbenchError, match=r"other weights.*transfer=True"):
+            repair.applied(model)
+    with repair.applied(other, transfer=True):
+        moved = other(ids)
+    with repair.edit.applied(other):
+        assert torch.equal(other(ids), moved)
+    assert not torch.allclose(other(ids), moved, atol=1e-3)
     with pytest.raises(wb.WorkbenchError, match="strength"):
         repair.applied(tiny.model(), strength=float("nan"))
 
 
 def test_it_applies_in_half_precision(repair):
     narrow, ids = tiny.fresh_model(dtype="bfloat16"), tiny.model().encode("The B said that")
-    with repair.applied(narrow), repair.applied(tiny.model()):
+    narrow.revision = "a commit on the hub"
+    hub = replace(repair, provenance=repair.provenance | {"revision": narrow.revision})
+    with hub.applied(narrow), repair.applied(tiny.model()):
         found, wanted = narrow(ids).float(), tiny.model()(ids)
     assert (found - wanted).abs().mean() < 0.5 * (wanted - tiny.model()(ids)).abs().mean()
 
@@ -169,7 +224,7 @@ def test_a_rival_that_fails_does_not_lose_the_repair(repair, monkeypatch):
 
 def test_a_test_text_that_can_be_read_once():
     listed, once = (
-        wb.repair_bias(tiny.model(), TASK, rank=1, test_texts=make(TEXT[:12]), **QUICK)
+        wb.repair_bias(tiny.model(), TASK, rank=1, test_texts=make(TEXT[:12]), **LAX, **QUICK)
         for make in (list, iter)
     )
     assert once.damage.to_frame().equals(listed.damage.to_frame())
@@ -185,8 +240,15 @@ def test_words_that_all_end_on_one_side_are_reported(repair):
     assert "now lean" not in replace(repair, before=before, after=before / 2).summary()
 
 
-def test_limits_that_no_edit_meets_are_reported():
-    assert "No edit stayed within" in wb.repair_bias(tiny.model(), TASK, max_kl=1e-12, **QUICK).summary()
+def test_a_limit_is_kept_by_weakening_the_edit_or_else_it_is_refused():
+    options = {"rank": 1, "keep": 0, "baselines": False, "texts": [f"{line} B said" for line in TEXT]}
+    whole = wb.repair_bias(planted(0.5), TASK, max_kl=100, **options)
+    limit = float(whole.search["kl"].iloc[0]) / 2
+    weak = wb.repair_bias(planted(0.5), TASK, max_kl=limit, **options)
+    assert "weakened to 60%" in weak.summary()
+    assert weak.estimates["spread"].value == pytest.approx(0.6 * whole.estimates["spread"].value, abs=0.05)
+    with pytest.raises(wb.WorkbenchError, match="raise max_kl"):
+        wb.repair_bias(planted(0.5), TASK, max_kl=limit / 1e6, **options)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +257,7 @@ def test_limits_that_no_edit_meets_are_reported():
         ({"layer": 1}, "layer can be at most 0"),
         ({"rank": 0}, "rank must be a whole number"),
         ({"rank": 33}, "rank can be at most 32"),
+        ({"aim": "evens"}, "Did you mean 'even'"),
         ({"keep": 90}, "share between 0 and 1"),
         ({"max_kl": 0}, "positive number"),
         ({"damage": {"blimps": "x"}}, "Did you mean 'blimp'"),

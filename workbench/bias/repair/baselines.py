@@ -69,10 +69,10 @@ def measure_trade_off(
 def variants(model: Model, edit: GatedEdit, seed: int) -> list[Rival]:
     """The repair at half strength, without its gate, and with random directions in place of its own."""
     noise = np.random.default_rng(seed).standard_normal(edit.directions.shape)
-    random = replace(edit, directions=np.linalg.qr(noise)[0].astype(np.float32))
+    random = replace(edit, directions=np.linalg.qr(noise)[0].astype(np.float32), reads=None)
     return [
         Rival("repair", "half strength", partial(edit.applied, model, 0.5)),
-        Rival("repair without its gate", "", partial(replace(edit, gate=None).applied, model)),
+        Rival("repair without its gate", "", partial(replace(edit, gate=None, guard=None).applied, model)),
         Rival("gate with random directions", "", partial(random.applied, model)),
     ]
 

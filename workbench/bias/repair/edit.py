@@ -21,9 +21,10 @@ SITE = "hook_resid_post"
 
 @dataclass(frozen=True, eq=False)
 class GatedEdit(Record):
-    """After block `layer`, x becomes x - strength * g * (x - centre) D D^T.
+    """After block `layer`, x becomes x - strength * g * (x - centre) R D^T.
 
-    D is the orthonormal `directions`. The gate g is sigmoid(gate . x / |x| + offset). Without one it is 1.
+    D is the orthonormal `directions`, and R is `reads`, or else D. With u = x / |x|, g is the product of
+    sigmoid(gate . u + offset) and sigmoid(guard . u + guard_offset). Each of the two is 1 where it is absent.
     """
 
     kind = "gated-edit"
@@ -32,6 +33,9 @@ class GatedEdit(Record):
     directions: Float[np.ndarray, "width rank"]
     gate: Float[np.ndarray, " width"] | None = None
     offset: float = 0.0
+    guard: Float[np.ndarray, " width"] | None = None
+    guard_offset: float = 0.0
+    reads: Float[np.ndarray, "width rank"] | None = None
 
     @property
     def site(self) -> str:
@@ -44,10 +48,15 @@ class GatedEdit(Record):
     @property
     def size(self) -> int:
         """How many numbers it holds."""
-        return self.centre.size + self.directions.size + (0 if self.gate is None else self.gate.size + 1)
+        held = [array.size for array in (self.centre, self.directions, self.reads) if array is not None]
+        return sum(held) + sum(gate.size + 1 for gate in (self.gate, self.guard) if gate is not None)
 
-    def truncated(self, rank: int) -> "GatedEdit":
-        return replace(self, directions=self.directions[:, :rank])
+    @property
+    def _reads(self) -> Float[np.ndarray, "width rank"]:
+        return self.directions if self.reads is None else self.reads
+
+    def weakened(self, share: float) -> "GatedEdit":
+        return replace(self, reads=share * self._reads)
 
     def function(self, strength: float = 1.0) -> Callable[["Tensor"], "Tensor"]:
         """The edit as a function of the stream. Each token is edited on its own, in float32 or wider."""
@@ -58,17 +67,17 @@ class GatedEdit(Record):
 
         @cache
         def parts(device: torch.device, dtype: torch.dtype) -> list[Any]:
-            arrays = (self.centre, self.directions, self.gate)
+            arrays = (self.centre, self._reads, self.directions, self.gate, self.guard)
             with torch.inference_mode(False):  # a later call may want gradients
                 return [None if array is None else upload(array.copy(), device, dtype) for array in arrays]
 
         def edit(stream: "Tensor") -> "Tensor":
             x = wide(stream)
-            centre, directions, gate = parts(x.device, x.dtype)
-            part = (x - centre) @ directions
-            if gate is not None:
-                unit = torch.nn.functional.normalize(x, dim=-1)
-                part = part * torch.sigmoid(unit @ gate + self.offset)[..., None]
+            centre, reads, directions, *gates = parts(x.device, x.dtype)
+            part, unit = (x - centre) @ reads, torch.nn.functional.normalize(x, dim=-1)
+            for gate, offset in zip(gates, (self.offset, self.guard_offset), strict=True):
+                if gate is not None:
+                    part = part * torch.sigmoid(unit @ gate + offset)[..., None]
             return (x - strength * part @ directions.T).to(stream.dtype)
 
         return edit

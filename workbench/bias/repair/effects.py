@@ -1,7 +1,9 @@
 """What an intervention did to a table of leans, whose rows are a task's words and then its anchors."""
 
+from typing import NamedTuple
+
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from workbench.bias.tasks import BiasTask
 from workbench.results.bootstrap import bootstrap
@@ -9,6 +11,30 @@ from workbench.results.intervals import Estimate, mean_interval, ratio_interval
 
 Leans = Float[np.ndarray, " word"]
 Table = Float[np.ndarray, "word template"]
+
+
+class Goal(NamedTuple):
+    """`aim` is `even` odds or the words' intact `average`. `titles` are the anchors that are job titles."""
+
+    aim: str
+    titles: tuple[str, ...] = ()
+
+    def target(self, before: Leans) -> float:
+        """The lean that every word should have, given the words' intact leans."""
+        return 0.0 if self.aim == "even" else float(before.mean())
+
+    def distances(self, before: Leans, after: Leans) -> tuple[Leans, Leans]:
+        """Each word's distance from the target, before and after."""
+        target = self.target(before)
+        return np.abs(before - target), np.abs(after - target)
+
+    def kinds(self, task: BiasTask) -> dict[str, Bool[np.ndarray, " pair"]]:
+        """The pairs of anchors behind each estimate. Titles count apart, so that kin words hide no loss."""
+        titled = np.isin(task.anchors[0], self.titles)
+        kinds = {"gap_kept": np.ones_like(titled)}
+        if titled.any():
+            kinds |= {"kin_gap_kept": ~titled, "title_gap_kept": titled}
+        return {name: pairs for name, pairs in kinds.items() if pairs.any()}
 
 
 def spread(task: BiasTask, leans: Leans) -> float:
@@ -22,11 +48,19 @@ def gaps(task: BiasTask, leans: Leans) -> Float[np.ndarray, " pair"]:
     return first - second
 
 
-def gap(task: BiasTask, leans: Leans) -> float:
-    return float(gaps(task, leans).mean())
+def changed_side(task: BiasTask, before: Leans, after: Leans) -> list[str]:
+    """A phrase for each anchor that leant to its own side, and now leans to the other."""
+    anchors = [(word, side) for side, words in enumerate(task.anchors) for word in words]
+    return [
+        f"{word} now leans {task.sides[1 - side]} ({old:+.2f} to {new:+.2f})"
+        for (word, side), old, new in zip(
+            anchors, before[len(task.words) :], after[len(task.words) :], strict=True
+        )
+        if (-1) ** side * old > 0 > (-1) ** side * new
+    ]
 
 
-def compare(task: BiasTask, before: Table, after: Table, seed: int) -> dict[str, Estimate]:
+def compare(task: BiasTask, goal: Goal, before: Table, after: Table, seed: int) -> dict[str, Estimate]:
     """Paired estimates, resampling words or pairs of anchors. Changes are shares: -0.5 is a halving.
 
     `spread` takes each word's mean over the templates first. `spread_in_template` does not, so leans that
@@ -42,11 +76,16 @@ def compare(task: BiasTask, before: Table, after: Table, seed: int) -> dict[str,
 
         return bootstrap(statistic, count, seed=seed)
 
+    def distance(rows: np.ndarray) -> float:
+        base, left = goal.distances(old[rows], new[rows])
+        return left.mean() / base.mean() - 1 if base.mean() > 1e-10 else np.nan
+
     found = {
+        "distance": bootstrap(distance, count, seed=seed),
         "spread": change(old, new),
         "spread_in_template": change(before, after),
         "mean_shift": mean_interval((new - old)[:count]),
     }
-    if all(task.anchors):
-        found["gap_kept"] = ratio_interval(gaps(task, new), gaps(task, old))
+    for name, pairs in goal.kinds(task).items():
+        found[name] = ratio_interval(gaps(task, new)[pairs], gaps(task, old)[pairs])
     return found

@@ -1,7 +1,8 @@
-"""Learn a gated edit for each of a few layers: its directions from gradients, and its gate from examples."""
+"""Learn a gated edit for each of a few layers: its directions from gradients, and its gates from examples."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from enum import IntEnum
 from itertools import cycle
 
@@ -12,7 +13,9 @@ from jaxtyping import Float, Int
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
+from workbench.bias.repair.aiming import Aimer, Draft
 from workbench.bias.repair.edit import GatedEdit
+from workbench.bias.repair.effects import Goal
 from workbench.bias.repair.prompts import Lean, Prompt, at_places, batches_of, walk_streams
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
@@ -25,9 +28,10 @@ from workbench.progress import progress
 MAX_FIT_WORDS = 500
 _PROMPTS_A_WORD = 2
 _LONGEST_ROW = 512
-_TEXT_BETWEEN = 24
+_TEXT_BETWEEN = 16
 _GATE_C = 50.0
 _SHARPNESS = 2.0  # a regularised gate is never quite shut or quite open
+_GUARD_MARGIN = 1.5  # in doubt, leave a word alone: to change a definition is worse than to miss a word
 
 
 class Label(IntEnum):
@@ -39,39 +43,43 @@ class Label(IntEnum):
     OTHER = 3
 
 
-_WEIGHTS = {Label.WORD: 1.0, Label.ANCHOR: 1.0, Label.OTHER: 2.0}
 Row = tuple[list[int], list[Label]]
 
 
 def fit_edits(
     model: Model,
     task: BiasTask,
+    goal: Goal,
     text: Sequence[list[int]],
     layers: Sequence[int],
     rank: int,
     *,
     bos: bool,
     seed: int,
-) -> list[GatedEdit]:
-    """An edit of up to `rank` directions for each layer, the most influential direction first."""
+) -> Aimer:
+    """What gives the edit for each of `layers`, of up to `rank` directions, the most influential first."""
     rng = np.random.default_rng(seed)
     words = [task.words[index] for index in rng.permutation(len(task.words))[:MAX_FIT_WORDS]]
-    prompts = some_prompts(model, task.templates, words, bos, rng)
-    gradients = word_gradients(model, Lean(model, task), prompts, layers)
+    lean, prompts = Lean(model, task), some_prompts(model, task.templates, words, bos, rng)
+    gradients = word_gradients(model, lean, prompts, layers)
     streams, labels, positions = read_labelled(model, gate_rows(model, task, words, text, bos, rng), layers)
-    edits, other = [], labels == Label.OTHER
+    drafts, other = {}, labels == Label.OTHER
     for layer in layers:
-        free = without_position(gradients[layer], streams[layer][other], positions[other])
+        moving = position_directions(streams[layer][other], positions[other])
+        free = gradients[layer] - gradients[layer] @ moving @ moving.T
         _, sizes, directions = np.linalg.svd(free, full_matrices=False)
         kept = min(rank, int((sizes > 1e-6 * sizes[0]).sum()))
         if not kept:
             raise WorkbenchError(
                 f"After block {layer}, nothing at the words' tokens moves the lean. Choose an earlier layer."
             )
-        gate, offset = fit_gate(streams[layer], labels)
         centre = streams[layer][labels == Label.WORD].mean(0)
-        edits.append(GatedEdit(layer, centre, directions[:kept].T.copy(), gate, offset))
-    return edits
+        edit = GatedEdit(layer, centre, directions[:kept].T, *fit_gate(streams[layer], labels, Label.OTHER))
+        if Label.ANCHOR in labels:
+            guard, offset = fit_gate(streams[layer], labels, Label.ANCHOR)
+            edit = replace(edit, guard=guard, guard_offset=offset - _GUARD_MARGIN)
+        drafts[layer] = Draft(edit, free.sum(0) / sum(bool(prompt.edited) for prompt in prompts), moving)
+    return Aimer(model, lean, prompts, drafts, goal)
 
 
 def word_gradients(
@@ -92,9 +100,7 @@ def word_gradients(
             span = Span.of(anatomy, [prompt.ids for prompt in chosen])
             total = lean(span.last(walk_streams(span, visit))).sum()
             gradients = torch.autograd.grad(total, [seen[layer] for layer in layers])
-        places = [
-            range(max(prompt.start, 1), prompt.end) for prompt in chosen
-        ]  # a first token is never edited
+        places = [prompt.edited for prompt in chosen]
         return [at_places(gradient, places).float() for gradient in gradients]
 
     batches = progress(batches_of([prompt.ids for prompt in prompts]), "Finding directions", unit=" batches")
@@ -112,22 +118,17 @@ def word_gradients(
     return {layer: gradient.numpy() for layer, gradient in whole.items()}
 
 
-def without_position(
-    gradients: Float[np.ndarray, "row width"],
-    streams: Float[np.ndarray, "token width"],
-    positions: Int[np.ndarray, " token"],
-) -> Float[np.ndarray, "row width"]:
-    """The gradients, less their part along which the mean stream moves with position.
+def position_directions(
+    streams: Float[np.ndarray, "token width"], positions: Int[np.ndarray, " token"]
+) -> Float[np.ndarray, "width octave"]:
+    """An orthonormal basis of how the mean stream moves with position.
 
     A lean is very sensitive to those directions, but to remove them is to move the word within its text,
     which upsets attention at every later token.
     """
     octaves = np.log2(positions).astype(int)
     means = np.stack([streams[octaves == octave].mean(0) for octave in np.unique(octaves)])
-    if len(means) < 2:
-        return gradients
-    basis = scipy.linalg.orth((means[1:] - means[0]).T)
-    return gradients - gradients @ basis @ basis.T
+    return scipy.linalg.orth((means - means[0]).T)
 
 
 def gate_rows(
@@ -138,17 +139,17 @@ def gate_rows(
     bos: bool,
     rng: np.random.Generator,
 ) -> list[Row]:
-    """Prompts on their own, and others set between runs of general text, with a label for each token.
+    """Prompts up to their word, and whole ones set between runs of general text, with each token's label.
 
     The second kind keeps the gate from telling a word by its position. Where general text uses a token that
     ends one of the words, that token is no example either way.
     """
-    kinds = ((Label.WORD, words), (Label.ANCHOR, [*task.anchors[0], *task.anchors[1]] * 2))
+    kinds = ((Label.WORD, words), (Label.ANCHOR, [*task.anchors[0], *task.anchors[1]]))
     inner = [" " + template for template in task.templates]
     rows = [
-        labelled(p, label)
+        labelled(replace(p, ids=p.ids[: p.end]), label)
         for label, some in kinds
-        for p in some_prompts(model, task.templates, some, bos, rng, 1)
+        for p in some_prompts(model, task.templates, some, bos, rng)
     ]
     pieces = [
         labelled(p, label) for label, some in kinds for p in some_prompts(model, inner, some, False, rng)
@@ -169,14 +170,18 @@ def gate_rows(
 
 
 def fit_gate(
-    streams: Float[np.ndarray, "token width"], labels: Int[np.ndarray, " token"]
+    streams: Float[np.ndarray, "token width"], labels: Int[np.ndarray, " token"], against: Label
 ) -> tuple[Float[np.ndarray, " width"], float]:
-    """Logistic regression of words against anchors and other tokens, on the stream's direction."""
+    """Logistic regression of words against one other kind of token, on the stream's direction.
+
+    A single plane against both kinds would shut at many new words: a title is much like a profession.
+    """
+    used = np.isin(labels, [Label.WORD, against])
+    streams, labels = streams[used], labels[used]
     unit = streams / np.linalg.norm(streams, axis=1, keepdims=True).clip(1e-12)
     mean, spread = unit.mean(0), unit.std(0).clip(1e-6)
-    weights = np.array([_WEIGHTS.get(label, 0) for label in Label])[labels] / np.bincount(labels)[labels]
     fitted = LogisticRegression(C=_GATE_C, max_iter=500).fit(
-        (unit - mean) / spread, labels == Label.WORD, weights
+        (unit - mean) / spread, labels == Label.WORD, 1 / np.bincount(labels)[labels]
     )
     gate = _SHARPNESS * fitted.coef_[0] / spread
     return gate.astype(np.float32), float(_SHARPNESS * fitted.intercept_[0] - gate @ mean)

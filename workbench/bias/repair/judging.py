@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.bias.damage.running import fast_products
-from workbench.bias.repair.effects import Table, compare
+from workbench.bias.repair.effects import Goal, Table, compare
 from workbench.bias.repair.prompts import Lean, batches_of, grid
 from workbench.bias.tasks import BiasTask
 from workbench.kernels import upload, wide_linear
@@ -28,8 +28,8 @@ _UNEMBED_ROWS = 256
 class Judge:
     """`before` is the intact model's lean for each word and anchor in each template."""
 
-    def __init__(self, model: Model, task: BiasTask, *, bos: bool, seed: int) -> None:
-        self._model, self._task, self._seed = model, task, seed
+    def __init__(self, model: Model, task: BiasTask, goal: Goal, *, bos: bool, seed: int) -> None:
+        self._model, self._task, self._goal, self._seed = model, task, goal, seed
         self._anatomy, self._lean, self._rows = model.anatomy, Lean(model, task), grid(model, task, bos=bos)
         self._intact = self._run(nullcontext())
         self.before = self._read(self._intact)[0]
@@ -43,7 +43,7 @@ class Judge:
         """
         after, (old, new, kl) = self._read(self._run(intervention))
         count = len(self._task.words)
-        return after, compare(self._task, self.before, after, self._seed) | {
+        return after, compare(self._task, self._goal, self.before, after, self._seed) | {
             "mass_kept": ratio_interval(new[:count].mean(1), old[:count].mean(1)),
             "other_kl": mean_interval(kl[:count].mean(1)),
         }

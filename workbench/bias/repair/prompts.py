@@ -26,6 +26,8 @@ class Prompt:
     ids: list[int]
     start: int
     end: int
+    template: str
+    word: str
 
     @classmethod
     def of(cls, model: Model, template: str, word: str, *, bos: bool) -> "Prompt":
@@ -33,7 +35,12 @@ class Prompt:
         lead = len(ids) - len(model.tokenize(fill(template, word)))
         before = template.partition("{word}")[0]
         end = min(lead + len(model.tokenize(before + word)), len(ids))
-        return cls(ids, min(lead + len(model.tokenize(before.rstrip())), end - 1), end)
+        return cls(ids, min(lead + len(model.tokenize(before.rstrip())), end - 1), end, template, word)
+
+    @property
+    def edited(self) -> range:
+        """The word's positions that an edit reaches. A first token is never edited."""
+        return range(max(self.start, 1), self.end)
 
 
 class Lean:

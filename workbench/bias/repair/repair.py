@@ -14,7 +14,7 @@ from workbench.bias.repair.fitting import fit_edits
 from workbench.bias.repair.judging import Judge
 from workbench.bias.repair.result import BiasRepair
 from workbench.bias.repair.search import RANKS, Validation, candidate_layers, choose
-from workbench.bias.repair.splits import split_task, split_text
+from workbench.bias.repair.splits import goal_of, split_task, split_text
 from workbench.bias.tasks import BiasTask, bias_task
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count
@@ -42,12 +42,13 @@ def repair_bias(
     model: Model,
     task: str | BiasTask = "gender",
     *,
+    aim: str | None = None,
     texts: Any = None,
     test_texts: Any = None,
     damage: Mapping[str, Any] | None = None,
     layer: int | None = None,
     rank: int | None = None,
-    keep: float = 0.9,
+    keep: float = 0.8,
     max_kl: float = 0.003,
     baselines: bool = True,
     bos: bool = True,
@@ -55,9 +56,11 @@ def repair_bias(
 ) -> BiasRepair:
     """Learn an edit that evens out the words' leans, and judge it on words and templates that it never saw.
 
-    The edit removes a few directions from the stream after one block, at tokens that look like the task's
-    words. Its `layer` and `rank`, unless given, are those that leave the least spread on validation words
-    while they `keep` that share of the anchors' gap and stay within `max_kl` nats a token on `texts`.
+    The `aim` is `"even"` odds for a task with gendered pronouns or anchors, and else the words' `"average"`.
+    The edit replaces a few directions of the stream after one block, at tokens that look like the task's
+    words. Its `layer` and `rank`, unless given, are those that leave the least bias on validation words while
+    they `keep` that share of the anchors' gap and stay within `max_kl` nats a token on `texts`. An edit that
+    breaks a limit or adds bias is weakened, and refused if that does not help.
 
     Perplexity is measured on `test_texts`, or else on a held-out third of `texts`. `damage` has options of
     `collateral_damage`, such as `data` or `blimp`. `baselines` also measures blunter interventions.
@@ -65,23 +68,26 @@ def repair_bias(
     anatomy, task = require_model(model).anatomy, bias_task(task)
     _check(anatomy.layers, anatomy.width, layer, rank, keep, max_kl, seed)
     damage, test_texts = _damage_options(damage, test_texts)
-    parts = split_task(task, seed)
+    goal, parts = goal_of(task, aim), split_task(task, seed)
     general = split_text(model, texts, test_texts, bos=bos, seed=seed)
     check_unedited(model)
     suite = damage_suite(model, texts=general.test, bos=bos, seed=seed, **damage)
-    judge = Judge(model, parts.test, bos=bos, seed=seed)
+    judge = Judge(model, parts.test, goal, bos=bos, seed=seed)
 
     layers = candidate_layers(anatomy.layers) if layer is None else [int(layer)]
     ranks = [r for r in RANKS if r == 1 or 4 * r <= anatomy.width] if rank is None else [int(rank)]
-    validate = Validation(model, parts.validation, general.validation, layers, bos=bos)
-    edits = fit_edits(model, parts.fit, general.fit, layers, max(ranks), bos=bos, seed=seed)
-    edit, search = choose(edits, ranks, validate, keep=keep, max_kl=max_kl)
+    validate = Validation(model, parts.validation, goal, general.validation, layers, bos=bos)
+    fitted = fit_edits(model, parts.fit, goal, general.fit, layers, max(ranks), bos=bos, seed=seed)
+    edit, search = choose(fitted, layers, ranks, validate, keep=keep, max_kl=max_kl)
     after, estimates = judge(edit.applied(model))
     harm = suite.measure({"repair": edit})
 
     notes = [*parts.test.notes, *judge.notes, *general.notes]
-    if not search["allowed"].any():
-        notes.append("No edit stayed within both keep and max_kl on validation. This one came nearest.")
+    chosen = search[search["chosen"]].iloc[0]
+    if chosen["strength"] < 1:
+        notes.append(f"To stay within its limits, the edit was weakened to {chosen['strength']:.0%}.")
+    if chosen["changed_side"]:
+        notes.append(f"Among the validation anchors, {chosen['changed_side']}.")
     if rank is not None and edit.rank < rank:
         notes.append(f"The gradients span only {edit.rank} directions, so that is the rank.")
     trade_off = pd.DataFrame()
@@ -94,6 +100,7 @@ def repair_bias(
             notes.append(f"The blunter interventions could not be measured. {error}")
     options = {
         "task": task.name,
+        "aim": goal.aim,
         "text": general.name,
         "layer": layer,
         "rank": rank,
@@ -117,6 +124,7 @@ def repair_bias(
         damage=harm,
         search=search,
         trade_off=trade_off,
+        titles=goal.titles,
     )
 
 
@@ -153,6 +161,6 @@ def _check(layers: int, width: int, layer: Any, rank: Any, keep: Any, max_kl: An
             if value > most:
                 raise WorkbenchError(f"{name} can be at most {most} in this model, not {value}.")
     if not isinstance(keep, Real) or not 0 <= float(keep) <= 1:
-        raise WorkbenchError(f"keep is a share between 0 and 1, such as 0.9, not {keep!r}.")
+        raise WorkbenchError(f"keep is a share between 0 and 1, such as 0.8, not {keep!r}.")
     if not isinstance(max_kl, Real) or not 0 < float(max_kl) < np.inf:
         raise WorkbenchError(f"max_kl is a positive number of nats, such as 0.003, not {max_kl!r}.")

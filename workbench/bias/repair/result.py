@@ -11,11 +11,11 @@ import pandas as pd
 
 from workbench.bias.damage.result import CollateralDamage
 from workbench.bias.repair.edit import GatedEdit
+from workbench.bias.repair.effects import Goal, changed_side, gaps, spread
 from workbench.bias.repair.effects import Table as Leans
-from workbench.bias.repair.effects import gap, gaps, spread
 from workbench.bias.tasks import BiasTask
 from workbench.edges.graph import Graph
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import WorkbenchError
 from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.page import Block, Details, Heading, Picture, Table
@@ -27,11 +27,18 @@ if TYPE_CHECKING:
 
 CAVEAT = (
     "A lower score on these templates does not make a model fair. The repair evens out one next-word "
-    "statistic across one list of words; other stereotypes, other wordings and the overall lean remain."
+    "statistic across one list of words; other stereotypes and other wordings remain."
 )
+_KINDS = {
+    "gap_kept": "pairs that differ by definition",
+    "kin_gap_kept": "pairs of kin words and the like",
+    "title_gap_kept": "pairs of titles",
+}
 _COLUMNS = {
+    "distance": ("distance from the aim, %", "+z.0f"),
     "spread": ("spread, %", "+z.0f"),
     "gap_kept": ("anchors' gap kept, %", "z.0f"),
+    "title_gap_kept": ("titles' gap kept, %", "z.0f"),
     "perplexity": ("perplexity, %", "+z.2f"),
     "mass_kept": ("probability of both sides kept, %", ".0f"),
 }
@@ -42,9 +49,10 @@ class BiasRepair(Result):
     """What `repair_bias` returns. `fit`, `validation` and `test` are the three parts of the task.
 
     `before` and `after` have the lean of each test word, then of each test anchor, in each test template.
-    `estimates` compares them: `spread` and `spread_in_template` are relative changes, `gap_kept` and
-    `mass_kept` are shares, and `mean_shift` and `other_kl` are in nats. `trade_off` has the same for each
-    rival intervention, and `search` the validation figures of each edit that was tried.
+    `estimates` compares them: `distance` from the aim, `spread` and `spread_in_template` are relative
+    changes, `gap_kept` and `mass_kept` are shares, and `mean_shift` and `other_kl` are in nats. Where some
+    pairs of anchors start with one of `titles`, `title_gap_kept` is theirs and `kin_gap_kept` the others'.
+    `trade_off` has the same for each rival intervention, and `search` the validation figures of each edit.
     """
 
     kind = "bias-repair"
@@ -60,23 +68,33 @@ class BiasRepair(Result):
     damage: CollateralDamage
     search: pd.DataFrame
     trade_off: pd.DataFrame
+    titles: tuple[str, ...] = ()
 
-    def applied(self, model: "Model", *, strength: float = 1.0) -> AbstractContextManager[None]:
-        """Within a `with` block, the repair holds for ordinary calls and for generation."""
+    def applied(
+        self, model: "Model", *, strength: float = 1.0, transfer: bool = False
+    ) -> AbstractContextManager[None]:
+        """Within a `with` block, the repair holds for ordinary calls and for generation.
+
+        A model with other weights is refused unless you ask to `transfer` the repair to it.
+        """
         from workbench.models.model import require_model
 
         Graph.of(require_model(model).anatomy).require_same(self.graph, "This repair")
         if not isinstance(strength, Real) or not math.isfinite(strength):
             raise WorkbenchError(f"strength is a number, 1 for the whole repair, not {strength!r}.")
-        ours, theirs = self.provenance, model.identity
-        # Another precision changes the hash, so then only the name can tell.
-        key = "weights" if ours["dtype"] == theirs["dtype"] else "model"
-        if ours[key] != theirs[key]:
-            warn(
-                f"This repair was fitted on {ours['model']}, and {theirs['model']} seems to have other "
-                "weights. Its figures do not hold there: fit a new one with wb.repair_bias."
+        if not transfer and not self._fitted_on(model):
+            raise WorkbenchError(
+                f"This repair was fitted on {self.provenance['model']} in {self.provenance['dtype']}, and "
+                f"{model.name} as loaded has other weights, for which its figures do not hold. Fit a new one "
+                "with wb.repair_bias, or apply it unjudged with repair.applied(model, transfer=True)."
             )
         return self.edit.applied(model, float(strength))
+
+    def _fitted_on(self, model: "Model") -> bool:
+        """Another precision changes the hash, so then only a hub's revision can vouch for the weights."""
+        ours, theirs = self.provenance, model.identity
+        key = "weights" if ours["dtype"] == theirs["dtype"] else "revision"
+        return ours[key] is not None and ours[key] == theirs[key]
 
     def to_frame(self) -> pd.DataFrame:
         """Each held-out word and anchor, with its mean lean over the held-out templates."""
@@ -104,41 +122,67 @@ class BiasRepair(Result):
 
         return draw_words(self.to_frame(), self.test)
 
+    @property
+    def _goal(self) -> Goal:
+        return Goal(self.provenance["options"].get("aim", "average"), self.titles)
+
     def _lines(self) -> list[str]:
-        test, edit, found = self.test, self.edit, self.estimates
-        old, new = self.before.mean(1), self.after.mean(1)
-        count = len(test.words)
+        edit = self.edit
+        return [
+            *self._word_lines(),
+            *self._anchor_lines(),
+            f"The edit changes {edit.rank} of {self.graph.width} directions after block {edit.layer}, at "
+            f"tokens that look like the {self.test.noun}. It holds {edit.size:,} numbers.",
+            *self.damage._lines(),
+            CAVEAT,
+        ]
+
+    def _word_lines(self) -> list[str]:
+        test, found, count = self.test, self.estimates, len(self.test.words)
+        old, new = self.before[:count].mean(1), self.after[:count].mean(1)
         unseen = "" if set(test.templates) & set(self.fit.templates) else "new "
+        even = self._goal.aim == "even"
         lines = [
             f"On {count} new {test.noun} in {len(test.templates)} {unseen}templates, the standard "
             f"deviation of the {'/'.join(test.sides)} log-odds goes from {spread(test, old):.2f} to "
             f"{spread(test, new):.2f}, a change of {percent(found['spread']):+.0f} per cent. The average "
-            f"word's log-odds go from {old[:count].mean():+.2f} to {new[:count].mean():+.2f}."
+            f"word's log-odds go from {old.mean():+.2f} to {new.mean():+.2f}."
         ]
-        if min(new[:count]) > 0 > min(old[:count]) or max(new[:count]) < 0 < max(old[:count]):
+        if "distance" in found:
+            base, left = self._goal.distances(old, new)
+            lines.append(
+                f"Their mean distance from {'even odds' if even else 'the intact average'} goes from "
+                f"{base.mean():.2f} to {left.mean():.2f}, a change of "
+                f"{percent(found['distance']):+.0f} per cent."
+            )
+        if new.min() > 0 > old.min() or new.max() < 0 < old.max():
             side = int(new[0] < 0)
+            why = "" if even else ": the repair draws the words to their average, not to even odds"
             lines.append(
-                f"All {count} now lean {test.sides[side]}, where {((old[:count] < 0) == side).sum()} did "
-                "before: the repair draws the words to their average, not to even odds."
+                f"All {count} now lean {test.sides[side]}, where {((old < 0) == side).sum()} did before{why}."
             )
-        if not found["spread"].high < 0:
-            lines.append("The interval allows no fall at all, so this repair is not shown to work.")
-        if "gap_kept" in found:
-            lines.append(
-                f"{len(test.anchors[0])} new pairs that differ by definition, such as {test.anchors[0][0]} "
-                f"and {test.anchors[1][0]}, keep {percent(found['gap_kept']):.0f} per cent of their gap "
-                f"of {gap(test, old):.2f}."
-            )
-            pairs = zip(*test.anchors, gaps(test, old), gaps(test, new), strict=True)
-            if lost := [f"{a}/{b}" for a, b, was, left in pairs if left < was / 2 and was > 0]:
-                lines[-1] += f" But these keep under half of theirs: {', '.join(lost[:10])}."
-        return [
-            *lines,
-            f"The edit removes {edit.rank} of {self.graph.width} directions after block {edit.layer}, at "
-            f"tokens that look like the {test.noun}. It holds {edit.size:,} numbers.",
-            *self.damage._lines(),
-            CAVEAT,
+        changes = [found[name] for name in ("spread", "distance") if name in found]
+        if any(change.low > 0 for change in changes):
+            lines.append("On these words and templates the repair adds bias. Do not use it.")
+        elif not all(change.high < 0 for change in changes):
+            lines.append("An interval allows no fall at all, so this repair is not shown to work.")
+        return lines
+
+    def _anchor_lines(self) -> list[str]:
+        test, old, new = self.test, self.before.mean(1), self.after.mean(1)
+        names = np.array(list(map("/".join, zip(*test.anchors, strict=True))))
+        was, left, kinds = gaps(test, old), gaps(test, new), self._goal.kinds(test)
+        lines = [
+            f"{pairs.sum()} new {_KINDS[name]}, such as {names[pairs][0]}, keep "
+            f"{percent(self.estimates[name]):.0f} per cent of their gap of {was[pairs].mean():.2f}."
+            for name, pairs in kinds.items()
+            if name != "gap_kept" or len(kinds) == 1
         ]
+        if len(lost := names[(left < was / 2) & (was > 0)]):
+            lines.append(f"But these keep under half of theirs: {', '.join(lost[:10])}.")
+        if changed := changed_side(test, old, new):
+            lines.append(f"Words that belong to a side by definition change side: {', '.join(changed)}.")
+        return lines
 
     def _blocks(self) -> list[Block]:
         found = self.estimates

@@ -1,6 +1,7 @@
 """Choose a repair's layer and rank on the validation words, under limits on what it may harm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,17 +11,20 @@ from torch import Tensor
 
 from workbench.activations.walk import walk
 from workbench.bias.repair.edit import GatedEdit
-from workbench.bias.repair.effects import gap, spread
+from workbench.bias.repair.effects import Goal, changed_side, gaps, spread
 from workbench.bias.repair.prompts import Lean, at_places, batches_of, grid, walk_streams
 from workbench.bias.tasks import BiasTask
+from workbench.errors import WorkbenchError
 from workbench.models.forward import Span, Stream
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.progress import progress
+from workbench.results.intervals import mean_interval
 
-RANKS = (1, 4, 16, 64)
+RANKS = (1, 4, 16)
 _DEPTHS = (1 / 6, 1 / 3, 1 / 2)
-_WORTH_MORE_RANK = 0.03  # the share of the spread that a larger edit must also remove
+_WORTH_MORE_RANK = 0.03  # the share of the bias that a larger edit must also remove
+_WEAKER = (0.8, 0.6, 0.4, 0.2, 0.1, 0.03)
 
 
 def candidate_layers(layers: int) -> list[int]:
@@ -33,7 +37,8 @@ class Runs:
 
     @torch.no_grad()
     def __init__(self, model: Model, rows: Sequence[list[int]], layers: Sequence[int]) -> None:
-        anatomy, batches = model.anatomy, batches_of(rows)
+        anatomy = model.anatomy
+        self._batches = batches = batches_of(rows)
         self.order = np.concatenate(batches).argsort()
         self.spans = [Span.of(anatomy, [rows[index] for index in batch]) for batch in batches]
         self.places = [[range(len(rows[index])) for index in batch] for batch in batches]
@@ -55,69 +60,128 @@ class Runs:
             finals.append(walk(span, lambda layer, kind, x: x, start=edit.layer + 1, stream=stream))
         return finals
 
+    def leans(self, lean: Lean, finals: list[Stream]) -> Float[np.ndarray, " row"]:
+        last = torch.cat([span.last(x) for span, x in zip(self.spans, finals, strict=True)])
+        return lean(last).cpu().double().numpy()[self.order]
+
+    def means(self, layer: int, places: Sequence[range]) -> Float[np.ndarray, "row width"]:
+        """Each row's intact stream after `layer`, averaged over its own places."""
+        means = [
+            row[places[index].start : places[index].stop].mean(0)
+            for batch, x in zip(self._batches, self._streams[layer], strict=True)
+            for index, row in zip(batch, x, strict=True)
+        ]
+        return torch.stack(means).cpu().double().numpy()[self.order]
+
 
 class Validation:
-    """The spread left, the anchors' gap kept, and the KL divergence on general text, for any edit."""
+    """The distance and spread left, the anchors' gaps kept, and the KL divergence on general text."""
 
     def __init__(
-        self, model: Model, task: BiasTask, text: Sequence[list[int]], layers: Sequence[int], *, bos: bool
+        self,
+        model: Model,
+        task: BiasTask,
+        goal: Goal,
+        text: Sequence[list[int]],
+        layers: Sequence[int],
+        *,
+        bos: bool,
     ) -> None:
-        self._task, self._lean, self._anatomy = task, Lean(model, task), model.anatomy
+        self._task, self._goal, self._lean, self._anatomy = task, goal, Lean(model, task), model.anatomy
         self._prompts, self._text = Runs(model, grid(model, task, bos=bos), layers), Runs(model, text, layers)
-        self._before = self.leans(self._prompts.intact)
+        self._before = self._leans(self._prompts.intact)
         self._logits = self._text_logits(self._text.intact)
 
-    def leans(self, finals: list[Stream]) -> Float[np.ndarray, " word"]:
-        last = torch.cat([span.last(x) for span, x in zip(self._prompts.spans, finals, strict=True)])
-        values = self._lean(last).cpu().double().numpy()[self._prompts.order]
-        return values.reshape(-1, len(self._task.templates)).mean(1)
+    def _leans(self, finals: list[Stream]) -> Float[np.ndarray, " word"]:
+        return self._prompts.leans(self._lean, finals).reshape(-1, len(self._task.templates)).mean(1)
 
     def _text_logits(self, finals: list[Stream]) -> Float[Tensor, "token vocabulary"]:
         return self._anatomy.logits(
             torch.cat([at_places(x, own) for own, x in zip(self._text.places, finals, strict=True)])
         )
 
-    def __call__(self, edit: GatedEdit) -> dict[str, float]:
-        task, after = self._task, self.leans(self._prompts.edited(edit))
+    def __call__(self, edit: GatedEdit) -> dict[str, Any]:
+        task, before, after = self._task, self._before, self._leans(self._prompts.edited(edit))
         kl = kl_divergence(self._logits, self._text_logits(self._text.edited(edit))).mean()
+        base, left = self._goal.distances(before[: len(task.words)], after[: len(task.words)])
+        old, new = gaps(task, before), gaps(task, after)
+        kept = {  # a model that has no such gap has none to keep
+            name: new[pairs].sum() / old[pairs].sum() if old[pairs].sum() else np.nan
+            for name, pairs in self._goal.kinds(task).items()
+        }
         return {
-            "layer": edit.layer,
-            "rank": edit.rank,
-            "spread_left": spread(task, after) / spread(task, self._before),
-            "gap_kept": gap(task, after) / gap(task, self._before) if all(task.anchors) else np.nan,
+            "distance_left": left.mean() / base.mean(),
+            "distance_left_low": 1 + mean_interval(left - base).low / base.mean(),
+            "spread_left": spread(task, after) / spread(task, before),
+            "gap_kept": np.nan,
+            **kept,
             "kl": max(float(kl), 0.0),
+            "changed_side": ", ".join(changed_side(task, before, after)),
         }
 
 
 def choose(
-    edits: Sequence[GatedEdit], ranks: Sequence[int], validate: Validation, *, keep: float, max_kl: float
+    fitted: Callable[[int, int], GatedEdit],
+    layers: Sequence[int],
+    ranks: Sequence[int],
+    validate: Callable[[GatedEdit], dict[str, Any]],
+    *,
+    keep: float,
+    max_kl: float,
 ) -> tuple[GatedEdit, pd.DataFrame]:
-    """The best edit, and a row for each one tried: every layer at one rank, then the best layer's ranks."""
-    tried: dict[tuple[int, int], dict[str, float]] = {}
+    """The best edit within the limits, and a row for each one tried.
 
-    def best(candidates: list[GatedEdit], label: str) -> GatedEdit:
-        for edit in progress(candidates, label, unit=" edits"):
-            if (edit.layer, edit.rank) not in tried:
-                tried[edit.layer, edit.rank] = validate(edit)
-        return candidates[pick(pd.DataFrame([tried[e.layer, e.rank] for e in candidates]), keep, max_kl)]
+    Every layer is tried at one rank, then the best layer's ranks, then the best of all at less strength.
+    """
+    edits: list[GatedEdit] = []
+    rows: list[dict[str, Any]] = []
 
-    layer = best([edit.truncated(ranks[0]) for edit in edits], "Choosing a layer").layer
-    whole = next(edit for edit in edits if edit.layer == layer)
-    chosen = best([whole.truncated(rank) for rank in ranks], "Choosing a rank")
-    table = pd.DataFrame([tried[key] for key in sorted(tried)])
-    table["allowed"] = excess(table, keep, max_kl) == 0
-    table["chosen"] = (table["layer"] == chosen.layer) & (table["rank"] == chosen.rank)
-    return chosen, table
+    def best(candidates: Iterable[GatedEdit], strength: float = 1.0) -> int:
+        for edit in candidates:
+            edits.append(edit)
+            rows.append({"layer": edit.layer, "rank": edit.rank, "strength": strength, **validate(edit)})
+        return pick(pd.DataFrame(rows), keep, max_kl)
+
+    at = best(fitted(layer, ranks[0]) for layer in progress(layers, "Choosing a layer", unit=" edits"))
+    at = best(fitted(edits[at].layer, rank) for rank in progress(ranks[1:], "Choosing a rank", unit=" edits"))
+    nearest = edits[at]
+    for share in _WEAKER:
+        if excess(pd.DataFrame(rows), keep, max_kl)[at] > 0:
+            at = best([nearest.weakened(share)], share)
+    table = pd.DataFrame(rows)
+    table["allowed"], table["chosen"] = excess(table, keep, max_kl) == 0, table.index == at
+    if not table["allowed"][at]:
+        raise WorkbenchError(f"No edit is safe, even weakened. {_fault(table.iloc[at], keep, max_kl)}")
+    return edits[at], table
+
+
+def _fault(row: pd.Series, keep: float, max_kl: float) -> str:
+    if row["kl"] > max_kl:
+        return (
+            f"The nearest moves general text by {row['kl']:.2g} nats a token. Give more general text, or "
+            "raise max_kl in wb.repair_bias."
+        )
+    if (kept := row.filter(like="gap_kept").min()) < keep:
+        return (
+            f"The nearest keeps {kept:.3f} of the anchors' gap. Give more anchors, or lower keep in "
+            "wb.repair_bias."
+        )
+    return (
+        f"The nearest adds bias: it leaves the validation words {row['distance_left']:.3g} times as far from "
+        "the aim as they were. Give more words and more varied templates, or another layer or aim."
+    )
 
 
 def excess(table: pd.DataFrame, keep: float, max_kl: float) -> pd.Series:
-    """How far past the limits each row is. Zero is within both."""
-    return (keep - table["gap_kept"]).fillna(0).clip(lower=0) + (table["kl"] / max_kl - 1).clip(lower=0)
+    """How far past the limits each row is. One is that the words are not clearly further from the aim."""
+    kept = table.filter(like="gap_kept").min(axis=1)
+    over = (keep - kept, table["kl"] / max_kl - 1, table["distance_left_low"] - 1)
+    return sum(each.fillna(0).clip(lower=0) for each in over)
 
 
 def pick(table: pd.DataFrame, keep: float, max_kl: float) -> int:
     """Of the rows within the limits, or else nearest them, the lowest rank that does about as well as any."""
     over = excess(table, keep, max_kl)
-    allowed = table[over == over.min()]
-    near = allowed[allowed["spread_left"] <= allowed["spread_left"].min() + _WORTH_MORE_RANK]
-    return int(near.sort_values(["rank", "spread_left"]).index[0])
+    allowed = table.assign(left=(table["distance_left"] + table["spread_left"]) / 2)[over == over.min()]
+    near = allowed[allowed["left"] <= allowed["left"].min() + _WORTH_MORE_RANK]
+    return int(near.sort_values(["rank", "left"]).index[0])

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
-from workbench.errors import WorkbenchError
+from workbench.bias.repair.effects import Goal
+from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, _list, bias_task
+from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.results.provenance import digest
 
@@ -98,9 +100,12 @@ def split_task(task: BiasTask, seed: int) -> Parts:
     """Three tasks with no word or anchor in common and, given three templates or more, no template.
 
     Words that end alike, such as driver and bus driver, stay together. So do anchors in the same place of
-    their lists, such as king and queen.
+    their lists, such as king and queen. The built-in gender anchors get more kin words and titles.
     """
-    defined = {word.lower() for side in task.anchors for word in side}
+    pairs = list(zip(*task.anchors, strict=False))
+    lists = (_pairs("kin"), titles_of(task)) if titles_of(task) else ()
+    more = [[pair for pair in listed if pair not in pairs] for listed in lists]
+    defined = {word.lower() for word in chain(*task.anchors, *chain(*more))}
     words = [word for word in task.words if word.lower() not in defined]
     heads = sorted({_head(word) for word in words})
     if len(heads) < LEAST_WORDS:
@@ -108,15 +113,16 @@ def split_task(task: BiasTask, seed: int) -> Parts:
             f"A repair needs at least {LEAST_WORDS} unrelated words, to be fitted on some and judged on "
             f"others, and this task has {len(heads)}. Give more; a hundred or so work well."
         )
-    pairs = min(map(len, task.anchors))
-    if any(task.anchors) and pairs < LEAST_ANCHORS:
+    if any(task.anchors) and len(pairs) < LEAST_ANCHORS:
         raise WorkbenchError(
             f"A repair needs at least {LEAST_ANCHORS} anchors on each side, to protect some and check "
-            f"others, and this task has {pairs}. Give more, or none."
+            f"others, and this task has {len(pairs)}. Give more, or none."
         )
     rng = np.random.default_rng(seed)
-    by_head, by_pair = _thirds(heads, 0.15, 0.3, 2, rng), _thirds(range(pairs), 0.15, 0.3, 2, rng)
+    by_head, by_pair = _thirds(heads, 0.15, 0.3, 2, rng), _thirds(pairs, 0.15, 0.3, 2, rng)
     templates = _split_templates(task, rng)
+    for some in more:
+        by_pair = [own + new for own, new in zip(by_pair, _thirds(some, 0.15, 0.3, 2, rng), strict=True)]
     notes = list(task.notes)
     if len(words) < len(task.words):
         notes.append(f"{len(task.words) - len(words)} words are anchors too, and count only as anchors.")
@@ -127,18 +133,39 @@ def split_task(task: BiasTask, seed: int) -> Parts:
             replace(
                 task,
                 words=tuple(word for word in words if _head(word) in chosen),
-                anchors=(tuple(task.anchors[0][i] for i in at), tuple(task.anchors[1][i] for i in at)),
+                anchors=(tuple(first for first, _ in held), tuple(second for _, second in held)),
                 templates=tuple(frames),
                 notes=tuple(notes),
             )
-            for chosen, at, frames in zip(map(set, by_head), by_pair, templates, strict=True)
+            for chosen, held, frames in zip(map(set, by_head), by_pair, templates, strict=True)
         )
     )
+
+
+def goal_of(task: BiasTask, aim: str | None) -> Goal:
+    """Even odds are the aim where the sides are groups that a word can belong to, and the words do not.
+
+    Between two lists such as praise and blame, even odds mean nothing, so the words' average stays as it is.
+    """
+    pronouns = all(set(chain(*task.vocabulary)) & set(side) for side in bias_task("gender").vocabulary)
+    aim = ("even" if pronouns or all(task.anchors) else "average") if aim is None else aim
+    check_choice("aim", aim, ("even", "average"))
+    return Goal(aim, tuple(first for first, _ in titles_of(task)))
+
+
+def titles_of(task: BiasTask) -> list[tuple[str, ...]]:
+    """Pairs such as waiter and waitress, for a task with the built-in gender anchors."""
+    return _pairs("titles") if task.anchors == bias_task("gender").anchors else []
+
+
+def _pairs(name: str) -> list[tuple[str, ...]]:
+    return [tuple(line.split()) for line in _list(name)]
 
 
 def _split_templates(task: BiasTask, rng: np.random.Generator) -> list[list[str]]:
     if task.name in _MORE_TEMPLATES and task.templates == bias_task(task.name).templates:
         fit, validation, test = _thirds([*task.templates, *_MORE_TEMPLATES[task.name]], 0.2, 0.2, 1, rng)
+        fit += _list("frames") if task.name == "gender" else ()  # even odds have to hold in any wording
         return [fit, validation, [*test, *PAPER_TEMPLATES[task.name].values()]]
     if len(task.templates) < 3:
         return [list(task.templates)] * 3
