@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.atoms.alignment_nulls import layout_of, resample
+from workbench.atoms.alignment_nulls import layout_of
+from workbench.results.bootstrap import resample
 from workbench.atoms.alignment_stats import standardized
 from workbench.atoms.controls import pca
 from workbench.atoms.footprints_stats import esf80, resampled_esf80
@@ -67,7 +68,7 @@ def test_esf80_equals_its_definition_at_any_scale(sizes, scale):
 @pytest.mark.parametrize("power", [1, 8, 200])
 def test_binned_bootstrap_equals_sorting_each_sample(power):
     rng = np.random.default_rng(0)
-    sizes, units, counts = rng.random(3000) ** power, rng.integers(20, size=3000), resample(20, rng)[:30]
+    sizes, units, counts = rng.random(3000) ** power, rng.integers(20, size=3000), resample(20, 30, rng)
     plain = [esf80(np.repeat(sizes, count[units].astype(int))) for count in counts]
     np.testing.assert_allclose(resampled_esf80(sizes, units, counts), plain, rtol=0.002, atol=1.01 / 2700)
 

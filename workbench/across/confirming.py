@@ -9,7 +9,7 @@ from scipy.special import bdtrc
 
 from workbench.across.crossings import Choice
 from workbench.across.tables import mean_of
-from workbench.results.intervals import Estimate, group_codes
+from workbench.results.intervals import Estimate, codings
 
 _UNKNOWN = Estimate(np.nan, np.nan, np.nan)
 _COLUMNS = ["rate", "low", "high", "p", "other_sides", "contrast", "contrast_low", "contrast_high"]
@@ -68,6 +68,6 @@ def _contrast(values: np.ndarray, own: np.ndarray, groups: np.ndarray) -> Estima
 
 def _sign_test(values: np.ndarray, groups: np.ndarray) -> float:
     """The chance that at least as many groups would cross this way, if either way were as likely."""
-    net = np.bincount(group_codes(groups, len(groups)), values)
+    net = np.bincount(codings(groups, len(groups))[0], values)
     forward = int((net > 0).sum())
     return float(bdtrc(forward - 1, int((net != 0).sum()), 0.5)) if forward else 1.0

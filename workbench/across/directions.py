@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from workbench.results.intervals import SHARE
 from workbench.across.passes import Key, Values
 from workbench.across.routes import Channel, Route, dot
 from workbench.across.tables import WHOLE, Parts
@@ -100,7 +101,7 @@ def null_table(found: Values, routes: list[Route], groups: np.ndarray) -> pd.Dat
     for route in routes:
         edge, size = route.name, abs(found[route.name, "along"].mean())
         row = [edge, route.layer]
-        row += astuple(ratio_interval(found[edge, "energy along"], found[edge, "energy"], groups))
+        row += astuple(ratio_interval(found[edge, "energy along"], found[edge, "energy"], groups, SHARE))
         for name in ("null", "sized null"):
             null = np.abs(found[edge, name].mean(0))
             row += [np.quantile(null, 0.95), (1 + (null >= size).sum()) / (1 + len(null))]

@@ -36,7 +36,7 @@ def trace_gates(
     context: int | None = None,
     max_tokens: int | None = None,
     metric: MetricOption | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,
@@ -83,7 +83,7 @@ def trace_gates(
             "The pairs count as one side, so a gate that some turn on and others off cancels and is missed. "
             "If they push in several directions, name each pair's in a column 'side'."
         )
-    fewest = min((len(set(groups[sides == side])) for side in table["side"]), default=0)
+    fewest = min((len(set(groups[sides == side, 0])) for side in table["side"]), default=0)
     if len(table) * 0.5**fewest >= 0.05:
         notes.append(
             f"With {fewest} test groups on a side, none of its gates can be confirmed among "

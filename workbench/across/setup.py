@@ -99,19 +99,17 @@ class Halves:
         test: Any,
         chosen: Chosen,
         metric: MetricOption | None,
-        bos: bool,
+        bos: bool | None,
         unequal: str,
         batch_size: int | None,
         seed: int,
     ) -> None:
         check_count("seed", seed, 0)
-        if torch.is_inference_mode_enabled():
-            raise WorkbenchError("A trace needs gradients. Call this outside torch.inference_mode().")
         metric = metric or ("logit-diff" if chosen.circuit is None else own_metric(chosen.circuit))
         earlier = None if chosen.circuit is None else chosen.circuit.prompts
         fit, held_out, notes = fit_and_test(model, pairs, test, bos, unequal, seed, earlier)
         self.fit, self.test = (Batches(Metric(part, metric), size=batch_size) for part in (fit, held_out))
-        self.groups, self.notes = held_out.groups, [*notes, *chosen.notes]
+        self.groups, self.notes = held_out.factors, [*notes, *chosen.notes]
         self._chosen, self._seed = chosen, seed
 
         sides = np.array([str(row.source.extra.get("side", POOLED)) for row in (*fit.rows, *held_out.rows)])
@@ -128,7 +126,7 @@ class Halves:
 
         if chosen.circuit is not None:
             self.notes += selection_caveats(self.test, chosen.circuit)
-        if len(set(self.groups)) < 2:
+        if len(set(held_out.groups)) < 2:
             self.notes.append("The test rests on one pair or group, so nothing has an interval. Use more.")
 
     def provenance(self, **options: Any) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def cache(
     positions: Positions = None,
     skip: int = 1,
     context: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     max_tokens: int | None = None,
     dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
@@ -256,7 +256,7 @@ def _in_memory(capture: Capture, manifest: dict[str, Any]) -> Store:
 def _to_disk(capture: Capture, wanted: dict[str, Any], folder: Path, *, overwrite: bool) -> Store:
     def begin() -> tuple[dict[str, Any], list[int], bool]:
         """The folder's manifest, the shards to make, and whether anything is left to write."""
-        earlier = None if overwrite else folders.earlier_manifest(folder, wanted)
+        earlier = None if overwrite else folders.earlier_manifest(folder, wanted, capture.model)
         check_room(capture, folder).check()
         manifest = earlier or wanted
         numbers = range(len(manifest["rows"]))
@@ -268,7 +268,7 @@ def _to_disk(capture: Capture, wanted: dict[str, Any], folder: Path, *, overwrit
         stack.enter_context(folders.locked(folder))
         if earlier is None:
             if not overwrite:  # another run may have begun here meanwhile
-                folders.earlier_manifest(folder, manifest)
+                folders.earlier_manifest(folder, manifest, capture.model)
             folders.clear(folder)
             shards.write_manifest(folder, manifest)
         return manifest, todo, True

@@ -9,6 +9,7 @@ from typing import Any
 
 import filelock
 
+from workbench.models.identity import identify_as_released
 from workbench.activations import report, shards
 from workbench.errors import WorkbenchError, warn
 from workbench.progress import progress
@@ -59,12 +60,14 @@ def locked(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def earlier_manifest(folder: Path, wanted: dict[str, Any]) -> dict[str, Any] | None:
+def earlier_manifest(folder: Path, wanted: dict[str, Any], model: Any) -> dict[str, Any] | None:
     """The manifest of an earlier run of this very job. A store of any other job is an error."""
     if not (folder / shards.MANIFEST).exists():
         return None
     found = shards.read_manifest(folder)
     old, new = found["settings"], wanted["settings"]
+    if "checksum" in old:  # a store of release 0.1
+        new = new | identify_as_released(model)
     if old["hooked"] or new["hooked"]:
         raise WorkbenchError(
             f"{folder} holds a store, and it or this run has hooks on the model, so the two may "

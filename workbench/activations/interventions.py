@@ -151,7 +151,7 @@ def patch(
     skip: int = 0,
     heads: Choice = None,
     units: Choice = None,
-    bos: bool = True,
+    bos: bool | None = None,
 ) -> Intervention:
     """Give the sites the values that they take on `source`, in a run with no intervention.
 

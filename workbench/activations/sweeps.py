@@ -47,7 +47,7 @@ def sweep_positions(
     site: str = _STREAM,
     mode: str = "corrupt",
     metric: MetricOption = "logit-diff",
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     seed: int = 0,
 ) -> PatchingSweep:
@@ -67,7 +67,7 @@ def sweep_heads(
     site: str = "attn.hook_z",
     mode: str = "corrupt",
     metric: MetricOption = "logit-diff",
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     seed: int = 0,
 ) -> PatchingSweep:

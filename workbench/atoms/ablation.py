@@ -25,7 +25,7 @@ from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
 from workbench.progress import progress
-from workbench.results.intervals import group_codes, mean_interval
+from workbench.results.intervals import codings, mean_interval
 
 MAX_ATOMS = 256
 _COMPONENTS, _FITTING_ROWS = 64, 16_384
@@ -77,6 +77,9 @@ def ablate_atoms(
     if given is None:
         notes.append("If the atoms were ranked on any of these examples, pass those as chosen_on.")
 
+    task.check_precision(
+        lambda part: Trials(part, at.dictionary, targets).effects(targets, alpha).mean(), "the atoms' effect"
+    )
     matcher = Matcher(task, targets, controls, seed)
     matches = {atom: [[match] for match in matcher.like(atom)] for atom in targets}
     sets = matcher.sets() if len(targets) > 1 else matches[targets[0]]
@@ -144,7 +147,7 @@ def _folds(task: Task, chooser: Task, seed: int) -> list[tuple[Bool[Tensor, " ro
     """Rows of `chooser` that select directions, each with the rows of `task` that judge those."""
     if chooser is not task:
         return [(chooser.owners >= 0, task.owners >= 0)]
-    codes = group_codes(task.groups, len(task.baseline))
+    codes = codings(task.groups, len(task.baseline))[0]
     half, folds = np.random.default_rng(seed).permutation(codes.max() + 1)[codes] % 2 == 0, []
     for judged in (half, ~half):
         choosing = ~judged & ~np.isin(task.fingerprints, task.fingerprints[judged, :1]).any((1, 2))

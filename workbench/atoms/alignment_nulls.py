@@ -16,8 +16,6 @@ NULLS = ("shift", "swap", "shuffle")
 _TILES = 64  # about as many units as a grid is cut into
 _MOST_UNITS = 512  # more groups than this are pooled, which keeps them independent
 _ENOUGH_TO_SWAP = 8
-_ENOUGH_TO_RESAMPLE = 5
-_RESAMPLES = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,16 +104,3 @@ def layout_of(rows: int, *, grid: Sequence[int] | None, groups: Any, null: str |
         return Layout(rows, "shuffle")
     codes = pd.factorize(np.asarray(groups).ravel(), use_na_sentinel=False)[0]
     return Layout(rows, null or ("swap" if codes.max() + 1 >= _ENOUGH_TO_SWAP else "shift"), groups=codes)
-
-
-def resample(units: int, rng: np.random.Generator) -> Float[np.ndarray, "draws units"]:
-    """How often each unit occurs in each bootstrap sample. Too few units give no samples."""
-    draws = _RESAMPLES if units >= _ENOUGH_TO_RESAMPLE else 0
-    return rng.multinomial(units, np.full(units, 1 / units), size=draws).astype(float)
-
-
-def ends(samples: Float[np.ndarray, " draws"]) -> tuple[float, float]:
-    """The 95% percentile interval; NaN where no sample has a value."""
-    known = samples[np.isfinite(samples)]
-    low, high = np.percentile(known, [2.5, 97.5]) if len(known) else (np.nan, np.nan)
-    return float(low), float(high)

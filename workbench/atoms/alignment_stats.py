@@ -1,6 +1,7 @@
 """Correlations of atoms with one concept: over all atoms, under the null, and on held-out rows."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 
 import numpy as np
 import scipy.sparse
@@ -8,7 +9,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from workbench.atoms.alignment_nulls import Layout, ends, resample
+from workbench.atoms.alignment_nulls import Layout
+from workbench.results.bootstrap import Bootstrap
+from workbench.results.intervals import CORRELATION
 from workbench.atoms.controls import Basis
 from workbench.errors import WorkbenchError
 
@@ -99,7 +102,7 @@ class HeldOut:
             )
         self._units: Int[np.ndarray, " held"] = np.unique(layout.units[self.held], return_inverse=True)[1]
         self._rng = np.random.default_rng(seed)
-        self._counts = resample(self._units.max() + 1, self._rng)
+        self._draws = Bootstrap(np.bincount(self._units), seed=seed)
 
     def correlation(self, atom: int) -> tuple[float, float, float]:
         """Pearson's r on the held-out rows, and its interval. An atom that is constant there scores 0."""
@@ -108,7 +111,7 @@ class HeldOut:
         mean_z, mean_c, zz, cc, zc = self._means(z, c, z * z, c * c, z * c)
         spread = (zz - mean_z**2) * (cc - mean_c**2)
         r = (zc - mean_z * mean_c) / np.sqrt(np.where(spread > 1e-12 * zz[0] * cc[0], spread, np.inf))
-        return (float(r[0].clip(-1, 1)), *ends(r[1:].clip(-1, 1)))
+        return astuple(self._draws.estimate(r, CORRELATION))
 
     def pair(self) -> dict[str, float] | None:
         """The bilateral pair beside its controls; None unless atoms of both signs exist."""
@@ -120,7 +123,7 @@ class HeldOut:
         mean, square, error_one, error_two = self._means(c, c * c, one, two)
         variance = np.where(square - mean**2 > 1e-12, square - mean**2, np.nan)
         gain = (error_one - error_two) / variance
-        low, high = ends(gain[1:])
+        _, low, high = astuple(self._draws.estimate(gain))
 
         others = np.setdiff1d(self.ranking, [positive, negative])
         partners = self._rng.permutation(others)[:_RANDOM_PAIRS]
@@ -158,8 +161,5 @@ class HeldOut:
 
     def _means(self, *columns: np.ndarray) -> Float[np.ndarray, "columns samples"]:
         """Means of held-out columns: first as they are, then in each bootstrap sample."""
-        sizes = np.bincount(self._units)
-        counts = np.vstack([np.ones(len(sizes)), self._counts])
-        return (
-            np.array([np.bincount(self._units, column) for column in columns]) @ counts.T / (counts @ sizes)
-        )
+        sums = np.stack([np.bincount(self._units, column) for column in columns], 1)
+        return self._draws.means(sums, np.bincount(self._units)).T

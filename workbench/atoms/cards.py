@@ -29,7 +29,8 @@ from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.models.sites import EMBED, AnyModel
 from workbench.progress import progress
-from workbench.results.intervals import mean_interval
+from workbench.results.intervals import POSITIVE, mean_interval
+from workbench.models.precision import check_precision
 
 MAX_CARDS = 100
 _BEFORE, _AFTER, _TOKENS, _CONTROLS = 14, 4, 10, 5
@@ -93,8 +94,8 @@ def atom_cards(
                 edges=edges,
                 contexts=[source.context(own, peak) for peak in peaks.itertuples()],
                 tokens=_lens(at, every[atom]),
-                effect=None if changes is None else mean_interval(changes[0]),
-                control=None if changes is None else mean_interval(changes[1:].mean(0)),
+                effect=None if changes is None else mean_interval(changes[0], bounds=POSITIVE),
+                control=None if changes is None else mean_interval(changes[1:].mean(0), bounds=POSITIVE),
             )
         )
     return AtomCards(
@@ -200,7 +201,7 @@ class _Text:
         prompts = [self.window(peak.example)[: peak.position + 1] for peak in peaks.itertuples()]
         z = torch.tensor(peaks["z"].to_numpy())[:, None]
 
-        def measure(rows: range) -> Tensor:
+        def measure(rows: Sequence[int]) -> Tensor:
             run = TextPass(replace(self.at, positions=[-1]), self.anatomy, [prompts[row] for row in rows])
             shifts = upload(-z[list(rows)] * directions[:, None], run.everywhere.device)
             clean, *edited = (self.anatomy.logits(run.last(shift)) for shift in (None, *shifts))
@@ -208,6 +209,7 @@ class _Text:
 
         found = torch.cat([part for _, part in halving([range(len(prompts))], measure)], 1)
         self.model.require_finite(found, "The effect of an atom")
+        check_precision(self.model, len(prompts), lambda rows: measure(rows).mean(1), "an atom's effect")
         return found.cpu().numpy()
 
 

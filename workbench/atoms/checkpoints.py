@@ -6,6 +6,7 @@ normalisation folded in, for a look at a run that is not done.
 
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 from filelock import FileLock
@@ -22,8 +23,13 @@ FILES = (WEIGHTS, CONFIG, STATE)
 
 
 class Checkpoint(StateFile):
-    def __init__(self, folder: str | os.PathLike[str], identity: dict[str, Any]) -> None:
-        super().__init__(folder, STATE, FORMAT, identity)
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        identity: dict[str, Any],
+        as_released: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        super().__init__(folder, STATE, FORMAT, identity, as_released)
 
     def write(self, state: dict[str, Tensor], config: dict[str, Any], weights: dict[str, Tensor]) -> None:
         self.write_state(state)

@@ -68,6 +68,11 @@ def dose_atoms(
     else:
         usual, respond = _steering(task, targets, controls, seed)
 
+    def curve(part: Task) -> list[float]:
+        own = _ablating(part, [targets]) if mode == "ablate" else _steering(part, targets, 0, seed)
+        return [own[1](dose)[0].mean() for dose in listed or usual]
+
+    task.check_precision(curve, "the doses' effects")
     rows = []
     for dose in progress(sorted(set(listed or usual)), "Doses", unit="dose"):
         own, *others = respond(dose)

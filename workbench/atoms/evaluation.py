@@ -28,11 +28,11 @@ from workbench.models.checks import check_unedited
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel
 from workbench.progress import progress
-from workbench.results.intervals import Estimate, mean_interval, ratio_interval
+from workbench.results.intervals import CORRELATION, POSITIVE, Estimate, mean_interval, ratio_interval, share_interval
+from workbench.models.precision import check_precision
 from workbench.results.provenance import provenance
 
 Measures = dict[str, Estimate]
-_FEW_DOCUMENTS = 10
 _SAMPLE_TOKENS, _LOGITS_AT_ONCE = 4096, 256
 _SAME_ATOM = 0.9
 
@@ -121,18 +121,14 @@ def evaluate_sae(
             "the figures and are not spliced. outlier_ratio=None keeps them."
         )
         warn(notes[-1])
-    if tally.units < _FEW_DOCUMENTS:
-        notes.append(f"Intervals are rough with only {tally.units} documents. Give {_FEW_DOCUMENTS} or more.")
+    if tally.units < 2:
+        notes.append("One document or row allows no interval. Give more.")
     if tally.rows < 10 * dictionary.latents:
         notes.append(
             f"On only {tally.rows:,} rows, rare atoms count as dead. Use more data to tell them apart."
         )
     measures = tally.measures() | measures | _agreement(dictionary, peers, tally.density > 0, seed)
-    floors = dict.fromkeys(("kl", "ce_clean", "ce_spliced", "ce_mean", "ce_zero"), 0.0)
-    rows = [
-        (name, e.value, np.maximum(e.low, min(floors.get(name, -np.inf), e.value)), e.high)
-        for name, e in measures.items()
-    ]
+    rows = [(name, found.value, found.low, found.high) for name, found in measures.items()]
     return SaeEvaluation(
         provenance=record,
         notes=tuple(notes),
@@ -200,7 +196,7 @@ def _spliced_output(run: ModulePass, limit: Tensor) -> Measures:
     spliced, mean = (
         (run.finish((new - h) * usual) - clean).square().sum(1).cpu().numpy() for new in stand_ins
     )
-    return {"output_recovered": ratio_interval(mean - spliced, mean)}
+    return {"output_recovered": ratio_interval(mean - spliced, mean, bounds=(-np.inf, 1))}
 
 
 def _on_text(
@@ -245,6 +241,13 @@ def _on_text(
             losses.index_add_(0, rows.to(losses.device), found.to(losses.device).double())
         return h, run.chosen.nonzero()[:, 0], losses
 
+    def added_loss(rows: list[int]) -> Tensor:
+        """What the splice and the mean add to the loss, and the KL divergence."""
+        parts = over_batches(text, splice, batch_tokens=size, windows=windows[rows])
+        _, clean, spliced, at_mean, _, kl = sum(losses.sum(0) for _, (_, _, losses) in parts)
+        return torch.stack([spliced - clean, at_mean - clean, kl])
+
+    check_precision(model, len(windows), added_loss, "the loss that the dictionary recovers")
     with progress(None, "Evaluating the SAE", total=int(text.lengths[windows].sum()), unit=" tokens") as bar:
         for batch, (h, members, losses) in over_batches(text, splice, batch_tokens=size, windows=windows):
             owners = torch.from_numpy(units[batch.windows])
@@ -256,14 +259,11 @@ def _on_text(
     count, clean, spliced, at_mean, at_zero, kl = sums.cpu().numpy().T
     if not count.any():  # a dictionary of last tokens, which predict nothing in the text
         return tally, {}
+    losses = {"kl": kl, "ce_clean": clean, "ce_spliced": spliced, "ce_mean": at_mean, "ce_zero": at_zero}
     return tally, {
         "ce_recovered": ratio_interval(at_zero - spliced, at_zero - clean),
         "ce_recovered_mean": ratio_interval(at_mean - spliced, at_mean - clean),
-        "kl": ratio_interval(kl, count),
-        "ce_clean": ratio_interval(clean, count),
-        "ce_spliced": ratio_interval(spliced, count),
-        "ce_mean": ratio_interval(at_mean, count),
-        "ce_zero": ratio_interval(at_zero, count),
+        **{name: ratio_interval(loss, count, bounds=POSITIVE) for name, loss in losses.items()},
     }
 
 
@@ -286,9 +286,9 @@ def _agreement(dictionary: Dictionary, peers: list[Dictionary], live: np.ndarray
         peers[0].latents, dictionary.width, generator=torch.Generator().manual_seed(seed + 2**30)
     )
     return {
-        "seed_cosine": mean_interval(best.mean(0)),
+        "seed_cosine": mean_interval(best.mean(0), bounds=CORRELATION),
         "seed_cosine_random": mean_interval(
-            match_atoms(dictionary, Components(noise[0] * 0, noise, noise)).numpy()[live]
+            match_atoms(dictionary, Components(noise[0] * 0, noise, noise)).numpy()[live], bounds=CORRELATION
         ),
-        "seed_shared": mean_interval((best >= _SAME_ATOM).mean(0)),
+        "seed_shared": share_interval((best >= _SAME_ATOM).mean(0)),
     }

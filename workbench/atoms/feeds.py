@@ -20,7 +20,7 @@ from workbench.atoms.placement import hook_of, tensor_digest
 from workbench.errors import WorkbenchError
 from workbench.kernels import upload
 from workbench.models.hooks import has_hooks
-from workbench.models.identity import identify
+from workbench.models.identity import identify, identify_as_released
 from workbench.models.model import Model
 from workbench.models.sites import node_site, resolve_site
 from workbench.progress import progress
@@ -139,6 +139,11 @@ class StreamFeed:
         facts = [self.identity, self.capture.text.digest, self.site, self.options]
         return digest([*facts, "hooked"] if self.hooked else facts)
 
+    def as_released(self) -> dict[str, Any]:
+        """The fingerprint as a checkpoint of release 0.1 has it."""
+        identity = identify_as_released(self.capture.model)
+        return {"data": digest([identity, self.capture.text.digest, self.site, self.options])}
+
     def trained_on(self) -> dict[str, np.ndarray]:
         if self.capture.inputs is None:
             return {"text": self.windows.hashes()}
@@ -188,7 +193,7 @@ def open_feed(source: Any, texts: Any, site: str | None, reading: dict[str, Any]
         if site is None:
             raise WorkbenchError("Name the site to train on, such as site='blocks.6.hook_resid_pre'.")
         return StreamFeed(plan(source, texts, resolve_site(source, site).name, reading))
-    if texts is not None or reading != {"context": None, "bos": True, "max_tokens": None}:
+    if texts is not None or reading["context"] or reading["max_tokens"] or reading["bos"] is False:
         raise WorkbenchError(
             "texts, context, bos and max_tokens go with a model. Activations need none of them."
         )

@@ -8,7 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.atoms.alignment_nulls import Layout, ends, resample
+from workbench.atoms.alignment_nulls import Layout
+from workbench.results.bootstrap import Bootstrap
+from workbench.results.intervals import SHARE
 from workbench.atoms.alignment_rows import Rows, read_rows
 from workbench.atoms.alignment_stats import Codes, HeldOut, standardized
 from workbench.atoms.controls import Basis, draw_matches, ica, pca
@@ -164,10 +166,10 @@ def _measure(
         raise WorkbenchError("A footprint needs a read-out at several points. Give more examples.")
     rng = np.random.default_rng(seed)
     units = np.unique(units[judged], return_inverse=True)[1]
-    counts = resample(units.max() + 1, rng)
+    draws = Bootstrap(np.bincount(units), seed=seed)
 
     def with_samples(sizes: np.ndarray) -> np.ndarray:
-        return np.append(esf80(sizes[judged]), resampled_esf80(sizes[judged], units, counts))
+        return np.append(esf80(sizes[judged]), resampled_esf80(sizes[judged], units, draws.weights[1:]))
 
     target, measures = with_samples(footprints["atom"][0]), []
     for kind in [kind for kind in footprints if kind != "atom"]:
@@ -176,10 +178,12 @@ def _measure(
         if len(each):  # the matched atoms are a random draw too
             each[:, 1:] = np.take_along_axis(each[:, 1:], rng.integers(len(each), size=each[:, 1:].shape), 0)
         control = np.ma.masked_invalid(each).mean(0).filled(np.nan) if len(each) else target * np.nan
+        share, lead = draws.estimate(target, SHARE), draws.estimate(control - target, (-1, 1))
         measures.append(
             {
                 "esf80": target[0],
-                **dict(zip(("esf80_low", "esf80_high"), ends(target[1:]), strict=True)),
+                "esf80_low": share.low,
+                "esf80_high": share.high,
                 "own_esf80": esf80(own[judged]),
                 "linear": proportional(footprints["atom"][0], own),
                 "mean_change": float(footprints["atom"][0][judged].mean()),
@@ -187,8 +191,9 @@ def _measure(
                 "controls": len(each),
                 "control_esf80": control[0],
                 "ratio": control[0] / target[0],
-                "advantage": control[0] - target[0],
-                **dict(zip(("low", "high"), ends(control[1:] - target[1:]), strict=True)),
+                "advantage": lead.value,
+                "low": lead.low,
+                "high": lead.high,
             }
         )
     return measures

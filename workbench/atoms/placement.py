@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench.models.given import model_for
 from workbench.activations.store import Store
 from workbench.atoms.dictionary import FIT, Dictionary, in_stream
 from workbench.atoms.lens import load_sae
@@ -113,6 +114,7 @@ def place(
 
 
 def declare_fit(model: AnyModel, dictionary: Dictionary) -> Dictionary:
+    model = model_for(declare_fit, "model", {"model": model, "dictionary": dictionary})
     metadata, identity = dictionary.config["metadata"], model_identity(model)
     first = metadata.get("model_name") or "not named"
     with suppress(WorkbenchError):

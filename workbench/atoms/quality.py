@@ -15,7 +15,7 @@ from workbench.atoms.evaluation_result import DENSE
 from workbench.atoms.scaling import is_outlier
 from workbench.errors import WorkbenchError
 from workbench.kernels import linear, upload
-from workbench.results.intervals import Estimate, ratio_interval
+from workbench.results.intervals import POSITIVE, Estimate, ratio_interval
 
 ROWS_AT_ONCE = 1024
 
@@ -89,8 +89,8 @@ class Tally:
         mean = self._totals.sum(0) / self.rows
         spread = squares - 2 * (self._totals @ mean).numpy() + count * float(mean @ mean)
         return {
-            "variance_explained": ratio_interval(spread - error, spread),
-            "l0": ratio_interval(active, count),
+            "variance_explained": ratio_interval(spread - error, spread, bounds=(-np.inf, 1)),
+            "l0": ratio_interval(active, count, bounds=POSITIVE),
             "dead": Estimate(float((self.density == 0).mean()), np.nan, np.nan),
             "dense": Estimate(float((self.density > DENSE).mean()), np.nan, np.nan),
         }

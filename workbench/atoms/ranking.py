@@ -18,7 +18,7 @@ from workbench.kernels import linear
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
-from workbench.results.intervals import group_codes, mean_interval, residual_weights
+from workbench.results.intervals import codings, combined, mean_interval, residual_weights
 
 
 @torch.inference_mode(False)
@@ -48,6 +48,9 @@ def rank_atoms(
     at = place(model, dictionary, site, positions, bos=bos)
     task = open_task(at, pairs, metric=metric, readout=readout, replacement=replacement, unequal=unequal)
     table = attribution(task, at.dictionary, task.gradient())
+    task.check_precision(
+        lambda part: attribution(part, at.dictionary, part.gradient())["score"].tolist(), "the atoms' scores"
+    )
     return AtomRanking(
         provenance=task.provenance({}),
         notes=(*at.dictionary.caveats, *task.notes),
@@ -70,9 +73,10 @@ def attribution(
             "The metric's gradient is NaN or infinite. Check it, and run the model in float32."
         )
     examples, directions = len(task.baseline), basis.directions.to(gradient)
-    codes = torch.from_numpy(group_codes(task.groups, examples))
-    owners, sizes = codes.to(gradient.device)[task.owners], codes.bincount()
-    sums = gradient.new_zeros(len(sizes), len(directions))
+    levels = codings(task.groups, examples)
+    cells = torch.from_numpy(levels[-1])  # the finest coding, of which the others' groups are made
+    owners = cells.to(gradient.device)[task.owners]
+    sums = gradient.new_zeros(int(cells.max()) + 1, len(directions))
     size, active = gradient.new_zeros(2, len(directions))
     for part, z in task.coefficients(basis):
         z = z if counted is None else z * counted[part, None]
@@ -81,8 +85,14 @@ def attribution(
         active += (z != 0).sum(0)
     totals = sums.cpu().double()
     score = totals.sum(0) / examples
-    squares = totals.addr_(sizes.double(), score, alpha=-1).square_()
-    half = np.sqrt(residual_weights(sizes.numpy()) @ squares.numpy())
+    residuals = totals.addr_(cells.bincount().double(), score, alpha=-1)
+
+    def margin(codes: np.ndarray) -> np.ndarray:
+        groups = torch.from_numpy(codes[np.unique(levels[-1], return_index=True)[1]])
+        summed = residuals.new_zeros(codes.max() + 1, len(directions)).index_add_(0, groups, residuals)
+        return np.sqrt(residual_weights(np.bincount(codes)) @ summed.square_().numpy())
+
+    half = combined(list(map(margin, levels)))
     return pd.DataFrame(
         {
             "atom": range(len(directions)),

@@ -1,7 +1,7 @@
 """A behaviour to explain: one number for each example, and how it moves when the state at a site does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from workbench.models.precision import check_precision
 from workbench.activations.sizing import HOST_TOKENS, layer_bytes, tokens_a_batch
 from workbench.atoms.controls import Basis
 from workbench.atoms.passages import row_hashes
@@ -42,7 +43,7 @@ class Task(ABC):
     reference: Float[Tensor, "rows width"] | None = None
     baseline: Values
     corrupted: Values | None = None
-    groups: Int[np.ndarray, " examples"]
+    groups: Int[np.ndarray, "examples *factor"]
     fingerprints: Int[np.ndarray, "examples side form"]
     label: str
     digest: str
@@ -63,6 +64,10 @@ class Task(ABC):
             part = slice(start, start + _TOKENS_AT_ONCE)
             z = basis.encode(self.states[part])
             yield part, z if self.reference is None else z - basis.encode(self.reference[part])
+
+    def check_precision(self, measure: Callable[["Task"], Any], what: str) -> None:
+        """Refuse if `measure`, a reported quantity of a task, is off because the model has 16 bits."""
+        return None  # a plain module is taken in the type that it has
 
     def provenance(self, options: dict[str, Any], seed: int | None = None) -> dict[str, Any]:
         return self.at.provenance(self.digest, self.options | options, seed)
@@ -85,8 +90,8 @@ class PairsTask(Task):
     ) -> None:
         check_unedited(pairs.model)
         self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
-        self.groups, self.digest, self.notes = pairs.groups, pairs.digest, pairs.notes
-        self.fingerprints = pairs.fingerprints
+        self.groups, self.digest, self.notes = pairs.factors, pairs.digest, pairs.notes
+        self.fingerprints, self._given = pairs.fingerprints, (metric, replacement)
         at.check_length(max(len(side) for row in pairs.rows for side in (row.clean, row.corrupted)))
         self.label = LABELS.get(self.metric.name, self.metric.name)
         self.options = {"metric": self.metric.name, "replacement": replacement, **pairs.options}
@@ -141,6 +146,12 @@ class PairsTask(Task):
                 for _, part in halving([range(len(rows))], partial(of, batch), unit="pair")
             ]
         )
+
+    def check_precision(self, measure: Callable[[Task], Any], what: str) -> None:
+        def on(rows: list[int]) -> Any:
+            return measure(PairsTask(self.at, self.pairs.take(rows), *self._given))
+
+        check_precision(self.pairs.model, len(self.pairs), on, what)
 
     def _planned(self) -> list[list[int]]:
         """Batches whose backward pass fits, once the states of all the pairs are known to."""

@@ -43,7 +43,7 @@ def train_sae(
     autocast: bool | None = None,
     sae_options: dict[str, Any] | None = None,
     context: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     max_tokens: int | None = None,
 ) -> Dictionary:
     """Train a sparse autoencoder on a store, on a [rows, width] tensor, or on a model's `site` over `texts`.
@@ -92,7 +92,8 @@ def train_sae(
                 "checkpoint=; or store the edited activations with wb.cache(path=...), and train on those."
             )
         precision = {"autocast": True} if autocast else {}
-        folder = None if checkpoint is None else Checkpoint(checkpoint, identity | precision)
+        released = feed.as_released if isinstance(feed, StreamFeed) else dict
+        folder = None if checkpoint is None else Checkpoint(checkpoint, identity | precision, released)
         with folder.held() if folder else nullcontext():
             run = Run(feed, settings, place, folder, autocast)
             run.train(checkpoint_every)

@@ -24,7 +24,7 @@ def find_bias_circuit(
     steps: int | None = None,
     faithfulness: float = 0.8,
     n_edges: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     checkpoint: Folder = None,

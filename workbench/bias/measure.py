@@ -24,7 +24,7 @@ def measure_bias(
     *,
     metric: str = "vocabulary",
     hide_word: bool = False,
-    bos: bool = True,
+    bos: bool | None = None,
     seed: int = 0,
 ) -> BiasProfile:
     """Measure each word's lean in each template.
@@ -37,7 +37,7 @@ def measure_bias(
 
 
 def measure(
-    model: Model, task: str | BiasTask, metric: str, hide_word: bool, bos: bool, seed: int
+    model: Model, task: str | BiasTask, metric: str, hide_word: bool, bos: bool | None, seed: int
 ) -> tuple[BiasProfile, Readings]:
     require_model(model)
     task, metric = bias_task(task), str(metric).lower()

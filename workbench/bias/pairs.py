@@ -22,7 +22,7 @@ def bias_pairs(
     metric: str = "vocabulary",
     counterfactual: str = "matched",
     hide_word: bool = False,
-    bos: bool = True,
+    bos: bool | None = None,
     seed: int = 0,
 ) -> Pairs:
     """The pairs of the main job. Score them with `metric="log-odds"`, or `"prob-diff"` for `m1` and `m2`.

@@ -12,7 +12,7 @@ from workbench.memory import MemoryPlan
 from workbench.models.model import Model
 
 
-def plan_bias(model: Model, task: BiasTask, *, bos: bool, **ranking: Any) -> MemoryPlan:
+def plan_bias(model: Model, task: BiasTask, *, bos: bool | None, **ranking: Any) -> MemoryPlan:
     """Which pairs a task gets depends on the model's leans, so this plans for as many of the same lengths."""
     each, templates = templates_a_word(task), task.templates
     words = task.words[::2]  # the other half is held out

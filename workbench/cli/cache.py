@@ -83,7 +83,7 @@ def command(
         list[int] | None, typer.Option(help="Keep only this position; -1 is the last. Repeat for more.")
     ] = None,
     skip: Annotated[int, typer.Option(min=0, help="Leave out this many positions at each start.")] = 1,
-    bos: Bos = True,
+    bos: Bos = None,
     store_dtype: Annotated[
         str | None, typer.Option(help="The precision on disk. Default: the model's.")
     ] = None,

@@ -40,7 +40,7 @@ def command(
     steps: common.Steps = None,
     faithfulness: common.Faithfulness = 0.8,
     edges: common.EdgeCount = None,
-    bos: common.Bos = True,
+    bos: common.Bos = None,
     show_tokens: common.ShowTokens = False,
     batch_size: common.BatchSize = None,
     seed: common.Seed = 0,

@@ -64,7 +64,7 @@ def command(
     drop_outliers: Annotated[bool, typer.Option(help="Leave out positions with a huge norm.")] = False,
     sample_tokens: Annotated[int, typer.Option(min=0, help="Tokens that the edits run on.")] = 4096,
     batch_tokens: BatchTokens = None,
-    bos: Bos = True,
+    bos: Bos = None,
     seed: Seed = 0,
     device: Device = None,
     device_map: DeviceMap = None,

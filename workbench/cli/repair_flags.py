@@ -43,7 +43,7 @@ def run(
     *,
     text: Path | None = None,
     test_text: Path | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     seed: int = 0,
     damage: dict[str, Any] | None = None,
 ) -> "Result":

@@ -65,7 +65,7 @@ def ablated(
 @torch.no_grad()
 @unedited()
 def source_means(
-    model: Model, texts: Any = None, *, max_tokens: int | None = 8192, bos: bool = True, seed: int = 0
+    model: Model, texts: Any = None, *, max_tokens: int | None = 8192, bos: bool | None = None, seed: int = 0
 ) -> Means:
     """What each source of the intact model writes on average, over a seeded sample of `texts`.
 

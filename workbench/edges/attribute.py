@@ -38,7 +38,7 @@ def attribute(
     metric: MetricOption = "logit-diff",
     replacement: str = "counterfactual",
     per_pair: bool = False,
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,

@@ -32,7 +32,7 @@ def faithfulness_curve(
     metric: MetricOption | None = None,
     replacement: str = "counterfactual",
     controls: int = 3,
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,

@@ -26,7 +26,7 @@ def evaluate(
     controls: int = 5,
     replacement: str = "counterfactual",
     metric: MetricOption | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,

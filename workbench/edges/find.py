@@ -45,7 +45,7 @@ def find_circuit(
     n_edges: int | None = None,
     metric: MetricOption | None = None,
     replacement: str = "counterfactual",
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,
@@ -159,7 +159,7 @@ def check_search(method: str, faithfulness: float, n_edges: int | None) -> None:
 
 
 def fit_and_test(
-    model: Model, pairs: Any, test: Any, bos: bool, unequal: str, seed: int, *fits: np.ndarray | None
+    model: Model, pairs: Any, test: Any, bos: bool | None, unequal: str, seed: int, *fits: np.ndarray | None
 ) -> tuple[EncodedPairs, EncodedPairs, tuple[str, ...]]:
     """Pairs to fit, and pairs to test that neither those nor `fits` saw. Every row is checked at once."""
     whole = encode_pairs(model, pairs, bos=bos, unequal=unequal)
@@ -179,7 +179,7 @@ class _Rival(NamedTuple):
     notes: tuple[str, ...]
 
 
-def _rival(model: Model, contrast: Any, metric: MetricOption, bos: bool, unequal: str, seed: int) -> _Rival:
+def _rival(model: Model, contrast: Any, metric: MetricOption, bos: bool | None, unequal: str, seed: int) -> _Rival:
     """The other task. A user's function was written for the first one, so it does not judge this one."""
     name, metric = "the other task", metric if isinstance(metric, str) else "logit-diff"
     if isinstance(contrast, str) and contrast in TASKS:

@@ -16,7 +16,7 @@ def prepare(
     model: Model,
     pairs: Any,
     metric: MetricOption,
-    bos: bool,
+    bos: bool | None,
     unequal: str,
     *fits: np.ndarray | None,
     **batching: Any,

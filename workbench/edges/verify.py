@@ -37,7 +37,7 @@ def verify_top(
     random_groups: int = 16,
     metric: MetricOption | None = None,
     replacement: str = "counterfactual",
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     batch_size: int | None = None,
     seed: int = 0,

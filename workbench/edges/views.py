@@ -41,7 +41,7 @@ def breakdown(
     method: str = "eap-ig",
     steps: int | None = None,
     metric: MetricOption = "logit-diff",
-    bos: bool = True,
+    bos: bool | None = None,
     unequal: str = "align",
     batch_size: int | None = None,
 ) -> Breakdown:

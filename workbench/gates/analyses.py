@@ -7,6 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from workbench.models.loading import outline_model
+from workbench.models.given import is_language_model
 from workbench.errors import WorkbenchError
 from workbench.gates.result import Gates
 from workbench.gates.scan import GateScan
@@ -32,7 +34,7 @@ def decompose_gates(
     against: Any = None,
     context: int | None = None,
     max_tokens: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     drop_outliers: bool = False,
     sample_tokens: int = 4096,
     batch_tokens: int | None = None,
@@ -78,7 +80,7 @@ def probe_gates(
     against: Any = None,
     context: int | None = None,
     max_tokens: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     drop_outliers: bool = False,
     sample_tokens: int = 4096,
     batch_tokens: int | None = None,
@@ -119,7 +121,7 @@ def prepare(
     against: Any = None,
     context: int | None,
     max_tokens: int | None,
-    bos: bool,
+    bos: bool | None,
     **settings: Any,
 ) -> Job:
     """Read the texts and check the options, for a loaded model or an outline."""
@@ -161,7 +163,7 @@ def scan_gates(
             config = load_pretrained(AutoConfig, os.path.expanduser(source))
             check_supported(config)
         else:
-            config = require_model(source).config
+            config = _described(source).config
         for option in ("layers", "edit_layers"):
             choose_layers(option, options.get(option), config.num_hidden_layers)
         vocabularies.add(config.vocab_size)
@@ -195,12 +197,17 @@ _IDENTITY = ("model", "revision", "weights", "dtype")
 
 
 def _tokenize(
-    model: Model, texts: Any, against: Any, context: int | None, max_tokens: int | None, bos: bool
+    model: Model, texts: Any, against: Any, context: int | None, max_tokens: int | None, bos: bool | None
 ) -> tuple[TokenizedText, TokenizedText | None]:
     def read(source: Any) -> TokenizedText:
         return tokenize_corpus(model, source, context=context, max_tokens=max_tokens, bos=bos)
 
     return read(texts), None if against is None else read(against)
+
+
+def _described(source: Any) -> Any:
+    """A model, or the name and configuration of somebody else's, which is copied only when its turn comes."""
+    return outline_model(source) if is_language_model(source) else require_model(source)
 
 
 def _label(models: Any) -> dict[str, Any]:
@@ -211,7 +218,7 @@ def _label(models: Any) -> dict[str, Any]:
     else:
         named = {}
         for source in models:
-            name = os.fspath(source) if isinstance(source, str | os.PathLike) else require_model(source).name
+            name = os.fspath(source) if isinstance(source, str | os.PathLike) else _described(source).name
             name = (
                 os.path.basename(os.path.abspath(name)) if os.path.isdir(os.path.expanduser(name)) else name
             )

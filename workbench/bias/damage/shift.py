@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from workbench.inputs.bos import wants_bos
 from workbench.bias.damage.interventions import as_change
 from workbench.bias.damage.running import features
 from workbench.bias.damage.shift_result import RepresentationShift
@@ -32,7 +33,7 @@ def representation_shift(
     position: str = "last",
     groups: Iterable[Any] | None = None,
     control: Any = None,
-    bos: bool = True,
+    bos: bool | None = None,
 ) -> RepresentationShift:
     """Each input's PNKA between the intact and the changed model. The lowest moved most.
 
@@ -79,8 +80,9 @@ def representation_shift(
         table[column] = pnka(before, after)
         if column == "pnka" and np.array_equal(before, after):
             notes.append(f"The intervention changed nothing at {place.name}. Does it act after that site?")
-    options: dict[str, Any] = {"template": template, "site": place.name, "position": position, "bos": bos}
+    options: dict[str, Any] = {"template": template, "site": place.name, "position": position}
     options |= {
+        "bos": wants_bos(model.tokenizer, bos),
         "intervention": changes["pnka"].record,
         "control": getattr(changes.get("control"), "record", None),
     }

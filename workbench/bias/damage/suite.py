@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from workbench.inputs.bos import wants_bos
 from workbench.bias.damage.interventions import as_change
 from workbench.bias.damage.probes import Probe
 from workbench.bias.damage.result import CollateralDamage
@@ -45,7 +46,7 @@ def damage_suite(
     max_examples: int | None = 1000,
     max_train: int | None = 2000,
     context: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     site: str = FINAL,
     seed: int = 0,
     cache: str | os.PathLike[str] | None = None,
@@ -56,7 +57,7 @@ def damage_suite(
             check_count(name, limit, 2)
     check_count("seed", seed, 0)
     site = resolve_site(require_model(model), site).name
-    options = Options(max_tokens, max_examples, max_train, context, bos, site, seed)
+    options = Options(max_tokens, max_examples, max_train, context, wants_bos(model.tokenizer, bos), site, seed)
     given = {"text": texts, "blimp": blimp, "cola": cola, "ner": ner}
     sources = ({} if data is None else find_sets(data)) | {k: v for k, v in given.items() if v is not None}
     sources["perplexity"] = sources.pop("text", None)  # type: ignore[assignment]
@@ -77,7 +78,7 @@ def collateral_damage(
     max_examples: int | None = 1000,
     max_train: int | None = 2000,
     context: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     site: str = FINAL,
     seed: int = 0,
     cache: str | os.PathLike[str] | None = None,

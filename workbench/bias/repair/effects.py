@@ -7,10 +7,12 @@ from jaxtyping import Bool, Float
 
 from workbench.bias.tasks import BiasTask
 from workbench.results.bootstrap import bootstrap
-from workbench.results.intervals import Estimate, mean_interval, ratio_interval
+from workbench.results.intervals import Estimate, ratio_interval
+from workbench.bias.measure import table_mean
 
 Leans = Float[np.ndarray, " word"]
 Table = Float[np.ndarray, "word template"]
+_CHANGE = (-1, np.inf)  # of a size, as a share of it
 
 
 class Goal(NamedTuple):
@@ -74,17 +76,17 @@ def compare(task: BiasTask, goal: Goal, before: Table, after: Table, seed: int) 
             base = old[rows].var(0).mean()
             return np.sqrt(new[rows].var(0).mean() / base) - 1 if base > 1e-20 else np.nan
 
-        return bootstrap(statistic, count, seed=seed)
+        return bootstrap(statistic, count, bounds=_CHANGE, seed=seed)
 
     def distance(rows: np.ndarray) -> float:
         base, left = goal.distances(old[rows], new[rows])
         return left.mean() / base.mean() - 1 if base.mean() > 1e-10 else np.nan
 
     found = {
-        "distance": bootstrap(distance, count, seed=seed),
+        "distance": bootstrap(distance, count, bounds=_CHANGE, seed=seed),
         "spread": change(old, new),
         "spread_in_template": change(before, after),
-        "mean_shift": mean_interval((new - old)[:count]),
+        "mean_shift": table_mean((after - before)[:count]),
     }
     for name, pairs in goal.kinds(task).items():
         found[name] = ratio_interval(gaps(task, new)[pairs], gaps(task, old)[pairs])

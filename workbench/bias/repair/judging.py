@@ -19,7 +19,9 @@ from workbench.models.hooks import read_sites
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.models.sites import FINAL
-from workbench.results.intervals import Estimate, mean_interval, ratio_interval
+from workbench.results.intervals import POSITIVE, Estimate, ratio_interval
+from workbench.bias.measure import table_mean
+from workbench.models.precision import check_precision
 
 Finals = Float[Tensor, "prompt width"]
 _UNEMBED_ROWS = 256
@@ -31,9 +33,10 @@ class Judge:
     def __init__(self, model: Model, task: BiasTask, goal: Goal, *, bos: bool, seed: int) -> None:
         self._model, self._task, self._goal, self._seed = model, task, goal, seed
         self._anatomy, self._lean, self._rows = model.anatomy, Lean(model, task), grid(model, task, bos=bos)
-        self._intact = self._run(nullcontext())
+        self._intact = self._run(nullcontext(), self._rows)
         self.before = self._read(self._intact)[0]
         self.notes = self._lean.notes
+        check_precision(model, len(self._rows), self._leans, "the words' leans")
 
     def __call__(self, intervention: AbstractContextManager) -> tuple[Table, dict[str, Estimate]]:
         """The leans under the intervention, and its effects.
@@ -41,22 +44,27 @@ class Judge:
         Beside those of `compare`, two show whether it cheats at the words' prompts. `mass_kept` is the
         probability left on both sides together, and `other_kl` the KL divergence among all other tokens.
         """
-        after, (old, new, kl) = self._read(self._run(intervention))
+        after, (old, new, kl) = self._read(self._run(intervention, self._rows))
         count = len(self._task.words)
         return after, compare(self._task, self._goal, self.before, after, self._seed) | {
-            "mass_kept": ratio_interval(new[:count].mean(1), old[:count].mean(1)),
-            "other_kl": mean_interval(kl[:count].mean(1)),
+            "mass_kept": ratio_interval(new[:count].mean(1), old[:count].mean(1), bounds=POSITIVE),
+            "other_kl": table_mean(kl[:count], POSITIVE),
         }
 
     @torch.no_grad()
-    def _run(self, intervention: AbstractContextManager) -> Finals:
+    def _leans(self, prompts: list[int]) -> Float[Tensor, " prompt"]:
+        finals = self._run(nullcontext(), [self._rows[index] for index in prompts])
+        return self._lean.of_logits(self._logits(finals)[:, self._lean.tokens])
+
+    @torch.no_grad()
+    def _run(self, intervention: AbstractContextManager, rows: list[list[int]]) -> Finals:
         def work(batch: list[int]) -> Finals:
-            ids, lengths = pad([self._rows[index] for index in batch], self._model.device)
+            ids, lengths = pad([rows[index] for index in batch], self._model.device)
             normed = read_sites(self._model, ids, FINAL, checked=False)[FINAL]
             return normed[torch.arange(len(ids), device=ids.device), lengths - 1]
 
         with fast_products(), intervention:
-            batches, parts = zip(*halving(batches_of(self._rows), work), strict=True)
+            batches, parts = zip(*halving(batches_of(rows), work), strict=True)
         finals = torch.cat(parts)[upload(np.concatenate(batches).argsort(), self._model.device)]
         self._model.require_finite(finals, "The model's outputs")
         return finals

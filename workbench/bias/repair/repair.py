@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.inputs.bos import wants_bos
 from workbench.bias.damage.suite import damage_suite
 from workbench.bias.repair.baselines import TRADE_OFF_TOKENS, measure_trade_off
 from workbench.bias.repair.fitting import fit_edits
@@ -51,7 +52,7 @@ def repair_bias(
     keep: float = 0.8,
     max_kl: float = 0.003,
     baselines: bool = True,
-    bos: bool = True,
+    bos: bool | None = None,
     seed: int = 0,
 ) -> BiasRepair:
     """Learn an edit that evens out the words' leans, and judge it on words and templates that it never saw.
@@ -68,7 +69,7 @@ def repair_bias(
     anatomy, task = require_model(model).anatomy, bias_task(task)
     _check(anatomy.layers, anatomy.width, layer, rank, keep, max_kl, seed)
     damage, test_texts = _damage_options(damage, test_texts)
-    goal, parts = goal_of(task, aim), split_task(task, seed)
+    goal, parts, bos = goal_of(task, aim), split_task(task, seed), wants_bos(model.tokenizer, bos)
     general = split_text(model, texts, test_texts, bos=bos, seed=seed)
     check_unedited(model)
     suite = damage_suite(model, texts=general.test, bos=bos, seed=seed, **damage)

@@ -77,9 +77,10 @@ class BiasRepair(Result):
 
         A model with other weights is refused unless you ask to `transfer` the repair to it.
         """
-        from workbench.models.model import require_model
+        from workbench.models.given import model_to_edit
 
-        Graph.of(require_model(model).anatomy).require_same(self.graph, "This repair")
+        model = model_to_edit(model)
+        Graph.of(model.anatomy).require_same(self.graph, "This repair")
         if not isinstance(strength, Real) or not math.isfinite(strength):
             raise WorkbenchError(f"strength is a number, 1 for the whole repair, not {strength!r}.")
         if not transfer and not self._fitted_on(model):
@@ -92,9 +93,12 @@ class BiasRepair(Result):
 
     def _fitted_on(self, model: "Model") -> bool:
         """Another precision changes the hash, so then only a hub's revision can vouch for the weights."""
+        from workbench.models.identity import same_weights
+
         ours, theirs = self.provenance, model.identity
-        key = "weights" if ours["dtype"] == theirs["dtype"] else "revision"
-        return ours[key] is not None and ours[key] == theirs[key]
+        if ours["dtype"] == theirs["dtype"]:
+            return same_weights(model, ours)
+        return ours["revision"] is not None and ours["revision"] == theirs["revision"]
 
     def to_frame(self) -> pd.DataFrame:
         """Each held-out word and anchor, with its mean lean over the held-out templates."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.inputs.corpus_files import Unpadded
 from workbench.bias.repair.effects import Goal
 from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, _list, bias_task
 from workbench.errors import WorkbenchError, check_choice
@@ -74,7 +75,7 @@ def split_text(model: Any, text: Any, test_texts: Any, *, bos: bool, seed: int) 
     if test_texts is None:
         cut = len(rows) - len(rows) // 3
         rows, held = rows[:cut], rows[cut:]
-        test_texts = [list(row) for row in held]
+        test_texts = [Unpadded(row) for row in held]
         notes.append(f"Perplexity is measured on the last third of {read.name}, which the fit never saw.")
     else:
         if isinstance(test_texts, Iterator):  # it is read again for each perplexity

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.inputs.bos import wants_bos
 from workbench.bias.damage.suite import damage_suite
 from workbench.bias.pairs import checked_counterfactual
 from workbench.bias.readings import METRICS, fixed_tokens
@@ -51,7 +52,7 @@ def bias_study(
     training: Mapping[str, Any] | None = None,
     fine_tuned: Any = None,
     hide_word: bool = False,
-    bos: bool = True,
+    bos: bool | None = None,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> BiasStudy:
@@ -85,6 +86,7 @@ def bias_study(
         )
     steps = gradient_steps(method, steps, metric, "counterfactual")
     counterfactual = checked_counterfactual(counterfactual)
+    bos = wants_bos(model.tokenizer, bos)
     design = Design(metric, counterfactual, method, steps, top, hide_word, bos, batch_size, seed)
 
     # Everything that the user gave is read before the long work starts.

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from workbench.models.checks import check_unedited
+from workbench.inputs.bos import wants_bos
 from workbench import ranks
 from workbench.bias.damage.running import fast_products
 from workbench.errors import WorkbenchError, check_count
@@ -43,7 +45,7 @@ class Training:
     max_tokens: int | None = None
     context: int = 64
     batch_size: int = 4
-    bos: bool = True
+    bos: bool | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -76,7 +78,7 @@ def fine_tune(
     max_tokens: int | None = None,
     context: int = 64,
     batch_size: int = 4,
-    bos: bool = True,
+    bos: bool | None = None,
     seed: int = 0,
     path: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -125,7 +127,7 @@ def prepare_text(model: Model, texts: Any, options: Training) -> Lessons:
             index
         )
     ids = ids[: options.max_tokens]
-    lead = [text.bos_id] if options.bos and text.bos_id is not None else []
+    lead = [text.bos_id] if wants_bos(model.tokenizer, options.bos) and text.bos_id is not None else []
     step = min(options.context, model.context) - len(lead)
     windows = [lead + ids[start : start + step] for start in range(0, len(ids), step)]
     windows = [window for window in windows if len(window) > 1]
@@ -145,6 +147,7 @@ def add_training(plan: MemoryPlan, model: Model, options: Training) -> MemoryPla
 
 def train(model: Model, lessons: Lessons, options: Training) -> tuple[Any, dict[str, Any]]:
     """A trained plain transformers model, and a record of its training. One rank trains for all."""
+    check_unedited(model)
     done = {"text": lessons.name, "data": digest(lessons.train), "tokens": sum(map(len, lessons.train))}
     with ranks.together(_LABEL), _own_random_state(model.device), quiet_transformers():
         ranks.same_job(_LABEL, model=model.identity, data=done["data"], options=asdict(options))
@@ -160,7 +163,7 @@ def train(model: Model, lessons: Lessons, options: Training) -> tuple[Any, dict[
             ranks.total(weight.data if ranks.is_main() else weight.data.zero_(), _LABEL)
     if not all(weight.isfinite().all() for weight in module.parameters()):
         raise WorkbenchError("Fine-tuning diverged: some weights are NaN or infinite. Lower lr.")
-    return module, asdict(options) | done
+    return module, asdict(options) | {"bos": wants_bos(model.tokenizer, options.bos)} | done
 
 
 def _fit(model: Model, module: Any, lessons: Lessons, options: Training) -> dict[str, Any]:
