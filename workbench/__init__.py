@@ -4,7 +4,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The same names twice: once for editors and type checkers, and once for loading. A test keeps them equal.
 if TYPE_CHECKING:
