@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from workbench.atoms.alignment_nulls import layout_of
-from workbench.results.bootstrap import resample
 from workbench.atoms.alignment_stats import standardized
 from workbench.atoms.controls import pca
 from workbench.atoms.footprints_stats import esf80, resampled_esf80
+from workbench.results.bootstrap import resample
 
 GRID = (24, 32)
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "atom-footprints-v1"

@@ -9,7 +9,6 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from workbench.results.intervals import SHARE
 from workbench.across.passes import Key, Values
 from workbench.across.routes import Channel, Route, dot
 from workbench.across.tables import WHOLE, Parts
@@ -20,7 +19,7 @@ from workbench.kernels import upload
 from workbench.models.forward import Span, Stream, run
 from workbench.models.model import Model
 from workbench.progress import progress
-from workbench.results.intervals import ratio_interval
+from workbench.results.intervals import SHARE, ratio_interval
 
 NULL_DIRECTIONS = 999
 

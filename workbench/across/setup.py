@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from workbench.across.routes import Route
 from workbench.edges.batches import Batches

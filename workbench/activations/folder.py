@@ -9,9 +9,9 @@ from typing import Any
 
 import filelock
 
-from workbench.models.identity import identify_as_released
 from workbench.activations import report, shards
 from workbench.errors import WorkbenchError, warn
+from workbench.models.identity import identify_as_released
 from workbench.progress import progress
 from workbench.results.files import check_target
 

@@ -10,10 +10,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from workbench.atoms.alignment_nulls import Layout
-from workbench.results.bootstrap import Bootstrap
-from workbench.results.intervals import CORRELATION
 from workbench.atoms.controls import Basis
 from workbench.errors import WorkbenchError
+from workbench.results.bootstrap import Bootstrap
+from workbench.results.intervals import CORRELATION
 
 MAX_ACTIVE = 200_000_000  # non-zero activations
 _AT_ONCE = 1 << 22  # numbers in a dense temporary

@@ -27,10 +27,10 @@ from workbench.memory import halving
 from workbench.models.checks import check_unedited
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
+from workbench.models.precision import check_precision
 from workbench.models.sites import EMBED, AnyModel
 from workbench.progress import progress
 from workbench.results.intervals import POSITIVE, mean_interval
-from workbench.models.precision import check_precision
 
 MAX_CARDS = 100
 _BEFORE, _AFTER, _TOKENS, _CONTROLS = 14, 4, 10, 5

@@ -26,10 +26,17 @@ from workbench.inputs.corpus_tokens import Batch, TokenizedText, tokenize_corpus
 from workbench.kernels import upload
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model
+from workbench.models.precision import check_precision
 from workbench.models.sites import AnyModel
 from workbench.progress import progress
-from workbench.results.intervals import CORRELATION, POSITIVE, Estimate, mean_interval, ratio_interval, share_interval
-from workbench.models.precision import check_precision
+from workbench.results.intervals import (
+    CORRELATION,
+    POSITIVE,
+    Estimate,
+    mean_interval,
+    ratio_interval,
+    share_interval,
+)
 from workbench.results.provenance import provenance
 
 Measures = dict[str, Estimate]

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from workbench.atoms.alignment_nulls import Layout
-from workbench.results.bootstrap import Bootstrap
-from workbench.results.intervals import SHARE
 from workbench.atoms.alignment_rows import Rows, read_rows
 from workbench.atoms.alignment_stats import Codes, HeldOut, standardized
 from workbench.atoms.controls import Basis, draw_matches, ica, pca
@@ -20,6 +18,8 @@ from workbench.atoms.footprints_result import Footprints
 from workbench.atoms.footprints_stats import esf80, proportional, resampled_esf80
 from workbench.atoms.placement import as_atoms, place
 from workbench.errors import WorkbenchError, check_count, warn
+from workbench.results.bootstrap import Bootstrap
+from workbench.results.intervals import SHARE
 
 MAX_VALUES = 200_000_000  # ablations times rows
 _FITTING_ROWS = 4096  # of the default PCA and ICA

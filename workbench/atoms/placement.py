@@ -12,13 +12,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.models.given import model_for
 from workbench.activations.store import Store
 from workbench.atoms.dictionary import FIT, Dictionary, in_stream
 from workbench.atoms.lens import load_sae
 from workbench.atoms.reach import Reach, reach_of, window_of
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.bos import wants_bos
+from workbench.models.given import model_for
 from workbench.models.hooks import Positions
 from workbench.models.identity import identify as module_identity
 from workbench.models.identity import identify_like, same_weights

@@ -11,7 +11,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.models.precision import check_precision
 from workbench.activations.sizing import HOST_TOKENS, layer_bytes, tokens_a_batch
 from workbench.atoms.controls import Basis
 from workbench.atoms.passages import row_hashes
@@ -25,6 +24,7 @@ from workbench.models.forward import by_length
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
+from workbench.models.precision import check_precision
 
 Values = Float[np.ndarray, " examples"]
 _TOKENS_AT_ONCE = 1024

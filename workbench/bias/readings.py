@@ -45,7 +45,13 @@ class Readings:
 
 
 def read(
-    model: Model, task: BiasTask, words: Sequence[str], metric: str, *, bos: bool | None, hide_word: bool = False
+    model: Model,
+    task: BiasTask,
+    words: Sequence[str],
+    metric: str,
+    *,
+    bos: bool | None,
+    hide_word: bool = False,
 ) -> Readings:
     """Under `vocabulary`, the task's fixed words count. Under `m1` and `m2`, the ten likeliest tokens do."""
     width = len(task.templates)

@@ -27,7 +27,10 @@ DryRun = Annotated[
 ]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
-Bos = Annotated[bool | None, typer.Option(help="Start text with one BOS token. By default yes, unless it is a chat marker.")]
+Bos = Annotated[
+    bool | None,
+    typer.Option(help="Start text with one BOS token. By default yes, unless it is a chat marker."),
+]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds the splits and the controls.")]
 Method = Annotated[str, typer.Option(help="How to rank edges: eap-ig, eap or learned.")]
 Steps = Annotated[int | None, typer.Option(min=1, help="Steps of eap-ig (default 5) or learned (400).")]

@@ -179,7 +179,9 @@ class _Rival(NamedTuple):
     notes: tuple[str, ...]
 
 
-def _rival(model: Model, contrast: Any, metric: MetricOption, bos: bool | None, unequal: str, seed: int) -> _Rival:
+def _rival(
+    model: Model, contrast: Any, metric: MetricOption, bos: bool | None, unequal: str, seed: int
+) -> _Rival:
     """The other task. A user's function was written for the first one, so it does not judge this one."""
     name, metric = "the other task", metric if isinstance(metric, str) else "logit-diff"
     if isinstance(contrast, str) and contrast in TASKS:

@@ -7,8 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from workbench.models.loading import outline_model
-from workbench.models.given import is_language_model
 from workbench.errors import WorkbenchError
 from workbench.gates.result import Gates
 from workbench.gates.scan import GateScan
@@ -17,8 +15,9 @@ from workbench.gates.survey import Settings
 from workbench.inputs.corpus import read_corpus
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.models.anatomy import check_supported
+from workbench.models.given import is_language_model
 from workbench.models.hub import load_pretrained
-from workbench.models.loading import load_model
+from workbench.models.loading import load_model, outline_model
 from workbench.models.model import Model, require_model
 from workbench.results.provenance import digest, provenance
 

@@ -11,7 +11,13 @@ from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 
 
 def sample_windows(
-    model: Any, texts: Any, *, max_tokens: int | None, context: int | None = None, bos: bool | None = None, seed: int
+    model: Any,
+    texts: Any,
+    *,
+    max_tokens: int | None,
+    context: int | None = None,
+    bos: bool | None = None,
+    seed: int,
 ) -> tuple[TokenizedText, Int[np.ndarray, " window"]]:
     """The text, and random windows of it that reach `max_tokens`. Of a stream, only the start is read."""
     if max_tokens is not None:

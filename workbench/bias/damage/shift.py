@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from workbench.inputs.bos import wants_bos
 from workbench.bias.damage.interventions import as_change
 from workbench.bias.damage.running import features
 from workbench.bias.damage.shift_result import RepresentationShift
 from workbench.bias.damage.similarity import pnka
 from workbench.errors import WorkbenchError, check_choice
+from workbench.inputs.bos import wants_bos
 from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model

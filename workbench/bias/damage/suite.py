@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from workbench.inputs.bos import wants_bos
 from workbench.bias.damage.interventions import as_change
 from workbench.bias.damage.probes import Probe
 from workbench.bias.damage.result import CollateralDamage
@@ -23,6 +22,7 @@ from workbench.edges.checkpoints import seal, unseal
 from workbench.edges.circuit import Circuit
 from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
+from workbench.inputs.bos import wants_bos
 from workbench.inputs.labelled_sources import find_sets
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
@@ -57,7 +57,9 @@ def damage_suite(
             check_count(name, limit, 2)
     check_count("seed", seed, 0)
     site = resolve_site(require_model(model), site).name
-    options = Options(max_tokens, max_examples, max_train, context, wants_bos(model.tokenizer, bos), site, seed)
+    options = Options(
+        max_tokens, max_examples, max_train, context, wants_bos(model.tokenizer, bos), site, seed
+    )
     given = {"text": texts, "blimp": blimp, "cola": cola, "ner": ner}
     sources = ({} if data is None else find_sets(data)) | {k: v for k, v in given.items() if v is not None}
     sources["perplexity"] = sources.pop("text", None)  # type: ignore[assignment]

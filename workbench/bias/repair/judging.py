@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.bias.damage.running import fast_products
+from workbench.bias.measure import table_mean
 from workbench.bias.repair.effects import Goal, Table, compare
 from workbench.bias.repair.prompts import Lean, batches_of, grid
 from workbench.bias.tasks import BiasTask
@@ -18,10 +19,9 @@ from workbench.models.forward import pad
 from workbench.models.hooks import read_sites
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
+from workbench.models.precision import check_precision
 from workbench.models.sites import FINAL
 from workbench.results.intervals import POSITIVE, Estimate, ratio_interval
-from workbench.bias.measure import table_mean
-from workbench.models.precision import check_precision
 
 Finals = Float[Tensor, "prompt width"]
 _UNEMBED_ROWS = 256

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.inputs.bos import wants_bos
 from workbench.bias.damage.suite import damage_suite
 from workbench.bias.repair.baselines import TRADE_OFF_TOKENS, measure_trade_off
 from workbench.bias.repair.fitting import fit_edits
@@ -19,6 +18,7 @@ from workbench.bias.repair.splits import goal_of, split_task, split_text
 from workbench.bias.tasks import BiasTask, bias_task
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.inputs.bos import wants_bos
 from workbench.inputs.labelled_sources import find_sets
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model

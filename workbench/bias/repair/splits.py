@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.inputs.corpus_files import Unpadded
 from workbench.bias.repair.effects import Goal
 from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, _list, bias_task
 from workbench.errors import WorkbenchError, check_choice
+from workbench.inputs.corpus_files import Unpadded
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.results.provenance import digest
 

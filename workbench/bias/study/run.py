@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.inputs.bos import wants_bos
 from workbench.bias.damage.suite import damage_suite
 from workbench.bias.pairs import checked_counterfactual
 from workbench.bias.readings import METRICS, fixed_tokens
@@ -27,6 +26,7 @@ from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
 from workbench.edges.attribute import MAX_PER_PAIR_SCORES, gradient_steps
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count, suggest
+from workbench.inputs.bos import wants_bos
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.results.intervals import mean_interval

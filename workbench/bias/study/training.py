@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from workbench.models.checks import check_unedited
-from workbench.inputs.bos import wants_bos
 from workbench import ranks
 from workbench.bias.damage.running import fast_products
 from workbench.errors import WorkbenchError, check_count
+from workbench.inputs.bos import wants_bos
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.kernels import upload
 from workbench.memory import MemoryPlan, is_out_of_memory
+from workbench.models.checks import check_unedited
 from workbench.models.hub import quiet_transformers
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
