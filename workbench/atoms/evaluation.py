@@ -251,7 +251,7 @@ def _on_text(
     def added_loss(rows: list[int]) -> Tensor:
         """What the splice and the mean add to the loss, and the KL divergence."""
         parts = over_batches(text, splice, batch_tokens=size, windows=windows[rows])
-        _, clean, spliced, at_mean, _, kl = sum(losses.sum(0) for _, (_, _, losses) in parts)
+        _, clean, spliced, at_mean, _, kl = torch.cat([losses for _, (_, _, losses) in parts]).sum(0)
         return torch.stack([spliced - clean, at_mean - clean, kl])
 
     check_precision(model, len(windows), added_loss, "the loss that the dictionary recovers")
@@ -266,11 +266,11 @@ def _on_text(
     count, clean, spliced, at_mean, at_zero, kl = sums.cpu().numpy().T
     if not count.any():  # a dictionary of last tokens, which predict nothing in the text
         return tally, {}
-    losses = {"kl": kl, "ce_clean": clean, "ce_spliced": spliced, "ce_mean": at_mean, "ce_zero": at_zero}
+    totals = {"kl": kl, "ce_clean": clean, "ce_spliced": spliced, "ce_mean": at_mean, "ce_zero": at_zero}
     return tally, {
         "ce_recovered": ratio_interval(at_zero - spliced, at_zero - clean),
         "ce_recovered_mean": ratio_interval(at_mean - spliced, at_mean - clean),
-        **{name: ratio_interval(loss, count, bounds=POSITIVE) for name, loss in losses.items()},
+        **{name: ratio_interval(loss, count, bounds=POSITIVE) for name, loss in totals.items()},
     }
 
 

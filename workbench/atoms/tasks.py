@@ -43,7 +43,7 @@ class Task(ABC):
     reference: Float[Tensor, "rows width"] | None = None
     baseline: Values
     corrupted: Values | None = None
-    groups: Int[np.ndarray, "examples *factor"]
+    groups: Int[np.ndarray, " examples *factor"]
     fingerprints: Int[np.ndarray, "examples side form"]
     label: str
     digest: str

@@ -29,7 +29,7 @@ Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
 Bos = Annotated[
     bool | None,
-    typer.Option(help="Start text with one BOS token. By default yes, unless it is a chat marker."),
+    typer.Option(help="Start text with a BOS token. Default: unless it is a chat marker."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds the splits and the controls.")]
 Method = Annotated[str, typer.Option(help="How to rank edges: eap-ig, eap or learned.")]

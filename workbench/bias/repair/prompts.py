@@ -30,7 +30,7 @@ class Prompt:
     word: str
 
     @classmethod
-    def of(cls, model: Model, template: str, word: str, *, bos: bool) -> "Prompt":
+    def of(cls, model: Model, template: str, word: str, *, bos: bool | None) -> "Prompt":
         ids = model.encode(fill(template, word), bos=bos, place=f"The prompt for {word[:40]!r}")
         lead = len(ids) - len(model.tokenize(fill(template, word)))
         before = template.partition("{word}")[0]
