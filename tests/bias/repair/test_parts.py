@@ -121,7 +121,15 @@ def test_a_prompt_knows_where_its_word_is(template, bos):
 def test_gate_examples_are_labelled_by_what_they_are():
     model, words = tiny.model(), ["B", "person"]
     text = [model.encode(line + " person") for line in TEXT]
-    rows = gate_rows(model, TASK, words, text, True, np.random.default_rng(0))
+    rows = gate_rows(
+        model,
+        TASK.templates,
+        words,
+        [*TASK.anchors[0], *TASK.anchors[1]],
+        text,
+        True,
+        np.random.default_rng(0),
+    )
     seen = {label: set() for label in Label}
     for ids, labels in rows:
         assert len(ids) <= model.context

@@ -7,8 +7,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from workbench.errors import WorkbenchError
 from workbench.results.records import Record
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class GatedEdit(Record):
 
     D is the orthonormal `directions`, and R is `reads`, or else D. With u = x / |x|, g is the product of
     sigmoid(gate . u + offset) and sigmoid(guard . u + guard_offset). Each of the two is 1 where it is absent.
+    The tokens in `spared` are never edited.
     """
 
     kind = "gated-edit"
@@ -36,6 +38,7 @@ class GatedEdit(Record):
     guard: Float[np.ndarray, " width"] | None = None
     guard_offset: float = 0.0
     reads: Float[np.ndarray, "width rank"] | None = None
+    spared: Int[np.ndarray, " token"] | None = None
 
     @property
     def site(self) -> str:
@@ -58,8 +61,8 @@ class GatedEdit(Record):
     def weakened(self, share: float) -> "GatedEdit":
         return replace(self, reads=share * self._reads)
 
-    def function(self, strength: float = 1.0) -> Callable[["Tensor"], "Tensor"]:
-        """The edit as a function of the stream. Each token is edited on its own, in float32 or wider."""
+    def function(self, strength: float = 1.0) -> Callable[..., "Tensor"]:
+        """The edit as a function of the stream and its ids. Each token is edited on its own, in float32 or wider."""
         import torch
 
         from workbench.kernels import upload
@@ -71,13 +74,24 @@ class GatedEdit(Record):
             with torch.inference_mode(False):  # a later call may want gradients
                 return [None if array is None else upload(array.copy(), device, dtype) for array in arrays]
 
-        def edit(stream: "Tensor") -> "Tensor":
+        @cache
+        def spared(device: torch.device) -> "Tensor":
+            return upload(np.array(self.spared), device, torch.long)
+
+        def edit(stream: "Tensor", tokens: "Tensor | None" = None) -> "Tensor":
             x = wide(stream)
             centre, reads, directions, *gates = parts(x.device, x.dtype)
             part, unit = (x - centre) @ reads, torch.nn.functional.normalize(x, dim=-1)
             for gate, offset in zip(gates, (self.offset, self.guard_offset), strict=True):
                 if gate is not None:
                     part = part * torch.sigmoid(unit @ gate + offset)[..., None]
+            if self.spared is not None:
+                if tokens is None:
+                    raise WorkbenchError(
+                        "A repair spares some tokens. Call the model with ids, not embeddings."
+                    )
+                ids = upload(tokens, x.device)
+                part = part * (ids[..., None] != spared(x.device)).all(-1, keepdim=True)
             return (x - strength * part @ directions.T).to(stream.dtype)
 
         return edit
@@ -87,4 +101,4 @@ class GatedEdit(Record):
         from workbench.models.hooks import edit_site
 
         edit = self.function(strength)
-        return edit_site(model, self.site, lambda x, _: edit(x), skip=1)
+        return edit_site(model, self.site, lambda x, place: edit(x, place.tokens), skip=1)

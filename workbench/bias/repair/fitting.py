@@ -17,6 +17,7 @@ from workbench.bias.repair.aiming import Aimer, Draft
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal
 from workbench.bias.repair.prompts import Lean, Prompt, at_places, batches_of, walk_streams
+from workbench.bias.repair.spelling import title_endings, tokens_ending
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
 from workbench.memory import halving
@@ -31,7 +32,7 @@ _LONGEST_ROW = 512
 _TEXT_BETWEEN = 16
 _GATE_C = 50.0
 _SHARPNESS = 2.0  # a regularised gate is never quite shut or quite open
-_GUARD_MARGIN = 1.5  # in doubt, leave a word alone: to change a definition is worse than to miss a word
+_GUARD_SLACK = 3.0  # a few dozen anchors leave the guard in doubt about many words, and sure of most anchors
 
 
 class Label(IntEnum):
@@ -62,7 +63,12 @@ def fit_edits(
     words = [task.words[index] for index in rng.permutation(len(task.words))[:MAX_FIT_WORDS]]
     lean, prompts = Lean(model, task), some_prompts(model, task.templates, words, bos, rng)
     gradients = word_gradients(model, lean, prompts, layers)
-    streams, labels, positions = read_labelled(model, gate_rows(model, task, words, text, bos, rng), layers)
+    endings = title_endings(task, goal)
+    spared = tokens_ending(model, endings) if endings else None
+    # What its spelling protects is no example for the guard, which would take like professions for titles.
+    anchors = [word for side in task.anchors for word in side if not word.endswith(endings)]
+    rows = gate_rows(model, task.templates, words, anchors, text, bos, rng)
+    streams, labels, positions = read_labelled(model, rows, layers)
     drafts, other = {}, labels == Label.OTHER
     for layer in layers:
         moving = position_directions(streams[layer][other], positions[other])
@@ -74,10 +80,11 @@ def fit_edits(
                 f"After block {layer}, nothing at the words' tokens moves the lean. Choose an earlier layer."
             )
         centre = streams[layer][labels == Label.WORD].mean(0)
-        edit = GatedEdit(layer, centre, directions[:kept].T, *fit_gate(streams[layer], labels, Label.OTHER))
+        gate = fit_gate(streams[layer], labels, Label.OTHER)
+        edit = GatedEdit(layer, centre, directions[:kept].T, *gate, spared=spared)
         if Label.ANCHOR in labels:
             guard, offset = fit_gate(streams[layer], labels, Label.ANCHOR)
-            edit = replace(edit, guard=guard, guard_offset=offset - _GUARD_MARGIN)
+            edit = replace(edit, guard=guard, guard_offset=offset + _GUARD_SLACK)
         drafts[layer] = Draft(edit, free.sum(0) / sum(bool(prompt.edited) for prompt in prompts), moving)
     return Aimer(model, lean, prompts, drafts, goal)
 
@@ -133,8 +140,9 @@ def position_directions(
 
 def gate_rows(
     model: Model,
-    task: BiasTask,
+    templates: Sequence[str],
     words: Sequence[str],
+    anchors: Sequence[str],
     text: Sequence[list[int]],
     bos: bool,
     rng: np.random.Generator,
@@ -144,12 +152,12 @@ def gate_rows(
     The second kind keeps the gate from telling a word by its position. Where general text uses a token that
     ends one of the words, that token is no example either way.
     """
-    kinds = ((Label.WORD, words), (Label.ANCHOR, [*task.anchors[0], *task.anchors[1]]))
-    inner = [" " + template for template in task.templates]
+    kinds = ((Label.WORD, words), (Label.ANCHOR, anchors))
+    inner = [" " + template for template in templates]
     rows = [
         labelled(replace(p, ids=p.ids[: p.end]), label)
         for label, some in kinds
-        for p in some_prompts(model, task.templates, some, bos, rng)
+        for p in some_prompts(model, templates, some, bos, rng)
     ]
     pieces = [
         labelled(p, label) for label, some in kinds for p in some_prompts(model, inner, some, False, rng)

@@ -56,7 +56,7 @@ class Runs:
         function, finals = edit.function(), []
         for span, x in zip(self.spans, self._streams[edit.layer], strict=True):
             chosen = (span.positions > 0) & (span.tokens != (-1 if self._bos is None else self._bos))
-            stream = torch.where(chosen[..., None].to(x.device), function(x), x)
+            stream = torch.where(chosen[..., None].to(x.device), function(x, span.tokens), x)
             finals.append(walk(span, lambda layer, kind, x: x, start=edit.layer + 1, stream=stream))
         return finals
 
