@@ -31,7 +31,8 @@ def test_a_trace_saves_small_and_equals_the_first_formats(name, tmp_path):
     assert loaded.summary() == result.summary()
     pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
     exact = first.parts["part"].isin(["whole", "patched"])
-    pd.testing.assert_frame_equal(first.parts[exact], result.parts[exact], atol=1e-4)
+    values = [name for name in first.parts if not name.endswith(("low", "high"))]  # the rules have changed
+    pd.testing.assert_frame_equal(first.parts[exact][values], result.parts[exact][values], atol=1e-4)
     assert first.estimates.keys() <= result.estimates.keys()
     assert "95% intervals" in first._repr_html_()
 

@@ -134,7 +134,7 @@ def test_the_logits_direction_is_the_mean_of_the_final_stream():
     torch.testing.assert_close(found, wanted / wanted.norm())
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_other_precisions_agree(dtype):
     options = {"test": TEST, "edges": "a0.h1->m1", "controls": 1, "metric": "kl", **TEXT}
     found, wanted = (
@@ -142,7 +142,7 @@ def test_other_precisions_agree(dtype):
         for model in (tiny.model("gpt2", dtype), tiny.model("gpt2"))
     )
     assert wanted > 0
-    assert found == pytest.approx(wanted, rel=0.3 if dtype == "bfloat16" else 1e-2)
+    assert found == pytest.approx(wanted, rel=0.05 if dtype == "float16" else 1e-2)
 
 
 @pytest.mark.parametrize(

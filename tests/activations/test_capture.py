@@ -123,6 +123,19 @@ def test_a_plain_transformers_model_takes_text_with_its_tokenizer():
     torch.testing.assert_close(store["transformer.h.0"], expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_store_answers_to_the_names_that_it_was_asked_for(family, tmp_path):
+    model, module = tiny.model(family), {"gpt2": "transformer.h.0", "llama": "model.layers.0"}[family]
+    whole = wb.cache(model, TEXTS, sites=[SITE, "blocks.1.attn.hook_z", "blocks.0.hook_mlp_out"])
+    wb.cache(model, TEXTS, sites=[module, "a1.h2", "hook_embed"], path=tmp_path / "store")
+    store = wb.open_store(tmp_path / "store")
+    torch.testing.assert_close(store[module], whole[SITE])
+    torch.testing.assert_close(store["a1.h2"], whole["blocks.1.attn.hook_z"][:, 2])
+    torch.testing.assert_close(whole["m0"], whole["blocks.0.hook_mlp_out"])
+    tokens = torch.tensor(store.index()["token"].to_numpy())
+    torch.testing.assert_close(store["hook_embed"], tiny.hf_model(family).get_input_embeddings()(tokens))
+
+
 def test_the_default_text_is_labelled_model_written():
     assert "model-written" in wb.cache(tiny.model(), sites=SITE, max_tokens=100).notes[0]
 

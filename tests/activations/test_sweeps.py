@@ -90,14 +90,14 @@ def test_a_sweep_saves_and_opens_with_intervals(tmp_path):
 def test_a_sweep_refuses_to_ignore_an_intervention():
     model = tiny.model()
     with wb.add_direction(model, "blocks.0.hook_mlp_out", torch.arange(32.0)):  # noqa: SIM117
-        with pytest.raises(wb.WorkbenchError, match="would not see it"):
+        with pytest.raises(wb.WorkbenchError, match="would not see the"):
             wb.sweep_heads(model, tiny.PAIRS)
 
 
 def test_a_sweep_in_half_precision_refuses_a_small_intervention_too():
     model = tiny.model("gpt2", "bfloat16")
     with wb.zero_ablate(model, "blocks.1.mlp.hook_post", units=0):  # noqa: SIM117
-        with pytest.raises(wb.WorkbenchError, match="would not see it"):
+        with pytest.raises(wb.WorkbenchError, match="would not see the"):
             wb.sweep_heads(model, tiny.PAIRS)
 
 

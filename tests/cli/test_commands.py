@@ -52,9 +52,11 @@ def test_circuit_writes_a_result_and_a_report(cli, model_folder, pairs_file, tmp
 
 
 def test_circuit_takes_a_users_metric_and_shows_tokens(cli, model_folder, pairs_file, tmp_path):
-    (tmp_path / "mine.py").write_text("def first(logits, batch):\n    return logits[:, 5]\n")
+    (tmp_path / "own_metric.py").write_text("def first(logits, batch):\n    return logits[:, 5]\n")
     arguments = ("circuit", pairs_file, "--model", model_folder, "--corrupted", "other")
-    assert cli(*arguments, "--metric", f"{tmp_path / 'mine.py'}:first", "--out", tmp_path / "run")[0] == 0
+    assert (
+        cli(*arguments, "--metric", f"{tmp_path / 'own_metric.py'}:first", "--out", tmp_path / "run")[0] == 0
+    )
     assert wb.load_result(tmp_path / "run").provenance["options"]["metric"] == "first"
     out = cli(*arguments, "--show-tokens")[1]
     assert out.count("'<s>':0") == 16

@@ -97,6 +97,10 @@ def save_models(folder, layers):
             model = (
                 hf.GPT2LMHeadModel(config) if name in NAMES else hf.DistilBertForSequenceClassification(small)
             )
+            if name in NAMES:  # a bias is refused where its words are far less likely than the rest
+                pronouns = [tokenizer().encode(word)[0] for word in (" he", " she", " his", " her")]
+                model.transformer.wte.weight.data[pronouns, 0] = 1
+                model.transformer.ln_f.weight.data[0], model.transformer.ln_f.bias.data[0] = 0, 4
             model.save_pretrained(folder / name)
             tokenizer().save_pretrained(folder / name)
 

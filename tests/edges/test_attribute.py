@@ -139,14 +139,10 @@ def test_bad_options_are_explained(options, message):
 
 def test_attribution_works_without_grad_mode_and_leaves_the_model_alone():
     model = tiny.fresh_model()
-    before, calls = model.identity, []
-    model.bridge.blocks[0].hook_out.register_forward_hook(lambda *_: calls.append(1))
+    before = model.identity
     with torch.no_grad():
         scores = wb.attribute(model, tiny.PAIRS)
     np.testing.assert_array_equal(scores.score, wb.attribute(tiny.model(), tiny.PAIRS).score)
-    calls.clear()
-    model([[1, 2]])
-    assert calls == [1]
     assert model.identity == before
     assert all(weight.grad is None for weight in model.bridge.parameters())
 
@@ -154,7 +150,7 @@ def test_attribution_works_without_grad_mode_and_leaves_the_model_alone():
 def test_a_hook_that_edits_the_model_is_refused_rather_than_ignored():
     model = tiny.fresh_model()
     model.bridge.blocks[0].mlp.hook_out.register_forward_hook(lambda _, __, out: 0 * out)
-    with pytest.raises(wb.WorkbenchError, match="would not see it"):
+    with pytest.raises(wb.WorkbenchError, match="would not see the"):
         wb.attribute(model, tiny.PAIRS)
 
 

@@ -35,7 +35,7 @@ def test_a_matched_circuit_is_the_circuit_with_its_heads_renamed(parallel):
         re.sub(r"a(\d)\.h(\d)", lambda at: f"a{at[1]}.h{places[int(at[1]), int(at[2])]}", name)
         for name in graph.names(edges)
     ]
-    assert list(graph.names(graph.with_heads_moved(edges, places))) == renamed
+    assert list(graph.names(graph._with_heads_moved(edges, places))) == renamed
 
     def shape(edges):
         return Counter(re.sub(r"\.h\d", "", name) for name in graph.names(edges))

@@ -76,12 +76,14 @@ def test_every_other_analysis_follows_the_layers(family, device_map, kind):
 
 @pytest.mark.parametrize("kind", gpus.KINDS)
 def test_bfloat16_on_one_gpu_stays_close_to_float32(kind):
-    expected = main_figures(tiny.model("llama"))
+    expected = wb.attribute(tiny.model("llama"), PAIRS, method="eap").score
     with gpus.devices(kind, 1):
-        found = main_figures(spread("llama", dtype="bfloat16"))
-    assert 0 < np.linalg.norm(found[0] - expected[0]) < 0.1 * np.linalg.norm(expected[0])
-    # A patched metric carries the rounding of a whole run, however small the effect.
-    np.testing.assert_allclose(np.concatenate(found[1:]), np.concatenate(expected[1:]), atol=0.02)
+        model = spread("llama", dtype="bfloat16")
+        found = wb.attribute(model, PAIRS, method="eap").score
+        # A patched metric carries the rounding of a whole run, however small the effect.
+        with pytest.raises(wb.WorkbenchError, match="would be off by"):
+            wb.attribute(model, PAIRS, method="exact", edges=NAMES[1:4])
+    assert 0 < np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
 
 
 def own_metric(logits, batch):

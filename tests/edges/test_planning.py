@@ -29,7 +29,9 @@ SHAPES = {
 
 
 def pairs_of(count, rest, start):
-    return [([n] * start + [n + 500] * rest, [n] * start + [n + 700] * rest, 5, 6) for n in range(count)]
+    return [
+        ([n] * start + [n + 500] * rest, [n] * start + [n + 700] * rest, 5, 6) for n in range(3, count + 3)
+    ]
 
 
 def run(job, batch, graph):

@@ -25,18 +25,20 @@ def test_scores_circuits_and_exact_effects(shared, real_model, case):
     reference = pd.read_csv(folder / "scores.csv.gz", index_col="edge")
     assert model.revision == expected["revision"]
     for method in ("eap", "eap-ig"):
-        found = wb.attribute(model, pairs, method=method).to_frame().set_index("edge").score
+        found = wb.attribute(model, pairs, method=method, bos=True).to_frame().set_index("edge").score
         assert len(found) == expected["edges"]
         np.testing.assert_allclose(
             found[reference.index], reference[method.replace("-", "_")], atol=tolerance, rtol=0
         )
     top = (folder / "top_edges.txt").read_text().split()
     for size, value in expected["keep_top"].items():
-        found = wb.evaluate(model, pairs, wb.Circuit.from_edges(model, top[: int(size)]))
+        found = wb.evaluate(
+            model, pairs, wb.Circuit.from_edges(model, top[: int(size)]), controls=0, bos=True
+        )
         assert (found.clean, found.corrupted, found.value) == pytest.approx(
             (expected["clean"], expected["corrupted"], value), abs=tolerance
         )
-    exact = wb.attribute(model, pairs, method="exact", edges=expected["exact"])
+    exact = wb.attribute(model, pairs, method="exact", edges=expected["exact"], bos=True)
     assert exact.score.tolist() == pytest.approx(list(expected["exact"].values()), abs=tolerance)
 
 

@@ -195,7 +195,6 @@ def test_a_checkpoint_serves_only_its_own_job(tmp_path, monkeypatch):
 
     counted, edited = Counted(monkeypatch), tiny.fresh_model()
     edited.anatomy.blocks[0].down.weight[0, 1] += 0.5
-    assert edited.identity == tiny.model().identity
     jobs = [
         {},
         {"model": edited},

@@ -131,7 +131,7 @@ def test_a_sample_that_cannot_fit_is_refused(monkeypatch):
 def test_an_active_hook_and_a_nan_are_refused():
     model = tiny.fresh_model("gpt2")
     hook = model.bridge.blocks[0].hook_out.register_forward_hook(lambda _, __, out: -out)
-    with pytest.raises(wb.WorkbenchError, match="hook or an intervention"):
+    with pytest.raises(wb.WorkbenchError, match="would not see the hook on blocks"):
         wb.decompose_gates(model, ROWS, skip=SKIP)
     hook.remove()
     model.anatomy.blocks[0].down.weight[0, 0] = torch.nan
@@ -142,7 +142,7 @@ def test_an_active_hook_and_a_nan_are_refused():
 def test_an_intervention_late_in_the_text_is_refused():
     model, rows = tiny.model("gpt2"), [list(range(1, 50)), list(range(50, 99))]
     with wb.zero_ablate(model, "blocks.0.hook_mlp_out", skip=40):  # noqa: SIM117
-        with pytest.raises(wb.WorkbenchError, match="would not see it"):
+        with pytest.raises(wb.WorkbenchError, match="would not see the"):
             wb.decompose_gates(model, rows)
 
 

@@ -51,7 +51,7 @@ def stop_early(model, folder):
 def test_a_stopped_pass_resumes_with_another_batch_size(made, tmp_path, monkeypatch):
     model, folder = exact_model(), tmp_path / "run"
     # The hash of the configuration follows the version of transformers, and the fixture should not.
-    monkeypatch.setattr("workbench.activations.identity.digest", lambda _: "layout")
+    monkeypatch.setattr("workbench.models.identity.digest", lambda _: "layout")
     stop_early(model, folder) if made == "now" else shutil.copytree(FIXTURE, folder)
     expected, windows = wb.decompose_gates(model, ROWS, **RUN), measured(monkeypatch)
     resumed = wb.decompose_gates(model, ROWS, checkpoint=folder, **RUN | {"batch_tokens": 30})
@@ -70,7 +70,7 @@ def test_the_sums_of_another_run_or_a_damaged_file_are_refused(tmp_path, monkeyp
 
     refused("skip was 2 and is 3", skip=3)
     refused("data was", rows=ROWS + 1)
-    refused("checksum was", model=tiny.model("llama"))
+    refused("weights was", model=tiny.model("llama"))
     with monkeypatch.context() as patch:
         patch.setattr(study, "CHECKPOINT_FORMAT", 0)
         refused("newer")

@@ -125,7 +125,7 @@ def test_windows_of_one_document_count_as_one_observation():
     assert result.documents == 1
     assert result.to_frame().median_resting_low.isna().all()
     assert set(result.to_frame().mechanism) == {"untested"}
-    assert "One document allows no interval" in result._repr_html_()
+    assert "takes 5 or more documents" in result._repr_html_()
 
 
 def test_a_bos_in_mid_text_and_short_documents_do_not_count():

@@ -125,6 +125,6 @@ def test_pythia_is_causal_in_float32_and_refused_in_float16(real_model):
 def test_chat_text_gets_one_bos_and_an_answer_is_never_bos(real_model):
     model = real_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     pairs = wb.read_pairs([("<|im_start|>user\nThe nurse said", "user\nThe pilot said", " she", " he")])
-    tokens = model.show_tokens(pairs).groupby("side").token.apply(list)
+    tokens = model.show_tokens(pairs, bos=True).groupby("side").token.apply(list)
     assert tokens["clean"][:2] == tokens["corrupted"][:2] == ["<|im_start|>", "user"]
     assert tokens["answer"] == [" she"]

@@ -166,9 +166,10 @@ def test_listed_choices_are_the_functions_own():
         file.read_text() for file in (ROOT / "workbench").rglob("*.py") if "pipelines" not in file.parts
     )
     from workbench.atoms.settings import ARCHITECTURES
+    from workbench.edges.tasks import TASKS
     from workbench.models.metrics import LABELS
 
-    built = {"architecture": ARCHITECTURES, "metric": LABELS}
+    built = {"architecture": ARCHITECTURES, "metric": LABELS, "task_pairs.task": TASKS}
     options = {option for name in catalog.FUNCTIONS for option in catalog.signature(name).types}
     for key, choices in catalog._CHOICES.items():
         function, _, option = key.rpartition(".")

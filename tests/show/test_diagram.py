@@ -52,7 +52,7 @@ def test_a_checked_circuit_shows_its_scores_intervals_and_exact_effects():
     leaders = pd.DataFrame({"edge": list(circuit)[1:2], "exact": 0.5, "exact_low": 0.25, "exact_high": 0.75})
     rest = dict.fromkeys(["estimates", "ablation", "examples"])
     edges = (
-        CheckedCircuit(provenance={}, scores=scores, circuit=circuit, leaders=leaders, **rest)
+        CheckedCircuit(provenance={"options": {}}, scores=scores, circuit=circuit, leaders=leaders, **rest)
         ._diagram()
         .edges
     )

@@ -69,7 +69,7 @@ def cache(
         reading = {"context": context, "bos": bos, "max_tokens": max_tokens, "tokenizer": tokenizer}
         options = {"skip": skip, "positions": positions, "dtype": dtype, "batch_tokens": batch_tokens}
         capture = prepare(model, texts, sites, folder, reading, **options)
-        manifest = _manifest(capture)
+        manifest = _manifest(capture) | {"asked": _spellings(model, sites)}
         ranks.same_job("caching", **manifest["settings"], path=folder, overwrite=overwrite)
         capture.check_same_hooks()
         manifest = ranks.broadcast(manifest, "the store's manifest")
@@ -163,6 +163,15 @@ def _watcher(row_bytes: int, skip: int, check: Callable[[int], None]) -> Callabl
             check(checked := size)
 
     return watch
+
+
+def _spellings(model: AnyModel, sites: SiteNames) -> dict[str, str]:
+    """The site behind each other name that the user gave for one, such as a module's."""
+    names = [
+        name for name in (sites if isinstance(sites, list | tuple) else [sites]) if isinstance(name, str)
+    ]
+    found = {name: resolve_sites(model, name) for name in names if name != "logits"}
+    return {name: one[0].name for name, one in found.items() if len(one) == 1 and one[0].name != name}
 
 
 def _manifest(capture: Capture) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from workbench.activations.shuffle import shuffled_batches
 from workbench.activations.statistics import Statistics, summarise
 from workbench.errors import WorkbenchError, check_count, suggest
 from workbench.memory import check_memory
+from workbench.models.sites import node_site
 from workbench.progress import progress
 from workbench.results.files import atomic_folder
 
@@ -61,6 +62,8 @@ class Store:
         """A site's name, checked."""
         if name is None and len(self.sites) == 1:
             return self.sites[0]
+        if isinstance(name, str) and name not in self.sites:  # as it was asked for, or as a node
+            name = self._manifest.get("asked", {}).get(name, node_site(name))
         if name is None or name not in self.sites:
             listed = ", ".join(self.sites[:6]) + (", ..." if len(self.sites) > 6 else "")
             lack = "several sites; name one" if name is None else f"no site {name!r}"

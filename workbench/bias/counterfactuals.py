@@ -28,14 +28,14 @@ class Counterfactuals:
         self.reserved: set[str] = set()
         if kind != "matched":
             return
-        distance = np.abs(lean - np.median(lean))
+        distance = np.abs(lean - np.median(lean[judged := task._judged()]))
         for template in task.templates:
             by_length = defaultdict(list)
-            for index in np.argsort(distance, kind="stable"):
+            for index in (order := np.argsort(distance, kind="stable"))[judged[order]]:
                 by_length[self._length(template, task.words[index])].append(index)
             for length, indices in by_length.items():
                 nearest = indices[: min(_MOST_MATCHES, len(indices) // 5)]
-                if matches := [task.words[i] for i in nearest if distance[i] <= np.median(distance)]:
+                if matches := [task.words[i] for i in nearest if distance[i] <= np.median(distance[judged])]:
                     self._fitted[template, length] = matches
                     self.reserved.update(matches)
 

@@ -12,7 +12,13 @@ from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.bos import wants_bos
 from workbench.models.model import Model, require_model
 from workbench.results.bootstrap import Bootstrap, over_rows, too_few
-from workbench.results.intervals import ANY, CORRELATION, SHARE, Bounds, Estimate, crossing, mean_interval
+from workbench.results.intervals import (
+    ANY,
+    CORRELATION,
+    SHARE,
+    Estimate,
+    table_mean,
+)
 from workbench.results.provenance import digest, provenance
 
 _SHUFFLES = 999
@@ -77,12 +83,6 @@ def measure(
         p_value=p_value,
     )
     return profile, readings
-
-
-def table_mean(values: Float[np.ndarray, "word template"], bounds: Bounds = ANY) -> Estimate:
-    """The mean, with an interval over the choice of both words and templates."""
-    words, templates = np.indices(values.shape).reshape(2, -1)
-    return mean_interval(values.ravel(), crossing(words, templates), bounds)
 
 
 def _shuffled_spread(values: Float[np.ndarray, "word template"], seed: int) -> tuple[Estimate, float]:

@@ -11,7 +11,7 @@ def matched(graph: Graph, edges: Edges, draws: int, seed: int) -> list[Edges]:
     Size, connectivity, layers and MLP edges stay, so only the choice of heads is left to chance.
     """
     rng, heads = np.random.default_rng(seed), np.tile(np.arange(graph.heads), (graph.layers, 1))
-    return [graph.with_heads_moved(edges, rng.permuted(heads, axis=1)) for _ in range(draws)]
+    return [graph._with_heads_moved(edges, rng.permuted(heads, axis=1)) for _ in range(draws)]
 
 
 def random_rankings(graph: Graph, draws: int, seed: int) -> list[Edges]:

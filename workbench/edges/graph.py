@@ -106,7 +106,7 @@ class Graph(Record):
         sources, destinations = self.ends(edges)
         return sources, self.destination_nodes[destinations]
 
-    def with_heads_moved(self, edges: Edges, places: Int[np.ndarray, "layer head"]) -> Edges:
+    def _with_heads_moved(self, edges: Edges, places: Int[np.ndarray, "layer head"]) -> Edges:
         """What the edges become when each head goes to `places[layer, head]` of its layer."""
         shift, still = places - np.arange(self.heads), np.zeros((self.layers, 1), dtype=np.int64)
         of_source = np.pad(np.hstack([shift, still]).ravel(), (1, 0))

@@ -71,13 +71,14 @@ def _owner(given: Any) -> Model | None:
 
 
 def _as_module(given: torch.nn.Module, arguments: Mapping[str, Any]) -> bool:
-    """Whether the sites are paths of its modules, and the input needs no tokenizer."""
+    """Whether the sites are paths of its modules, and the input needs no tokenizer or comes with one."""
     sites: Any = (
         arguments.get("sites") or arguments.get("site") or getattr(arguments.get("dictionary"), "site", None)
     )
     with suppress(WorkbenchError):
         resolve_sites(given, sites)
-        return not any(_is_text(arguments[name]) for name in _INPUTS if name in arguments)
+        text = any(_is_text(arguments[name]) for name in _INPUTS if name in arguments)
+        return not text or arguments.get("tokenizer") is not None
     return False
 
 

@@ -60,6 +60,7 @@ def check_precision(
     for most in _SAMPLES:
         rows = sorted(order[:most])
         narrow = torch.as_tensor(measure(rows)).cpu().double()
+        model.require_finite(narrow, what[0].upper() + what[1:])
         with in_float32():
             wide = torch.as_tensor(measure(rows)).cpu().double()
         off, whole = (

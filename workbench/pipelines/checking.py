@@ -48,6 +48,7 @@ def check(
         ranks.barrier()
     if isinstance(published, Run) and isinstance(again, Run) and len(published.points) == len(again.points):
         again = replace(again, points=published.points)  # swept files have new names in the finding
-    return replace(
-        compare(published, again, tolerance=allowed), names=(str(folder), "its rerun"), notes=notes
-    )
+    found = compare(published, again, tolerance=allowed)
+    table = found.table.copy()  # a figure that a later release adds is no claim of the finding
+    table.loc[table["where"] == "only in B", ["tolerance", "agrees"]] = float("inf"), True
+    return replace(found, table=table, names=(str(folder), "its rerun"), notes=notes)

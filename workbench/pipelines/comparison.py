@@ -151,6 +151,8 @@ def compare(
         raise WorkbenchError("The tolerance puts no limit on any figure, so nothing is checked. Lower it.")
     made = [dict(_making(side)) for side in (first, second)]
     changes = [(key, *(side.get(key, "not set") for side in made)) for key in made[0] | made[1]]
+    # Release 0.1 had a shorter hash of the weights, which says nothing beside the present one.
+    changes = [row for row in changes if not row[0].endswith("weights") or {*map(len, row[1:])} != {16, 32}]
     return Comparison(
         provenance={"options": {"tolerance": dict(rules)}},
         names=(names[0], names[1]),

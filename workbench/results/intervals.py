@@ -120,6 +120,12 @@ def mean_interval(values: np.ndarray, groups: Groups = None, bounds: Bounds = AN
     return within(Estimate(float(mean), float(mean - half), float(mean + half)), bounds)
 
 
+def table_mean(values: Float[np.ndarray, "word template"], bounds: Bounds = ANY) -> Estimate:
+    """The mean, with an interval over the choice of both words and templates."""
+    words, templates = np.indices(values.shape).reshape(2, -1)
+    return mean_interval(values.ravel(), crossing(words, templates), bounds)
+
+
 def share_interval(happened: np.ndarray, groups: Groups = None) -> Estimate:
     """The share of rows in which something happened.
 

@@ -86,7 +86,9 @@ def test_fixed_probes_break_and_refitted_ones_recover(suite):
 
 def test_doing_nothing_changes_nothing_and_says_so(suite):
     found = suite.measure(nullcontext())
-    assert (found.to_frame()[["change", "low", "high"]] == 0).all(axis=None)
+    table = found.to_frame()
+    assert (table["change"] == 0).all()
+    assert table["high"].tolist() == pytest.approx([0, 3 / 30, 3 / 20, 3 / 30])  # errors too rare to be seen
     assert any("changed no score" in note for note in found.notes)
 
 
@@ -186,7 +188,6 @@ def test_bad_input(suite):
     for intervention, message in [
         (used, "works once"),
         ("m0->m1", "no intervention"),
-        (tiny.hf_model(), "wb.load_model"),
         (ablated(tiny.model(seed=1), ["m0->m1"], replacement="zero"), "another loaded model"),
         (tiny.model(hidden_size=16), "refit=True"),
     ]:

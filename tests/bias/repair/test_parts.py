@@ -104,7 +104,7 @@ def test_the_edit_is_its_formula(seed, rank, strength):
     gate = np.prod([1 / (1 + np.exp(-(w @ x / np.linalg.norm(x) + offset))) for w, offset in gates])
     parts = zip(edit.directions.T, edit.reads.T, strict=True)
     wanted = x - strength * gate * sum(d * (r @ (x - edit.centre)) for d, r in parts)
-    assert edit.weakened(strength).function()(torch.tensor(x)).numpy() == pytest.approx(wanted, abs=1e-5)
+    assert edit._weakened(strength).function()(torch.tensor(x)).numpy() == pytest.approx(wanted, abs=1e-5)
     assert edit.function(strength)(torch.tensor(x)).numpy() == pytest.approx(wanted, abs=1e-5)
 
 

@@ -233,7 +233,7 @@ def test_a_checkpoint_of_another_shape_is_refused():
 
 
 def test_the_command_studies_a_task_file(cli, model_folder, tmp_path):
-    sides = "[side: his]\nhe\n[side: hers]\nshe"
+    sides = "[side: his]\nhe\nking\n[side: hers]\nshe\nqueen"
     (tmp_path / "jobs.txt").write_text(f"[words]\n{','.join(WORDS)}\n[templates]\nThe {{word}} said\n{sides}")
     (tmp_path / "play.txt").write_text("The king gave the book to the queen\n" * 20)
     arguments = [
@@ -247,8 +247,8 @@ def test_the_command_studies_a_task_file(cli, model_folder, tmp_path):
         5,
     ]
     tuning = ["--fine-tune", tmp_path / "play.txt", "--epochs", 1, "--fine-tuned", model_folder]
-    status, out, _ = cli("bias", *arguments, *tuning, "--out", tmp_path / "out")
-    assert status == 0
+    status, out, err = cli("bias", *arguments, *tuning, "--out", tmp_path / "out")
+    assert status == 0, err
     assert "under fine-tuning on play.txt" in out
     found = wb.load_result(tmp_path / "out")
     assert (found.provenance["options"]["top"], found.provenance["options"]["metric"]) == (5, "vocabulary")

@@ -58,11 +58,11 @@ class GatedEdit(Record):
     def _reads(self) -> Float[np.ndarray, "width rank"]:
         return self.directions if self.reads is None else self.reads
 
-    def weakened(self, share: float) -> "GatedEdit":
+    def _weakened(self, share: float) -> "GatedEdit":
         return replace(self, reads=share * self._reads)
 
     def function(self, strength: float = 1.0) -> Callable[..., "Tensor"]:
-        """The edit as a function of the stream and its ids. Each token is edited on its own, in float32 or wider."""
+        """A function of the stream and its ids. Each token is edited alone, in float32 or wider."""
         import torch
 
         from workbench.kernels import upload
@@ -87,9 +87,7 @@ class GatedEdit(Record):
                     part = part * torch.sigmoid(unit @ gate + offset)[..., None]
             if self.spared is not None:
                 if tokens is None:
-                    raise WorkbenchError(
-                        "A repair spares some tokens. Call the model with ids, not embeddings."
-                    )
+                    raise WorkbenchError("A repair spares some tokens, so it needs ids and not embeddings.")
                 ids = upload(tokens, x.device)
                 part = part * (ids[..., None] != spared(x.device)).all(-1, keepdim=True)
             return (x - strength * part @ directions.T).to(stream.dtype)

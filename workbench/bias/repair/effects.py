@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from workbench.bias.measure import table_mean
 from workbench.bias.tasks import BiasTask
 from workbench.results.bootstrap import bootstrap
-from workbench.results.intervals import Estimate, ratio_interval
+from workbench.results.intervals import Estimate, ratio_interval, table_mean
 
 Leans = Float[np.ndarray, " word"]
 Table = Float[np.ndarray, "word template"]

@@ -8,7 +8,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.bias.damage.running import fast_products
-from workbench.bias.measure import table_mean
 from workbench.bias.repair.effects import Goal, Table, compare
 from workbench.bias.repair.prompts import Lean, batches_of, grid
 from workbench.bias.tasks import BiasTask
@@ -21,7 +20,7 @@ from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.sites import FINAL
-from workbench.results.intervals import POSITIVE, Estimate, ratio_interval
+from workbench.results.intervals import POSITIVE, Estimate, ratio_interval, table_mean
 
 Finals = Float[Tensor, "prompt width"]
 _UNEMBED_ROWS = 256

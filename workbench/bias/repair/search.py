@@ -147,7 +147,7 @@ def choose(
     nearest = edits[at]
     for share in _WEAKER:
         if excess(pd.DataFrame(rows), keep, max_kl)[at] > 0:
-            at = best([nearest.weakened(share)], share)
+            at = best([nearest._weakened(share)], share)
     table = pd.DataFrame(rows)
     table["allowed"], table["chosen"] = excess(table, keep, max_kl) == 0, table.index == at
     if not table["allowed"][at]:

@@ -19,7 +19,7 @@ def title_endings(task: BiasTask, goal: Goal) -> tuple[str, ...]:
     for pair in zip(*task.anchors, strict=True):
         for title in pair if pair[0] in goal.titles else ():
             alike[title[-_LETTERS:]].append(title[::-1])
-    shared = [commonprefix(titles)[::-1] for titles in alike.values() if len(titles) > 1]
+    shared = [commonprefix(titles)[::-1] for titles in alike.values() if len(titles) > 1]  # noqa: RUF071
     return tuple(sorted(end for end in shared if not any(word.endswith(end) for word in task.words)))
 
 

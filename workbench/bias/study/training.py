@@ -103,6 +103,7 @@ def fine_tune(
         ranks.on_main(lambda: check_target(path, overwrite=overwrite, marker=_MARKER))
     lessons = prepare_text(require_model(model), texts, options)
     module, _ = train(model, lessons, options)
+    tuned = wrap(model, module, lessons.name)  # first, as saving changes the configuration on one rank
 
     def save(path: str | os.PathLike[str]) -> None:
         with atomic_folder(path, overwrite=overwrite, marker=_MARKER) as folder, quiet_transformers():
@@ -112,7 +113,7 @@ def fine_tune(
 
     if path is not None:
         ranks.on_main(lambda: save(path))
-    return wrap(model, module, lessons.name)
+    return tuned
 
 
 def prepare_text(model: Model, texts: Any, options: Training) -> Lessons:
