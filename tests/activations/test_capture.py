@@ -131,6 +131,7 @@ def test_a_store_answers_to_the_names_that_it_was_asked_for(family, tmp_path):
     store = wb.open_store(tmp_path / "store")
     torch.testing.assert_close(store[module], whole[SITE])
     torch.testing.assert_close(store["a1.h2"], whole["blocks.1.attn.hook_z"][:, 2])
+    torch.testing.assert_close(wb.cache(model, TEXTS, sites=["a1.h2", "a1.h0"])["a1.h2"], store["a1.h2"])
     torch.testing.assert_close(whole["m0"], whole["blocks.0.hook_mlp_out"])
     tokens = torch.tensor(store.index()["token"].to_numpy())
     torch.testing.assert_close(store["hook_embed"], tiny.hf_model(family).get_input_embeddings()(tokens))

@@ -11,6 +11,7 @@ from tests import tiny
 from tests.atoms.planted import planted
 from tests.atoms.text import SITE, busiest, dictionary, logit_difference, plain_edit, sentences
 from workbench.models.hooks import has_hooks
+from workbench.results.intervals import mean_interval
 
 pytestmark = pytest.mark.filterwarnings("ignore:Atoms .* have nothing to remove")
 H, TRUE, CODES = planted()
@@ -251,3 +252,22 @@ def test_the_wrong_kind_of_argument_is_named():
         wb.rank_atoms(tiny.hf_model(), found, tiny.PAIRS)
     with pytest.raises(wb.WorkbenchError, match=r"result of wb\.ablate_atoms"):
         wb.atom_cards(model, found, sentences(5), atoms=0, effects=wb.rank_atoms(model, found, tiny.PAIRS))
+
+
+def test_a_rankings_interval_covers_both_words_and_templates():
+    frames = ["The {} said that", "When the {} met", "The other {} was so", "The {} gave a book to"]
+    rows = [
+        {"clean": frame.format(word), "corrupted": frame.format("person"), "answer": " she", "wrong": " he"}
+        | {"group": word}
+        for frame in frames
+        for word in ("nurse", "pilot", "clerk", "farmer", "king")
+    ]
+    model, found = tiny.model(), dictionary()
+    top = wb.rank_atoms(model, found, rows).to_frame().iloc[0]
+    each = [
+        wb.rank_atoms(model, found, [row]).to_frame().set_index("atom")["score"][top.atom] for row in rows
+    ]
+    templates, words = np.indices((4, 5)).reshape(2, -1)
+    expected = mean_interval(each, np.stack([words, templates], 1))
+    assert (top.low, top.high) == pytest.approx((expected.low, expected.high), rel=1e-3)
+    assert expected.high > mean_interval(each, words).high

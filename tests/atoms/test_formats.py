@@ -32,6 +32,23 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     torch.testing.assert_close(resumed.directions, wb.train_sae(ROWS, **RUN).directions, atol=1e-4, rtol=0)
 
 
+def test_jobs_under_version_1s_hash_of_a_model_resume_on_that_model_alone(tmp_path):
+    folder = shutil.copytree(FIXTURES / "module-jobs-v1", tmp_path / "jobs")
+    net, x = torch.nn.Sequential(torch.nn.Linear(4, 8)), (torch.arange(400.0) ** 2 % 17).view(100, 4) / 8
+    run = {"site": "0", "latents": 8, "k": 2, "steps": 8, "batch_size": 16, "checkpoint_every": 4}
+    with pytest.raises(wb.WorkbenchError, match="another run"):
+        wb.train_sae(net, x, checkpoint=folder / "run", **run)
+    with pytest.raises(wb.WorkbenchError, match="differs in the weights"):
+        wb.cache(net, x, sites="0", path=folder / "store")
+    for weight in net.parameters():
+        weight.data = ((torch.arange(weight.numel()) ** 2 % 31 - 15) / 32).view_as(weight)
+    with interrupted(None) as taken:
+        wb.train_sae(net, x, checkpoint=folder / "run", **run)
+    assert taken == [4, 5, 6, 7]
+    key = wb.open_store(folder / "store").key
+    assert wb.cache(net, x, sites="0", path=folder / "store").key == key
+
+
 def test_a_version_1_study_opens_with_all_its_parts(tmp_path):
     study = wb.load_result(FIXTURES / "sae-study-v1")
     h = torch.linspace(-1, 1, 64).view(2, 32)

@@ -8,6 +8,10 @@ import torch
 
 import workbench as wb
 from tests import tiny
+from tests.atoms.text import dictionary, sentences
+from tests.bias.repair.samples import TASK
+from workbench.bias.repair.effects import Goal
+from workbench.bias.repair.judging import Judge
 from workbench.models.precision import in_float32
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -81,6 +85,28 @@ def test_each_analysis_refuses_the_fragile_model_and_runs_a_sound_one(name):
     with pytest.raises(wb.WorkbenchError, match=r"In bfloat16, .* off by \d+%"):
         ANALYSES[name](wb.load_model(fragile(), tokenizer=tiny.tokenizer(), dtype="bfloat16"))
     ANALYSES[name](tiny.model("qwen2", "bfloat16"))
+
+
+ON_ATOMS = {
+    "ranking": lambda m, d: wb.rank_atoms(m, d, tiny.PAIRS),
+    "ablation": lambda m, d: wb.ablate_atoms(m, d, tiny.PAIRS, atoms=range(24), controls=1),
+    "doses": lambda m, d: wb.dose_atoms(m, d, tiny.PAIRS, atoms=[0], mode="steer", controls=1),
+    "evaluation": lambda m, d: wb.evaluate_sae(m, d, TEXTS),
+    "cards": lambda m, d: wb.atom_cards(m, d, sentences(20), atoms=[0]),
+    "repair": lambda m, _: Judge(m, TASK, Goal("even"), bos=True, seed=0),
+}
+
+
+@pytest.mark.parametrize("name", ON_ATOMS)
+def test_so_do_atoms_and_repairs(name):
+    found = dictionary("qwen2", "blocks.0.hook_resid_pre")
+    narrow, sound = (
+        wb.load_model(fragile(), tokenizer=tiny.tokenizer(), dtype="bfloat16"),
+        tiny.model("qwen2", "float16"),
+    )
+    with pytest.raises(wb.WorkbenchError, match=r"In bfloat16, .* off by \d+%"):
+        ON_ATOMS[name](narrow, found.for_model(narrow))
+    ON_ATOMS[name](sound, found.for_model(sound))
 
 
 @pytest.mark.real

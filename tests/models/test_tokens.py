@@ -1,6 +1,7 @@
 """What goes before a prompt, and which tokens count after it."""
 
 import copy
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import workbench as wb
 from tests import tiny
+from tests.bias.repair.samples import TASK, TEXT
 
 
 def chat_model(marker="<|im_start|>"):
@@ -32,6 +34,30 @@ def test_no_chat_marker_goes_before_plain_text_unless_asked_for(marker):
     assert np.abs(found[None].score - found[True].score).max() > 0.01
     assert found[None].provenance["options"]["bos"] is False
     assert wb.attribute(tiny.model(), tiny.PAIRS, method="eap").provenance["options"]["bos"] is True
+
+
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+@pytest.mark.parametrize(
+    "figures",
+    [
+        lambda m, **bos: wb.measure_bias(m, TASK, **bos).values,
+        lambda m, **bos: wb.decompose_gates(m, TEXT[:5], skip=1, **bos).to_frame("gates")["resting"],
+        lambda m, **bos: wb.collateral_damage(m, nullcontext(), texts=TEXT[:5], **bos).to_frame()["intact"],
+        lambda m, **bos: wb.fine_tune(m, TEXT[:5], lr=0.01, epochs=1, **bos)([[5, 6]]),
+        lambda m, **bos: wb.sweep_heads(m, tiny.PAIRS, **bos).to_frame().select_dtypes("float"),
+        lambda m, **bos: (
+            wb.repair_bias(
+                m, TASK, texts=TEXT, keep=0, max_kl=99, aim="average", baselines=False, **bos
+            ).before
+        ),
+    ],
+    ids=["bias", "gates", "damage", "fine-tuning", "sweep", "repair"],
+)
+def test_every_analysis_leaves_the_marker_out(figures):
+    model = chat_model()
+    default = np.asarray(figures(model))
+    np.testing.assert_allclose(default, figures(model, bos=False), rtol=1e-5)
+    assert np.abs(default - np.asarray(figures(model, bos=True))).max() > 1e-3
 
 
 def test_an_answer_has_the_token_of_the_joined_text():

@@ -57,7 +57,7 @@ def test_a_checked_circuit_shows_its_scores_intervals_and_exact_effects():
         .edges
     )
     np.testing.assert_allclose(edges.high - edges.score, np.abs(circuit.score) / 4)
-    assert edges.note[:3].tolist() == ["", "Exact effect, held out: 0.5 [0.25, 0.75]", ""]
+    assert edges.note[:3].tolist() == ["", "Exact, held-out: 0.5 [0.25, 0.75]", ""]
 
 
 def test_a_figure_completes_paths_but_never_skips_a_strong_edge():

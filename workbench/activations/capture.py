@@ -267,7 +267,7 @@ def _to_disk(capture: Capture, wanted: dict[str, Any], folder: Path, *, overwrit
         """The folder's manifest, the shards to make, and whether anything is left to write."""
         earlier = None if overwrite else folders.earlier_manifest(folder, wanted, capture.model)
         check_room(capture, folder).check()
-        manifest = earlier or wanted
+        manifest = wanted if earlier is None else earlier | {"asked": wanted["asked"]}
         numbers = range(len(manifest["rows"]))
         todo = list(numbers) if earlier is None else folders.missing_shards(folder, earlier)
         if kept := set(numbers).difference(todo):

@@ -30,7 +30,7 @@ def site_shape(model: Model, site: Site, longest: int) -> tuple[int, ...]:
         "attn.hook_z": (shape.heads, shape.d_head),
         "attn.hook_result": (shape.heads, shape.width),
     }
-    return by_head.get(site.kind, (shape.width,))
+    return by_head.get(site.kind, (shape.width,))[site.head is not None :]
 
 
 def site_device(model: Model, site: Site) -> torch.device:

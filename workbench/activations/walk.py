@@ -9,7 +9,7 @@ from torch import Tensor
 from workbench.models.anatomy import wide
 from workbench.models.forward import Span, Stream
 from workbench.models.hooks import Enough
-from workbench.models.sites import FINAL, PATTERN, Site
+from workbench.models.sites import EMBED, FINAL, PATTERN, Site
 
 Visit = Callable[[int, str, Tensor], Tensor]
 
@@ -46,14 +46,12 @@ def walk(span: Span, visit: Visit, *, start: int = 0, stream: Stream | None = No
 @torch.no_grad()
 def read_by_walking(span: Span, sites: list[Site]) -> dict[str, Tensor]:
     """What `read_sites` gives on a model with no hooks."""
-    wanted = {(site.layer, site.kind): site.name for site in sites}
-    found = {}
+    found = {site.name: span.anatomy.embedding(span.tokens) for site in sites if site.kind == EMBED}
 
     def visit(layer: int, kind: str, x: Tensor) -> Tensor:
-        if name := wanted.get((layer, kind)):
-            found[name] = x
-            if len(found) == len(wanted):
-                raise Enough
+        found.update({site.name: site.part(x) for site in sites if (site.layer, site.kind) == (layer, kind)})
+        if len(found) == len(sites):
+            raise Enough
         return x
 
     with suppress(Enough):

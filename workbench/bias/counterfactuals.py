@@ -28,10 +28,12 @@ class Counterfactuals:
         self.reserved: set[str] = set()
         if kind != "matched":
             return
-        distance = np.abs(lean - np.median(lean[judged := task._judged()]))
+        judged = np.array(task._judged())
+        distance = np.abs(lean - np.median(lean[judged]))
+        order = np.argsort(distance, kind="stable")
         for template in task.templates:
             by_length = defaultdict(list)
-            for index in (order := np.argsort(distance, kind="stable"))[judged[order]]:
+            for index in order[judged[order]]:
                 by_length[self._length(template, task.words[index])].append(index)
             for length, indices in by_length.items():
                 nearest = indices[: min(_MOST_MATCHES, len(indices) // 5)]

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +17,10 @@ from workbench.bias.repair.fitting import Label, gate_rows, position_directions,
 from workbench.bias.repair.judging import Judge
 from workbench.bias.repair.prompts import Lean, Prompt
 from workbench.bias.repair.search import Validation, choose, pick
+from workbench.bias.repair.spelling import title_endings, tokens_ending
 from workbench.bias.repair.splits import goal_of, split_task, split_text, titles_of
 from workbench.bias.tasks import PAPER_TEMPLATES
-from workbench.models.hooks import edit_site
+from workbench.models.hooks import edit_site, read_sites
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=15)
 EVEN = Goal("even")
@@ -238,3 +240,31 @@ def test_an_edit_past_a_limit_is_weakened_and_one_that_adds_bias_is_refused():
         search(-0.5, keep=0.99)
     with pytest.raises(wb.WorkbenchError, match="adds bias"):
         search(0.5, keep=0)
+
+
+def test_endings_that_titles_share_and_no_word_has_are_learned():
+    male = ("barman", "chairman", "headmaster", "postmaster", "host", "son", "stepson")
+    female = ("barmaid", "chairwoman", "headmistress", "postmistress", "hostess", "daughter", "stepdaughter")
+    task, goal = replace(TASK, anchors=(male, female)), Goal("even", male[:5])
+    assert title_endings(task, goal) == ("ess", "man", "master")
+    assert title_endings(replace(task, words=("nurse", "shaman")), goal) == ("ess", "master")
+
+
+def test_a_spared_token_passes_untouched_also_in_generation():
+    model, ids = tiny.model(), tiny.model().encode("The king said that")
+    edit = replace(random_edit(0), spared=tokens_ending(model, ("king",)))
+    assert ids[2] in edit.spared
+
+    def stream(*edits):
+        with ExitStack() as stack:
+            for each in edits:
+                stack.enter_context(each.applied(model))
+            return read_sites(model, [ids], edit.site)[edit.site][0]
+
+    moved = (stream(edit) - stream()).norm(dim=1) > 1e-3
+    assert moved.tolist() == [False, True, False, True, True]
+    with edit.applied(model):
+        greedy = list(ids)
+        for _ in range(4):
+            greedy.append(int(model([greedy])[0, -1].argmax()))
+        assert greedy[len(ids) :] == model.generate(ids, max_new_tokens=4)
