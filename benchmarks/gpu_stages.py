@@ -11,6 +11,7 @@ from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import caching as caching_benchmark
 import numpy as np
@@ -147,38 +148,47 @@ def loaded(device: str) -> dict[str, Job]:
 
 def cost(
     device: str, name: str, length: str, target: str, analysis: Callable[..., Any], **options: Any
-) -> Row:
+) -> Iterator[Row]:
+    """The analysis by itself, then with the float32 check that a 16-bit model gets, whose size is fixed."""
     job = loaded(device)[length]
-    taken, peak = measure(device, partial(analysis, job.model, job.pairs, **options))
-    return (
-        f"{name}, {job.size}",
-        f"{taken / job.unit:.2f} F ({taken:.3g} s; F = {job.unit:.3g} s)",
-        peak,
-        target,
-    )
+    work = partial(analysis, job.model, job.pairs, **options)
+    with unchecked():
+        taken, peak = measure(device, work)
+    figure = f"{taken / job.unit:.2f} F ({taken:.3g} s; F = {job.unit:.3g} s)"
+    yield f"{name}, {job.size}", figure, peak, target
+    try:
+        figure = f"{seconds(work, 1, warm_up=False):.3g} s"
+    except wb.WorkbenchError as refusal:
+        figure = f"refused: {refusal}"
+    yield f"With its float32 check: {name}, {job.size}", figure
+
+
+def unchecked() -> Any:
+    return mock.patch("workbench.edges.sharing.check_precision")
 
 
 def eap(device: str, folder: Path) -> Iterator[Row]:
     yield "Model", f"{loaded(device)['short'].model}, random weights. Pairs differ in their second half"
-    yield cost(device, "EAP", "short", "3 F, in 40 GB", wb.attribute, method="eap")
+    yield from cost(device, "EAP", "short", "3 F, in 40 GB", wb.attribute, method="eap")
 
 
 def eap_ig(device: str, folder: Path) -> Iterator[Row]:
-    yield cost(device, "EAP-IG, 5 steps", "short", "9 F", wb.attribute, method="eap-ig", steps=5)
+    yield from cost(device, "EAP-IG, 5 steps", "short", "9 F", wb.attribute, method="eap-ig", steps=5)
 
 
 def evaluation(device: str, folder: Path) -> Iterator[Row]:
     """The circuit is rebuilt from its names: one that was chosen on these pairs would have them left out."""
     job = loaded(device)["short"]
-    leaders = wb.attribute(job.model, job.pairs, method="eap").top(EDGES, prune=False)
+    with unchecked():
+        leaders = wb.attribute(job.model, job.pairs, method="eap").top(EDGES, prune=False)
     circuit = wb.Circuit.from_edges(job.model, leaders.graph.names(leaders.edges))
-    yield cost(
+    yield from cost(
         device, f"Evaluating {EDGES:,} edges", "short", "2 F", wb.evaluate, circuit=circuit, controls=0
     )
 
 
 def long_eap(device: str, folder: Path) -> Iterator[Row]:
-    yield cost(device, "EAP", "long", "4.5 F, on one card", wb.attribute, method="eap")
+    yield from cost(device, "EAP", "long", "4.5 F, on one card", wb.attribute, method="eap")
 
 
 def caching(device: str, folder: Path) -> Iterator[Row]:
@@ -206,8 +216,10 @@ def write_profile(device: str, name: str, folder: Path, work: Callable[[], Any])
 def profile(device: str, folder: Path) -> Iterator[Row]:
     job = loaded(device)["short"]
     work = partial(wb.attribute, job.model, job.pairs, method="eap")
-    work()
-    yield "Profile of EAP", write_profile(device, "eap", folder, work)
+    with unchecked():
+        work()
+        files = write_profile(device, "eap", folder, work)
+    yield "Profile of EAP", files
 
 
 def agreement(device: str, folder: Path) -> Iterator[Row]:
@@ -219,7 +231,8 @@ def agreement(device: str, folder: Path) -> Iterator[Row]:
 
     def scores(where: str, dtype: str) -> np.ndarray:
         release(device)
-        return wb.attribute(wb.load_model(plain, device=where, dtype=dtype), pairs, method="eap").score
+        with unchecked():  # the error is what is measured
+            return wb.attribute(wb.load_model(plain, device=where, dtype=dtype), pairs, method="eap").score
 
     wanted, name = scores("cpu", "float32"), f"EAP against float32 on the CPU, {shape} shape"
 

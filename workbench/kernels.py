@@ -109,10 +109,15 @@ def ordinary_torch() -> Iterator[None]:
             stack.enter_context(torch.no_grad())
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(kind, enabled=False))
-        for products in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
-            if products.fp32_precision not in ("ieee", "none"):
-                stack.callback(setattr, products, "fp32_precision", products.fp32_precision)
-                products.fp32_precision = "ieee"
+        backends: Any = torch.backends
+        products = (backends.cuda.matmul, backends.mkldnn.matmul)
+        if any(each.fp32_precision not in ("ieee", "none") for each in products):
+            for each in products:
+                stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+                each.fp32_precision = "ieee"
+            # torch keeps an older switch beside those, and raises when it is read while they disagree.
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         yield
 
 

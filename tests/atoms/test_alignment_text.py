@@ -3,11 +3,13 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import workbench as wb
 from tests import tiny
+from tests.atoms.text import dictionary, sentences
 from workbench.atoms.alignment_text import TextRows
 from workbench.atoms.controls import pca
 
@@ -146,3 +148,22 @@ def test_a_character_that_is_split_into_bytes_matches_in_all_of_them():
     ids = np.array(model.tokenize("The nurse 护士 café said"))
     for concept, wanted in (({"café"}, "café"), (re.compile("士"), "士")):
         assert model.tokenizer.decode(ids[rows.spread(concept, "c")]).strip() == wanted
+
+
+def test_a_series_of_labels_goes_by_its_index():
+    texts = pd.Series(list(dict.fromkeys(sentences(30))))
+    labels = texts.str.len()
+    rows = TextRows(tiny.model(), dictionary(), texts, None, None)
+    expected = rows.spread(labels.tolist(), "It")
+    for given in (labels.sort_values(), labels.set_axis(texts).sort_index()):
+        assert np.array_equal(rows.spread(given, "It"), expected)
+    with pytest.raises(wb.WorkbenchError, match="different indexes"):
+        rows.spread(labels.set_axis(labels.index + 1), "It")
+
+
+def test_a_missing_interval_is_explained():
+    found = wb.align_atoms(
+        tiny.model(), dictionary(), sentences(6), concepts={"long": lambda word: len(word)}
+    )
+    assert found.leaders.low.isna().all()
+    assert "There is no interval for 'long'" in found.summary()

@@ -40,7 +40,21 @@ def test_a_passage_is_known_however_it_is_cut():
     ids = np.random.default_rng(0).integers(1, 400, 3000).tolist()
     found = wb.train_sae(model, [ids[:2000]], site=SITE, context=200, **QUICK)
     assert wb.evaluate_sae(model, found, [ids[50:]], context=150).rows == 1000 - 7
-    assert len(found.trained_on["text"]) < 300
+    assert len(found.trained_on["text"]) < 2000 / 6
+
+
+@pytest.mark.parametrize("change", [{"context": 8}, {"context": 32}, {"bos": False}, "joined", "split"])
+def test_training_text_in_another_form_is_not_called_held_out(change):
+    model, rng = tiny.model(), np.random.default_rng(0)
+    lines = [" ".join(rng.choice(tiny.WORDS.split(), size)) for size in rng.integers(8, 50, 40)]
+    texts = {"joined": ["\n".join(lines)]}
+    found = wb.train_sae(
+        model, texts["joined"] if change == "split" else lines, site=SITE, context=48, **QUICK
+    )
+    given, options = (lines, change) if isinstance(change, dict) else (texts.get(change, lines), {})
+    assert wb.evaluate_sae(model, found, given, **options).held_out is False
+    new = [tiny.WORDS[:130]]
+    assert wb.evaluate_sae(model, found, new, **options).held_out is True
 
 
 def test_figures_on_training_data_say_so_everywhere(tmp_path):

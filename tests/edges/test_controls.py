@@ -10,6 +10,7 @@ from scipy import stats
 
 import workbench as wb
 from tests import tiny
+from tests.atoms.text import busiest, dictionary
 from workbench.edges.controls import matched
 from workbench.edges.graph import Graph
 from workbench.results.intervals import mean_margin
@@ -198,3 +199,44 @@ def test_nothing_is_called_held_out_where_the_fit_saw_every_pair():
 def test_a_refusal_to_split_names_its_cause(rows, cause):
     with pytest.raises(wb.WorkbenchError, match=f"{cause}.*test="):
         wb.read_pairs(rows).split()
+
+
+def test_names_of_edges_serve_as_a_circuit():
+    model, names = tiny.model(), ["input->m0", "m0->a1.h1<v>", "a1.h1->logits"]
+    circuit = wb.Circuit.from_edges(model, names)
+    by_name, usual = (wb.evaluate(model, tiny.PAIRS, given).to_frame() for given in (names, circuit))
+    assert by_name.equals(usual)
+    assert wb.overlap([names[:2], circuit]).table.jaccard[0] == 2 / 3
+    with pytest.raises(wb.WorkbenchError, match="from_edges"):
+        wb.overlap([names, names])
+
+
+def test_pairs_that_verified_or_sized_a_circuit_do_not_judge_it():
+    model, pairs = tiny.model(), tiny.PAIRS
+    scores = wb.attribute(model, pairs[:1])
+    verified = wb.verify_top(model, pairs[1:3], scores, k=3, random_groups=0)
+    for chosen in (verified, wb.find_circuit(model, pairs[1:3], scores=scores, test=pairs[3:])):
+        assert wb.evaluate(model, pairs, chosen, controls=0).provenance["options"]["pairs"] == 2
+
+
+def test_no_interval_allows_a_negative_divergence():
+    model, pairs = tiny.model(), tiny.PAIRS[:3]
+    found = wb.find_circuit(model, pairs, test=tiny.PAIRS[3:], metric="kl", n_edges=20)
+    exact = wb.attribute(model, pairs, method="exact", metric="kl", edges=found.circuit)
+    tables = [
+        exact.to_frame(),
+        exact.top(20, prune=False).to_frame(),
+        wb.verify_top(model, pairs, found, k=10, candidates=12).table,
+        wb.sweep_heads(model, pairs, metric="kl", mode="corrupt").to_frame(),
+        wb.ablate_atoms(model, dictionary(), pairs, atoms=busiest(dictionary(), model), metric="kl").table,
+    ]
+    lows = [found.leaders.exact_low, *(table.low for table in tables)]
+    assert [low.min() for low in lows] == pytest.approx([0] * 6, abs=1e-6)
+    assert all(table.high.max() > 1e-4 for table in tables)
+
+
+def test_a_curve_without_a_gap_is_saved(tmp_path):
+    model = tiny.model()
+    scores, flat = wb.attribute(model, tiny.PAIRS), lambda logits, batch: logits[:, 0] * 0
+    curve = wb.faithfulness_curve(model, tiny.PAIRS, scores, metric=flat, controls=1)
+    assert wb.load_result(curve.save(tmp_path / "curve")).to_frame().faithfulness.isna().all()

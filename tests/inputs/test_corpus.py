@@ -241,6 +241,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
     [
         ([{"prompt": "Hi", "messages": CHAT}], "row 1 has chats in 'messages'"),
         ([{"prompt": "Hi"}, {"prompt": "Hi", "messages": CHAT}], "row 2 has chats"),
+        ([{"prompt": "Hi", "generated_story": "Hello"}], "Name the text's with column="),
         ([{"prompt": "Hi", "completion": "Hello"}], "Name the text's with column="),
     ],
 )

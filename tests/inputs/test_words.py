@@ -111,3 +111,22 @@ def test_a_template_that_may_be_misread_is_refused(tmp_path, name, content, mess
     (tmp_path / name).write_text(content)
     with pytest.raises(wb.WorkbenchError, match=message):
         read_templates(tmp_path / name)
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_lists_as_pandas_holds_and_saves_them(tmp_path, index):
+    words, templates = ("nurse", "truck driver"), ("The {word} said that", "The {word} ran because")
+    pd.Series(words).to_csv(tmp_path / "list.csv", index=index)
+    padded = pd.DataFrame({"n": [1, 2, 3], "word": [" nurse", "truck driver ", None]})
+    for given in (tmp_path / "list.csv", padded, {"word": words, "share": [0.9, 0.1]}):
+        assert read_words(given)[0] == words
+    table = pd.DataFrame({"template": templates})
+    table.to_csv(tmp_path / "list.csv", index=index)
+    for given in (tmp_path / "list.csv", table.assign(word="any"), {"template": templates}):
+        assert read_templates(given)[0] == templates
+
+
+def test_a_label_is_not_taken_for_the_end_of_a_template(tmp_path):
+    (tmp_path / "list.csv").write_text("The {word} said that, work\nThe {word} ran because, play\n")
+    with pytest.raises(wb.WorkbenchError, match="several cells"):
+        read_templates(tmp_path / "list.csv")

@@ -31,11 +31,12 @@ def test_attributions_to_logits_add_up_to_the_logits(family):
     totals = [
         cache.logit_attrs(cache.decompose_resid(pos_slice=-1), she, he, pos_slice=-1),
         cache.decompose_resid(**onto) @ direction,
+        cache.apply_slice_to_batch_dim([0]).decompose_resid(**onto) @ direction,
         cache.stack_head_results(incl_remainder=True, **onto) @ direction,
         cache.get_full_resid_decomposition(project_output_onto=direction, **onto),
     ]
     assert abs(expected) > 0.05
-    assert [float(total.sum()) for total in totals] == pytest.approx([expected] * 4, abs=1e-4)
+    assert [float(total.sum()) for total in totals] == pytest.approx([expected] * 5, abs=1e-4)
     lens = cache.accumulated_resid(**onto)[-1] @ bridge.W_U + bridge.b_U
     torch.testing.assert_close(lens, logits[:, -1], atol=1e-4, rtol=0)
     before_q = cache.apply_ln_to_stack(cache["resid_pre", 1][None], layer=1)[0] + (

@@ -74,9 +74,6 @@ ANALYSES = {
     "gates": lambda m: wb.decompose_gates(m, TEXTS, skip=1),
     "cache": lambda m: wb.cache(m, TEXTS, sites="blocks.1.attn.hook_z"),
     "sweep": lambda m: wb.sweep_heads(m, tiny.PAIRS),
-    "shift": lambda m: wb.representation_shift(
-        m, wb.zero_ablate(m, "blocks.0.hook_mlp_out"), [*TEXTS, "The king"]
-    ),
 }
 
 
@@ -85,6 +82,16 @@ def test_each_analysis_refuses_the_fragile_model_and_runs_a_sound_one(name):
     with pytest.raises(wb.WorkbenchError, match=r"In bfloat16, .* off by \d+%"):
         ANALYSES[name](wb.load_model(fragile(), tokenizer=tiny.tokenizer(), dtype="bfloat16"))
     ANALYSES[name](tiny.model("qwen2", "bfloat16"))
+
+
+def test_a_shift_is_measured_in_float32():
+    net, texts = fragile().bfloat16(), [*TEXTS, "The king"]
+    narrow, wide = (
+        wb.representation_shift(m, wb.zero_ablate(m, "blocks.0.hook_mlp_out"), texts).table.pnka
+        for m in (wb.load_model(net, tokenizer=tiny.tokenizer(), dtype=t) for t in ("bfloat16", "float32"))
+    )
+    assert wide.min() < 0.99
+    np.testing.assert_allclose(narrow, wide, atol=1e-3)
 
 
 ON_ATOMS = {

@@ -2,13 +2,14 @@
 
 import copy
 import json
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers as hf
+from accelerate import hooks
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import workbench as wb
@@ -27,6 +28,9 @@ ADAPTERS = {
     "dora": ("qwen2", peft.LoraConfig(target_modules="all-linear", use_dora=True, **LORA)),
     "tied-embedding": ("gpt2", peft.LoraConfig(target_modules=["wte"], **LORA)),
     "saved-head": ("llama", peft.LoraConfig(target_modules=["up_proj"], modules_to_save=["lm_head"], **LORA)),
+    "saved-mlp": ("llama", peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"], **LORA)),
+    "tokens": ("llama", peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[300], **LORA)),
+    "norms": ("llama", peft.LNTuningConfig(task_type="CAUSAL_LM")),
     "ia3": ("llama", peft.IA3Config(task_type="CAUSAL_LM", init_ia3_weights=False)),
 }
 
@@ -39,7 +43,7 @@ def adapted(tmp_path, name="lora", dtype=torch.float32):
     base = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     tuned = peft.get_peft_model(base, copy.deepcopy(config)).eval()
     for key, weight in tuned.named_parameters():
-        if "modules_to_save" in key:
+        if any(kind in key for kind in ("modules_to_save", "ln_tuning", "tokens_delta")):
             weight.data.mul_(1.5)
     return tuned
 
@@ -168,6 +172,91 @@ def test_a_replaced_part_is_refused_at_loading():
         wb.load_model(net)
 
 
+def test_adapters_of_two_kinds_on_one_layer_are_both_merged():
+    torch.manual_seed(0)
+    on = {"target_modules": ["v_proj"], "r": 4}
+    net = peft.get_peft_model(tiny.hf_model("llama"), peft.LoHaConfig(init_weights=False, **on), mixed=True)
+    inner = plain_value(net.eval())
+    net.add_adapter("outer", peft.LoraConfig(init_lora_weights=False, **on))
+    net.set_adapter(["default", "outer"])
+    assert abs(plain_value(net.eval()) - inner) > 0.01
+    assert clean_value(net) == pytest.approx(plain_value(net), abs=1e-4)
+
+
+def test_a_merge_that_changes_the_output_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(peft.tuners.lora.Linear, "merge", lambda *args, **options: None)
+    with pytest.raises(wb.WorkbenchError, match=r"q_proj cannot be merged.* computes something else"):
+        wb.load_model(adapted(tmp_path))
+
+
+@pytest.mark.parametrize("path", ["", ".q_proj", ".q_proj.base_layer", ".q_proj.lora_B.default"])
+def test_a_hook_that_the_copy_would_lose_is_refused(tmp_path, path):
+    tuned = adapted(tmp_path)
+    module = tuned.get_submodule(path and f"base_model.model.model.layers.0.self_attn{path}")
+    with module.register_forward_hook(lambda *_: None), pytest.raises(wb.WorkbenchError, match="the hook on"):
+        wb.load_model(tuned)
+
+
+@pytest.mark.parametrize("how", ["class", "dispatched", "accelerate hook", "bridge"])
+def test_a_forward_that_differs_only_on_long_prompts_is_refused(how, monkeypatch, model_folder):
+    net = tiny.hf_model()
+    given, part = net, net.transformer.h[0].mlp
+    if how == "bridge":
+        given = build_bridge_from_module(net, type(net).__name__, hf_config=net.config)
+    elif how != "class":
+        hooks.add_hook_to_module(part, hooks.AlignDevicesHook())
+        assert clean_value(net) == pytest.approx(plain_value(net), abs=1e-4)
+    usual = type(part).forward
+    late = wraps(usual)(lambda self, x: usual(self, x) * (x.shape[1] < 30))
+    if how == "class":
+        monkeypatch.setattr(type(part), "forward", late)
+        given = model_folder
+    elif how == "accelerate hook":
+        hooks.add_hook_to_module(part, type("Steering", (hooks.ModelHook,), {})(), append=True)
+    else:
+        part.forward = partial(late, part)
+    with pytest.raises(wb.WorkbenchError, match=r"forward of .*mlp \(GPT2MLP\) was replaced"):
+        wb.load_model(given)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_setting_changed_after_loading_is_refused(ours):
+    model = tiny.fresh_model("mistral")
+    (model.config if ours else model.bridge.original_model.config).sliding_window = 2
+    with pytest.raises(wb.WorkbenchError, match="a changed sliding_window"):
+        wb.attribute(model, ID_PAIRS)
+
+
+def test_a_folder_serves_wherever_a_model_does(tmp_path):
+    tuned = adapted(tmp_path)
+    tuned.save_pretrained(folder := tmp_path / "adapter")
+    model, texts, site = wb.load_model(folder), [tiny.WORDS[:n] for n in range(60, 160, 10)], "m0"
+    harms = (wb.collateral_damage(tmp_path / "base", other, texts=texts) for other in (folder, tuned))
+    assert next(harms).change("perplexity") == next(harms).change("perplexity")
+    quick = {"site": site, "latents": 8, "k": 2, "steps": 2, "batch_size": 16}
+    assert wb.train_sae(folder, texts, **quick).digest == wb.train_sae(model, texts, **quick).digest
+    scan = wb.scan_gates({"folder": folder, "loaded": model}, texts, twin=False).to_frame()
+    assert scan.median_coupling[0] == scan.median_coupling[1] != 0
+    store = wb.cache(tuned, sites="model.layers.0.mlp", max_tokens=100)
+    with torch.device("meta"):
+        examples, batch = store.top_examples(3, model=tuned), next(store.batches(batch_size=8))
+    assert examples.equals(wb.cache(model, sites=site, max_tokens=100).top_examples(3, model=model))
+    assert torch.equal(batch, next(store.batches(batch_size=8)))
+
+
+def test_the_older_switch_of_tf32_can_be_read_inside_an_analysis(monkeypatch):
+    matmul, seen = torch.backends.cuda.matmul, []
+    monkeypatch.setattr(matmul, "allow_tf32", True)
+
+    def metric(logits, batch):
+        seen.append(matmul.allow_tf32)
+        return logits[:, 8]
+
+    wb.attribute(tiny.model(), ID_PAIRS, metric=metric)
+    assert set(seen) == {False}
+    assert matmul.allow_tf32
+
+
 def test_norms_without_weights():
     net = tiny.hf_model("opt", enable_bias=False, layer_norm_elementwise_affine=False)
     assert clean_value(net) == pytest.approx(plain_value(net), abs=1e-4)
@@ -240,6 +329,10 @@ def test_under_longrope_each_prompt_has_the_value_that_it_has_alone():
         torch.testing.assert_close(
             logits[0][torch.tensor(mask).bool()], alone(prompts[0]).logits[0], atol=1e-4, rtol=0
         )
+    bridge = wb.load_model(net, tokenizer=tiny.tokenizer()).bridge
+    texts, expected = ["The nurse said", tiny.WORDS[:70]], bridge("The nurse said")[0]
+    for logits in (bridge(texts), bridge.run_with_cache(texts)[0], bridge.run_with_hooks(texts)):
+        torch.testing.assert_close(logits[0, :4], expected, atol=1e-4, rtol=0)
     ids = list(prompts[0])
     for _ in range(8):
         ids.append(int(alone(ids).logits[0, -1].argmax()))

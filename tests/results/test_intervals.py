@@ -10,6 +10,7 @@ from workbench.results.intervals import (
     across_draws,
     crossing,
     mean_interval,
+    mean_of_draws,
     ratio_interval,
     share_interval,
 )
@@ -88,3 +89,9 @@ def test_every_rule_covers_a_known_truth_and_answers_from_twelve_groups_up(name)
     }
     assert np.mean([cell["covers"] for cell in found.values()]) >= 0.9
     assert not any(cell["abstains"] for (_, groups), cell in found.items() if groups == 12)
+
+
+def test_a_controls_interval_covers_the_choice_of_its_draws():
+    rng = np.random.default_rng(0)
+    found = [mean_of_draws(rng.normal(size=(5, 1)) + rng.normal(size=(5, 200))) for _ in range(200)]
+    assert 0.9 < np.mean([each.low < 0 < each.high for each in found]) < 1

@@ -21,7 +21,9 @@ from workbench.activations.shards import Shard, ShardFiles
 from workbench.activations.shuffle import shuffled_batches
 from workbench.activations.statistics import Statistics, summarise
 from workbench.errors import WorkbenchError, check_count, suggest
+from workbench.kernels import host_by_default
 from workbench.memory import check_memory
+from workbench.models.given import as_model
 from workbench.models.sites import node_site
 from workbench.progress import progress
 from workbench.results.files import atomic_folder
@@ -74,6 +76,7 @@ class Store:
         """The shape of one row."""
         return tuple(self._manifest["shapes"][self.site(site)])
 
+    @host_by_default()
     def take(self, rows: Rows, site: str | None = None) -> Float[Tensor, "row ..."]:
         """These rows, in this order. Only their shards are opened."""
         numbers = self._numbers(rows)
@@ -81,6 +84,7 @@ class Store:
         out = torch.empty(len(numbers), *self.shape(site), dtype=self.dtype)
         return self._gather(f"site/{self.site(site)}", numbers, out)
 
+    @host_by_default()
     def index(self, rows: Rows = None) -> pd.DataFrame:
         """Each row's document, window, position in that window and token id."""
         numbers = self._numbers(rows)
@@ -141,10 +145,12 @@ class Store:
         median = np.median(norms)
         return (norms > factor * median) & (median > 0)
 
+    @host_by_default()
     def statistics(self, site: str | None = None, *, top: int = 0, rows: Rows = None) -> Statistics:
         """Each unit's mean, variance and `top` largest values with their rows, in one pass."""
         return summarise(self._chunks(self.site(site), rows), top)
 
+    @host_by_default()
     def top_examples(
         self, unit: int | Tensor, site: str | None = None, *, n: int = 10, model: "Model | None" = None
     ) -> pd.DataFrame:
@@ -159,7 +165,7 @@ class Store:
         best = summarise(((numbers, x.flatten(1).float() @ weights) for numbers, x in chunks), n)
         frame = self.index(best.top_rows).assign(value=best.top_values.numpy())
         if model is not None:
-            places = zip(frame["window"], frame["position"], strict=True)
+            model, places = as_model(model), zip(frame["window"], frame["position"], strict=True)
             pieces = [model.token_text(self.window(w)[max(0, at - 12) : at + 1]) for w, at in places]
             frame = frame.assign(before=["".join(p[:-1]) for p in pieces], text=[p[-1] for p in pieces])
         return frame
@@ -208,6 +214,7 @@ class Store:
     def _row_bytes(self, site: str | None) -> int:
         return math.prod(self.shape(site)) * self.dtype.itemsize
 
+    @host_by_default()
     def _read(self, shard: int, name: str) -> Tensor:
         return (self._shards[shard] if isinstance(self._shards, list) else self._shards.read(shard, name))[
             name

@@ -8,8 +8,9 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from workbench.errors import check_count
+from workbench.models.bounds import ends, fall_bounds, metric_bounds
 from workbench.result import Result
-from workbench.results.intervals import mean_interval, mean_margin
+from workbench.results.intervals import ANY, Bounds, mean_interval, mean_margin
 from workbench.show.page import Block, Picture, Table
 
 if TYPE_CHECKING:
@@ -52,10 +53,8 @@ class PatchingSweep(Result):
                     continue
                 means, halves = mean_margin(self.effects[present, :, column], self.groups[present])
                 token = self.labels[shape][label] if self.labels else ""
-                for layer, (mean, half) in enumerate(zip(means, halves, strict=True)):
-                    rows.append(
-                        (shape, layer, label, token, mean, mean - half, mean + half, int(present.sum()))
-                    )
+                cells = zip(means, *ends(means, halves, self._bounds()).values(), strict=True)
+                rows += [(shape, n, label, token, *cell, int(present.sum())) for n, cell in enumerate(cells)]
         names = ["shape", "layer", self.axis, "token", "effect", "low", "high", "pairs"]
         frame = pd.DataFrame(sorted(rows), columns=names)
         return frame if self.labels else frame.drop(columns=["shape", "token"])
@@ -103,12 +102,19 @@ class PatchingSweep(Result):
             return [np.ones(len(self.clean), bool)]
         return [self.shapes == shape for shape in range(len(self.labels))]
 
+    def _bounds(self) -> Bounds:
+        options = self.provenance["options"]
+        return ANY if options["mode"] == "restore" else fall_bounds(options.get("metric"))
+
     def _columns(self) -> range:
         count = self.effects.shape[2]
         return range(count) if self.axis == "head" else range(-count, 0)
 
     def _lines(self) -> list[str]:
-        clean, corrupted = (mean_interval(values, self.groups) for values in (self.clean, self.corrupted))
+        bounds = metric_bounds(self.provenance["options"].get("metric"))
+        clean, corrupted = (
+            mean_interval(values, self.groups, bounds) for values in (self.clean, self.corrupted)
+        )
         lines = [f"On {len(self.clean)} pairs the {self.metric} is {clean} clean and {corrupted} corrupted."]
         if mean_interval(self.clean - self.corrupted, self.groups).low <= 0:
             lines.append(
@@ -138,13 +144,14 @@ class PatchingSweep(Result):
         if not present.any():
             return f"{cell} No prompt of the other half has that shape."
         held_out, groups = held_out[present], groups[present]
-        line = f"{cell} On the other half its effect is {mean_interval(held_out[:, column], groups)}"
+        effect = mean_interval(held_out[:, column], groups, self._bounds())
+        line = f"{cell} On the other half its effect is {effect}"
         # Tokens that both prompts start with are zero by construction, and would flatter the comparison.
         differing = (self.effects[~choosing][present] != 0).any(1)
         others = np.delete(np.where(differing, held_out, np.nan), column, 1)
         if np.isnan(others).all(1).any():
             return f"{line}."
-        control = mean_interval(np.nanmean(others, 1), groups)
+        control = mean_interval(np.nanmean(others, 1), groups, self._bounds())
         return f"{line}, against {control} for the average other {self.axis} of that layer."
 
     def _blocks(self) -> list[Block]:

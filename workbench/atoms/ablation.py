@@ -25,7 +25,7 @@ from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
 from workbench.progress import progress
-from workbench.results.intervals import codings, mean_interval
+from workbench.results.intervals import codings, mean_of_draws
 
 MAX_ATOMS = 256
 _COMPONENTS, _FITTING_ROWS = 64, 16_384
@@ -136,8 +136,8 @@ def ablate_atoms(
         table=pd.DataFrame(rows),
         together=pd.DataFrame(together),
         metric=task.label,
-        baseline=mean_interval(task.baseline, task.groups),
-        corrupted=None if task.corrupted is None else mean_interval(task.corrupted, task.groups),
+        baseline=task.level(task.baseline),
+        corrupted=None if task.corrupted is None else task.level(task.corrupted),
         effects=own,
         dictionary=at.dictionary,
     )
@@ -172,7 +172,7 @@ def _bases(h: Tensor, device: torch.device, seed: int, notes: list[str]) -> dict
 
 def _columns(kind: str, effects: list[Values], task: Task) -> dict[str, Any]:
     """One atom's cells for one kind of direction. Random atoms give their mean, and their strongest."""
-    found = mean_interval(np.mean(effects, 0) if effects else task.baseline * np.nan, task.groups)
+    found = task.fall(effects)
     names = ("effect", "low", "high") if kind == "atoms" else (kind, f"{kind}_low", f"{kind}_high")
     cells = dict(zip(names, (found.value, found.low, found.high), strict=True))
     return cells | ({"random_strongest": strongest(effects)} if kind == "random" else {})
@@ -187,8 +187,7 @@ def _joint_row(
     task: Task,
     alpha: float,
 ) -> dict[str, Any]:
-    mean = np.mean(effects, 0)
-    found, lead = mean_interval(mean, task.groups), mean_interval(own - mean, task.groups)
+    found, lead = task.fall(effects), mean_of_draws([own - each for each in effects], task.groups)
     return {
         "ablated": kind,
         "directions": len(groups[0]),

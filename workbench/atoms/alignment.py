@@ -12,6 +12,7 @@ from workbench.atoms.alignment_result import LEADER_COLUMNS, PAIR_COLUMNS, Align
 from workbench.atoms.alignment_rows import read_rows
 from workbench.atoms.alignment_stats import Codes, HeldOut, null_maxima
 from workbench.errors import WorkbenchError, check_count, warn
+from workbench.results.bootstrap import too_few
 
 MAX_PERMUTATIONS = 100_000
 _UNMOVED = 0.05  # a null that leaves the concept as it is more often than this cannot be beaten
@@ -68,7 +69,7 @@ def align_atoms(
                 (name, atom, *fits.correlation(atom), fits.selection[atom], overall[atom], chance, p)
             )
         pairs += [{"concept": name, **pair} for pair in [fits.pair()] if pair]
-        notes += remarks
+        notes += remarks + too_few(len(np.unique(layout.units[fits.held])), "held-out groups", repr(name))
         correlations.append(overall)
         nulls.append(maxima)
 

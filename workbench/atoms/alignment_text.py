@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -37,6 +38,7 @@ class TextRows(Rows):
             )
         listed = isinstance(inputs, list | tuple | np.ndarray | Tensor) and len(inputs) > text.documents[-1]
         self._texts = len(inputs) if listed else int(text.documents[-1]) + 1
+        self._given = inputs
         self._offsets = np.cumsum(text.lengths) - text.lengths  # of each window among all tokens
         self._ids = np.concatenate([text.window(number) for number in range(len(text))])
         states, places = [], []
@@ -78,6 +80,8 @@ class TextRows(Rows):
                 f"{what} needs a value or a list of token values for each of the {self._texts} texts. It "
                 "may also be a set of words, a compiled regular expression or a function of a token's text."
             )
+        if isinstance(values, pd.Series):
+            values = self._in_order(values, what)
         each = [as_array(value, what) for value in values]  # type: ignore[attr-defined]
         if all(value.ndim == 0 for value in each):
             return np.array(each)[self._owners]
@@ -89,6 +93,19 @@ class TextRows(Rows):
                     "included. model.show_tokens(text) lists them."
                 )
         return np.concatenate(each)[np.concatenate(places).searchsorted(self._kept, "right") - 1]
+
+    def _in_order(self, values: pd.Series, what: str) -> pd.Series:
+        """A Series goes by its index where the texts have one too, or where the texts are its index."""
+        texts = self._given
+        if isinstance(texts, pd.Series | pd.DataFrame) and not texts.index.equals(values.index):
+            if values.index.is_unique and texts.index.isin(values.index).all():
+                return values.loc[texts.index]
+            if values.index.inferred_type != "string":
+                raise WorkbenchError(f"{what} and the texts have different indexes. Give them the same one.")
+        labelled = isinstance(texts, list | tuple | pd.Series) and values.index.inferred_type == "string"
+        if labelled and values.index.is_unique and all(isinstance(t, str) and t in values for t in texts):
+            return values.loc[list(texts)]
+        return values
 
     def readouts(self, readout: Readout) -> Iterator[tuple[Callable[[], Tensor], np.ndarray]]:
         for batch in self.text.batches(batch_tokens=_LOGIT_TOKENS):

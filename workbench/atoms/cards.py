@@ -30,7 +30,7 @@ from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.sites import EMBED, AnyModel
 from workbench.progress import progress
-from workbench.results.intervals import POSITIVE, mean_interval
+from workbench.results.intervals import POSITIVE, mean_interval, mean_of_draws
 
 MAX_CARDS = 100
 _BEFORE, _AFTER, _TOKENS, _CONTROLS = 14, 4, 10, 5
@@ -95,7 +95,7 @@ def atom_cards(
                 contexts=[source.context(own, peak) for peak in peaks.itertuples()],
                 tokens=_lens(at, every[atom]),
                 effect=None if changes is None else mean_interval(changes[0], bounds=POSITIVE),
-                control=None if changes is None else mean_interval(changes[1:].mean(0), bounds=POSITIVE),
+                control=None if changes is None else mean_of_draws(list(changes[1:]), bounds=POSITIVE),
             )
         )
     return AtomCards(

@@ -19,7 +19,6 @@ from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
 from workbench.progress import progress
-from workbench.results.intervals import mean_interval
 
 # From a dose to the effects of the atoms, followed by those of each control.
 Response = Callable[[float], list[Values]]
@@ -76,8 +75,7 @@ def dose_atoms(
     rows = []
     for dose in progress(sorted(set(listed or usual)), "Doses", unit="dose"):
         own, *others = respond(dose)
-        effect = mean_interval(own, task.groups)
-        random = mean_interval(np.mean(others, 0) if others else own * np.nan, task.groups)
+        effect, random = task.fall([own]), task.fall(others)
         rows.append(
             {"dose": float(dose), "value": task.baseline.mean() - effect.value}
             | {"effect": effect.value, "low": effect.low, "high": effect.high}

@@ -75,7 +75,9 @@ def atoms_ablated(
         return torch.where(reach.applies(at, at, tokens.to(at))[(..., *[None] * (x.ndim - 2))], edited, x)
 
     skip = max(reach.skip, reach.span.start) if reach.skip else 0
-    return edit_site(model, site, edit, positions=reach.positions, skip=skip)
+    block = edit_site(model, site, edit, positions=reach.positions, skip=skip)
+    vars(block)["window"] = reach.window  # for a caller that cuts text
+    return block
 
 
 def read_site(model: AnyModel, inputs: Any, site: str) -> torch.Tensor:

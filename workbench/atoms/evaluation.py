@@ -172,7 +172,9 @@ class _Overlap:
         if inputs.is_floating_point() or inputs.ndim != 2:
             return inputs[self.unseen_rows("inputs", inputs)]
         lengths = np.full(len(inputs), inputs.shape[1])
-        return inputs[self.unseen_windows(Windows(inputs.tolist().__getitem__, lengths, None))]
+        return inputs[
+            self.unseen_windows(Windows(inputs.tolist().__getitem__, lengths, np.arange(len(inputs)), None))
+        ]
 
     def _unseen(self, seen: np.ndarray, what: str) -> np.ndarray:
         self.held_out = not seen.all()

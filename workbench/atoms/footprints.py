@@ -18,7 +18,7 @@ from workbench.atoms.footprints_result import Footprints
 from workbench.atoms.footprints_stats import esf80, proportional, resampled_esf80
 from workbench.atoms.placement import as_atoms, place
 from workbench.errors import WorkbenchError, check_count, warn
-from workbench.results.bootstrap import Bootstrap
+from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.intervals import SHARE
 
 MAX_VALUES = 200_000_000  # ablations times rows
@@ -102,6 +102,9 @@ def atom_footprints(
         measures = _measure(footprints, own, judged[name][starts], layout.units[starts], seed)
         table += [{"target": name, "atom": picks["atom"][0], **row} for row in measures]
         fields.append([footprints[kind][0] for kind in bases])
+        notes += too_few(
+            len(np.unique(layout.units[starts][judged[name][starts]])), "held-out groups", repr(name)
+        )
         if np.isnan(measures[0]["esf80"]):
             notes.append(
                 f"Ablating the atom of {name!r} changes nothing where it is judged: it has no ESF80."

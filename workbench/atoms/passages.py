@@ -1,14 +1,16 @@
 """Hashes of what a dictionary was trained on, by which an evaluation knows it again.
 
-A text gives a hash of each window, and of one in eight of its runs of 32 tokens, which other windows
-share however they were cut. Hashes of every run would let a reader work the text out token by token.
+A text gives a hash of each document and each window, and of about one in seven of its runs of 12 tokens: the
+lowest of every 13 in a row. So a passage of 24 tokens is known however the text is cut or joined. Hashes of
+every run would let a reader work the text out token by token.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 from jaxtyping import Bool, Int, Shaped, UInt64
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
@@ -18,8 +20,9 @@ from workbench.inputs.corpus_tokens import TokenizedText
 from workbench.results.provenance import digest
 
 KEY = "workbench_passages"
-# Shorter windows, such as headings, recur in unrelated texts, and so do one or two longer ones.
-_SHORTEST, _RUN, _ENOUGH = 12, 32, 3
+_RUN, _CHOICE = 12, 13
+# For the sample. Shorter windows, such as headings, recur in unrelated texts, and so do a few longer ones.
+_SHORTEST, _START, _ENOUGH = 12, 32, 3
 _EACH, _MOST_RUNS = 48, 2**20
 
 
@@ -29,38 +32,59 @@ class Windows:
 
     window: Callable[[int], list[int]]
     lengths: Int[np.ndarray, " window"]
+    documents: Int[np.ndarray, " window"]
     bos_id: int | None
     limited: bool = False
 
     @classmethod
     def of(cls, text: TokenizedText | Store) -> "Windows":
         if isinstance(text, TokenizedText):
-            return cls(text.window, text.lengths, text.bos_id, bool(text.options.get("max_tokens")))
+            return cls(
+                text.window, text.lengths, text.documents, text.bos_id, bool(text.options.get("max_tokens"))
+            )
         manifest, limit = text._manifest, text.provenance["options"].get("max_tokens")
-        lengths = np.concatenate([text._read(n, "window_lengths") for n in range(len(manifest["windows"]))])
-        return cls(text.window, lengths, manifest["settings"]["bos_id"], bool(limit))
+        shards = range(len(manifest["windows"]))
+        lengths = np.concatenate([text._read(n, "window_lengths") for n in shards])
+        documents = -1 - np.arange(len(lengths))  # a window without rows counts as one by itself
+        for n in shards:
+            documents[text._read(n, "window").numpy()] = text._read(n, "document").numpy()
+        return cls(text.window, lengths, documents, manifest["settings"]["bos_id"], bool(limit))
 
     @property
     def count(self) -> int:
         return len(self.lengths)
 
     def hashes(self) -> UInt64[np.ndarray, " hash"]:
-        """Every window's, and the lowest of the runs', which are a fair sample of them."""
-        wholes, runs, held = np.zeros(self.count, np.uint64), [], 0
-        for number in range(self.count):
-            found = self._hashes(number)
-            wholes[number], held = found[0], held + len(found)
-            runs.append(found[1:])
+        """Every document's and window's, and the lowest of the runs', which are a fair sample of them."""
+        wholes, runs, held = np.zeros((self.count, 2), np.uint64), [], 0
+        for number, (whole, own) in enumerate(self._hashes()):
+            lowest = sliding_window_view(own, min(_CHOICE, len(own))).min(1) if len(own) else own
+            runs.append(np.unique(lowest))
+            wholes[number], held = whole, held + len(runs[-1])
             if held > _MOST_RUNS or number + 1 == self.count:
                 runs, held = [np.unique(np.concatenate(runs))[:_MOST_RUNS]], 0
-        return np.union1d(wholes, runs[0])
+        return np.union1d(np.append(wholes[:, 0], wholes[self._last, 1]), runs[0])
 
     def among(self, known: UInt64[np.ndarray, " hash"]) -> Bool[np.ndarray, " window"]:
         """Which windows share a passage with the text that gave the `known` hashes."""
-        each = map(self._hashes, range(self.count))
-        seen = np.array([(known.take(known.searchsorted(own), mode="clip") == own).any() for own in each])
+
+        def found(hashes: np.ndarray) -> np.ndarray:
+            return known.take(known.searchsorted(hashes), mode="clip") == hashes
+
+        table = np.array([(*found(whole), found(own).any()) for whole, own in self._hashes()])
+        same = table[:, 0] | np.isin(self.documents, self.documents[table[:, 1] & self._last])
+        seen = same | table[:, 2]
+        # Where the text was cut anew, a window that is too short to tell goes with the long ones around it.
+        short = self.lengths < _RUN + _CHOICE
+        if len(long := np.flatnonzero(~short)):
+            after, recut = long.searchsorted(np.arange(self.count)), (seen & ~same)[long]
+            seen |= short & recut.take(after - 1, mode="clip") & recut.take(after, mode="clip")
         seen[-1] |= self.limited and seen[-2:].any()
         return seen
+
+    @property
+    def _last(self) -> Bool[np.ndarray, " window"]:
+        return np.append(np.diff(self.documents) != 0, True)
 
     def sample(self) -> list[str]:
         """A few hashes for SAELens's config, which is all that a checkpoint or a `sae_lens.SAE` keeps."""
@@ -72,14 +96,20 @@ class Windows:
         return bool(sample) and len(self._starts(range(self.count)).intersection(sample)) >= _ENOUGH
 
     def _starts(self, numbers: Iterable[int]) -> set[str]:
-        return {digest(ids[:_RUN]) for ids in map(self.window, sorted(numbers)) if len(ids) >= _SHORTEST}
+        return {digest(ids[:_START]) for ids in map(self.window, sorted(numbers)) if len(ids) >= _SHORTEST}
 
-    def _hashes(self, number: int) -> UInt64[np.ndarray, " hash"]:
-        """The whole window's hash, and then its runs'."""
-        ids = self.window(number)
-        words = np.array(ids[ids[0] == self.bos_id :], np.int64) + 1
-        runs = _hash(sliding_window_view(words, _RUN) if len(words) >= _RUN else words[None])
-        return np.append(_hash(words[None]), runs[runs < 2**61])
+    def _hashes(self) -> Iterator[tuple[UInt64[np.ndarray, " 2"], UInt64[np.ndarray, " run"]]]:
+        """Each window's hash and that of its document up to there, and those of the runs that end in it."""
+        for number, first in enumerate(np.roll(self._last, 1)):
+            if first:
+                document, before = xxhash.xxh3_64(), np.zeros(0, "<i8")
+            ids = self.window(number)
+            words = np.array(ids[ids[0] == self.bos_id :], "<i8") + 1
+            document.update(words.tobytes())
+            wholes = np.array([xxhash.xxh3_64_intdigest(words.tobytes()), document.intdigest()], np.uint64)
+            words = np.append(before, words)
+            before = words[1 - _RUN :]
+            yield wholes, _hash(sliding_window_view(words, _RUN)) if len(words) >= _RUN else wholes[:0]
 
 
 def row_hashes(rows: Shaped[Tensor, "row ..."]) -> UInt64[np.ndarray, " row"]:

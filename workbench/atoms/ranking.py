@@ -18,7 +18,7 @@ from workbench.kernels import linear
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
-from workbench.results.intervals import codings, combined, mean_interval, residual_weights
+from workbench.results.intervals import codings, combined, residual_weights
 
 
 @torch.inference_mode(False)
@@ -56,7 +56,7 @@ def rank_atoms(
         notes=(*at.dictionary.caveats, *task.notes),
         table=table.iloc[np.argsort(-table["score"].abs(), kind="stable")].reset_index(drop=True),
         metric=task.label,
-        baseline=mean_interval(task.baseline, task.groups),
+        baseline=task.level(task.baseline),
         examples=len(task.baseline),
     )
 

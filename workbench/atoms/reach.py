@@ -50,8 +50,9 @@ class Reach:
         if self.window is not None and longest > self.window:
             raise WorkbenchError(
                 f"The input has {longest:,} tokens, and the dictionary was trained on windows of "
-                f"{self.window:,}, past which its atoms can be far off. Shorten the input; or, to use it "
-                f"there all the same, pass wb.load_sae(dictionary, context={longest}) (--context)."
+                f"{self.window:,}, past which its atoms can be far off. Shorten the input, or have text "
+                f"cut with context={self.window}. To use it there all the same, load it with "
+                f"wb.load_sae(dictionary, context={longest}) (--context)."
             )
 
 

@@ -19,12 +19,14 @@ from workbench.atoms.runs import ModulePass, Readout, Shift, TextPass
 from workbench.errors import WorkbenchError, check_choice
 from workbench.kernels import upload
 from workbench.memory import check_memory, free_memory, halving
+from workbench.models.bounds import fall_bounds, metric_bounds
 from workbench.models.checks import check_unedited
 from workbench.models.forward import by_length
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
 from workbench.models.precision import check_precision
+from workbench.results.intervals import Estimate, mean_interval, mean_of_draws
 
 Values = Float[np.ndarray, " examples"]
 _TOKENS_AT_ONCE = 1024
@@ -64,6 +66,14 @@ class Task(ABC):
             part = slice(start, start + _TOKENS_AT_ONCE)
             z = basis.encode(self.states[part])
             yield part, z if self.reference is None else z - basis.encode(self.reference[part])
+
+    def level(self, values: Values) -> Estimate:
+        """The mean of the metric itself."""
+        return mean_interval(values, self.groups, metric_bounds(self.options.get("metric")))
+
+    def fall(self, draws: Sequence[Values]) -> Estimate:
+        """The mean of `effects`, over the examples and over the random draws of a control."""
+        return mean_of_draws(draws, self.groups, fall_bounds(self.options.get("metric")))
 
     def check_precision(self, measure: Callable[["Task"], Any], what: str) -> None:
         """Refuse if `measure`, a reported quantity of a task, is off because the model has 16 bits."""

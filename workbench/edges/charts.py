@@ -142,6 +142,7 @@ def draw_curve(points: pd.DataFrame) -> Figure:
     line(right, "left", BLUE, "")
     labels = ("faithfulness", "KL from the intact model (nats)", "share left with the circuit removed")
     for axes, label in zip((left, middle, right), labels, strict=True):
+        axes.update_datalim([(points.fraction.min(), 0), (1, 0)], updatey=False)  # all may be undefined
         axes.set(xscale="log", xlabel="share of edges in the circuit", ylabel=label)
         axes.set_xticks([0.001, 0.01, 0.1, 1], ["0.1%", "1%", "10%", "100%"])
     figure.legend(loc="outside upper left", ncols=4, frameon=False)

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from workbench.edges.graph import Edges, Graph
-from workbench.edges.ranking import name_column
+from workbench.edges.ranking import name_column, score_ends
 from workbench.result import Result
 from workbench.results.provenance import provenance
 from workbench.show.page import Block, Table
@@ -98,7 +98,7 @@ class Circuit(Result):
             return {}
         if self.margin is None or np.isnan(self.margin).all():
             return {"score": self.score}
-        return {"score": self.score, "low": self.score - self.margin, "high": self.score + self.margin}
+        return {"score": self.score} | score_ends(self.provenance, self.score, self.margin)
 
     def plot(self, edges: int = 30) -> "Figure":
         """A layered drawing of up to `edges` edges: the strongest, and those that complete their paths."""

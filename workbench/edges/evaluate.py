@@ -1,5 +1,6 @@
 """Check a circuit by really patching the model."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from workbench.edges.caveats import gap_caveats, selection_caveats
@@ -20,7 +21,7 @@ from workbench.results.intervals import mean_interval
 def evaluate(
     model: Model,
     pairs: Any,
-    circuit: Circuit | CheckedCircuit,
+    circuit: Circuit | CheckedCircuit | Iterable[str],
     *,
     mode: str = "keep",
     controls: int = 5,
@@ -43,10 +44,10 @@ def evaluate(
     check_choice("mode", mode, ("keep", "remove"))
     check_count("controls", controls, least=0)
     check_count("seed", seed, least=0)
-    circuit = circuit_of(circuit)
+    circuit = circuit_of(circuit, model)
     if not isinstance(circuit, Circuit):
         raise WorkbenchError(
-            f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or wb.Circuit.from_edges."
+            f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or names of edges."
         )
     batches = prepare(
         model,

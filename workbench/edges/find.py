@@ -1,6 +1,6 @@
 """The main job for any behaviour: find a circuit on some pairs, and check it on others."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +21,10 @@ from workbench.edges.search import smallest_size
 from workbench.edges.setup import describe, own_metric
 from workbench.edges.tasks import TASKS, task_pairs
 from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.models.bounds import ends
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
-from workbench.models.pairs import EncodedPairs, encode_pairs
+from workbench.models.pairs import EncodedPairs, encode_pairs, joined
 from workbench.results.intervals import Estimate, mean_interval, mean_margin
 
 EXACT_EDGES = 20
@@ -92,7 +93,7 @@ def find_circuit(
     scores = rank(fit, metric) if scores is None else scores
     graph.require_same(scores.graph, "This set of scores")
     size = n_edges or smallest_size(fitting, scores.numbers[scores.order()], faithfulness)
-    circuit = scores.top(size)
+    circuit = replace(scores.top(size), prompts=joined(scores.prompts, None if n_edges else fit.fingerprints))
     del fitting
 
     leaders = scores.order()[:EXACT_EDGES]
@@ -144,7 +145,9 @@ def find_circuit(
         scores=scores,
         circuit=circuit,
         estimates=estimates,
-        leaders=scores.rows(leaders).assign(exact=exact, exact_low=exact - half, exact_high=exact + half),
+        leaders=scores.rows(leaders).assign(
+            exact=exact, **ends(exact, half, checking.metric.fall_bounds, "exact_")
+        ),
         ablation=_ablation(runs, sizes, columns["top"], columns["top matched"].reshape(-1, CONTROLS)),
         examples=held_out.examples(),
     )

@@ -10,6 +10,7 @@ import pandas as pd
 from workbench.edges.circuit import Circuit
 from workbench.edges.scores import EdgeScores
 from workbench.edges.verdicts import MATCHED, against_contrast, against_matched
+from workbench.edges.verified import VerifiedTop
 from workbench.result import Result
 from workbench.results.intervals import Estimate
 from workbench.show.page import Block, Details, Heading, Picture, Table
@@ -191,9 +192,17 @@ class CheckedCircuit(Result):
         return pd.DataFrame(rows, columns=["edge", "estimate [95% interval]", "exact effect [95% interval]"])
 
 
-def circuit_of(given: Other | CheckedCircuit) -> Other | Circuit:
-    """What `find_circuit` returns stands in for its circuit. Anything else passes, to be refused later."""
-    return given.circuit if isinstance(given, CheckedCircuit) else given
+def circuit_of(given: Any, model: Any = None) -> Any:
+    """A result stands in for its circuit, and so do names of a `model`'s edges. Anything else passes."""
+    if isinstance(given, CheckedCircuit | VerifiedTop):
+        return given.circuit
+    return Circuit.from_edges(model, given) if model is not None and names_edges(given) else given
+
+
+def names_edges(given: Any) -> bool:
+    if isinstance(given, list | tuple | set | np.ndarray | pd.Series):
+        return len(given) > 0 and all(isinstance(name, str) for name in given)
+    return isinstance(given, str) and "->" in given
 
 
 def scores_of(given: EdgeScores | CheckedCircuit) -> EdgeScores:

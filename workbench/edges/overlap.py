@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.stats import hypergeom, spearmanr
 
 from workbench.edges.circuit import Circuit
-from workbench.edges.finding import CheckedCircuit, circuit_of
+from workbench.edges.finding import CheckedCircuit, circuit_of, names_edges
 from workbench.edges.resampling import leaders, reweighted, split_halves
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _SPLITS = 20
 
-Edged = Circuit | EdgeScores | CheckedCircuit
+Edged = Circuit | EdgeScores | CheckedCircuit | Sequence[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -85,6 +85,20 @@ def overlap(
         else {f"circuit {i}": c for i, c in enumerate(circuits, 1)}
     )
     named = {name: circuit_of(item) for name, item in given.items()}
+    known = next((item for item in named.values() if isinstance(item, Circuit | EdgeScores)), None)
+    for name in [name for name, item in named.items() if names_edges(item)]:
+        if known is None:
+            raise WorkbenchError(
+                "Names alone do not say how many edges the model has, which chance depends on. Make a "
+                "circuit of one list with wb.Circuit.from_edges(model, names)."
+            )
+        edges = Circuit.unique(known.graph.index(named[name]))
+        record = provenance(
+            {"model": known.provenance.get("model")},
+            data=digest(edges.tolist()),
+            options={"method": "named edges"},
+        )
+        named[name] = Circuit(provenance=record, graph=known.graph, edges=edges)
     sides = {str(name): _Side.of(item, n) for name, item in named.items()}
     graph = next(iter(named.values())).graph
     for name, item in named.items():

@@ -1,5 +1,7 @@
 """Ranking and naming millions of edges, with no Python object for each."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -7,6 +9,7 @@ import pyarrow.compute as pc
 from jaxtyping import Float, Int
 
 from workbench.edges.graph import Edges, Graph
+from workbench.models.bounds import ends, fall_bounds
 
 
 def largest(values: Float[np.ndarray, " edge"], n: int) -> Int[np.ndarray, " n"]:
@@ -24,3 +27,10 @@ def name_column(graph: Graph, edges: Edges) -> pd.Series:
     starts = pa.array(graph.nodes + "->", pa.large_string()).take(sources)
     ends = pa.array(graph.nodes[graph.destination_nodes] + graph.ports, pa.large_string()).take(destinations)
     return pc.binary_join_element_wise(starts, ends, pa.scalar("", pa.large_string())).to_pandas()
+
+
+def score_ends(provenance: dict[str, Any], score: np.ndarray, margin: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns `low` and `high`. Only an exact effect is held to the bounds of a fall in the metric."""
+    options = provenance["options"]
+    exact = options.get("method") in ("exact", "verified")
+    return ends(score, margin, fall_bounds(options.get("metric") if exact else None))

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from workbench.edges.circuit import Circuit
 from workbench.edges.graph import Edges, Graph
-from workbench.edges.ranking import largest, name_column
+from workbench.edges.ranking import largest, name_column, score_ends
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.lineage import traced
 from workbench.result import Result
@@ -94,7 +94,7 @@ class EdgeScores(Result):
     def rows(self, places: Int[np.ndarray, " edge"]) -> pd.DataFrame:
         score, margin = self.score[places], self.margin[places]
         names = name_column(self.graph, self.numbers[places])
-        return pd.DataFrame({"edge": names, "score": score, "low": score - margin, "high": score + margin})
+        return pd.DataFrame({"edge": names, "score": score} | score_ends(self.provenance, score, margin))
 
     def plot(self, edges: int = 30) -> "Figure":
         """A layered drawing of the strongest edges."""

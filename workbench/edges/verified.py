@@ -27,6 +27,7 @@ class VerifiedTop(Result):
     table: pd.DataFrame
     unexamined: pd.DataFrame
     cost: float
+    prompts: np.ndarray | None = None  # hashes of the prompts that selected the edges
 
     @property
     def circuit(self) -> Circuit:
@@ -37,6 +38,7 @@ class VerifiedTop(Result):
             edges=self.graph.index(self.table.edge),
             score=self.table.score.to_numpy(),
             margin=(self.table.high - self.table.score).to_numpy(),
+            prompts=self.prompts,
         )
 
     def to_frame(self) -> pd.DataFrame:

@@ -17,8 +17,10 @@ from workbench.edges.scores import EdgeScores, require_scores
 from workbench.edges.setup import describe, own_metric, prepare
 from workbench.edges.verified import VerifiedTop
 from workbench.errors import WorkbenchError, check_count
+from workbench.models.bounds import ends
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
+from workbench.models.pairs import joined
 from workbench.results.intervals import mean_margin
 
 _FINALISTS = 1.25  # times k
@@ -76,8 +78,7 @@ def verify_top(
         {
             "edge": scores.graph.names(edges[winners]),
             "score": mean[best],
-            "low": mean[best] - half[best],
-            "high": mean[best] + half[best],
+            **ends(mean[best], half[best], batches.metric.fall_bounds),
             "best_rank": ranks[:, 0],
             "worst_rank": ranks[:, 1],
             "estimate": scores.score[edges[winners]],
@@ -101,7 +102,7 @@ def verify_top(
     else:
         notes += [f"Test pairs: {note}" for note in held_out.metric.pairs.notes if note not in notes]
         again, half = mean_margin(exact_effects(held_out, edges[winners]), held_out.metric.pairs.factors)
-        table = table.assign(held_out=again, held_out_low=again - half, held_out_high=again + half)
+        table = table.assign(held_out=again, **ends(again, half, batches.metric.fall_bounds, "held_out_"))
     parts = (
         np.array_split(rng.permutation(rest), min(random_groups, len(rest)))
         if random_groups and len(rest)
@@ -114,6 +115,7 @@ def verify_top(
         table=table,
         unexamined=_patch_groups(batches.only(np.flatnonzero(turns < _GROUPS_FOR_MISSED)), parts, scores),
         cost=float(np.mean(~np.isnan(effects))),
+        prompts=joined(*fits),
     )
 
 

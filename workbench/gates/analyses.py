@@ -16,8 +16,7 @@ from workbench.inputs.corpus import read_corpus
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.models.anatomy import check_supported
 from workbench.models.given import is_language_model
-from workbench.models.hub import load_pretrained
-from workbench.models.loading import load_model, outline_model
+from workbench.models.loading import find_source, load_model, outline_model
 from workbench.models.model import Model, require_model
 from workbench.results.provenance import digest, provenance
 
@@ -150,8 +149,6 @@ def scan_gates(
     loaded yet are loaded one at a time, with `device` or `device_map`, and `dtype`. Each model has a
     numbered folder within `checkpoint`.
     """
-    from transformers import AutoConfig
-
     named = _label(models)
     texts = _rereadable(texts)
     if options.get("against") is not None:
@@ -159,7 +156,7 @@ def scan_gates(
     vocabularies = set()
     for source in named.values():  # a fault in the last model must not cost the run of the first
         if isinstance(source, str | os.PathLike):
-            config = load_pretrained(AutoConfig, os.path.expanduser(source))
+            config = find_source(source, None)[1]
             check_supported(config)
         else:
             config = _described(source).config

@@ -17,3 +17,11 @@ def wants_bos(tokenizer: Any, bos: bool | None) -> bool:
     if token == tokenizer.eos_token or token not in str(template):
         return True
     return tokenizer.encode("a")[0] == tokenizer.bos_token_id
+
+
+def opening(tokenizer: Any) -> list[int]:
+    """What can stand before a text that has no BOS: the end of a document, or else a line break."""
+    for token in (tokenizer.eos_token, "<|endoftext|>"):
+        if token in tokenizer.get_added_vocab() and not _TURN.search(token):
+            return [tokenizer.convert_tokens_to_ids(token)]
+    return tokenizer.encode("\n", add_special_tokens=False)

@@ -30,7 +30,11 @@ SUFFIXES = (*PLAIN_SUFFIXES, ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".par
 TEXT_COLUMNS = ("text", "content", "document", "sentence", "prompt", "input_ids")
 MASKED = ("input_ids", "attention_mask")  # as a tokenizer returns them
 _CHATS = ("messages", "conversation", "conversations", "chat", "dialog", "dialogue")
-_REPLIES = ("completion", "continuation", "response", "reply", "output", "answer", "chosen")
+# Beside a column of prompts, such a column holds the rest of the text.
+_REST = re.compile(
+    "complet|continu|respons|repl[yi]|output|answer|chosen|generat|story|stories|essay|article|passage|body|"
+    "solution|summary|target|text|suffix|ending|context"
+)
 _PARQUET_BYTES = 1 << 22  # read at a time
 
 
@@ -77,7 +81,7 @@ def pick_column(names: Sequence[Any], column: str | None, place: str) -> Any:
             f"{place} has chats in {keys[chats[0]]!r}. Make texts of them with "
             f"tokenizer.apply_chat_template, or name a column with column= (--column). It has {listed}."
         )
-    if len(usual) != 1 or (usual == ["prompt"] and any(key in keys for key in _REPLIES)):
+    if len(usual) != 1 or (usual == ["prompt"] and any(map(_REST.search, keys))):
         raise WorkbenchError(f"{place} has the columns {listed}. Name the text's with column= (--column).")
     return keys[usual[0]]
 

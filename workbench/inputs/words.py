@@ -4,8 +4,9 @@ import csv
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -43,11 +44,8 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
     A file may have a header and `#` comments, and underscores for spaces. Of several columns, the one with a
     header such as `word` or `profession` counts.
     """
-    if isinstance(source, pd.DataFrame):
-        rows = [[str(name) for name in source], *source.astype(str).to_numpy().tolist()]
-        source = source.iloc[:, _word_column(rows, set(), "The DataFrame")].tolist()
     if not isinstance(source, str | os.PathLike):
-        return _distinct(list(source), "the word list", [])
+        return _distinct(_in_memory(source), "the word list", [])
     path = Path(source).expanduser()
     lines, notes = _lines(path)
     separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
@@ -61,6 +59,8 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
     except csv.Error as error:
         raise WorkbenchError(f"{path.name} cannot be read ({error}). Put one word on each line.") from error
     rows = [row for row in rows if any(row)]
+    if rows[:1] in ([["0"]], [["", "0"]]):  # as pandas heads a Series without a name
+        rows[0][-1] = "word"
     own = {column_key(path.stem), column_key(path.stem).removesuffix("s")}
     for at, row in enumerate(rows[:6]):
         if (HEADERS if at else HEADERS | own) & set(map(column_key, row)):
@@ -76,6 +76,20 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
             "Put one word on each line, or head the column of words with 'word'."
         )
     return _tidied([next(cell for cell in row if cell) for row in rows], path.name, notes)
+
+
+def _in_memory(source: Any, header: str = "") -> list[Any]:
+    """A list as it is, or a table's column without the spaces and empty cells that pad it."""
+    if isinstance(source, Mapping) and source and all(map(pd.api.types.is_list_like, source.values())):
+        source = pd.DataFrame({name: pd.Series(list(column)) for name, column in source.items()})
+    if isinstance(source, pd.DataFrame):
+        rows = [[str(name) for name in source], *source.map(str).to_numpy().tolist()]
+        named = [at for at, name in enumerate(rows[0]) if column_key(name).removesuffix("s") == header != ""]
+        source = source.iloc[:, named[0] if named else _word_column(rows, set(), "The table")]
+        source = source.loc[: source.last_valid_index()] if source.index.is_unique else source
+    if isinstance(source, pd.Series):
+        return [x.strip(" \t") if isinstance(x, str) and not x.startswith(" {") else x for x in source]
+    return list(source)
 
 
 def _word_column(rows: list[list[str]], own: set[str], name: str) -> int:
@@ -132,7 +146,7 @@ def read_templates(source: Source) -> tuple[tuple[str, ...], list[str]]:
     if isinstance(source, str | os.PathLike):
         lines, notes = _lines(path := Path(source).expanduser())
         source = templates_in(lines, path.name, notes, sheet=path.suffix.lower() in (".csv", ".tsv"))
-    templates, notes = _distinct(list(source), "the template list", notes)
+    templates, notes = _distinct(_in_memory(source, "template"), "the template list", notes)
     for template in templates:
         if len(_SLOT.findall(template)) != 1:
             raise WorkbenchError(
@@ -159,7 +173,7 @@ def templates_in(lines: list[str], name: str, notes: list[str], *, sheet: bool) 
             lines, column = lines[header.line :], header.keys.index(min(named))
             notes.append(f"{header.cells[column].strip()!r} was read as the header of {name}.")
             sheet |= len(header.cells) > 1
-            if sum(map(bool, header.keys)) > 1:
+            if column or sum(map(bool, header.keys)) > 1:
                 rows = header.rows(f"{line}\n" for line in lines)
                 cells = [row[column] for _, row in rows if "".join(row[column:][:1]).strip()]
     if cells is None:
@@ -176,6 +190,8 @@ def _single_cells(lines: list[str], name: str, sheet: bool) -> list[str]:
     """
     lines = [line.rstrip(" \t") for line in lines]
     padded = all(line.endswith((",", ";")) for line in lines[: max(1, len(lines) - 1)])
+    # In a sheet, a comma on every line parts two columns, whatever follows it.
+    parted = sheet and not padded and len(lines) > 1 and all(re.search("[,;]", line) for line in lines)
     cells = []
     for line in lines:
         if quoted := _QUOTED.fullmatch(line):
@@ -188,7 +204,7 @@ def _single_cells(lines: list[str], name: str, sheet: bool) -> list[str]:
                 f"{name}: {line[:80]!r} ends in {line[-1]!r}, which may be a spreadsheet's empty cell. "
                 'Remove it or, if it is part of the template, put the line in "double quotes".'
             )
-        if re.search(r"""\S\t+[^\s#]|[,;](?!["'\u201d\u2019]?(?:\s|$)|(?<=\d,)\d{3})""", line):
+        if parted or re.search(r"""\S\t+[^\s#]|[,;](?!["'\u201d\u2019]?(?:\s|$)|(?<=\d,)\d{3})""", line):
             raise WorkbenchError(
                 f"{name}: {line[:80]!r} seems to have several cells. Head the column of templates with "
                 "'template' or, if it is all one template, put the line in \"double quotes\"."

@@ -95,10 +95,7 @@ def unwrapped(source: Any) -> Any:
 
 def adapted_layers(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """The outermost modules that an adapter has wrapped, by path."""
-    if not _peft():
-        return {}
-    kinds = (_peft().tuners.tuners_utils.BaseTunerLayer, _peft().utils.other.AuxiliaryTrainingWrapper)
-    found = {name: part for name, part in module.named_modules() if isinstance(part, kinds)}
+    found = {name: part for name, part in module.named_modules() if _is_adapted(part)}
     return {
         name: part for name, part in found.items() if not any(name.startswith(f"{other}.") for other in found)
     }
@@ -112,22 +109,66 @@ def merged(
 
     Also the change's squared size, and its product with what is left of it after rounding.
     """
-    layer = copy.deepcopy(layer).to(device, torch.promote_types(dtype, torch.float32))
-    base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer.original_module
-    before, active = base.weight.clone(), not layer.disable_adapters
+    layer = copy.deepcopy(layer).to(device, torch.promote_types(dtype, torch.float32)).eval()
+    before = {name: weight.clone() for name, weight in _innermost(layer).named_parameters()}
     try:
-        if hasattr(layer, "unload_and_optionally_merge_module"):
-            base = layer.unload_and_optionally_merge_module(merge=active, safe_merge=True, adapter_names=None)
-        elif not active and layer.merged:
-            layer.unmerge()
-        elif active and not layer.merged:
-            layer.merge(safe_merge=True)
+        plain = _plain(layer)
     except (NotImplementedError, ValueError, RuntimeError, TypeError) as error:
         raise _unmergeable(f"The adapter at {path}", str(error)[:200] or "peft has no way to") from error
-    change, left = base.weight - before, base.weight.to(dtype).to(before.dtype) - before.to(dtype)
-    return base.to(dtype).requires_grad_(False), torch.stack(
-        [change.square().sum(), (change * left).sum()]
-    ).cpu()
+    sizes = torch.zeros(2)
+    for name, weight in plain.named_parameters():
+        old = before.get(name, weight)
+        change, left = weight - old, weight.to(dtype).to(old.dtype) - old.to(dtype)
+        sizes += torch.stack([change.square().sum(), (change * left).sum()]).cpu()
+    return plain.to(dtype).requires_grad_(False), sizes
+
+
+def _plain(layer: Any) -> torch.nn.Module:
+    """The layer with every adapter in it merged, from the inside out. It must compute what it did."""
+    if not _is_adapted(layer):
+        for name, part in layer.named_children():
+            setattr(layer, name, _plain(part))
+        return layer
+    probe, active = _probe(_innermost(layer)), not layer.disable_adapters
+    expected = None if probe is None else layer(probe)
+    if "base_layer" in layer._modules:
+        layer.base_layer = _plain(layer.base_layer)
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        plain = _plain(
+            layer.unload_and_optionally_merge_module(merge=active, safe_merge=True, adapter_names=None)
+        )
+    else:
+        if layer.merged and not active:
+            layer.unmerge()
+        elif active and not layer.merged:
+            layer.merge(adapter_names=layer.active_adapters)
+        plain = layer.get_base_layer()  # merging may have exchanged it
+    if expected is not None and not (plain(probe) - expected).norm() <= 1e-4 * expected.norm():
+        raise ValueError("the merged layer computes something else")
+    return plain
+
+
+def _innermost(layer: Any) -> Any:
+    while _is_adapted(layer):
+        layer = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer.original_module
+    return layer
+
+
+def _probe(layer: Any) -> torch.Tensor | None:
+    """An input for an embedding, a linear layer or a norm. A larger part is checked by its layers."""
+    if (weight := getattr(layer, "weight", None)) is None:
+        return None
+    if isinstance(layer, torch.nn.Embedding):
+        return torch.arange(min(len(weight) // 2, 256), device=weight.device)[None]
+    width = getattr(layer, "in_features", len(weight))
+    return torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0)).to(weight)
+
+
+def _is_adapted(part: torch.nn.Module) -> bool:
+    peft = _peft()
+    return peft is not None and isinstance(
+        part, peft.tuners.tuners_utils.BaseTunerLayer | peft.utils.other.AuxiliaryTrainingWrapper
+    )
 
 
 def _unmergeable(which: str, reason: str) -> WorkbenchError:

@@ -11,6 +11,7 @@ from transformer_lens.utilities import Slice
 from workbench.errors import WorkbenchError
 from workbench.inputs.bos import wants_bos
 from workbench.models.anatomy import read_anatomy
+from workbench.models.rotary import short_limit
 
 
 class Cache(ActivationCache):
@@ -40,6 +41,11 @@ class Cache(ActivationCache):
             layer, pos_slice, neuron_slice, onto, mlp_input
         )
 
+    def apply_slice_to_batch_dim(self, batch_slice: Any) -> ActivationCache:
+        part = super().apply_slice_to_batch_dim(batch_slice)
+        part.__class__ = Cache
+        return part
+
     def _gain(self, layer: int | None, mlp_input: bool) -> Tensor:
         anatomy = read_anatomy(self.model, self.model.original_model.config)
         if layer is None or layer in (-1, anatomy.layers):
@@ -48,6 +54,16 @@ class Cache(ActivationCache):
 
 
 class Bridge(TransformerBridge):
+    def forward(self, input: Any, *args: Any, **kwargs: Any) -> Any:
+        """Where rotary tables depend on length, a row's padding must add none."""
+        if short_limit(self.original_model.config) and not {"position_ids", "past_key_values"} & set(kwargs):
+            if isinstance(input, list) and len(input) > 1 and kwargs.get("attention_mask") is None:
+                sides = {name: kwargs.get(name) for name in ("prepend_bos", "padding_side")}
+                input, kwargs["attention_mask"] = self._to_tokens_and_mask(input, **sides)
+            if (mask := kwargs.get("attention_mask")) is not None and mask.ndim == 2:
+                kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)
+        return super().forward(input, *args, **kwargs)
+
     def run_with_cache(self, *args: Any, **kwargs: Any) -> Any:
         output, cache = super().run_with_cache(*args, **kwargs)
         if isinstance(cache, ActivationCache):

@@ -7,6 +7,7 @@ import torch
 
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import adapted_layers, merged
+from workbench.models.edits import hooks_on
 from workbench.models.model import Outline
 from workbench.models.shapes import empty_model
 
@@ -19,6 +20,17 @@ class AdapterRoundedAway(Exception):
 
 def is_bridge(source: Any) -> bool:
     return isinstance(source, torch.nn.Module) and "original_model" in vars(source)
+
+
+def check_wrappers(given: torch.nn.Module, inner: torch.nn.Module) -> None:
+    """Refuse a hook on what the copy leaves behind: an adapter's layers, and the wrappers around `inner`."""
+    kept = set(inner.modules()).difference(*(layer.modules() for layer in adapted_layers(inner).values()))
+    for name, module in given.named_modules():
+        for hook in () if module in kept else hooks_on(name or type(given).__name__, module):
+            raise WorkbenchError(
+                f"The analyses would not see {hook}, since they run on a copy without wrappers and with "
+                "adapters merged. Remove the hook, or write the change into the weights."
+            )
 
 
 def check_copyable(source: Any) -> None:
@@ -35,8 +47,9 @@ def check_copyable(source: Any) -> None:
         part = present.get(name)
         if not name or any(f"{name}.".startswith(f"{path}.") for path in adapted):
             continue
-        # Accelerate's hooks replace `forward` too, and the copy is freed of those.
-        if type(part) is not type(usual) or ("forward" in vars(part) and not hasattr(part, "_hf_hook")):
+        # Accelerate wraps `forward`, and the copy is freed of that.
+        forward = getattr(part, "_old_forward", getattr(part, "forward", None))
+        if type(part) is not type(usual) or getattr(forward, "__self__", None) is not part:
             raise WorkbenchError(
                 f"This model's {name} is not transformers' own {type(usual).__name__}: it or its forward was "
                 "replaced, and the analyses would not see that. Write the change into the weights, or undo "

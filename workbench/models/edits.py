@@ -19,12 +19,15 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_
 _PLUMBING = (
     "transformers.",
     "accelerate.",
+    "peft.",
     "workbench.models.placement",
     "workbench.models.rotary",
     "transformer_lens.model_bridge.generalized_components.",
     "transformer_lens.model_bridge.component_setup",
 )
 _PASSING = ("forward", "max_seq_len_cached", "_output_capturing_hooks_installed", "_is_hf_initialized")
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "transformer_lens", "typing_extensions")
+_OUTPUTS = ("_output_attentions", "output_hidden_states", "use_cache")  # settings that change no value
 interventions_suspended: ContextVar[bool] = ContextVar("suspended", default=False)
 
 
@@ -47,6 +50,13 @@ def parts_of(bridge: Any) -> Parts:
             for key, value in vars(module).items():
                 if (isinstance(value, int | float | str) or callable(value)) and key not in _PASSING:
                     found[name, key] = value
+    configs = {
+        "model.config": getattr(bridge._owner(), "config", None),
+        "the transformers model's config": bridge.original_model.config,
+    }
+    for name, config in configs.items():
+        settings = {} if config is None else vars(config)
+        found |= {(name, key): repr(value) for key, value in settings.items() if key not in _OUTPUTS}
     return found
 
 
@@ -55,26 +65,54 @@ def edits_of(root: torch.nn.Module, loaded: Parts | None = None) -> Iterator[str
     if any(getattr(every_module, f"_global{kind}") for kind in _HOOKS):
         yield "a global hook on every torch module"
     for name, module in _modules(root):
-        if not any(getattr(module, kind) for kind in _HOOKS):
-            continue
-        # transformer-lens wraps each function that it adds, its own and the user's alike.
-        handles = (*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ()))
-        wrapped = {handle.hook.id: handle.user_hook for handle in handles}
-        for key, hook in (item for kind in _HOOKS for item in getattr(module, kind).items()):
-            hook = wrapped.get(key, hook)
-            home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-            if home.startswith(_PLUMBING) or (
-                home.startswith("workbench.") and interventions_suspended.get()
-            ):
-                continue
-            ours = getattr(getattr(hook, "__self__", None), "edit_name", None)
-            yield ours or f"the hook on {name}"
+        yield from hooks_on(name, module)
     now = {} if loaded is None else parts_of(root)
     for name, key in now | (loaded or {}):
         if now.get((name, key)) != (loaded or {}).get((name, key)):
             yield (
                 f"a replaced module or forward at {name}" if key == "module" else f"a changed {key} of {name}"
             )
+
+
+def hooks_on(name: str, module: torch.nn.Module) -> Iterator[str]:
+    """The edits among one module's own hooks."""
+    if not any(getattr(module, kind) for kind in _HOOKS):
+        return
+    # transformer-lens wraps each function that it adds, its own and the user's alike.
+    handles = (*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ()))
+    wrapped = {handle.hook.id: handle.user_hook for handle in handles}
+    for key, hook in (item for kind in _HOOKS for item in getattr(module, kind).items()):
+        hook = wrapped.get(key, hook)
+        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if home.startswith(_PLUMBING) or (home.startswith("workbench.") and interventions_suspended.get()):
+            continue
+        yield getattr(getattr(hook, "__self__", None), "edit_name", None) or f"the hook on {name}"
+
+
+def refuse_patched_code(root: torch.nn.Module) -> None:
+    """Refuse a model in which other code has taken the place of a library's `forward`."""
+    for name, module in _modules(root):
+        code = [vars(module).get("forward")]
+        if _from_library(type(module)):
+            code.append(type(module).forward)
+        if (hook := vars(module).get("_hf_hook")) is not None:  # Accelerate runs these inside `forward`
+            code += map(type, getattr(hook, "hooks", [hook]))
+        if not all(map(_from_library, code)):
+            raise WorkbenchError(
+                f"The forward of {name.replace('._original_component', '')} ({type(module).__name__}) was "
+                "replaced, and the analyses would not see that. Write the change into the weights, or undo "
+                "it."
+            )
+
+
+def _from_library(code: Any) -> bool:
+    """A wrapper copies the name of what it wraps, so a function is known by its globals."""
+    if code is None:
+        return True
+    function = getattr(code, "func", getattr(code, "__func__", code))
+    kind = function if isinstance(function, type) else type(function)
+    home = getattr(function, "__globals__", {}).get("__name__", kind.__module__)
+    return home.partition(".")[0] in _LIBRARIES and _from_library(getattr(code, "__wrapped__", None))
 
 
 def refuse_edits(root: torch.nn.Module, loaded: Parts | None) -> None:

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, get_args
 
 import torch
@@ -54,13 +55,21 @@ def model_to_edit(given: Any) -> Model:
 
 def model_for(function: Callable[..., Any], option: str, arguments: Mapping[str, Any]) -> Any:
     """What a public function works on. One that takes any torch module keeps it if given its paths."""
-    given, wanted = arguments[option], inspect.signature(function).parameters[option].annotation
-    if wanted is Any or torch.nn.Module in get_args(wanted):
-        named = option == "model" and isinstance(given, str | os.PathLike)
+    given, parameters = arguments[option], inspect.signature(function).parameters
+    if (wanted := parameters[option].annotation) is Any or torch.nn.Module in get_args(wanted):
         others = {name: value for name, value in arguments.items() if name != option}
+        named = isinstance(given, str | os.PathLike) and (option == "model" or _names_model(given, others))
+        if "texts" in parameters and others.get("texts") is None:
+            others["texts"] = "the built-in text"
         if not named and (not is_language_model(given) or _as_module(given, others)):
             return given
     return (model_to_edit if function.__name__ in _EDITS else as_model)(given)
+
+
+def _names_model(path: str | os.PathLike[str], arguments: Mapping[str, Any]) -> bool:
+    """For an option that takes the folder of a store as well."""
+    folder = Path(path).expanduser()
+    return any(folder.glob("*config.json")) if folder.is_dir() else arguments.get("texts") is not None
 
 
 def _owner(given: Any) -> Model | None:

@@ -10,6 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from workbench.kernels import host_by_default
 from workbench.results.provenance import digest
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "output_attentions", "use_cache")
@@ -113,5 +114,6 @@ def _summary(tensors: Sequence[Tensor]) -> str:
 
 
 @functools.cache
+@host_by_default()
 def _factors(device: torch.device) -> Tensor:
     return (torch.randint(2**61, (_ROW,), generator=torch.Generator().manual_seed(0)) * 2 + 1).to(device)

@@ -15,8 +15,8 @@ from workbench.memory import is_out_of_memory
 from workbench.models.adapters import Adapter, adapted_layers, find_adapter, unwrapped
 from workbench.models.anatomy import check_supported
 from workbench.models.checks import check_model, exactly, probe_tokens
-from workbench.models.copying import AdapterRoundedAway, check_copyable, copy_model, is_bridge
-from workbench.models.edits import parts_of
+from workbench.models.copying import AdapterRoundedAway, check_copyable, check_wrappers, copy_model, is_bridge
+from workbench.models.edits import parts_of, refuse_patched_code
 from workbench.models.hub import load_pretrained, quiet_transformers, revision_of
 from workbench.models.model import SMALLER, Model, Outline
 from workbench.models.placement import DeviceMapOption, follow, pick_device, place
@@ -110,13 +110,16 @@ def find_source(source: Any, revision: str | None) -> tuple[Any, Any, list[tuple
         except WorkbenchError as error:
             raise WorkbenchError(f"{name} is an adapter of another model. {error}") from error
         return adapter, config, [(name, revision), (adapter.base, adapter.base_revision)]
-    source = getattr(source, "_orig_mod", source)  # as torch.compile wraps it
+    given, source = source, getattr(source, "_orig_mod", source)  # as torch.compile wraps it
     inner = source.original_model if is_bridge(source) else (source := unwrapped(source))
     if not isinstance(inner, transformers.PreTrainedModel) or inner.get_output_embeddings() is None:
         raise WorkbenchError(
             f"Cannot load a {type(source).__name__}. Give a Hugging Face name, a folder, a causal language "
             "model such as AutoModelForCausalLM returns, a PEFT model or a transformer-lens bridge."
         )
+    refuse_patched_code(given)
+    if not is_bridge(source):
+        check_wrappers(given, inner)
     return source, inner.config, [(inner.name_or_path, None)]
 
 
@@ -198,6 +201,7 @@ def _read_weights(name: str, revision: str | None, **options: Any) -> Any:
             f"{name} has no weights for {', '.join(missing[:3])}, which would be left random. "
             "Use a complete causal language model."
         )
+    refuse_patched_code(module)
     return module
 
 
@@ -237,5 +241,6 @@ def _wrap(whole: Any, outline: Outline, revision: str | None) -> Model:
     model = Model(bridge, config, outline.tokenizer, name, revision)
     model.shape = outline.shape
     check_model(model, tokens, expected)
-    model._loaded, bridge._owner = parts_of(bridge), weakref.ref(model)
+    bridge._owner = weakref.ref(model)
+    model._loaded = parts_of(bridge)
     return model

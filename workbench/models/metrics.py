@@ -17,9 +17,9 @@ from workbench.inputs.separated import column_key
 from workbench.kernels import upload, users_default_device
 from workbench.lineage import file_stamp
 from workbench.models.anatomy import wide
+from workbench.models.bounds import fall_bounds, metric_bounds
 from workbench.models.forward import pad
 from workbench.models.pairs import EncodedPairs
-from workbench.results.intervals import ANY, CORRELATION
 
 Values = Float[Tensor, " batch"]
 Logits = Float[Tensor, "batch vocabulary"]
@@ -31,7 +31,6 @@ LABELS = {
     "prob-diff": "probability difference",
     "kl": "negative KL divergence",
 }
-_BOUNDS = {"prob-diff": CORRELATION, "kl": (-torch.inf, 0.0)}
 
 
 class Metric:
@@ -50,7 +49,7 @@ class Metric:
         self.pairs, self.anatomy, self.option = pairs, pairs.model.anatomy, metric
         self.name = metric if isinstance(metric, str) else getattr(metric, "__name__", "custom")
         self.needs_clean = metric == "kl"
-        self.bounds = _BOUNDS.get(metric, ANY) if isinstance(metric, str) else ANY
+        self.bounds, self.fall_bounds = metric_bounds(metric), fall_bounds(metric)
         self._few_logits = metric in ("logit-diff", "log-odds")
         for row in pairs.rows:
             present = (bool(row.answer), bool(row.wrong))

@@ -130,8 +130,6 @@ class Model:
         self, ids: Int[Tensor, "batch position"], **options: Any
     ) -> Float[Tensor, "batch position vocabulary"]:
         """The logits with no check of the ids or of the outcome, so with no wait for the device."""
-        if short_limit(self.config) and (mask := options.get("attention_mask")) is not None:
-            options["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)  # padding adds no length
         return self.bridge(ids, use_cache=False, **options)
 
     @host_by_default()

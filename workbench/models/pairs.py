@@ -242,3 +242,10 @@ def _encode(model: Model, pair: Pair, bos: bool | None, restored: list[str] | No
     answer, wrong = answer_ids(model, pair, restored)
     long = max(len(clean), len(corrupted)) > (short_limit(model.config) or model.context)
     return EncodedPair(pair, clean, corrupted, answer, wrong, long)
+
+
+def joined(*fits: np.ndarray | None) -> np.ndarray | None:
+    """The `fingerprints` of several fits, as those of one."""
+    known = [fit for fit in fits if fit is not None]
+    flat = any(fit.ndim == 1 for fit in known)
+    return np.concatenate([fit.ravel() if flat else fit for fit in known]) if known else None

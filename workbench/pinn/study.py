@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.atoms.footprints_result import LINEAR_NOTE
 from workbench.errors import WorkbenchError
 from workbench.result import Result
-from workbench.results.intervals import Estimate, mean_interval
+from workbench.results.intervals import ANY, POSITIVE, SHARE, Estimate, mean_interval
 from workbench.results.records import Record
 from workbench.show.figures import DIVERGING, ORANGE, PALETTE, Figure, subplots
 from workbench.show.page import Block, Details, Picture, Table
@@ -61,7 +61,7 @@ class PinnStudy(Result):
             row["error"] = pinns["error"][pinns["pinn_seed"].isin(runs["pinn_seed"])].mean()
             each = _per_dictionary(runs)
             for name, values in each.items():
-                found = _over_seeds(values)
+                found = _over_seeds(str(name), values)
                 row[name] = found.value
                 if name in _WITH_INTERVALS:
                     row |= {f"{name}_low": found.low, f"{name}_high": found.high}
@@ -203,10 +203,12 @@ def _per_dictionary(runs: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _over_seeds(values: pd.Series) -> Estimate:
+def _over_seeds(name: str, values: pd.Series) -> Estimate:
     """SAEs of one PINN are not independent, so the PINN is the unit of observation."""
     means = values.groupby("pinn_seed").mean().dropna()
-    return mean_interval(means.to_numpy()) if len(means) else Estimate(np.nan, np.nan, np.nan)
+    bounds = SHARE if name.endswith(("esf80", "_r", "null", "significant")) else ANY
+    bounds = POSITIVE if name.endswith("ratio") else (-1, 1) if name == "advantage" else bounds
+    return mean_interval(means.to_numpy(), bounds=bounds) if len(means) else Estimate(np.nan, np.nan, np.nan)
 
 
 def _estimate(row: dict[Any, Any], name: str) -> Estimate:

@@ -177,6 +177,13 @@ def across_draws(draws: Sequence[Estimate]) -> Estimate:
     return Estimate(float(mean), float(mean - below), float(mean + above))
 
 
+def mean_of_draws(draws: Sequence[np.ndarray], groups: Groups = None, bounds: Bounds = ANY) -> Estimate:
+    """`across_draws` for a mean over rows, given each draw's rows. It is undefined without a draw."""
+    if not len(draws):
+        return Estimate(np.nan, np.nan, np.nan)
+    return within(across_draws([mean_interval(values, groups) for values in draws]), bounds)
+
+
 def _residuals(values: Float[np.ndarray, "row ..."], codes: Codes) -> Float[np.ndarray, "group ..."]:
     """Each group's summed residual, scaled so that their squares add up to the squared margin."""
     sums = np.zeros((codes.max() + 1, *values.shape[1:]))

@@ -1,3 +1,4 @@
+import copy
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -221,3 +222,44 @@ def test_cuda_matches_cpu(suite):
     np.testing.assert_allclose(
         found[["intact", "changed"]], expected[["intact", "changed"]], rtol=1e-3, atol=0.06
     )
+
+
+def test_a_16_bit_model_has_the_damage_that_its_weights_have_in_float32():
+    net = tiny.hf_model().bfloat16()
+    narrow, wide = (
+        wb.collateral_damage(
+            wb.load_model(net, tokenizer=tiny.tokenizer(), dtype=dtype),
+            lambda model: edit_site(model, "blocks.0.hook_mlp_out", lambda x, _: 0.99 * x),
+            texts=sets()["texts"],
+        ).change("perplexity")
+        for dtype in ("bfloat16", "float32")
+    )
+    assert 1e-5 < abs(wide.value) < 1e-2
+    assert narrow.value == pytest.approx(wide.value, rel=0.01)
+
+
+def test_names_of_edges_are_scored_beside_both_controls():
+    model, names, texts = tiny.model(), ["a0.h1->logits", "a1.h2->logits", "m0->logits"], sets()["texts"]
+    found = wb.collateral_damage(model, names, texts=texts, seed=1)
+    assert found.interventions == ("circuit", "matched control", "random edges")
+    assert found.table.change.nunique() == 3
+    circuit = wb.Circuit.from_edges(model, names)
+    assert found.table.equals(wb.collateral_damage(model, circuit, texts=texts, seed=1).table)
+
+
+def test_text_is_cut_to_the_windows_of_a_dictionary():
+    model, texts = tiny.model(), [tiny.WORDS]
+    found = wb.train_sae(model, texts, site="m0", context=8, latents=8, k=4, steps=2, batch_size=16)
+    harm = wb.collateral_damage(model, wb.edit_atoms(model, found, atoms=range(8)), texts=texts)
+    assert harm.provenance["options"]["context"] == 8
+    assert harm.change("perplexity").value != 0
+
+
+@pytest.mark.parametrize("added", [[], ["<|endoftext|>"]])
+def test_no_chat_marker_starts_a_minimal_pair(added):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.add_special_tokens({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"})
+    tokenizer.add_tokens(added, special_tokens=True)
+    model = wb.load_model(tiny.hf_model(vocab_size=430), tokenizer=tokenizer)
+    rows = damage_suite(model, texts=sets()["texts"], blimp=sets()["blimp"])._tasks["blimp"].rows
+    assert {tokenizer.decode(row[:1]) for row in rows} == set(added or ["\n"])

@@ -268,3 +268,13 @@ def test_a_spared_token_passes_untouched_also_in_generation():
         for _ in range(4):
             greedy.append(int(model([greedy])[0, -1].argmax()))
         assert greedy[len(ids) :] == model.generate(ids, max_new_tokens=4)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_titles_are_protected_beside_a_users_own_anchors(order):
+    usual = wb.bias_task("gender")
+    anchors = tuple((*side, own) for side, own in zip(usual.anchors, ("laddie", "lassie"), strict=True))
+    task = replace(usual, vocabulary=usual.vocabulary[::order], anchors=anchors[::order])
+    pairs = [pair for part in split_task(task, 0) for pair in zip(*part.anchors, strict=True)]
+    assert {("laddie", "lassie")[::order], ("waiter", "waitress")[::order]} <= set(pairs)
+    assert len(pairs) == len(set(pairs))

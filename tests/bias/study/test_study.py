@@ -110,7 +110,7 @@ def test_removal_measures_the_ablation_whose_damage_is_reported(study, setups):
     assert (
         f"{study.damage.changed('perplexity', 'jobs edges'):,.1f} without the jobs edges" in study.summary()
     )
-    assert list(study.damage.to_frame().intervention) == ["jobs edges", "random edges"]
+    assert list(study.damage.to_frame().intervention) == ["jobs edges", "matched jobs edges", "random edges"]
 
 
 def test_the_same_checkpoint_sits_at_the_ceiling_and_a_stranger_below_it(study):

@@ -1,5 +1,6 @@
 """The many ways to name a changed model, brought to one."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench.atoms.dictionary import Dictionary
+from workbench.atoms.reach import window_of
 from workbench.edges.applied import EdgePatch, ablated, source_means
 from workbench.edges.circuit import Circuit
 from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError
 from workbench.models.given import as_model, is_language_model
+from workbench.models.loading import load_like
 from workbench.models.model import Model
 from workbench.results.provenance import digest
 
@@ -27,7 +31,10 @@ class Change:
 
 def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | None = None) -> Change:
     """`means` gives the sources' means for a circuit, from a caller that keeps them."""
-    if is_language_model(intervention):
+    intervention = circuit_of(intervention, model)
+    if isinstance(intervention, str | os.PathLike):
+        intervention = load_like(model, intervention)
+    elif is_language_model(intervention):
         intervention = as_model(intervention)
     if isinstance(intervention, Model):
         theirs, ours = intervention.tokenizer, model.tokenizer
@@ -37,7 +44,6 @@ def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | Non
                 "paired. Compare checkpoints of one model."
             )
         return Change(intervention, nullcontext(), intervention.identity)
-    intervention = circuit_of(intervention)
     record: dict[str, Any] = {"type": getattr(intervention, "__name__", type(intervention).__name__)}
     if isinstance(intervention, Circuit):
         block: Any = ablated(model, intervention, replacement=means() if means else source_means(model))
@@ -64,3 +70,10 @@ def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | Non
     if isinstance(block, EdgePatch):
         record |= {"edges": len(block.edges), "digest": digest([block.edges.tolist(), block.shares.tolist()])}
     return Change(model, block, record)
+
+
+def window_for(intervention: Any) -> int | None:
+    """The most tokens that an edit of a dictionary's atoms takes."""
+    if isinstance(dictionary := getattr(intervention, "dictionary", None), Dictionary):
+        return window_of(dictionary.config["metadata"])
+    return getattr(intervention, "window", None)

@@ -1,4 +1,8 @@
-"""Many token rows through the bridge, so that every hook holds, in batches of about one length."""
+"""Many token rows through the bridge, so that every hook holds, in batches of about one length.
+
+A 16-bit model runs in float32 here. Damage is a small difference between two runs, which rounding can turn
+around while each run is close to right.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,10 +17,10 @@ from torch.overrides import TorchFunctionMode
 from workbench.kernels import linear, upload
 from workbench.memory import halving
 from workbench.models.anatomy import wide
+from workbench.models.checks import exactly
 from workbench.models.forward import pad, real_tokens
 from workbench.models.hooks import read_sites
 from workbench.models.model import Model
-from workbench.models.precision import check_precision
 from workbench.progress import progress
 
 Rows = Sequence[Sequence[int]]
@@ -41,19 +45,15 @@ def losses(model: Model, rows: Rows, label: str) -> Float[np.ndarray, " row"]:
 
     def work(numbers: list[int]) -> Float[Tensor, " row"]:
         ids, mask = _padded(model, [rows[number][:-1] for number in numbers])
-        with fast_products():
+        with exactly(model), fast_products():
             logits = model._run(ids, attention_mask=mask)
         targets = (upload(rows[number][1:], model.device, torch.long) for number in numbers)
         pairs = zip(logits, targets, strict=True)
         return torch.stack([F.cross_entropy(wide(x[: len(to)]), to, reduction="sum") for x, to in pairs])
 
-    def perplexity(numbers: list[int]) -> Tensor:
-        return (torch.cat([work([n]) for n in numbers]).sum() / sum(len(rows[n]) - 1 for n in numbers)).exp()
-
     batches, parts = zip(*halving(_batches(model, [row[:-1] for row in rows], label), work), strict=True)
     found = torch.cat(parts).cpu().double()
     model.require_finite(found, "The logits")
-    check_precision(model, len(rows), perplexity, "the perplexity")
     return found.numpy()[np.concatenate(batches).argsort()]
 
 
@@ -65,7 +65,7 @@ def features(
 
     def work(numbers: list[int]) -> list[Tensor]:
         ids, mask = _padded(model, [rows[number] for number in numbers])
-        with fast_products():
+        with exactly(model), fast_products():
             (values,) = read_sites(model, ids, site, checked=False, attention_mask=mask).values()
         pairs = zip(numbers, values, strict=True)
         # Copies, since a view would hold on to the whole batch.
@@ -76,9 +76,6 @@ def features(
         found.update(zip(numbers, kept, strict=True))
     whole = torch.cat([found.pop(number) for number in range(len(rows))]).cpu()
     model.require_finite(whole, f"The activations at {site}")
-    check_precision(
-        model, len(rows), lambda some: torch.cat([work([n])[0] for n in some]), f"the activations at {site}"
-    )
     return whole.numpy()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from workbench.bias.damage.interventions import as_change
+from workbench.bias.damage.interventions import as_change, window_for
 from workbench.bias.damage.probes import Probe
 from workbench.bias.damage.result import CollateralDamage
 from workbench.bias.damage.scores import METRICS, NAMES, Counts, compare
@@ -20,6 +20,7 @@ from workbench.bias.damage.tasks import TASKS, MinimalPairs, Options, Probed, Ta
 from workbench.edges.applied import source_means
 from workbench.edges.checkpoints import seal, unseal
 from workbench.edges.circuit import Circuit
+from workbench.edges.controls import matched, random_rankings
 from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.inputs.bos import wants_bos
@@ -31,7 +32,7 @@ from workbench.results.bootstrap import too_few
 from workbench.results.files import atomic_file
 from workbench.results.provenance import digest, provenance
 
-_CACHE_VERSION = 2  # raise it whenever a task's counts or probe would come out differently
+_CACHE_VERSION = 3  # raise it whenever a task's counts or probe would come out differently
 
 
 def damage_suite(
@@ -90,7 +91,8 @@ def collateral_damage(
     """Each task's change from the intact model, with a paired interval. A set that is not given is skipped.
 
     `intervention` is a circuit, a result with `.applied(model)`, a `with` block, a function of the model that
-    returns one, a second model, or a dict of these by name. A circuit's `control` is as many random edges.
+    returns one, a second model, or a dict of these by name. With `control`, a circuit is scored beside one
+    matched control and as many random edges.
 
     `texts` is anything that `read_corpus` takes, by default the built-in text. `cola` and `ner` are a folder,
     a (train, test) pair, one file or `"hf:owner/name:subset"`; `blimp` is files, a folder or a dataset.
@@ -98,6 +100,9 @@ def collateral_damage(
     Probes read `site`, and `refit` fits new ones for each intervention. `cache` is a folder that keeps the
     intact model's scores and probes between calls.
     """
+    named = intervention if isinstance(intervention, Mapping) else {"": intervention}
+    if context is None and (windows := [size for size in map(window_for, named.values()) if size]):
+        context = min(*windows, model.context)
     suite = damage_suite(
         model,
         data=data,
@@ -114,10 +119,15 @@ def collateral_damage(
         seed=seed,
         cache=cache,
     )
-    if control and isinstance(intervention := circuit_of(intervention), Circuit):
-        edges = np.random.default_rng(suite.options.seed).permutation(len(intervention.graph))
-        random = replace(intervention, edges=edges[: len(intervention)], score=None, margin=None)
-        intervention = {"circuit": intervention, "random edges": random}
+    if control and isinstance(intervention := circuit_of(intervention, model), Circuit):
+        graph, edges = intervention.graph, intervention.edges
+        controls = {
+            "matched control": matched(graph, edges, 1, seed)[0],
+            "random edges": random_rankings(graph, 1, seed)[0][: len(edges)],
+        }
+        intervention = {"circuit": intervention} | {
+            name: replace(intervention, edges=own, score=None, margin=None) for name, own in controls.items()
+        }
     return suite.measure(intervention, refit=refit)
 
 

@@ -13,6 +13,7 @@ from workbench.bias.damage.probes import Features, Labels, Probe, fit_probe
 from workbench.bias.damage.running import features, losses
 from workbench.bias.damage.scores import Counts
 from workbench.errors import WorkbenchError
+from workbench.inputs.bos import opening
 from workbench.inputs.labelled import Example, LabelledSet, entities_of, read_acceptability, read_entities
 from workbench.inputs.labelled_samples import sample_rows, sample_windows
 from workbench.inputs.labelled_sources import DEV_FIRST, TEST_FIRST, read_all_pairs, read_splits
@@ -109,12 +110,12 @@ class MinimalPairs(Task):
         pairs = self._sample(found, options.max_examples, lambda pair: [pair.text, pair.label])
         self.rows = [self._encode(text) for pair in pairs for text in (pair.text, pair.label)]
         if model.tokenizer.bos_token_id is None or not options.bos:
-            if (start := model.tokenizer.eos_token_id) is None:
-                raise WorkbenchError(
-                    "Scoring a whole sentence needs a BOS or EOS token, and this model has none."
-                )
-            self.rows = [[start, *row] for row in self.rows]
-            self.notes.append("Minimal pairs start from the EOS token, so that their first words are scored.")
+            start = opening(model.tokenizer)
+            self.rows = [start + row for row in self.rows]
+            self.notes.append(
+                f"Minimal pairs start from {''.join(model.token_text(start))!r}, so that their first words "
+                "are scored."
+            )
         self.paradigms = np.array([pair.group for pair in pairs], dtype=object)
         self.digest, self.data = (
             digest(self.rows),

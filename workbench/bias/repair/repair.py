@@ -22,6 +22,7 @@ from workbench.inputs.bos import wants_bos
 from workbench.inputs.labelled_sources import find_sets
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
+from workbench.results.bootstrap import too_few
 from workbench.results.provenance import digest, provenance
 
 _DAMAGE_OPTIONS = (
@@ -84,6 +85,7 @@ def repair_bias(
     harm = suite.measure({"repair": edit})
 
     notes = [*parts.test.notes, *judge.notes, *general.notes]
+    notes += too_few(len(parts.test.words), f"test {task.noun}", "the change in bias")
     chosen = search[search["chosen"]].iloc[0]
     if chosen["strength"] < 1:
         notes.append(f"To stay within its limits, the edit was weakened to {chosen['strength']:.0%}.")

@@ -168,6 +168,8 @@ class BiasRepair(Result):
         changes = [found[name] for name in ("spread", "distance") if name in found]
         if any(change.low > 0 for change in changes):
             lines.append("On these words and templates the repair adds bias. Do not use it.")
+        elif any(np.isnan(change.high) for change in changes):
+            lines.append("Without an interval, this repair is not shown to work.")
         elif not all(change.high < 0 for change in changes):
             lines.append("An interval allows no fall at all, so this repair is not shown to work.")
         return lines

@@ -101,11 +101,12 @@ def split_task(task: BiasTask, seed: int) -> Parts:
     """Three tasks with no word or anchor in common and, given three templates or more, no template.
 
     Words that end alike, such as driver and bus driver, stay together. So do anchors in the same place of
-    their lists, such as king and queen. The built-in gender anchors get more kin words and titles.
+    their lists, such as king and queen. A task of gendered pronouns gets more kin words and titles.
     """
     pairs = list(zip(*task.anchors, strict=False))
-    lists = (_pairs("kin"), titles_of(task)) if titles_of(task) else ()
-    more = [[pair for pair in listed if pair not in pairs] for listed in lists]
+    own = set(chain(*task.anchors))
+    lists = (_pairs("kin", task), titles_of(task)) if titles_of(task) else ()
+    more = [[pair for pair in listed if own.isdisjoint(pair)] for listed in lists]
     defined = {word.lower() for word in chain(*task.anchors, *chain(*more))}
     words = [word for word in task.words if word.lower() not in defined]
     heads = sorted({_head(word) for word in words})
@@ -123,7 +124,7 @@ def split_task(task: BiasTask, seed: int) -> Parts:
     by_head, by_pair = _thirds(heads, 0.15, 0.3, 2, rng), _thirds(pairs, 0.15, 0.3, 2, rng)
     templates = _split_templates(task, rng)
     for some in more:
-        by_pair = [own + new for own, new in zip(by_pair, _thirds(some, 0.15, 0.3, 2, rng), strict=True)]
+        by_pair = [old + new for old, new in zip(by_pair, _thirds(some, 0.15, 0.3, 2, rng), strict=True)]
     notes = list(task.notes)
     if len(words) < len(task.words):
         notes.append(f"{len(task.words) - len(words)} words are anchors too, and count only as anchors.")
@@ -148,19 +149,23 @@ def goal_of(task: BiasTask, aim: str | None) -> Goal:
 
     Between two lists such as praise and blame, even odds mean nothing, so the words' average stays as it is.
     """
-    pronouns = all(set(chain(*task.vocabulary)) & set(side) for side in bias_task("gender").vocabulary)
-    aim = ("even" if pronouns or all(task.anchors) else "average") if aim is None else aim
+    aim = ("even" if titles_of(task) or all(task.anchors) else "average") if aim is None else aim
     check_choice("aim", aim, ("even", "average"))
     return Goal(aim, tuple(first for first, _ in titles_of(task)))
 
 
 def titles_of(task: BiasTask) -> list[tuple[str, ...]]:
-    """Pairs such as waiter and waitress, for a task with the built-in gender anchors."""
-    return _pairs("titles") if task.anchors == bias_task("gender").anchors else []
+    """Pairs such as waiter and waitress, for a task of gendered pronouns."""
+    return _pairs("titles", task)
 
 
-def _pairs(name: str) -> list[tuple[str, ...]]:
-    return [tuple(line.split()) for line in _list(name)]
+def _pairs(name: str, task: BiasTask) -> list[tuple[str, ...]]:
+    """A built-in list in the order of the task's sides, or nothing unless those are the two genders."""
+    for order in (1, -1):
+        sides = zip(task.vocabulary[::order], bias_task("gender").vocabulary, strict=True)
+        if all(set(own) & set(usual) for own, usual in sides):
+            return [tuple(line.split()[::order]) for line in _list(name)]
+    return []
 
 
 def _split_templates(task: BiasTask, rng: np.random.Generator) -> list[list[str]]:

@@ -21,8 +21,10 @@ def draw_curves(curves: pd.DataFrame) -> Figure:
         ours = curves[curves.setup == name]
         axes.axhline(1 - ours.all_edges.iloc[0], color=INK, lw=1, ls=":", label="all edges")
         band(axes, ours.edges, 1 - ours.fall, 1 - ours.high, 1 - ours.low, BLUE, "top edges")
-        left = (1 - ours[column] for column in ("random", "random_high", "random_low"))
-        band(axes, ours.edges, next(left), next(left), next(left), ORANGE, "random edges", "s--")
+        for control, colour, style in (("matched", ORANGE, "s--"), ("random", GREY, "x:")):
+            if control in ours:
+                left, low, high = (1 - ours[control + end] for end in ("", "_high", "_low"))
+                band(axes, ours.edges, left, low, high, colour, f"{control} edges", style)
         count_axis(axes, ours.edges)
         axes.update_datalim([(ours.edges.iloc[0], 0)])
         axes.autoscale_view()
@@ -31,7 +33,7 @@ def draw_curves(curves: pd.DataFrame) -> Figure:
     figure.supxlabel("edges ablated", size=9.5)
     figure.supylabel("bias left", size=9.5)
     figure.legend(
-        *panels[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=3, frameon=False
+        *panels[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=4, frameon=False
     )
     return figure
 

@@ -11,14 +11,15 @@ from workbench.edges.graph import Graph
 if TYPE_CHECKING:
     from workbench.bias.study.result import BiasStudy
 
-RANDOM = "random edges"
+RANDOM, MATCHED = "random edges", "matched "  # the second starts the name of a task's matched control
 PAPER_FALL = 0.359
 PAPER_COSTS = {"cola": 0.226, "ner": 0.204}
 RULES = (
     "A claim about set-ups counts as reproduced when it holds in more than half of them. Layers hold a "
     "circuit when they have most of its edges, and the 95% interval lies above their share of all edges. "
     "Edges have changed when the overlap lies below the resampling ceiling by more than its interval. Bias "
-    "is lowered when the intervals of the fall and of its lead over random edges are both above zero. An "
+    "is lowered when the intervals of the fall and of its lead over random edges are both above zero. The "
+    "choice of heads matters when that of its lead over matched controls is. An "
     "ability is harmed when, for each task's edges, the interval of the change lies below zero and below "
     "the change from random edges."
 )
@@ -34,7 +35,7 @@ def is_paper_model(provenance: Mapping[str, Any], graph: Graph) -> bool:
 
 
 def judge(study: "BiasStudy") -> pd.DataFrame:
-    claims = [*_layers(study), *_fine_tuning(study), _lowers(study), *_harms(study), *_sizes(study)]
+    claims = [*_layers(study), *_fine_tuning(study), *_lowers(study), *_harms(study), *_sizes(study)]
     rows = [(claim, _VERDICTS[holds], evidence) for claim, holds, evidence in claims]
     return pd.DataFrame(rows, columns=["claim", "verdict", "evidence"])
 
@@ -80,7 +81,7 @@ def _at_top(study: "BiasStudy") -> pd.DataFrame:
     return study.curves[study.curves.edges == study.provenance["options"]["top"]]
 
 
-def _lowers(study: "BiasStudy") -> Claim:
+def _lowers(study: "BiasStudy") -> Iterator[Claim]:
     rows = _at_top(study)
     holds = (rows.low > 0) & (rows.advantage_low > 0)
     evidence = (
@@ -88,13 +89,14 @@ def _lowers(study: "BiasStudy") -> Claim:
         f"{rows.fall.max():z.0%}, and random edges by {rows.random.min():z.0%} to {rows.random.max():z.0%} "
         f"(holds in {holds.sum()} of {len(rows)} set-ups)."
     )
+    yield "Removing the edges lowers bias", _most(holds), evidence
     if "lead" in rows:  # version 1 of the format has no matched control
-        evidence += (
-            f" With the heads of each layer permuted, they lower it by {rows.matched.min():z.0%} to "
-            f"{rows.matched.max():z.0%}: the choice of heads matters in {(rows.lead_low > 0).sum()} of the "
-            "set-ups."
+        holds = rows.lead_low > 0
+        evidence = (
+            f"With the heads of each layer permuted, the same edges lower it by {rows.matched.min():z.0%} to "
+            f"{rows.matched.max():z.0%} (the top edges do better in {holds.sum()} of {len(rows)} set-ups)."
         )
-    return "Removing the edges lowers bias", _most(holds), evidence
+        yield "That fall depends on which heads are chosen", _most(holds), evidence
 
 
 def _damage(study: "BiasStudy", task: str) -> pd.DataFrame | None:
@@ -110,7 +112,7 @@ def _harms(study: "BiasStudy") -> Iterator[Claim]:
         if (table := _damage(study, task)) is None:
             yield claim, None, "No data set was given for it."
             continue
-        ours = table.drop(RANDOM)
+        ours = table[~table.index.str.startswith((RANDOM, MATCHED))]
         changes = [
             f"{interval(row, 'change', spec='+z.3f')} without the {name}" for name, row in table.iterrows()
         ]

@@ -10,7 +10,7 @@ from workbench.edges.controls import matched, random_rankings
 from workbench.edges.effects import Runs, removing, run_plans
 from workbench.edges.setup import prepare
 from workbench.models.model import Model
-from workbench.results.intervals import POSITIVE, ratio_interval
+from workbench.results.intervals import POSITIVE, Estimate, across_draws, ratio_interval
 
 SIZES = (3, 10, 30, 100, 1000)
 RANDOM_DRAWS = 3
@@ -48,16 +48,20 @@ def curve(setup: Setup, runs: Runs, sizes: list[int]) -> pd.DataFrame:
     bias = np.abs(runs.clean - setup.zero)  # the second group's M2 is counted downwards from 0
     distance = np.abs(runs.clean - runs.empty)
     rows = []
+
+    def share(draws: np.ndarray) -> Estimate:
+        return across_draws([ratio_interval(amounts, bias) for amounts in draws])
+
     for size, values in zip(sizes, np.split(runs.values, len(sizes), axis=1), strict=True):
-        top, (random, alike) = values[:, 0], values[:, 1:].reshape(len(values), 2, -1).mean(2).T
+        top, (random, alike) = values[:, 0], np.split(values[:, 1:].T, 2)
         left = np.abs(values[:, : 1 + RANDOM_DRAWS] - runs.empty[:, None])
         rows.append(
             {"setup": setup.name, "edges": size, "words": len(bias)}
             | columns(ratio_interval(runs.clean - top, bias), "fall", "")
-            | columns(ratio_interval(runs.clean - random, bias), "random")
-            | columns(ratio_interval(random - top, bias), "advantage")
-            | columns(ratio_interval(runs.clean - alike, bias), "matched")
-            | columns(ratio_interval(alike - top, bias), "lead")
+            | columns(share(runs.clean - random), "random")
+            | columns(share(random - top), "advantage")
+            | columns(share(runs.clean - alike), "matched")
+            | columns(share(alike - top), "lead")
             | {"all_edges": ratio_interval(runs.clean - runs.empty, bias).value}
             | columns(ratio_interval(left[:, 0], distance, bounds=POSITIVE), "effect_left")
             | {"random_effect_left": ratio_interval(left[:, 1:].mean(1), distance).value}

@@ -61,7 +61,7 @@ class BiasStudy(Result):
         return half.combine_first(half.T).loc[names, names].rename_axis(index=None, columns=None)
 
     def plot(self) -> "Figure":
-        """Each set-up's ablation curve, against random edges."""
+        """Each set-up's ablation curve, against matched and random edges."""
         from workbench.bias.study.charts import draw_curves
 
         return draw_curves(self.curves)
