@@ -244,9 +244,10 @@ def test_a_folder_serves_wherever_a_model_does(tmp_path):
     assert torch.equal(batch, next(store.batches(batch_size=8)))
 
 
-def test_the_older_switch_of_tf32_can_be_read_inside_an_analysis(monkeypatch):
+def test_the_older_switch_of_tf32_can_be_read_inside_an_analysis(request):
     matmul, seen = torch.backends.cuda.matmul, []
-    monkeypatch.setattr(matmul, "allow_tf32", True)
+    request.addfinalizer(partial(setattr, matmul, "allow_tf32", False))
+    matmul.allow_tf32 = True
 
     def metric(logits, batch):
         seen.append(matmul.allow_tf32)

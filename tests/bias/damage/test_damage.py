@@ -188,7 +188,7 @@ def test_bad_input(suite):
         suite.measure(nullcontext())
     for intervention, message in [
         (used, "works once"),
-        ("m0->m1", "no intervention"),
+        (3.5, "no intervention"),
         (ablated(tiny.model(seed=1), ["m0->m1"], replacement="zero"), "another loaded model"),
         (tiny.model(hidden_size=16), "refit=True"),
     ]:
@@ -240,11 +240,11 @@ def test_a_16_bit_model_has_the_damage_that_its_weights_have_in_float32():
 
 def test_names_of_edges_are_scored_beside_both_controls():
     model, names, texts = tiny.model(), ["a0.h1->logits", "a1.h2->logits", "m0->logits"], sets()["texts"]
-    found = wb.collateral_damage(model, names, texts=texts, seed=1)
+    found = wb.collateral_damage(model, names, texts=texts)
     assert found.interventions == ("circuit", "matched control", "random edges")
     assert found.table.change.nunique() == 3
     circuit = wb.Circuit.from_edges(model, names)
-    assert found.table.equals(wb.collateral_damage(model, circuit, texts=texts, seed=1).table)
+    assert found.table.equals(wb.collateral_damage(model, circuit, texts=texts).table)
 
 
 def test_text_is_cut_to_the_windows_of_a_dictionary():
