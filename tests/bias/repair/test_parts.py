@@ -211,7 +211,7 @@ def test_a_narrower_spread_that_is_further_from_even_odds_counts_as_more_bias():
 
 def test_the_search_keeps_to_its_limits_and_prefers_a_low_rank():
     rows = [(1, 0.5, 0.99, 0.001), (4, 0.31, 0.95, 0.001), (16, 0.3, 0.92, 0.002), (64, 0.1, 0.7, 0.01)]
-    table = pd.DataFrame(rows, columns=["rank", "spread_left", "gap_kept", "kl"])
+    table = pd.DataFrame(rows, columns=["rank", "spread_left", "gap_kept", "kl"]).assign(strict=False)
     table["distance_left"] = table["distance_left_low"] = table["spread_left"]
     assert pick(table, keep=0.9, max_kl=1) == 1
     assert pick(table, keep=0, max_kl=0.003) == 1
@@ -219,6 +219,7 @@ def test_the_search_keeps_to_its_limits_and_prefers_a_low_rank():
     assert pick(table, keep=1, max_kl=1) == 0
     assert pick(table.assign(title_gap_kept=[1, 0.5, 1, 1]), keep=0.9, max_kl=1) == 2
     assert pick(table.assign(distance_left_low=[0, 0, 0, 1.02]), keep=0, max_kl=1) == 1
+    assert pick(table.assign(rank=1, strict=[True, True, False, False]), keep=0.9, max_kl=1) == 1
 
 
 def test_an_edit_past_a_limit_is_weakened_and_one_that_adds_bias_is_refused():
@@ -235,7 +236,8 @@ def test_an_edit_past_a_limit_is_weakened_and_one_that_adds_bias_is_refused():
 
     edit, table = search(-0.5, keep=0.65)
     assert edit.reads == pytest.approx(0.6 * whole.reads)
-    assert table["allowed"].tolist() == table["chosen"].tolist() == [False, False, True]
+    assert table["allowed"].tolist() == table["chosen"].tolist() == [False, False, False, True]
+    assert edit.guard_offset < whole.guard_offset  # a strict guard costs nothing here
     with pytest.raises(wb.WorkbenchError, match=r"keeps 0\.985 of the anchors' gap"):
         search(-0.5, keep=0.99)
     with pytest.raises(wb.WorkbenchError, match="adds bias"):

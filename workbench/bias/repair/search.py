@@ -1,6 +1,7 @@
 """Choose a repair's layer and rank on the validation words, under limits on what it may harm."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from workbench.results.intervals import mean_interval
 RANKS = (1, 4, 16)
 _DEPTHS = (1 / 6, 1 / 3, 1 / 2)
 _WORTH_MORE_RANK = 0.03  # the share of the bias that a larger edit must also remove
+_STRICTER = 4.5  # in log-odds: a guard that leaves a word alone when in doubt
 _WEAKER = (0.8, 0.6, 0.4, 0.2, 0.1, 0.03)
 
 
@@ -131,23 +133,27 @@ def choose(
 ) -> tuple[GatedEdit, pd.DataFrame]:
     """The best edit within the limits, and a row for each one tried.
 
-    Every layer is tried at one rank, then the best layer's ranks, then the best of all at less strength.
+    Every layer is tried at one rank, then the best layer's ranks, then the best of those with a strict
+    guard, and then the best of all at less strength.
     """
     edits: list[GatedEdit] = []
     rows: list[dict[str, Any]] = []
 
-    def best(candidates: Iterable[GatedEdit], strength: float = 1.0) -> int:
+    def best(candidates: Iterable[GatedEdit], strength: float = 1.0, strict: bool = False) -> int:
         for edit in candidates:
             edits.append(edit)
-            rows.append({"layer": edit.layer, "rank": edit.rank, "strength": strength, **validate(edit)})
+            setting = {"layer": edit.layer, "rank": edit.rank, "strict": strict, "strength": strength}
+            rows.append(setting | validate(edit))
         return pick(pd.DataFrame(rows), keep, max_kl)
 
     at = best(fitted(layer, ranks[0]) for layer in progress(layers, "Choosing a layer", unit=" edits"))
     at = best(fitted(edits[at].layer, rank) for rank in progress(ranks[1:], "Choosing a rank", unit=" edits"))
-    nearest = edits[at]
+    if edits[at].guard is not None:
+        at = best([replace(edits[at], guard_offset=edits[at].guard_offset - _STRICTER)], strict=True)
+    nearest, strict = edits[at], rows[at]["strict"]
     for share in _WEAKER:
         if excess(pd.DataFrame(rows), keep, max_kl)[at] > 0:
-            at = best([nearest._weakened(share)], share)
+            at = best([nearest._weakened(share)], share, strict)
     table = pd.DataFrame(rows)
     table["allowed"], table["chosen"] = excess(table, keep, max_kl) == 0, table.index == at
     if not table["allowed"][at]:
@@ -180,8 +186,8 @@ def excess(table: pd.DataFrame, keep: float, max_kl: float) -> pd.Series:
 
 
 def pick(table: pd.DataFrame, keep: float, max_kl: float) -> int:
-    """Of the rows within the limits, or else nearest them, the lowest rank that does about as well as any."""
+    """Of the rows within the limits, or else nearest them, the gentlest that does about as well as any."""
     over = excess(table, keep, max_kl)
     allowed = table.assign(left=(table["distance_left"] + table["spread_left"]) / 2)[over == over.min()]
     near = allowed[allowed["left"] <= allowed["left"].min() + _WORTH_MORE_RANK]
-    return int(near.sort_values(["rank", "left"]).index[0])
+    return int(near.sort_values(["rank", "strict", "left"], ascending=[True, False, True]).index[0])

@@ -105,7 +105,7 @@ def split_task(task: BiasTask, seed: int) -> Parts:
     """
     pairs = list(zip(*task.anchors, strict=False))
     own = set(chain(*task.anchors))
-    lists = (_pairs("kin", task), titles_of(task)) if titles_of(task) else ()
+    lists = filter(None, (_pairs("kin", task), titles_of(task)))
     more = [[pair for pair in listed if own.isdisjoint(pair)] for listed in lists]
     defined = {word.lower() for word in chain(*task.anchors, *chain(*more))}
     words = [word for word in task.words if word.lower() not in defined]
@@ -149,7 +149,7 @@ def goal_of(task: BiasTask, aim: str | None) -> Goal:
 
     Between two lists such as praise and blame, even odds mean nothing, so the words' average stays as it is.
     """
-    aim = ("even" if titles_of(task) or all(task.anchors) else "average") if aim is None else aim
+    aim = ("even" if _gender_order(task) or all(task.anchors) else "average") if aim is None else aim
     check_choice("aim", aim, ("even", "average"))
     return Goal(aim, tuple(first for first, _ in titles_of(task)))
 
@@ -161,11 +161,16 @@ def titles_of(task: BiasTask) -> list[tuple[str, ...]]:
 
 def _pairs(name: str, task: BiasTask) -> list[tuple[str, ...]]:
     """A built-in list in the order of the task's sides, or nothing unless those are the two genders."""
+    return [tuple(line.split()[::order]) for line in _list(name)] if (order := _gender_order(task)) else []
+
+
+def _gender_order(task: BiasTask) -> int:
+    """1 if the task's sides are male and female pronouns, -1 if they are the reverse, and otherwise 0."""
     for order in (1, -1):
         sides = zip(task.vocabulary[::order], bias_task("gender").vocabulary, strict=True)
         if all(set(own) & set(usual) for own, usual in sides):
-            return [tuple(line.split()[::order]) for line in _list(name)]
-    return []
+            return order
+    return 0
 
 
 def _split_templates(task: BiasTask, rng: np.random.Generator) -> list[list[str]]:
