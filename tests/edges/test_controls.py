@@ -1,7 +1,7 @@
 """Controls that could win, intervals over the right units, and what counts as held out."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import astuple, replace
 
 import numpy as np
@@ -13,7 +13,8 @@ from tests import tiny
 from tests.atoms.text import busiest, dictionary
 from workbench.edges.controls import matched
 from workbench.edges.graph import Graph
-from workbench.results.intervals import mean_margin
+from workbench.edges.verdicts import against_contrast, against_matched
+from workbench.results.intervals import Estimate, mean_margin
 from workbench.results.provenance import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")
@@ -240,3 +241,13 @@ def test_a_curve_without_a_gap_is_saved(tmp_path):
     scores, flat = wb.attribute(model, tiny.PAIRS), lambda logits, batch: logits[:, 0] * 0
     curve = wb.faithfulness_curve(model, tiny.PAIRS, scores, metric=flat, controls=1)
     assert wb.load_result(curve.save(tmp_path / "curve")).to_frame().faithfulness.isna().all()
+
+
+@pytest.mark.parametrize(
+    ("lead", "wins"), [((0.5, 0.3, 0.7), True), ((0.5, -0.1, 0.9), False), ((0.04, 0.01, 0.07), False)]
+)
+def test_a_lead_has_to_be_both_certain_and_large(lead, wins):
+    found = defaultdict(lambda: Estimate(0.8, 0.7, 0.9))
+    found["lead removed"] = found["contrast lead removed"] = Estimate(*lead)
+    assert ("singles the circuit out" in against_matched(found, "removed")) == wins
+    assert ("but removal is not specific" in against_contrast(found, "bias", "IOI")[0]) != wins

@@ -10,34 +10,34 @@ MATCHED = (
     "A matched control is the same circuit after the heads of each layer have traded places at random: it "
     "has the same size, layers, MLP edges and paths, and other heads."
 )
+_LEAST_LEAD = 0.1  # of the behaviour: many pairs can make a lead certain that is too small to matter
+
+
+def _beats(lead: Estimate) -> bool:
+    return lead.low > 0 and lead.value >= _LEAST_LEAD
 
 
 def against_matched(found: Mapping[str, Estimate], test: str) -> str:
     """The verdict of `kept` or `removed`, as a clause. The lead is a paired difference."""
     lead = found[f"lead {test}"]
     points = Estimate(100 * lead.value, 100 * lead.low, 100 * lead.high)
-    if lead.low > 0:
+    if _beats(lead):
         return f"a lead of {points:z.0f} points, so this test singles the circuit out"
     if np.isnan(lead.low):
         return "without an interval, this test does not single the circuit out"
-    return f"with a lead of {points:z.0f} points, this test does not single the circuit out"
+    return f"with a lead of {'only ' * (lead.low > 0)}{points:z.0f} points, this test does not single the circuit out"
 
 
 def against_contrast(found: Mapping[str, Estimate], subject: str, other: str) -> list[str]:
     """Whether each of the two tests tells this circuit from the other task's."""
-    kept, removed = (found[f"contrast lead {test}"].low > 0 for test in ("kept", "removed"))
-    verdict = {
-        (True, True): "Both tests tell the two circuits apart.",
-        (
-            True,
-            False,
-        ): f"So keeping tells the two circuits apart, but removal is not specific to this {subject}.",
-        (
-            False,
-            True,
-        ): f"So removal tells the two circuits apart, but keeping is not specific to this {subject}.",
-        (False, False): f"So neither test shows that the circuit is specific to this {subject}.",
-    }[kept, removed]
+    kept, removed = (_beats(found[f"contrast lead {test}"]) for test in ("kept", "removed"))
+    if kept != removed:
+        does, fails = ("keeping", "removal") if kept else ("removal", "keeping")
+        verdict = f"So {does} tells the two circuits apart, but {fails} is not specific to this {subject}."
+    elif kept:
+        verdict = "Both tests tell the two circuits apart."
+    else:
+        verdict = f"So neither test shows that the circuit is specific to this {subject}."
     return [
         f"The circuit of {other} reproduces {found['contrast kept']:z.0%} of the {subject}, and without it "
         f"{found['contrast removed']:z.0%} is left. {verdict}",
