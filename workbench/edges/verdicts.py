@@ -25,7 +25,8 @@ def against_matched(found: Mapping[str, Estimate], test: str) -> str:
         return f"a lead of {points:z.0f} points, so this test singles the circuit out"
     if np.isnan(lead.low):
         return "without an interval, this test does not single the circuit out"
-    return f"with a lead of {'only ' * (lead.low > 0)}{points:z.0f} points, this test does not single the circuit out"
+    only = "only " if lead.low > 0 else ""
+    return f"with a lead of {only}{points:z.0f} points, this test does not single the circuit out"
 
 
 def against_contrast(found: Mapping[str, Estimate], subject: str, other: str) -> list[str]:
