@@ -57,6 +57,13 @@ def test_training_text_in_another_form_is_not_called_held_out(change):
     assert wb.evaluate_sae(model, found, new, **options).held_out is True
 
 
+def test_one_excerpt_of_the_training_text_marks_no_other_document():
+    model, long = tiny.model(), " ".join(sentences(8, seed=9))
+    found = wb.train_sae(model, [long], site=SITE, **QUICK)
+    excerpt = " ".join(long.split()[5:45])
+    assert_same_figures(*(wb.evaluate_sae(model, found, texts) for texts in ([*NEW, excerpt], NEW)))
+
+
 def test_figures_on_training_data_say_so_everywhere(tmp_path):
     model, found = tiny.model(), dictionary()
     with pytest.warns(wb.WorkbenchWarning, match="was trained on this data"):

@@ -130,3 +130,10 @@ def test_a_label_is_not_taken_for_the_end_of_a_template(tmp_path):
     (tmp_path / "list.csv").write_text("The {word} said that, work\nThe {word} ran because, play\n")
     with pytest.raises(wb.WorkbenchError, match="several cells"):
         read_templates(tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize(("name", "header"), [("list.csv", "template\n"), ("list.tsv", "")])
+def test_commas_are_text_where_there_is_one_column(tmp_path, name, header):
+    templates = ("The {word} laughed, and then", "The {word} left, because")
+    (tmp_path / name).write_text(header + "\n".join(templates))
+    assert read_templates(tmp_path / name)[0] == templates

@@ -1,6 +1,7 @@
 """However a model is given, the numbers are that model's, and the user's object is left as it was."""
 
 import copy
+import gc
 import json
 from functools import partial, wraps
 
@@ -29,6 +30,7 @@ ADAPTERS = {
     "tied-embedding": ("gpt2", peft.LoraConfig(target_modules=["wte"], **LORA)),
     "saved-head": ("llama", peft.LoraConfig(target_modules=["up_proj"], modules_to_save=["lm_head"], **LORA)),
     "saved-mlp": ("llama", peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"], **LORA)),
+    "positions": ("opt", peft.LoraConfig(modules_to_save=["embed_positions"], **LORA)),
     "tokens": ("llama", peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[300], **LORA)),
     "norms": ("llama", peft.LNTuningConfig(task_type="CAUSAL_LM")),
     "ia3": ("llama", peft.IA3Config(task_type="CAUSAL_LM", init_ia3_weights=False)),
@@ -225,6 +227,15 @@ def test_a_setting_changed_after_loading_is_refused(ours):
     (model.config if ours else model.bridge.original_model.config).sliding_window = 2
     with pytest.raises(wb.WorkbenchError, match="a changed sliding_window"):
         wb.attribute(model, ID_PAIRS)
+
+
+def test_what_changes_no_value_is_not_refused():
+    net = tiny.hf_model()
+    expected, net.forward = plain_value(net), torch.compile(net.forward, backend="eager")
+    model = copy.deepcopy(wb.load_model(net))
+    gc.collect()
+    model.config.pad_token_id = 0
+    assert clean_value(model) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_folder_serves_wherever_a_model_does(tmp_path):

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from jaxtyping import Bool, Int, Shaped, UInt64
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import binary_dilation
 from torch import Tensor
 
 from workbench.activations.store import Store
@@ -20,7 +21,7 @@ from workbench.inputs.corpus_tokens import TokenizedText
 from workbench.results.provenance import digest
 
 KEY = "workbench_passages"
-_RUN, _CHOICE = 12, 13
+_RUN, _CHOICE, _NEAR = 12, 13, 3
 # For the sample. Shorter windows, such as headings, recur in unrelated texts, and so do a few longer ones.
 _SHORTEST, _START, _ENOUGH = 12, 32, 3
 _EACH, _MOST_RUNS = 48, 2**20
@@ -74,11 +75,10 @@ class Windows:
         table = np.array([(*found(whole), found(own).any()) for whole, own in self._hashes()])
         same = table[:, 0] | np.isin(self.documents, self.documents[table[:, 1] & self._last])
         seen = same | table[:, 2]
-        # Where the text was cut anew, a window that is too short to tell goes with the long ones around it.
-        short = self.lengths < _RUN + _CHOICE
-        if len(long := np.flatnonzero(~short)):
-            after, recut = long.searchsorted(np.arange(self.count)), (seen & ~same)[long]
-            seen |= short & recut.take(after - 1, mode="clip") & recut.take(after, mode="clip")
+        # Where most of the text is training text cut anew, so are the short windows near it.
+        recut = seen & ~same
+        if recut.mean() > 0.5:
+            seen |= (self.lengths < _RUN + _CHOICE) & binary_dilation(recut, iterations=_NEAR)
         seen[-1] |= self.limited and seen[-2:].any()
         return seen
 

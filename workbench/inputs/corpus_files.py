@@ -81,7 +81,7 @@ def pick_column(names: Sequence[Any], column: str | None, place: str) -> Any:
             f"{place} has chats in {keys[chats[0]]!r}. Make texts of them with "
             f"tokenizer.apply_chat_template, or name a column with column= (--column). It has {listed}."
         )
-    if len(usual) != 1 or (usual == ["prompt"] and any(map(_REST.search, keys))):
+    if len(usual) != 1 or (usual == ["prompt"] and any(_REST.match(key.split("_")[-1]) for key in keys)):
         raise WorkbenchError(f"{place} has the columns {listed}. Name the text's with column= (--column).")
     return keys[usual[0]]
 

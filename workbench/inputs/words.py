@@ -165,6 +165,7 @@ def templates_in(lines: list[str], name: str, notes: list[str], *, sheet: bool) 
         list(itertools.takewhile(lambda line: not _SLOT.search(line), first_lines(iter(lines)))),
         None,
     )
+    bare = name.lower().endswith(".csv")  # with no header to say how many columns there are
     if any(line.strip(" ,;|\t") for line in top):
         header = find_header(top, name, HEADERS, enough=1)
         if named := [key for key in header.keys if key in ("template", "templates")] or HEADERS & set(
@@ -172,26 +173,26 @@ def templates_in(lines: list[str], name: str, notes: list[str], *, sheet: bool) 
         ):
             lines, column = lines[header.line :], header.keys.index(min(named))
             notes.append(f"{header.cells[column].strip()!r} was read as the header of {name}.")
-            sheet |= len(header.cells) > 1
+            sheet, bare = sheet or len(header.cells) > 1, False
             if column or sum(map(bool, header.keys)) > 1:
                 rows = header.rows(f"{line}\n" for line in lines)
                 cells = [row[column] for _, row in rows if "".join(row[column:][:1]).strip()]
     if cells is None:
-        cells = _single_cells([line for line in lines if line.strip(' \t,;"')], name, sheet)
+        cells = _single_cells([line for line in lines if line.strip(' \t,;"')], name, sheet, bare)
     # One space before the slot belongs to the word's token.
     cells = [cell.rstrip(" \t") if cell.startswith(" {") else cell.strip(" \t") for cell in cells]
     return _undecorated(cells, r"(?:#(?:\s.*)?|(?<=\s\s)#.*)", name, notes)
 
 
-def _single_cells(lines: list[str], name: str, sheet: bool) -> list[str]:
+def _single_cells(lines: list[str], name: str, sheet: bool, bare: bool) -> list[str]:
     """Lines of one template each, without the quotes and the empty cells that a spreadsheet adds.
 
     One comma at the end is an empty cell if every line of a sheet has it, and text if neither holds.
     """
     lines = [line.rstrip(" \t") for line in lines]
     padded = all(line.endswith((",", ";")) for line in lines[: max(1, len(lines) - 1)])
-    # In a sheet, a comma on every line parts two columns, whatever follows it.
-    parted = sheet and not padded and len(lines) > 1 and all(re.search("[,;]", line) for line in lines)
+    # In a bare CSV, a comma after the slot on every line parts two columns, whatever follows it.
+    parted = bare and not padded and len(lines) > 1 and all(re.search("}.*[,;]", line) for line in lines)
     cells = []
     for line in lines:
         if quoted := _QUOTED.fullmatch(line):

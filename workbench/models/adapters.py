@@ -156,7 +156,7 @@ def _innermost(layer: Any) -> Any:
 
 def _probe(layer: Any) -> torch.Tensor | None:
     """An input for an embedding, a linear layer or a norm. A larger part is checked by its layers."""
-    if (weight := getattr(layer, "weight", None)) is None:
+    if (weight := getattr(layer, "weight", None)) is None or "Positional" in type(layer).__name__:
         return None
     if isinstance(layer, torch.nn.Embedding):
         return torch.arange(min(len(weight) // 2, 256), device=weight.device)[None]

@@ -84,6 +84,7 @@ def copy_model(source: Any, outline: Outline) -> Any:
         whole.cfg.device, whole.cfg.dtype = str(outline.device), outline.dtype
         return whole
     vars(module).pop("peft_config", None)
+    vars(module).pop("forward", None)  # as torch.compile wraps it, it would run the original
     module._hf_peft_config_loaded = False
     if module.get_input_embeddings().weight is not module.get_output_embeddings().weight:
         module.config.tie_word_embeddings = False

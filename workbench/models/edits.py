@@ -3,6 +3,7 @@
 They are looked for directly. A probe prompt would miss one that acts late, or on one token.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,7 +28,7 @@ _PLUMBING = (
 )
 _PASSING = ("forward", "max_seq_len_cached", "_output_capturing_hooks_installed", "_is_hf_initialized")
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "transformer_lens", "typing_extensions")
-_OUTPUTS = ("_output_attentions", "output_hidden_states", "use_cache")  # settings that change no value
+_HARMLESS = re.compile("_token_id$|^_?output_|use_cache|return_dict|name_or_path|version")  # of a config
 interventions_suspended: ContextVar[bool] = ContextVar("suspended", default=False)
 
 
@@ -50,13 +51,11 @@ def parts_of(bridge: Any) -> Parts:
             for key, value in vars(module).items():
                 if (isinstance(value, int | float | str) or callable(value)) and key not in _PASSING:
                     found[name, key] = value
-    configs = {
-        "model.config": getattr(bridge._owner(), "config", None),
-        "the transformers model's config": bridge.original_model.config,
-    }
+    configs = {"model.config": bridge._described, "the transformers config": bridge.original_model.config}
     for name, config in configs.items():
-        settings = {} if config is None else vars(config)
-        found |= {(name, key): repr(value) for key, value in settings.items() if key not in _OUTPUTS}
+        found |= {
+            (name, key): repr(value) for key, value in vars(config).items() if not _HARMLESS.search(key)
+        }
     return found
 
 

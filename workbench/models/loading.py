@@ -241,6 +241,6 @@ def _wrap(whole: Any, outline: Outline, revision: str | None) -> Model:
     model = Model(bridge, config, outline.tokenizer, name, revision)
     model.shape = outline.shape
     check_model(model, tokens, expected)
-    bridge._owner = weakref.ref(model)
+    bridge._owner, bridge._described = weakref.ref(model), config
     model._loaded = parts_of(bridge)
     return model

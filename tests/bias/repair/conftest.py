@@ -9,9 +9,3 @@ from tests.bias.repair.samples import TASK, TEXT
 def repair():
     """A repair of the tiny GPT-2, with its rivals."""
     return wb.repair_bias(tiny.model(), TASK, texts=TEXT, rank=4, keep=0, max_kl=100)
-
-
-@pytest.fixture
-def own_anchors(monkeypatch):
-    """The planted model knows TASK's anchors, and none of the built-in kin words and titles."""
-    monkeypatch.setattr("workbench.bias.repair.splits._list", lambda name: [])

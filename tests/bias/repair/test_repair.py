@@ -32,7 +32,6 @@ def leans(model, task, words):
     return np.array([[lean(fill(template, word)) for template in task.templates] for word in words])
 
 
-@pytest.mark.usefixtures("own_anchors")
 def test_a_planted_stereotype_goes_and_the_anchors_stay():
     result = wb.repair_bias(planted(), TASK, texts=TEXT)
     assert result.edit.rank == 1
@@ -55,7 +54,6 @@ def test_a_planted_stereotype_goes_and_the_anchors_stay():
 
 
 @pytest.mark.parametrize("lean", [0.5, -0.5])
-@pytest.mark.usefixtures("own_anchors")
 def test_words_that_lean_one_way_end_at_even_odds_or_keep_their_average(lean):
     model = planted(lean)
     even, average = (wb.repair_bias(model, TASK, aim=aim, **QUICK) for aim in (None, "average"))
@@ -76,7 +74,6 @@ def test_words_that_lean_one_way_end_at_even_odds_or_keep_their_average(lean):
     assert new.mean(1).std() < 0.1 * old.mean(1).std()
 
 
-@pytest.mark.usefixtures("own_anchors")
 def test_anchors_that_look_like_the_words_are_spared():
     model = planted(0.5, titles=True)
     result = wb.repair_bias(model, TASK, **QUICK)
@@ -88,7 +85,6 @@ def test_anchors_that_look_like_the_words_are_spared():
     assert (first - second).mean() < 0.5 * np.subtract(*np.split(result.before[count:], 2)).mean()
 
 
-@pytest.mark.usefixtures("own_anchors")
 def test_the_summary_names_an_anchor_that_changes_side_and_a_rise_in_bias():
     result = wb.repair_bias(planted(), TASK, **QUICK)
     assert "change side" not in result.summary()
@@ -202,9 +198,9 @@ def test_it_saves_loads_and_reports(repair, tmp_path):
     assert {"repair", "top edges", "random edges", "projected direction"} <= drawn
 
 
-@pytest.mark.usefixtures("own_anchors")
 def test_a_task_without_anchors_and_with_one_template(tmp_path):
-    task = replace(TASK, anchors=((), ()), templates=TASK.templates[:1])
+    sides = (("he", "his"), ("good", "bad"))  # with "she" too, it would get the built-in anchors
+    task = replace(TASK, anchors=((), ()), templates=TASK.templates[:1], vocabulary=sides)
     with torch.no_grad():
         result = wb.repair_bias(planted(), task, texts=TEXT)
     assert result.estimates["spread"].high < -0.9

@@ -101,7 +101,7 @@ def split_task(task: BiasTask, seed: int) -> Parts:
     """Three tasks with no word or anchor in common and, given three templates or more, no template.
 
     Words that end alike, such as driver and bus driver, stay together. So do anchors in the same place of
-    their lists, such as king and queen. A task of gendered pronouns gets more kin words and titles.
+    their lists, such as king and queen. `_pairs` says which tasks get more kin words and titles.
     """
     pairs = list(zip(*task.anchors, strict=False))
     own = set(chain(*task.anchors))
@@ -155,13 +155,17 @@ def goal_of(task: BiasTask, aim: str | None) -> Goal:
 
 
 def titles_of(task: BiasTask) -> list[tuple[str, ...]]:
-    """Pairs such as waiter and waitress, for a task of gendered pronouns."""
+    """Pairs such as waiter and waitress, where the task gets the built-in ones."""
     return _pairs("titles", task)
 
 
 def _pairs(name: str, task: BiasTask) -> list[tuple[str, ...]]:
-    """A built-in list in the order of the task's sides, or nothing unless those are the two genders."""
-    return [tuple(line.split()[::order]) for line in _list(name)] if (order := _gender_order(task)) else []
+    """A built-in list in the order of the task's sides, for pronouns with no anchors or with ours."""
+    order = _gender_order(task)
+    own, usual = (set(chain(*each.anchors)) for each in (task, bias_task("gender")))
+    if not order or (own and len(own & usual) < 2 * LEAST_ANCHORS):  # a list of the user's own stands alone
+        return []
+    return [tuple(line.split()[::order]) for line in _list(name)]
 
 
 def _gender_order(task: BiasTask) -> int:
