@@ -279,4 +279,6 @@ def test_titles_are_protected_beside_a_users_own_anchors(order):
     task = replace(usual, vocabulary=usual.vocabulary[::order], anchors=anchors[::order])
     pairs = [pair for part in split_task(task, 0) for pair in zip(*part.anchors, strict=True)]
     assert {("laddie", "lassie")[::order], ("waiter", "waitress")[::order]} <= set(pairs)
+    assert titles_of(replace(task, anchors=((), ()))) == titles_of(task)
+    assert not titles_of(TASK)
     assert len(pairs) == len(set(pairs))
