@@ -78,13 +78,13 @@ def read_words(source: Source) -> tuple[tuple[str, ...], list[str]]:
     return _tidied([next(cell for cell in row if cell) for row in rows], path.name, notes)
 
 
-def _in_memory(source: Any, header: str = "") -> list[Any]:
+def _in_memory(source: Any, header: str | None = None) -> list[Any]:
     """A list as it is, or a table's column without the spaces and empty cells that pad it."""
     if isinstance(source, Mapping) and source and all(map(pd.api.types.is_list_like, source.values())):
         source = pd.DataFrame({name: pd.Series(list(column)) for name, column in source.items()})
     if isinstance(source, pd.DataFrame):
         rows = [[str(name) for name in source], *source.map(str).to_numpy().tolist()]
-        named = [at for at, name in enumerate(rows[0]) if column_key(name).removesuffix("s") == header != ""]
+        named = [at for at, name in enumerate(rows[0]) if column_key(name).removesuffix("s") == header]
         source = source.iloc[:, named[0] if named else _word_column(rows, set(), "The table")]
         source = source.loc[: source.last_valid_index()] if source.index.is_unique else source
     if isinstance(source, pd.Series):
