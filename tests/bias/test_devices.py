@@ -13,7 +13,6 @@ from workbench.bias.damage.suite import damage_suite
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
 SMALL = replace(TASK, words=TASK.words[:12], templates=TASK.templates[:2])
-OURS = ("workbench.bias", "workbench.edges", "workbench.kernels", "workbench.models.forward")
 
 
 def spread():
@@ -48,7 +47,8 @@ def test_measuring_bias_and_damage_waits_for_no_batch(monkeypatch):
         simulation.waits.clear()
         wb.measure_bias(model, replace(SMALL, words=SMALL.words[:words], anchors=((), ())))
         damage_suite(model, texts=texts).measure(wb.Circuit.from_edges(model, ["m0->a1.h1<v>"]))
-        return {line: count for line, count in simulation.waits.items() if line.startswith(OURS)}
+        ours = {line: count for line, count in simulation.waits.items() if line.startswith("workbench.")}
+        return {line: count for line, count in ours.items() if "models.bridge" not in line}
 
     monkeypatch.setattr("workbench.bias.readings._CHUNK", 4)
     monkeypatch.setattr("workbench.bias.damage.suite.source_means", lambda model, bos: means)

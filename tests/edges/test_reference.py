@@ -1,6 +1,7 @@
 """Values that the EAP-IG library computed on real models."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,18 +12,25 @@ import workbench as wb
 pytestmark = pytest.mark.real
 
 
+def test_the_excerpt_that_every_clone_has(real_model):
+    compare_with(Path(__file__).parents[1] / "fixtures" / "eap-ig", real_model)
+
+
 @pytest.mark.parametrize(
     "case", ["gpt2/gender", "gpt2/ioi", "pythia-70m/gender", "SmolLM2-135M-Instruct/gender"]
 )
 def test_scores_circuits_and_exact_effects(shared, real_model, case):
-    folder = shared / "reference" / "edges" / case
+    compare_with(shared / "reference" / "edges" / case, real_model)
+
+
+def compare_with(folder, real_model):
     expected = json.loads((folder / "expected.json").read_text())
     model, pairs, tolerance = (
         real_model(expected["model"]),
         wb.read_pairs(folder / "pairs.csv"),
         expected["tolerance"],
     )
-    reference = pd.read_csv(folder / "scores.csv.gz", index_col="edge")
+    reference = pd.read_csv(next(folder.glob("scores.csv*")), index_col="edge")
     assert model.revision == expected["revision"]
     for method in ("eap", "eap-ig"):
         found = wb.attribute(model, pairs, method=method, bos=True).to_frame().set_index("edge").score

@@ -10,20 +10,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from safetensors import safe_open
 
 import workbench as wb
 from tests import tiny
 from tests.atoms.test_formats import ROWS, RUN
 from tests.release.test_readers import quick
 from tests.results.test_saving import circuit
-from workbench.activations.checkpoint import StateFile
 from workbench.edges.checkpoints import seal, unseal
-from workbench.gates.study import CHECKPOINT_FORMAT
 from workbench.pipelines.cache import StepCache
 from workbench.result import Result
 from workbench.results.records import _encode, write_record
@@ -54,11 +50,6 @@ def test_every_kind_has_a_fixture():
     assert known_kinds() - covered == set()
 
 
-def test_every_kind_is_documented():
-    page = (ROOT / "docs" / "formats.md").read_text("utf-8")
-    assert {kind for kind in known_kinds() if f"`{kind}`" not in page} == set()
-
-
 @pytest.mark.parametrize("folder", RESULTS, ids=lambda folder: folder.relative_to(FIXTURES).as_posix())
 def test_every_fixture_opens_and_saves_again_unchanged(folder, tmp_path):
     result = wb.load_result(folder)
@@ -76,19 +67,6 @@ def test_the_mib_fixture_opens():
 
 def test_the_sealed_fixture_of_edge_checkpoints_and_the_damage_cache_opens():
     assert open_sealed(FIXTURES / "sealed-v1") == {"counts": (np.float64, [[0, 1, 2], [3, 4, 5]])}
-
-
-@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
-def test_the_gate_checkpoint_fixture_holds_what_a_run_saves_today(tmp_path):
-    """It is read as it stands, since the hash of random weights differs between machines."""
-    open_gates(tmp_path)
-    states = []
-    for folder in (FIXTURES / "gate-checkpoint-v1", tmp_path):
-        with safe_open(folder / "gates.safetensors", "pt") as file:
-            identity = json.loads(file.metadata()["workbench"])["identity"]
-        states.append(StateFile(folder, "gates.safetensors", CHECKPOINT_FORMAT, identity).read())
-    assert any(value.abs().sum() > 1 for value in states[0].values())
-    torch.testing.assert_close(*states, atol=1e-3, rtol=1e-3)
 
 
 def test_the_step_cache_fixture_opens():

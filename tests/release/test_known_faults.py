@@ -1,4 +1,4 @@
-"""Faults reported against similar tools, on the inputs that showed them. See test_pitfalls.py."""
+"""Faults reported against similar tools, on the inputs that showed them."""
 
 import gc
 import warnings

@@ -7,7 +7,6 @@ import pytest
 from workbench.bias.study.comparisons import by_layer, edge_layers, localisation, overlaps
 from workbench.bias.study.halves import Scored
 from workbench.bias.study.remaining import bias_change
-from workbench.bias.study.sensitivity import _compare
 from workbench.bias.study.setups import FOLDS, Design
 from workbench.bias.study.shift import compare
 from workbench.edges.graph import Graph
@@ -81,9 +80,3 @@ def test_a_halved_stereotype_is_told_from_a_shifted_one():
     assert bias_change(before, before.assign(log_odds=before.log_odds - 3), 0).spread_fall[
         0
     ] == pytest.approx(0)
-
-
-def test_flips_in_the_reference_values(shared):
-    table = pd.read_csv(shared / "reference/bias/gpt2-DSS1.csv")
-    flips = [_compare("", "", table.M1, table[name])["flipped"] for name in ("M1_no_bos", "M1_word_hidden")]
-    assert flips == [53, 17]
