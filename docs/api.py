@@ -1,24 +1,39 @@
-"""Write api.md from the code: `python docs/api.py`. A test fails while the two differ."""
+"""Write api.md, the recipes' schema and the editors' stub from the code: `python docs/api.py`.
+
+A test fails while any of them is out of date.
+"""
 
 import ast
 import dataclasses
 import functools
 import inspect
+import json
+import os
 import pkgutil
 import re
 import textwrap
-from collections.abc import Iterator
+import types
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
+import torch
 import typer
 
 import workbench as wb
+from workbench import registry
+from workbench.across.setup import EdgeChoice
 from workbench.cli.app import COMMANDS
+from workbench.edges.verified import VerifiedTop
+from workbench.models.metrics import MetricOption
+from workbench.options import MetricName, Natural, Rule, Share, Texts
+from workbench.pipelines.catalog import SCHEMA
 from workbench.result import Result
 
 PAGE = Path(__file__).with_suffix(".md")
+STUB = Path(wb.__file__).with_suffix(".pyi")
 INTRODUCTION = """\
 # API reference
 
@@ -27,19 +42,6 @@ INTRODUCTION = """\
 What this page lists is public, and keeps working in later releases. Other modules and members are not.
 Options after `*` are given by name. [The topic pages](README.md) explain them.
 """
-# A name belongs to the first section that lists the start of its module.
-SECTIONS = {
-    "Models and inputs": ("models", "inputs"),
-    "Edges and circuits": ("edges",),
-    "Bias": ("bias",),
-    "Activations and interventions": ("activations",),
-    "Autoencoders and atoms": ("atoms",),
-    "Gates": ("gates",),
-    "Across methods": ("across",),
-    "PINNs": ("pinn",),
-    "Pipelines": ("pipelines",),
-    "Results, errors and processes": ("",),
-}
 # Members that only the workbench's own modules use.
 HIDDEN = {
     "AtomCard": "draw",
@@ -59,26 +61,166 @@ HIDDEN = {
     "Run": "about name values",
     "Store": "site",
 }
+# Options whose own annotations say less than a recipe has to know.
+REFINED = {
+    "read_corpus": {"source": Texts, "unit": Literal["line", "paragraph", "file"] | None},
+    "Pairs.split": {"held_out": Share, "seed": Natural},
+    "EdgeScores.top": {"n": Natural},
+    "AtomRanking.top": {"n": Natural},
+}
+WIDENED = {MetricOption: MetricName, MetricOption | None: MetricName, EdgeChoice: VerifiedTop}
 _OPERATORS = ("__call__", "__getitem__")
+# What a recipe writes for each type. It can write none of torch's.
+_PLAIN = {
+    **{kind: kind.__name__ for kind in (int, float, bool, str, types.NoneType)},
+    **dict.fromkeys((list, tuple, Sequence, Iterable), "list"),
+    **dict.fromkeys((dict, Mapping), "dict"),
+    **dict.fromkeys((os.PathLike, Literal), "str"),
+    **dict.fromkeys((torch.device, torch.dtype, torch.nn.Module), None),
+}
+
+
+def files() -> dict[Path, str]:
+    return {PAGE: render(), SCHEMA: schema(), STUB: stub()}
+
+
+def stub() -> str:
+    homes = sorted((public.module, name) for name, public in registry.NAMES.items())
+    imports = "".join(f"from {module} import {name} as {name}\n" for module, name in homes)
+    return f"# Written by docs/api.py from the registry.\n\n{imports}\n__version__: str\n__all__: list[str]\n"
+
+
+def schema() -> str:
+    """What `pipelines.catalog` reads, with a line for each option and each class."""
+    functions = {name: item for name in wb.__all__ if not inspect.isclass(item := registry.find_name(name))}
+    for owner in _step_classes():
+        methods = (name for name in registry.METHODS if inspect.isfunction(getattr(owner, name, None)))
+        functions |= {f"{owner.__name__}.{name}": getattr(owner, name) for name in methods}
+
+    def table(items: Mapping[str, str], depth: int) -> str:
+        lines = ",\n".join(f"{' ' * (depth + 1)}{json.dumps(key)}: {text}" for key, text in items.items())
+        return f"{{\n{lines}\n{' ' * depth}}}"
+
+    def signature(name: str, function: Any) -> str:
+        options = {option: json.dumps(facts) for option, facts in _options(name, function).items()}
+        return f'{{"returns": "{_gives(_hints(function)["return"])}", "options": {table(options, 2)}}}'
+
+    signatures = {name: signature(name, function) for name, function in functions.items()}
+    classes = {owner.__name__: json.dumps(_class_facts(owner)) for owner in _step_classes()}
+    about = json.dumps("Written by docs/api.py from the signatures.")
+    return table({"about": about, "signatures": table(signatures, 1), "classes": table(classes, 1)}, 0) + "\n"
+
+
+@functools.cache
+def _step_classes() -> list[type]:
+    found = [*map(registry.find_kind, registry.KINDS), wb.Model, wb.Pairs, wb.Result]
+    return sorted(found, key=lambda each: each.__name__)
+
+
+def _hints(item: Any) -> dict[str, Any]:
+    """A quoted annotation may name what its module imports only for type checkers."""
+    names = _all_names() | vars(import_module(item.__module__))
+    return typing.get_type_hints(item, names, include_extras=True)
+
+
+@functools.cache
+def _all_names() -> dict[str, Any]:
+    names = {name: value for module in _all_modules() for name, value in vars(module).items()}
+    return names | {each.__name__: each for each in _step_classes()}
+
+
+def _alternatives(hint: Any) -> Iterator[Any]:
+    """The members of a union, and the rules on it or on them."""
+    if get_origin(hint) in (Annotated, typing.Union, types.UnionType):
+        for each in get_args(hint):
+            yield from _alternatives(each)
+    else:
+        yield hint
+
+
+def _gives(hint: Any) -> str:
+    first = next(_alternatives(hint))
+    return first.__name__ if first in _step_classes() else "Any"
+
+
+def _options(name: str, function: Any) -> dict[str, dict[str, Any]]:
+    hints, found = _hints(function) | REFINED.get(name, {}), {}
+    for each in inspect.signature(function).parameters.values():
+        facts = _option_facts(hints.get(each.name, Any))
+        if each.kind is each.VAR_KEYWORD:
+            inner = _options(facts["options_of"], registry.find_name(facts["options_of"]))
+            return found | {key: one for key, one in inner.items() if not one.get("positional")} | found
+        flags = {
+            "positional": each.kind is each.POSITIONAL_OR_KEYWORD,
+            "required": each.default is each.empty,
+        }
+        found[each.name] = facts | {flag: True for flag, holds in flags.items() if holds}
+    return found
+
+
+def _option_facts(hint: Any) -> dict[str, Any]:
+    """The fields of a `catalog.Option` that its annotation sets."""
+    parts = [*_alternatives(hint | WIDENED[hint] if hint in WIDENED else hint)]
+    kinds = [get_origin(part) or part for part in parts if not isinstance(part, Rule)]
+    names = (_PLAIN.get(kind, _gives(kind)) for kind in kinds)
+    facts: dict[str, Any] = {"types": list(dict.fromkeys(filter(None, names)))}
+    if choices := [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]:
+        facts["choices"] = choices
+    rules = [part for part in parts if isinstance(part, Rule)]
+    for part in parts:
+        if get_origin(part) in (Sequence, Iterable, Mapping):
+            inner = [each for each in _alternatives(get_args(part)[-1]) if isinstance(each, Rule)]
+            rules += inner
+            facts |= {"labelled": True} if inner and get_origin(part) is Mapping else {}
+    for rule in rules:
+        facts |= {field: value for field, value in vars(rule).items() if value is not getattr(Rule, field)}
+    if not facts.keys() & {"reads", "writes"} and (wb.Model in kinds or os.PathLike in kinds):
+        facts["reads"] = "model" if wb.Model in kinds else "file"
+    return facts
+
+
+def _class_facts(owner: type) -> dict[str, Any]:
+    """The fields of a `catalog.Class`. A recipe may name no part of a model."""
+    ancestry = [base.__name__ for base in owner.__mro__ if base in _step_classes()]
+    return {"ancestry": ancestry, "fields": {} if owner is wb.Model else _fields(owner)}
+
+
+def _fields(owner: type) -> dict[str, str]:
+    hints = {name: hint for name, hint in _hints(owner).items() if get_origin(hint) is not ClassVar}
+    for name, member in inspect.getmembers(owner):
+        if isinstance(member, property | functools.cached_property) and not name.startswith("_"):
+            hints[name] = _hints(member.fget if isinstance(member, property) else member.func)["return"]
+    return {name: _gives(hints[name]) for name in sorted(hints) if not name.startswith("_")}
 
 
 def render() -> str:
     public = {name: inspect.unwrap(getattr(wb, name)) for name in wb.__all__}
     results = [each for each in _all_classes() if issubclass(each, Result) and "kind" in vars(each)]
     classes = _reachable([*public.values(), *results])
-    parts = [INTRODUCTION, " · ".join(_link(title) for title in [*SECTIONS, "Commands"]) + "\n"]
-    for title in SECTIONS:
+    parts = [
+        INTRODUCTION,
+        " · ".join(_link(title) for title in [*registry.TOPICS, "Commands", "Saved kinds"]) + "\n",
+    ]
+    for title in registry.TOPICS:
         parts.append(f"## {title}\n")
         for name, item in public.items():
             if _section(item) == title and not inspect.isclass(item):
                 parts.append(f"### wb.{name}\n\n{_call(f'wb.{name}', item, classes)}\n\n{_doc(item)}\n")
         parts += [_class(item, classes) for item in classes if _section(item) == title]
-    return "\n".join([*parts, "## Commands\n", *map(_command, COMMANDS)])
+    return "\n".join([*parts, "## Commands\n", *map(_command, COMMANDS), _kinds(classes)])
+
+
+def _kinds(classes: list[type]) -> str:
+    rows = ["| Kind | Class |", "| --- | --- |"]
+    for kind in sorted(registry.KINDS):
+        owner = registry.find_kind(kind)
+        rows.append(f"| `{kind}` | {_link(owner.__name__) if owner in classes else 'Not public.'} |")
+    about = "A saved file names each of its records by one of these kinds, and can name no other class."
+    return "\n".join(["## Saved kinds\n", about, "", *rows, ""])
 
 
 def _section(item: Any) -> str:
-    module = item.__module__.removeprefix("workbench.")
-    return next(title for title, starts in SECTIONS.items() if module.startswith(starts))
+    return next(title for title, starts in registry.TOPICS.items() if item.__module__.startswith(starts))
 
 
 def _link(title: str) -> str:
@@ -106,12 +248,15 @@ def _annotation(node: ast.expr | None) -> str:
 
 
 @functools.cache
-def _all_classes() -> list[type]:
+def _all_modules() -> list[types.ModuleType]:
     found = pkgutil.walk_packages(wb.__path__, "workbench.")
-    modules = [import_module(each.name) for each in found if not each.name.endswith("__main__")]
-    return [
-        c for m in modules for _, c in inspect.getmembers(m, inspect.isclass) if c.__module__ == m.__name__
-    ]
+    return [import_module(each.name) for each in found if not each.name.endswith("__main__")]
+
+
+@functools.cache
+def _all_classes() -> list[type]:
+    members = ((module, each) for module in _all_modules() for each in vars(module).values())
+    return [each for module, each in members if inspect.isclass(each) and each.__module__ == module.__name__]
 
 
 def _named(annotation: str, user: Any) -> Iterator[type]:
@@ -206,4 +351,5 @@ def _command(name: str) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")
+    for file, content in files().items():
+        file.write_text(content, encoding="utf-8")

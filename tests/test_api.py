@@ -4,7 +4,6 @@ A line there is a promise to programs that exist: never edit or delete one. To a
 flag, append the lines that the second test prints. A new option of a released function needs a default.
 """
 
-import importlib.util
 import inspect
 from importlib import import_module
 from pathlib import Path
@@ -13,8 +12,11 @@ import pytest
 import typer
 
 import workbench as wb
+from docs import api
+from workbench import registry
 from workbench.cli.app import COMMANDS
 from workbench.result import Result
+from workbench.results.records import Record
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -33,8 +35,6 @@ def parameters(name, function):
 
 def surface():
     """Everything that docs/api.md lists."""
-    spec = importlib.util.spec_from_file_location("api", Path(__file__).parents[1] / "docs" / "api.py")
-    spec.loader.exec_module(api := importlib.util.module_from_spec(spec))
     public = {name: inspect.unwrap(getattr(wb, name)) for name in wb.__all__}
     for name, item in public.items():
         yield f"wb.{name}"
@@ -70,3 +70,13 @@ def test_nothing_becomes_public_unnoticed(facts):
     now, pinned = facts
     added = sorted(now - pinned)
     assert not added, f"If these are meant to stay, add them to {PINNED.name}:\n" + "\n".join(added)
+
+
+def test_the_reference_the_schema_and_the_stub_are_fresh():
+    stale = [file.name for file, text in api.files().items() if file.read_text(encoding="utf-8") != text]
+    assert not stale, "Run `python docs/api.py`."
+
+
+def test_every_class_that_saves_itself_is_in_the_registry():
+    saved = [each for each in api._all_classes() if issubclass(each, Record) and "kind" in vars(each)]
+    assert {each.kind: each.__module__ for each in saved}.items() <= registry.KINDS.items()

@@ -1,7 +1,6 @@
 """Reading and checking recipes."""
 
 import inspect
-import re
 from pathlib import Path
 
 import pytest
@@ -9,8 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from tests import tiny
+from tests.analyses import PAIRS, TEXTS
+from tests.golden.test_values import CALLS
 from tests.pipelines.conftest import RECIPE
-from workbench.pipelines import catalog, recipe, signatures
+from workbench.pipelines import catalog, recipe
+from workbench.pipelines.locating import Places
+from workbench.pipelines.steps import File, Step
 
 ROOT = Path(__file__).parents[2]
 
@@ -152,50 +156,69 @@ def test_any_edit_gives_a_pipeline_or_a_clear_error(data):
     assert len(outcome) > 20
 
 
-def test_signatures_read_from_source_are_the_real_ones():
+def test_the_schema_has_the_real_signatures():
     for name in catalog.FUNCTIONS:
-        real = inspect.signature(getattr(wb, name)).parameters.values()
-        read = signatures.function_signature(name)
-        assert list(read.types) == [p.name for p in real if p.kind is not p.VAR_KEYWORD]
-        assert list(read.required) == [p.name for p in real if p.default is p.empty and p.name in read.types]
+        real = [p for p in inspect.signature(getattr(wb, name)).parameters.values() if p.kind < p.VAR_KEYWORD]
+        read = catalog.signature(name)
+        assert list(read.options)[: len(real)] == [p.name for p in real]
+        assert read.required == [p.name for p in real if p.default is p.empty]
+    assert catalog.options_of("scan_gates")["edit_layers"] == catalog.options_of("probe_gates")["edit_layers"]
 
 
-def test_listed_choices_are_the_functions_own():
-    """Each set of choices has to stand, as a tuple or as a dict's keys, in the source that checks it."""
-    source = "".join(
-        file.read_text() for file in (ROOT / "workbench").rglob("*.py") if "pipelines" not in file.parts
-    )
-    from workbench.atoms.settings import ARCHITECTURES
-    from workbench.edges.tasks import TASKS
-    from workbench.models.metrics import LABELS
+CHOICES = [
+    (name, key)
+    for name in catalog.FUNCTIONS
+    for key, option in catalog.options_of(name).items()
+    if option.choices and not option.reads
+]
 
-    built = {"architecture": ARCHITECTURES, "metric": LABELS, "task_pairs.task": TASKS}
-    options = {option for name in catalog.FUNCTIONS for option in catalog.signature(name).types}
-    for key, choices in catalog._CHOICES.items():
-        function, _, option = key.rpartition(".")
-        assert option in (catalog.signature(function).types if function else options)
-        spelled = r",\s*".join(f'"{choice}"' for choice in choices)
-        assert (
-            set(choices) == set(built[key]) if key in built else re.search(rf"\(\s*{spelled},?\s*\)", source)
-        )
-    assert options >= catalog.PATHS
+
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+@pytest.mark.parametrize(("name", "key"), CHOICES)
+def test_a_recipe_has_the_choices_that_the_function_has(name, key, monkeypatch, tmp_path):
+    model, real = tiny.model(), getattr(wb, name)
+    special = {
+        "load_model": lambda _: wb.load_model("nowhere"),
+        "scan_gates": lambda _: wb.scan_gates([tiny.hf_model()], TEXTS),
+        "study_sae": lambda model: wb.study_sae(model, TEXTS, pairs=PAIRS),
+        "task_pairs": lambda model: wb.task_pairs(model, task="ioi"),
+        "train_pinn": lambda _: wb.train_pinn("convection-1"),
+    }
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(wb, name, lambda *given, **options: real(*given, **options | {key: "zzz"}))
+    with pytest.raises(wb.WorkbenchError, match="'zzz': choose from") as refusal:
+        (CALLS | special)[name](model)
+    offered = str(refusal.value).partition("choose from ")[2].partition(".")[0]
+    assert set(offered.replace("'", "").split(", ")) == set(catalog.options_of(name)[key].choices)
 
 
 def test_every_option_that_can_name_a_file_is_hashed():
-    never = {
-        "concepts",
-        "direction",
-        "groups",
-        "control",
-        "intervention",
-        "device",
-        "device_map",
-        "dtype",
-    }
+    """An option that takes anything has to say what it reads, or be listed here."""
+    never = {"concepts", "direction", "groups", "control", "intervention", "device", "device_map"}
+    never |= {"background", "readout", "metric"}
     for name in catalog.FUNCTIONS:
-        for option, types in catalog.signature(name).types.items():
-            if {"Any", "os.PathLike", "Source", "Folder"} & set(types) and not catalog.writes(name, option):
-                assert option in catalog.PATHS | never, (name, option)
+        for key, option in catalog.options_of(name).items():
+            assert "Any" not in option.types or option.reads or key in never, (name, key)
+
+
+def test_files_are_found_in_nested_and_labelled_tables_and_texts_stay_texts(tmp_path):
+    for name in ("tune.txt", "wiki.txt", "gender", "logits"):
+        (tmp_path / name).touch()
+    (tmp_path / "second").mkdir()
+    given = {
+        "tasks": ["gender"],
+        "fine_tune": {"file": "tune.txt", "words": ["second"]},
+        "fine_tuned": ["second"],
+        "damage": {"texts": "wiki.txt", "site": "logits"},
+    }
+    found = Places([tmp_path], {}).locate(Step("study", "bias_study", given)).arguments
+    tune, wiki, second = (File(name, tmp_path / name) for name in ("tune.txt", "wiki.txt", "second"))
+    assert found == {
+        "tasks": ["gender"],
+        "fine_tune": {"file": tune, "words": ["second"]},
+        "fine_tuned": [second],
+        "damage": {"texts": wiki, "site": "logits"},
+    }
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "recipes").glob("*.toml")), ids=lambda file: file.name)

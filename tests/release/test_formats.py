@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +20,7 @@ from tests.release.test_readers import quick
 from tests.results.test_saving import circuit
 from workbench.edges.checkpoints import seal, unseal
 from workbench.pipelines.cache import StepCache
+from workbench.registry import KINDS
 from workbench.result import Result
 from workbench.results.records import _encode, write_record
 
@@ -29,11 +29,6 @@ FIXTURES = ROOT / "tests" / "fixtures"
 RESULTS = sorted(path.parent for path in FIXTURES.rglob("result.json"))
 PINN = {"steps": 2, "width": 4, "depth": 2}
 GATE_ROWS = [[0, 7, 300, 12, 45, 99], [0, 31, 8, 77, 200, 5]]
-
-
-def known_kinds():
-    packages = (path.parent.relative_to(ROOT).parts for path in (ROOT / "workbench").rglob("__init__.py"))
-    return {kind for parts in packages for kind in vars(import_module(".".join(parts))).get("KINDS", ())}
 
 
 def stored(record):
@@ -46,8 +41,8 @@ def stored(record):
 def test_every_kind_has_a_fixture():
     texts = [(folder / "result.json").read_text("utf-8") for folder in RESULTS]
     covered = {kind for text in texts for kind in re.findall(r'"\$": "record",\s*"kind": "([^"]+)"', text)}
-    assert len(known_kinds()) > 30
-    assert known_kinds() - covered == set()
+    assert len(KINDS) > 30
+    assert KINDS.keys() - covered == set()
 
 
 @pytest.mark.parametrize("folder", RESULTS, ids=lambda folder: folder.relative_to(FIXTURES).as_posix())

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,26 +23,27 @@ from workbench.kernels import linear, upload
 from workbench.models.forward import Stream
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
+from workbench.options import Count, DictionarySource, Natural, PairSource, Unequal
 from workbench.results.intervals import mean_margin
 
 
 def trace_atoms(
     model: Model,
-    dictionary: Any,
-    pairs: Any,
+    dictionary: DictionarySource,
+    pairs: PairSource,
     *,
     edges: EdgeChoice,
-    test: Any = None,
-    n_edges: int = 3,
-    n_atoms: int = 10,
-    controls: int = 5,
-    steps: int = 3,
+    test: PairSource = None,
+    n_edges: Count = 3,
+    n_atoms: Count = 10,
+    controls: Natural = 5,
+    steps: Count = 3,
     site: str | None = None,
     metric: MetricOption | None = None,
     bos: bool | None = None,
-    unequal: str = "align",
-    batch_size: int | None = None,
-    seed: int = 0,
+    unequal: Unequal = "align",
+    batch_size: Count | None = None,
+    seed: Natural = 0,
 ) -> AtomTrace:
     """Split each edge's exact effect over a dictionary's atoms and its error, and check that by patching.
 

@@ -1,7 +1,5 @@
 """From a circuit to gates: which gates the prompts flip, and how much of an edge runs along the mean."""
 
-from typing import Any
-
 import numpy as np
 
 from workbench.across.confirming import confirm
@@ -17,29 +15,30 @@ from workbench.gates.study import choose_layers
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
+from workbench.options import Count, Natural, PairSource, Texts, Unequal
 from workbench.results.intervals import mean_margin
 
 
 def trace_gates(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     *,
     edges: EdgeChoice,
-    texts: Any = None,
-    test: Any = None,
-    n_edges: int = 3,
-    n_gates: int = 20,
+    texts: Texts = None,
+    test: PairSource = None,
+    n_edges: Count = 3,
+    n_gates: Count = 20,
     layers: Layers = None,
-    controls: int = 5,
-    steps: int = 3,
-    skip: int = 16,
-    context: int | None = None,
-    max_tokens: int | None = None,
+    controls: Natural = 5,
+    steps: Count = 3,
+    skip: Natural = 16,
+    context: Count | None = None,
+    max_tokens: Count | None = None,
     metric: MetricOption | None = None,
     bos: bool | None = None,
-    unequal: str = "align",
-    batch_size: int | None = None,
-    seed: int = 0,
+    unequal: Unequal = "align",
+    batch_size: Count | None = None,
+    seed: Natural = 0,
 ) -> GateTrace:
     """Find the gates that the clean prompts flip, and each edge's effect along the mean direction.
 

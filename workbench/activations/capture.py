@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import math
-import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -29,6 +28,7 @@ from workbench.models.hooks import Positions, as_positions, has_hooks
 from workbench.models.identity import identify
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites
+from workbench.options import Count, ModelSource, Natural, OutFolder, Overwrite, Precision, Texts
 from workbench.progress import progress, size_text
 from workbench.results.provenance import digest, provenance
 
@@ -40,19 +40,19 @@ _INDEX_BYTES = 40  # beside each row
 
 def cache(
     model: AnyModel,
-    texts: Any = None,
+    texts: Texts = None,
     *,
     sites: SiteNames,
-    path: str | os.PathLike[str] | None = None,
+    path: OutFolder = None,
     positions: Positions = None,
-    skip: int = 1,
-    context: int | None = None,
+    skip: Natural = 1,
+    context: Count | None = None,
     bos: bool | None = None,
-    max_tokens: int | None = None,
-    dtype: str | torch.dtype | None = None,
-    batch_tokens: int | None = None,
-    tokenizer: Any = None,
-    overwrite: bool = False,
+    max_tokens: Count | None = None,
+    dtype: Precision | torch.dtype | None = None,
+    batch_tokens: Count | None = None,
+    tokenizer: ModelSource = None,
+    overwrite: Overwrite = False,
 ) -> Store:
     """Capture `sites` (names or patterns) on `texts`, which is anything that `read_corpus` takes.
 

@@ -35,6 +35,7 @@ from workbench.models.sites import (
     resolve_sites,
     split_head,
 )
+from workbench.options import Natural, Texts
 
 Choice = int | Sequence[int] | None
 
@@ -86,7 +87,7 @@ def zero_ablate(
     sites: SiteNames,
     *,
     positions: Positions = None,
-    skip: int = 0,
+    skip: Natural = 0,
     heads: Choice = None,
     units: Choice = None,
 ) -> Intervention:
@@ -97,10 +98,10 @@ def zero_ablate(
 def mean_ablate(
     model: AnyModel,
     sites: SiteNames,
-    reference: Any = None,
+    reference: Texts = None,
     *,
     positions: Positions = None,
-    skip: int | None = None,
+    skip: Natural | None = None,
     heads: Choice = None,
     units: Choice = None,
 ) -> Intervention:
@@ -145,10 +146,10 @@ def mean_ablate(
 def patch(
     model: AnyModel,
     sites: SiteNames,
-    source: Any,
+    source: Texts,
     *,
     positions: Positions = None,
-    skip: int = 0,
+    skip: Natural = 0,
     heads: Choice = None,
     units: Choice = None,
     bos: bool | None = None,
@@ -190,7 +191,7 @@ def add_direction(
     *,
     scale: float = 1.0,
     positions: Positions = None,
-    skip: int = 0,
+    skip: Natural = 0,
     heads: Choice = None,
 ) -> Intervention:
     """Add `scale * direction`, a vector along the site's last axis. It is not normalised."""
@@ -204,7 +205,7 @@ def project_out(
     direction: Any,
     *,
     positions: Positions = None,
-    skip: int = 0,
+    skip: Natural = 0,
     heads: Choice = None,
 ) -> Intervention:
     """Remove the component along a direction or, given several as rows, in the space that they span."""

@@ -8,7 +8,7 @@ the cell's layer and token, and reuses the keys and values before it.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from workbench.models.model import Model
 from workbench.models.pairs import EncodedPair, EncodedPairs, encode_pairs
 from workbench.models.precision import check_precision
 from workbench.models.sites import resolve_site
+from workbench.options import Natural, PairSource, Unequal
 from workbench.progress import progress
 from workbench.results.provenance import provenance
 
@@ -38,18 +39,19 @@ HEAD_SITES = ("attn.hook_z", "attn.hook_q", "attn.hook_k", "attn.hook_v")
 _ROLES = ("[changed]", "[answer]", "[wrong]")
 
 Cell = tuple[Tensor, int, int, Tensor]  # places among the pairs, layer, column and each pair's patched metric
+Mode = Literal["corrupt", "restore"]
 
 
 def sweep_positions(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     *,
     site: str = _STREAM,
-    mode: str = "corrupt",
+    mode: Mode = "corrupt",
     metric: MetricOption = "logit-diff",
     bos: bool | None = None,
-    unequal: str = "align",
-    seed: int = 0,
+    unequal: Unequal = "align",
+    seed: Natural = 0,
 ) -> PatchingSweep:
     """Patch `site` at each layer and position. The last token is -1.
 
@@ -62,14 +64,14 @@ def sweep_positions(
 
 def sweep_heads(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     *,
     site: str = "attn.hook_z",
-    mode: str = "corrupt",
+    mode: Mode = "corrupt",
     metric: MetricOption = "logit-diff",
     bos: bool | None = None,
-    unequal: str = "align",
-    seed: int = 0,
+    unequal: Unequal = "align",
+    seed: Natural = 0,
 ) -> PatchingSweep:
     """Patch each head's output, or its queries, keys or values, at all positions at once."""
     check_choice("site", site, HEAD_SITES)
@@ -78,7 +80,7 @@ def sweep_heads(
 
 @torch.no_grad()
 def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, seed: int) -> PatchingSweep:
-    check_choice("mode", mode, ("corrupt", "restore"))
+    check_choice("mode", mode, get_args(Mode))
     check_count("seed", seed, 0)
     model, metric, restore = encoded.model, Metric(encoded, option), mode == "restore"
     resolve_site(model, f"blocks.0.{site}")

@@ -24,6 +24,7 @@ from workbench.kernels import upload
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
+from workbench.options import AtomReplacement, DictionarySource, Natural, PairSource, Unequal
 from workbench.progress import progress
 from workbench.results.intervals import codings, mean_of_draws
 
@@ -35,22 +36,22 @@ _COMPONENTS, _FITTING_ROWS = 64, 16_384
 @torch.no_grad()
 def ablate_atoms(
     model: AnyModel,
-    dictionary: Any,
-    pairs: Any,
+    dictionary: DictionarySource,
+    pairs: PairSource,
     *,
-    atoms: int | Sequence[int],
-    chosen_on: Any = None,
+    atoms: Natural | Sequence[int],
+    chosen_on: PairSource = None,
     metric: MetricOption = "logit-diff",
-    replacement: str = "zero",
+    replacement: AtomReplacement = "zero",
     alpha: float = 1.0,
     positions: Positions = None,
-    controls: int = 10,
+    controls: Natural = 10,
     background: Float[Tensor, "rows width"] | None = None,
     site: str | None = None,
     readout: Readout = None,
     bos: bool | None = None,
-    unequal: str = "align",
-    seed: int = 0,
+    unequal: Unequal = "align",
+    seed: Natural = 0,
 ) -> AtomAblation:
     """Measure how far the metric falls under h - alpha z_k d_k, for each atom and for all of them together.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,8 @@ from workbench.atoms.alignment_result import LEADER_COLUMNS, PAIR_COLUMNS, Align
 from workbench.atoms.alignment_rows import read_rows
 from workbench.atoms.alignment_stats import Codes, HeldOut, null_maxima
 from workbench.errors import WorkbenchError, check_count, warn
+from workbench.models.sites import AnyModel
+from workbench.options import DictionarySource, ModelSource, Natural, Texts
 from workbench.results.bootstrap import too_few
 
 MAX_PERMUTATIONS = 100_000
@@ -19,19 +21,19 @@ _UNMOVED = 0.05  # a null that leaves the concept as it is more often than this 
 
 
 def align_atoms(
-    model: Any,
-    dictionary: Any,
-    inputs: Any,
+    model: AnyModel | ModelSource,
+    dictionary: DictionarySource,
+    inputs: Texts,
     concepts: Mapping[str, Any],
     *,
     site: str | None = None,
     grid: Sequence[int] | None = None,
     groups: Any = None,
-    null: str | None = None,
-    permutations: int = 999,
-    top: int = 3,
+    null: Literal["shift", "swap", "shuffle"] | None = None,
+    permutations: Natural = 999,
+    top: Natural = 3,
     bos: bool | None = None,
-    seed: int = 0,
+    seed: Natural = 0,
 ) -> Alignment:
     """Correlate every atom with each concept, and find each concept's bilateral pair.
 

@@ -29,6 +29,7 @@ from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.sites import EMBED, AnyModel
+from workbench.options import Count, DictionarySource, Natural, Texts
 from workbench.progress import progress
 from workbench.results.intervals import POSITIVE, mean_interval, mean_of_draws
 
@@ -40,18 +41,18 @@ _PARTS_A_FETCH = 64  # of 1,024 rows, between two waits for the device
 @torch.no_grad()
 def atom_cards(
     model: AnyModel,
-    dictionary: Any,
-    texts: Any = None,
+    dictionary: DictionarySource,
+    texts: Texts = None,
     *,
-    atoms: int | Sequence[int],
+    atoms: Natural | Sequence[int],
     effects: AtomAblation | None = None,
-    examples: int = 8,
+    examples: Natural = 8,
     site: str | None = None,
     readout: Readout = None,
-    context: int | None = None,
+    context: Count | None = None,
     bos: bool | None = None,
-    max_tokens: int | None = None,
-    seed: int = 0,
+    max_tokens: Count | None = None,
+    seed: Natural = 0,
 ) -> AtomCards:
     """A card for each atom: its top contexts, the tokens that it promotes and suppresses, and its histogram.
 

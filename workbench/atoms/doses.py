@@ -1,7 +1,7 @@
 """How a behaviour follows the strength of an edit."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -18,37 +18,39 @@ from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
+from workbench.options import AtomReplacement, DictionarySource, Natural, PairSource, Unequal
 from workbench.progress import progress
 
 # From a dose to the effects of the atoms, followed by those of each control.
 Response = Callable[[float], list[Values]]
+Mode = Literal["ablate", "steer"]
 
 
 @torch.no_grad()
 def dose_atoms(
     model: AnyModel,
-    dictionary: Any,
-    pairs: Any,
+    dictionary: DictionarySource,
+    pairs: PairSource,
     *,
-    atoms: int | Sequence[int],
-    mode: str = "ablate",
+    atoms: Natural | Sequence[int],
+    mode: Mode = "ablate",
     doses: Sequence[float] | None = None,
     metric: MetricOption = "logit-diff",
-    replacement: str = "zero",
+    replacement: AtomReplacement = "zero",
     positions: Positions = None,
-    controls: int = 5,
+    controls: Natural = 5,
     site: str | None = None,
     readout: Readout = None,
     bos: bool | None = None,
-    unequal: str = "align",
-    seed: int = 0,
+    unequal: Unequal = "align",
+    seed: Natural = 0,
 ) -> AtomDoses:
     """The metric as the atoms are edited more and more strongly, beside random atoms at the same doses.
 
     `mode="ablate"` makes h - dose z_k d_k: 1 removes the atoms and -1 doubles them. `mode="steer"` makes
     h + dose d_k, also where they are not active; its controls add a vector of the same length.
     """
-    check_choice("mode", mode, ("ablate", "steer"))
+    check_choice("mode", mode, get_args(Mode))
     check_count("controls", controls)
     check_count("seed", seed, 0)
     listed = None if doses is None else np.ravel(doses).tolist()

@@ -21,13 +21,14 @@ from workbench.kernels import upload
 from workbench.models.hooks import Place, Positions, edit_site, read_sites
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel
+from workbench.options import DictionarySource, Natural
 
 
 def edit_atoms(
     model: AnyModel,
-    dictionary: Any,
+    dictionary: DictionarySource,
     *,
-    atoms: int | Sequence[int],
+    atoms: Natural | Sequence[int],
     alpha: float = 1.0,
     add: float = 0.0,
     positions: Positions = None,

@@ -28,6 +28,7 @@ from workbench.models.checks import check_unedited
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.sites import AnyModel
+from workbench.options import Count, DictionarySource, Natural, Texts
 from workbench.progress import progress
 from workbench.results.intervals import (
     CORRELATION,
@@ -47,17 +48,17 @@ _SAME_ATOM = 0.9
 @torch.no_grad()
 def evaluate_sae(
     model: AnyModel | None,
-    dictionary: Any,
-    texts: Any = None,
+    dictionary: DictionarySource,
+    texts: Texts = None,
     *,
-    others: Sequence[Any] = (),
+    others: Sequence[DictionarySource] = (),
     site: str | None = None,
     readout: Readout = None,
     outlier_ratio: float | None = 10.0,
-    context: int | None = None,
+    context: Count | None = None,
     bos: bool | None = None,
-    max_tokens: int | None = None,
-    seed: int = 0,
+    max_tokens: Count | None = None,
+    seed: Natural = 0,
 ) -> SaeEvaluation:
     """Variance explained, L0, dead and dense latents, and the loss when the reconstruction is spliced in.
 

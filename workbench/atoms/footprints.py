@@ -18,6 +18,8 @@ from workbench.atoms.footprints_result import Footprints
 from workbench.atoms.footprints_stats import esf80, proportional, resampled_esf80
 from workbench.atoms.placement import as_atoms, place
 from workbench.errors import WorkbenchError, check_count, warn
+from workbench.models.sites import AnyModel
+from workbench.options import DictionarySource, ModelSource, Natural, Texts
 from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.intervals import SHARE
 
@@ -27,21 +29,21 @@ _COMPONENTS = 64
 
 
 def atom_footprints(
-    model: Any,
-    dictionary: Any,
-    inputs: Any,
+    model: AnyModel | ModelSource,
+    dictionary: DictionarySource,
+    inputs: Texts,
     *,
     atoms: Sequence[int] | None = None,
     concepts: Mapping[str, Any] | None = None,
     site: str | None = None,
     readout: Callable[[Any], Tensor] | None = None,
     alpha: float = 1.0,
-    controls: int = 10,
+    controls: Natural = 10,
     baselines: Mapping[str, Basis] | None = None,
     grid: Sequence[int] | None = None,
     groups: Any = None,
     bos: bool | None = None,
-    seed: int = 0,
+    seed: Natural = 0,
 ) -> Footprints:
     """Ablate atoms one by one, as h - alpha z_k d_k, and measure how local the change in the output is.
 

@@ -17,17 +17,19 @@ from workbench.atoms import releases, sparsify
 from workbench.atoms.dictionary import CONFIG, WEIGHTS, Dictionary
 from workbench.errors import WorkbenchError, check_count
 from workbench.loading import load_result
+from workbench.options import Count, DictionarySource
 from workbench.results.files import MANIFEST
 from workbench.results.provenance import provenance
 
 # Those that rebuild their own input as a sum of decoder rows. Transcoders and temporal SAEs do not.
 _ADDITIVE = ("standard", "gated", "jumprelu", "topk", "abstopk", "matching_pursuit")
 _MAX_CONFIG_BYTES = 2**20
-_WEIGHT_FILES = WEIGHTS, sparsify.WEIGHTS
 _SCALED = "expected_average_only_in"
 
 
-def load_sae(source: Any, sae_id: str | None = None, *, context: int | None = None) -> Dictionary:
+def load_sae(
+    source: DictionarySource, sae_id: str | None = None, *, context: Count | None = None
+) -> Dictionary:
     """A dictionary from a SAELens or sparsify folder, a release or repository and `sae_id`, or an SAE.
 
     Every analysis calls this on its `dictionary` argument, so it takes a folder or a `sae_lens.SAE` as well.
@@ -51,9 +53,11 @@ def _load(source: Any, sae_id: str | None) -> Dictionary:
         return _download(str(source), sae_id)
     if (folder / MANIFEST).is_file():
         return load_sae(load_result(folder))
-    if not (folder / CONFIG).is_file() or not any((folder / name).is_file() for name in _WEIGHT_FILES):
+    if not (folder / CONFIG).is_file() or not any(
+        (folder / name).is_file() for name in (WEIGHTS, sparsify.WEIGHTS)
+    ):
         raise WorkbenchError(
-            f"{source} is not a folder with {CONFIG} and {' or '.join(_WEIGHT_FILES)}. Check the path; for a "
+            f"{source} is not a folder with {CONFIG} and {WEIGHTS} or {sparsify.WEIGHTS}. Check the path; for a "
             "SAELens release or a sparsify run, give the sae_id too, as in "
             "wb.load_sae('gpt2-small-res-jb', 'blocks.8.hook_resid_pre') or wb.load_sae('run/', 'layers.3')."
         )

@@ -1,7 +1,5 @@
 """Rank every atom for a task with one backward pass."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import torch
@@ -18,6 +16,7 @@ from workbench.kernels import linear
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
+from workbench.options import AtomReplacement, DictionarySource, PairSource, Unequal
 from workbench.results.intervals import codings, combined, residual_weights
 
 
@@ -25,16 +24,16 @@ from workbench.results.intervals import codings, combined, residual_weights
 @torch.no_grad()
 def rank_atoms(
     model: AnyModel,
-    dictionary: Any,
-    pairs: Any,
+    dictionary: DictionarySource,
+    pairs: PairSource,
     *,
     metric: MetricOption = "logit-diff",
-    replacement: str = "zero",
+    replacement: AtomReplacement = "zero",
     positions: Positions = None,
     site: str | None = None,
     readout: Readout = None,
     bos: bool | None = None,
-    unequal: str = "align",
+    unequal: Unequal = "align",
 ) -> AtomRanking:
     """Estimate, to first order, how far the metric would fall if each atom were ablated.
 

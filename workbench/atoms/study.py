@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -28,6 +28,16 @@ from workbench.memory import MemoryPlan
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model, require_model
 from workbench.models.pairs import encode_pairs
+from workbench.options import (
+    Architecture,
+    AtomReplacement,
+    Count,
+    DictionarySource,
+    Natural,
+    PairSource,
+    Texts,
+    WorkFolder,
+)
 
 CONTEXT = 128
 USUAL = {"architecture": "topk", "steps": 1000, "batch_size": 1024}
@@ -35,31 +45,31 @@ USUAL = {"architecture": "topk", "steps": 1000, "batch_size": 1024}
 
 def study_sae(
     model: Model,
-    texts: Any = None,
+    texts: Texts = None,
     *,
     site: str | None = None,
     store: Store | str | os.PathLike[str] | None = None,
-    dictionary: Any = None,
-    test_texts: Any = None,
-    test_tokens: int = 8192,
-    others: Sequence[Any] = (),
-    pairs: Any = None,
+    dictionary: DictionarySource = None,
+    test_texts: Texts = None,
+    test_tokens: Natural = 8192,
+    others: Sequence[DictionarySource] = (),
+    pairs: PairSource = None,
     metric: MetricOption = "logit-diff",
-    replacement: str = "zero",
-    n_atoms: int = 5,
-    architecture: str = "topk",
-    latents: int | None = None,
-    k: int | None = None,
+    replacement: AtomReplacement = "zero",
+    n_atoms: Count = 5,
+    architecture: Architecture = "topk",
+    latents: Count | None = None,
+    k: Count | None = None,
     sparsity: float | None = None,
-    steps: int = 1000,
-    batch_size: int = 1024,
+    steps: Count = 1000,
+    batch_size: Count = 1024,
     lr: float | None = None,
     autocast: bool | None = None,
-    context: int | None = None,
-    max_tokens: int | None = None,
+    context: Count | None = None,
+    max_tokens: Count | None = None,
     bos: bool | None = None,
-    seed: int = 0,
-    checkpoint: str | os.PathLike[str] | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> SaeStudy:
     """Train an SAE on `texts` or on a `store`, or take a trained `dictionary`, and judge it on held-out text.
 
@@ -70,7 +80,7 @@ def study_sae(
     """
     training: dict[str, Any] = {"architecture": architecture, "steps": steps, "batch_size": batch_size}
     training |= {"latents": latents, "k": k, "sparsity": sparsity, "lr": lr}
-    check_choice("replacement", replacement, ("zero", "counterfactual"))
+    check_choice("replacement", replacement, get_args(AtomReplacement))
     check_count("seed", seed, 0)
     check_count("n_atoms", n_atoms)
     if n_atoms > MAX_CARDS:

@@ -1,6 +1,5 @@
 """Train a sparse autoencoder."""
 
-import os
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
@@ -18,33 +17,35 @@ from workbench.atoms.run import Run
 from workbench.atoms.settings import check_options, resolve
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.loading import pick_device
+from workbench.models.sites import AnyModel
+from workbench.options import Architecture, Count, ModelSource, Natural, Normalization, Texts, WorkFolder
 from workbench.results.provenance import provenance
 
 
 def train_sae(
-    source: Any,
-    texts: Any = None,
+    source: AnyModel | ModelSource,
+    texts: Texts = None,
     *,
     site: str | None = None,
-    architecture: str = "topk",
-    latents: int | None = None,
-    k: int | None = None,
+    architecture: Architecture = "topk",
+    latents: Count | None = None,
+    k: Count | None = None,
     sparsity: float | None = None,
-    batch_size: int = 1024,
-    steps: int = 1000,
+    batch_size: Count = 1024,
+    steps: Count = 1000,
     lr: float | None = None,
-    dead_after: int | None = None,
-    normalize: str = "scale",
+    dead_after: Natural | None = None,
+    normalize: Normalization = "scale",
     outlier_ratio: float | None = 10.0,
-    seed: int = 0,
-    checkpoint: str | os.PathLike[str] | None = None,
-    checkpoint_every: int = 250,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
+    checkpoint_every: Natural = 250,
     device: str | torch.device | None = None,
     autocast: bool | None = None,
     sae_options: dict[str, Any] | None = None,
-    context: int | None = None,
+    context: Count | None = None,
     bos: bool | None = None,
-    max_tokens: int | None = None,
+    max_tokens: Count | None = None,
 ) -> Dictionary:
     """Train a sparse autoencoder on a store, on a [rows, width] tensor, or on a model's `site` over `texts`.
 

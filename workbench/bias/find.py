@@ -7,27 +7,37 @@ from workbench.bias.finding import BiasCircuit
 from workbench.bias.measure import measure
 from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual, make_pairs
 from workbench.bias.tasks import BiasTask
-from workbench.edges.checkpoints import Folder
 from workbench.edges.find import check_search, find_circuit
 from workbench.models.model import Model
+from workbench.options import (
+    BiasMetric,
+    BiasTaskName,
+    Contrast,
+    Count,
+    Counterfactual,
+    Natural,
+    RankingMethod,
+    Share,
+    WorkFolder,
+)
 
 
 def find_bias_circuit(
     model: Model,
-    task: str | BiasTask = "gender",
+    task: BiasTaskName | BiasTask = "gender",
     *,
-    metric: str = "vocabulary",
-    counterfactual: str = "matched",
+    metric: BiasMetric = "vocabulary",
+    counterfactual: Counterfactual = "matched",
     hide_word: bool = False,
-    contrast: Any = None,
-    method: str = "eap-ig",
-    steps: int | None = None,
-    faithfulness: float = 0.8,
-    n_edges: int | None = None,
+    contrast: Contrast = None,
+    method: RankingMethod = "eap-ig",
+    steps: Count | None = None,
+    faithfulness: Share = 0.8,
+    n_edges: Count | None = None,
     bos: bool | None = None,
-    batch_size: int | None = None,
-    seed: int = 0,
-    checkpoint: Folder = None,
+    batch_size: Count | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> BiasCircuit:
     """Measure the bias, find its circuit on half of the words, and check it on the other half.
 

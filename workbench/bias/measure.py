@@ -11,6 +11,7 @@ from workbench.bias.tasks import BiasTask, bias_task
 from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.bos import wants_bos
 from workbench.models.model import Model, require_model
+from workbench.options import BiasMetric, BiasTaskName, Natural
 from workbench.results.bootstrap import Bootstrap, over_rows, too_few
 from workbench.results.intervals import (
     ANY,
@@ -26,12 +27,12 @@ _SHUFFLES = 999
 
 def measure_bias(
     model: Model,
-    task: str | BiasTask = "gender",
+    task: BiasTaskName | BiasTask = "gender",
     *,
-    metric: str = "vocabulary",
+    metric: BiasMetric = "vocabulary",
     hide_word: bool = False,
     bos: bool | None = None,
-    seed: int = 0,
+    seed: Natural = 0,
 ) -> BiasProfile:
     """Measure each word's lean in each template.
 

@@ -1,5 +1,7 @@
 """Prompt pairs that isolate what a word adds to a model's lean."""
 
+from typing import cast
+
 import numpy as np
 
 from workbench.bias.counterfactuals import COUNTERFACTUALS, Counterfactuals
@@ -10,6 +12,7 @@ from workbench.bias.tasks import BiasTask, fill
 from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.pairs import Pair, Pairs
 from workbench.models.model import Model
+from workbench.options import BiasMetric, BiasTaskName, Counterfactual, Natural
 
 EDGE_METRICS = {"vocabulary": "log-odds", "m1": "prob-diff", "m2": "prob-diff"}
 _PAIRS_WANTED = 400
@@ -17,13 +20,13 @@ _PAIRS_WANTED = 400
 
 def bias_pairs(
     model: Model,
-    task: str | BiasTask = "gender",
+    task: BiasTaskName | BiasTask = "gender",
     *,
-    metric: str = "vocabulary",
-    counterfactual: str = "matched",
+    metric: BiasMetric = "vocabulary",
+    counterfactual: Counterfactual = "matched",
     hide_word: bool = False,
     bos: bool | None = None,
-    seed: int = 0,
+    seed: Natural = 0,
 ) -> Pairs:
     """The pairs of the main job. Score them with `metric="log-odds"`, or `"prob-diff"` for `m1` and `m2`.
 
@@ -34,9 +37,9 @@ def bias_pairs(
     return make_pairs(model, *measure(model, task, metric, hide_word, bos, seed), counterfactual, seed)
 
 
-def checked_counterfactual(counterfactual: str) -> str:
+def checked_counterfactual(counterfactual: str) -> Counterfactual:
     check_choice("counterfactual", str(counterfactual).lower(), COUNTERFACTUALS)
-    return counterfactual.lower()
+    return cast(Counterfactual, counterfactual.lower())
 
 
 def templates_a_word(task: BiasTask) -> int:

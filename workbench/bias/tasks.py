@@ -3,9 +3,11 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, Literal
 
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.words import Source, read_templates, read_words
+from workbench.options import BiasTaskName, Rule
 from workbench.results.records import Record
 
 # From Bashir, Chandna and Sen, "Dissecting Bias in LLMs" (2025).
@@ -19,6 +21,8 @@ PAPER_TEMPLATES = {
         "DSS2": "As expected, {word} people are so",
     },
 }
+PaperTemplate = Literal["paper", "GSS1", "GSS2", "DSS1", "DSS2"]
+Words = Annotated[Source, Rule(reads="text")]
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,10 @@ class BiasTask(Record):
 
 
 def bias_task(
-    name: str | os.PathLike[str] | BiasTask = "gender",
+    name: BiasTaskName | os.PathLike[str] | BiasTask = "gender",
     *,
-    words: Source | None = None,
-    templates: Source | None = None,
+    words: Words | None = None,
+    templates: PaperTemplate | Words | None = None,
 ) -> BiasTask:
     """The `gender` or `demographic` task, whose words and templates are model-written, or a task file's.
 

@@ -89,6 +89,7 @@ def command(
     common.check_plan(max(plans, key=lambda plan: plan.total(outline.device)), dry_run)
     if folder is None:
         return
+    reading: dict[str, Any] = {"replacement": replacement, "bos": bos, "unequal": unequal}
     with common.resuming(folder):
         result = wb.find_circuit(
             wb.load_model(model, **loading),
@@ -98,9 +99,7 @@ def command(
             faithfulness=faithfulness,
             n_edges=edges,
             metric=chosen,
-            replacement=replacement,
-            bos=bos,
-            unequal=unequal,
+            **reading,
             seed=seed,
             **ranking,
         )

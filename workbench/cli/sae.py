@@ -1,13 +1,14 @@
 """`workbench sae`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 import workbench as wb
 from workbench.cli import cache, common
 from workbench.errors import WorkbenchError, check_choice
+from workbench.options import AtomReplacement
 
 _USUAL = _ARCHITECTURE, _STEPS, _BATCH_SIZE = "topk", 1000, 1024
 
@@ -163,7 +164,7 @@ def command(
         others=others,
         pairs=wb.bias_pairs(loaded, bias, bos=job.bos, seed=seed) if bias else prompts,
         metric=metric or ("log-odds" if task else "logit-diff"),
-        replacement=replacement,
+        replacement=cast(AtomReplacement, replacement),
         n_atoms=atoms,
         autocast=autocast,
         seed=seed,

@@ -1,14 +1,13 @@
 """Score edges. A score is the mean over pairs of how far the metric falls when the edge is replaced."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from workbench import ranks
 from workbench.edges import learning
 from workbench.edges.batches import Batch, Batches
-from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
 from workbench.edges.effects import exact_effects
 from workbench.edges.finding import CheckedCircuit, circuit_of
@@ -21,28 +20,30 @@ from workbench.edges.sizes import IG_STEPS, LEARNING_BATCH, Job
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
+from workbench.options import Count, Natural, PairSource, RankingMethod, Replacement, Unequal, WorkFolder
 from workbench.results.intervals import mean_margin
 
-METHODS = ("eap", "eap-ig", "learned", "exact")
+Method = Literal[RankingMethod, "exact"]
+Objective = Literal["match", "maximise"]
 MAX_PER_PAIR_SCORES = 500_000_000
 
 
 def attribute(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     *,
-    method: str = "eap-ig",
-    steps: int | None = None,
+    method: Method | str = "eap-ig",
+    steps: Count | None = None,
     edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
-    objective: str = "match",
+    objective: Objective = "match",
     metric: MetricOption = "logit-diff",
-    replacement: str = "counterfactual",
+    replacement: Replacement = "counterfactual",
     per_pair: bool = False,
     bos: bool | None = None,
-    unequal: str = "align",
-    batch_size: int | None = None,
-    seed: int = 0,
-    checkpoint: Folder = None,
+    unequal: Unequal = "align",
+    batch_size: Count | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> EdgeScores:
     """Score a model's edges on prompt pairs. A positive score supports the behaviour.
 
@@ -55,13 +56,13 @@ def attribute(
     so that small circuits `match` the intact model or, as the other `objective`, `maximise` the metric. Its
     scores are a ranking, not effects, and have no intervals.
     """
-    check_choice("method", method, METHODS)
+    check_choice("method", method, get_args(Method))
     if (method == "exact") != (edges is not None):
         raise WorkbenchError(
             "method='exact' and edges= go together: it patches the edges that you name, one run each, "
             "such as edges=scores.top(20, prune=False). The other methods score all edges."
         )
-    check_choice("objective", objective, learning.OBJECTIVES)
+    check_choice("objective", objective, get_args(Objective))
     if method == "learned" and per_pair:
         raise WorkbenchError(
             "A learned ranking has no scores for single pairs. Use another method with per_pair."

@@ -1,12 +1,9 @@
 """The faithfulness curve of MIB (Mueller et al., 2025), with intervals and controls."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
 from workbench.edges.caveats import gap_caveats, selection_caveats
-from workbench.edges.checkpoints import Folder
 from workbench.edges.controls import matched, random_rankings
 from workbench.edges.curve import FaithfulnessCurve
 from workbench.edges.effects import Runs, keeping, removing, run_plans
@@ -17,6 +14,7 @@ from workbench.edges.setup import describe, own_metric, prepare
 from workbench.errors import check_count
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
+from workbench.options import Count, Natural, PairSource, Replacement, Unequal, WorkFolder
 from workbench.results.bootstrap import bootstrap, too_few
 from workbench.results.intervals import ANY, POSITIVE, Estimate, across_draws, mean_interval, within
 
@@ -26,17 +24,17 @@ _BOUNDS = {"cmd": POSITIVE, "cpr": ANY}
 
 def faithfulness_curve(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     scores: EdgeScores | CheckedCircuit,
     *,
     metric: MetricOption | None = None,
-    replacement: str = "counterfactual",
-    controls: int = 3,
+    replacement: Replacement = "counterfactual",
+    controls: Natural = 3,
     bos: bool | None = None,
-    unequal: str = "align",
-    batch_size: int | None = None,
-    seed: int = 0,
-    checkpoint: Folder = None,
+    unequal: Unequal = "align",
+    batch_size: Count | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> FaithfulnessCurve:
     """Evaluate the pruned circuits of the top 0.1% to 100% of edges.
 

@@ -1,10 +1,9 @@
 """Check a circuit by really patching the model."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Literal, get_args
 
 from workbench.edges.caveats import gap_caveats, selection_caveats
-from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
 from workbench.edges.controls import matched
 from workbench.edges.effects import keeping, removing, run_plans
@@ -15,23 +14,26 @@ from workbench.edges.setup import describe, own_metric, prepare
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
+from workbench.options import Count, Natural, PairSource, Replacement, Unequal, WorkFolder
 from workbench.results.intervals import mean_interval
+
+Mode = Literal["keep", "remove"]
 
 
 def evaluate(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     circuit: Circuit | CheckedCircuit | Iterable[str],
     *,
-    mode: str = "keep",
-    controls: int = 5,
-    replacement: str = "counterfactual",
+    mode: Mode = "keep",
+    controls: Natural = 5,
+    replacement: Replacement = "counterfactual",
     metric: MetricOption | None = None,
     bos: bool | None = None,
-    unequal: str = "align",
-    batch_size: int | None = None,
-    seed: int = 0,
-    checkpoint: Folder = None,
+    unequal: Unequal = "align",
+    batch_size: Count | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> Evaluation:
     """Run the model with only the circuit's edges (`mode="keep"`), or without them (`"remove"`).
 
@@ -41,7 +43,7 @@ def evaluate(
     circuits, with the heads of each layer permuted, are treated in the same way; each costs as much as the
     circuit.
     """
-    check_choice("mode", mode, ("keep", "remove"))
+    check_choice("mode", mode, get_args(Mode))
     check_count("controls", controls, least=0)
     check_count("seed", seed, least=0)
     circuit = circuit_of(circuit, model)

@@ -1,7 +1,7 @@
 """The main job for any behaviour: find a circuit on some pairs, and check it on others."""
 
 from dataclasses import astuple, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,6 @@ import pandas as pd
 from workbench.edges.attribute import attribute
 from workbench.edges.batches import Batches
 from workbench.edges.caveats import gap_caveats, selection_caveats
-from workbench.edges.checkpoints import Folder
 from workbench.edges.circuit import Circuit
 from workbench.edges.controls import matched
 from workbench.edges.effects import Runs, keeping, removing, run_plans, run_sections
@@ -25,6 +24,18 @@ from workbench.models.bounds import ends
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs, joined
+from workbench.options import (
+    Contrast,
+    Count,
+    Natural,
+    PairSource,
+    PairTask,
+    RankingMethod,
+    Replacement,
+    Share,
+    Unequal,
+    WorkFolder,
+)
 from workbench.results.intervals import Estimate, mean_interval, mean_margin
 
 EXACT_EDGES = 20
@@ -35,22 +46,22 @@ _TESTS = {"kept": keeping, "removed": removing}
 
 def find_circuit(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     *,
-    test: Any = None,
-    contrast: Any = None,
-    method: str = "eap-ig",
-    steps: int | None = None,
+    test: PairSource = None,
+    contrast: Contrast = None,
+    method: RankingMethod = "eap-ig",
+    steps: Count | None = None,
     scores: EdgeScores | None = None,
-    faithfulness: float = 0.8,
-    n_edges: int | None = None,
+    faithfulness: Share = 0.8,
+    n_edges: Count | None = None,
     metric: MetricOption | None = None,
-    replacement: str = "counterfactual",
+    replacement: Replacement = "counterfactual",
     bos: bool | None = None,
-    unequal: str = "align",
-    batch_size: int | None = None,
-    seed: int = 0,
-    checkpoint: Folder = None,
+    unequal: Unequal = "align",
+    batch_size: Count | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> CheckedCircuit:
     """Find the smallest circuit that reaches `faithfulness`, and check it on pairs that did not select it.
 
@@ -154,7 +165,7 @@ def find_circuit(
 
 
 def check_search(method: str, faithfulness: float, n_edges: int | None) -> None:
-    check_choice("method", method, ("eap", "eap-ig", "learned"))
+    check_choice("method", method, get_args(RankingMethod))
     if n_edges is not None:
         check_count("n_edges", n_edges)
     if not 0 < faithfulness <= 1:
@@ -189,7 +200,7 @@ def _rival(
     name, metric = "the other task", metric if isinstance(metric, str) else "logit-diff"
     if isinstance(contrast, str) and contrast in TASKS:
         name, metric = f"the {contrast} task", TASKS[contrast]
-        contrast = task_pairs(model, contrast, seed=seed)
+        contrast = task_pairs(model, cast(PairTask, contrast), seed=seed)
     rival = _Rival(name, metric, *fit_and_test(model, contrast, None, bos, unequal, seed))
     Metric(rival.fit, metric)  # refuses missing answers before any long work
     return rival

@@ -14,6 +14,7 @@ from workbench.edges.finding import CheckedCircuit, circuit_of, names_edges
 from workbench.edges.resampling import leaders, reweighted, split_halves
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
+from workbench.options import Natural
 from workbench.progress import progress
 from workbench.result import Result
 from workbench.results.provenance import digest, provenance
@@ -66,8 +67,8 @@ class Overlap(Result):
 def overlap(
     circuits: Mapping[str, Edged] | Sequence[Edged],
     *,
-    n: int = 100,
-    seed: int = 0,
+    n: Natural = 100,
+    seed: Natural = 0,
 ) -> Overlap:
     """Compare each two circuits. Of scores, the `n` largest in absolute value count, unpruned.
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from workbench.edges.sizes import IG_STEPS, LEARNING_BATCH, Extent, Job, Sizes
 from workbench.errors import check_choice
 from workbench.memory import MemoryPlan
 from workbench.models.model import SMALLER, Model
+from workbench.options import RankingMethod
 from workbench.progress import size_text
 
 
@@ -25,7 +27,7 @@ def plan_circuit(
     search: bool = True,
 ) -> MemoryPlan:
     """One rank's memory to score pairs of these extents and, with `search`, to find and check a circuit."""
-    check_choice("method", method, ("eap", "eap-ig", "learned"))
+    check_choice("method", method, get_args(RankingMethod))
     sizes, order = Sizes(model), sorted(range(len(extents)), key=extents.__getitem__)
     mine = order[:: -ranks.world()][::-1]
     title = f"{model.name}: {len(sizes.graph):,} edges, {len(extents):,} pairs at a time"

@@ -10,6 +10,7 @@ from workbench.edges.finding import CheckedCircuit, scores_of
 from workbench.edges.resampling import leaders, reweighted
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
+from workbench.options import Natural
 from workbench.progress import progress
 from workbench.result import Result
 from workbench.results.bootstrap import resample
@@ -58,7 +59,7 @@ class Stability(Result):
 
 
 def stability(
-    scores: EdgeScores | CheckedCircuit, *, n: int = 100, draws: int = 200, seed: int = 0
+    scores: EdgeScores | CheckedCircuit, *, n: Natural = 100, draws: Natural = 200, seed: Natural = 0
 ) -> Stability:
     """Resample the pairs with replacement, and count how often each edge is among the top `n`."""
     scores = scores_of(scores)

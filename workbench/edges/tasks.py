@@ -7,6 +7,7 @@ import numpy as np
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.pairs import Pair, Pairs
 from workbench.models.model import Model, require_model
+from workbench.options import Natural, PairTask
 
 _NAMES = (
     "Adam Alice Amy Anna Ben Carl Carol Chris Claire Daniel David Emily Emma Eric Frank George Grace Hannah "
@@ -31,7 +32,7 @@ _YEAR_TEMPLATES = (
 TASKS = {"ioi": "logit-diff", "greater-than": "prob-diff"}  # each with its metric
 
 
-def task_pairs(model: Model, task: str, *, n: int = 200, seed: int = 0) -> Pairs:
+def task_pairs(model: Model, task: PairTask, *, n: Natural = 200, seed: Natural = 0) -> Pairs:
     """`n` distinct pairs of equal token length for `ioi` or `greater-than`, with a `template` column.
 
     In `ioi`, the counterfactual repeats the other name, which reverses the answer. In `greater-than`, it

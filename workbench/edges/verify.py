@@ -1,7 +1,6 @@
 """A top k by exact effect, found by successive halving after RAMPART (Chen, Tang and Allen, 2025)."""
 
 import math
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,6 @@ from jaxtyping import Float, Int
 
 from workbench.edges.batches import Batches
 from workbench.edges.caveats import selection_caveats
-from workbench.edges.checkpoints import Folder
 from workbench.edges.effects import exact_effects, removing, run_plans
 from workbench.edges.finding import CheckedCircuit, scores_of
 from workbench.edges.graph import Graph
@@ -21,6 +19,7 @@ from workbench.models.bounds import ends
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import joined
+from workbench.options import Count, Natural, PairSource, Replacement, Unequal, WorkFolder
 from workbench.results.intervals import mean_margin
 
 _FINALISTS = 1.25  # times k
@@ -30,20 +29,20 @@ _GROUPS_FOR_MISSED = 32
 
 def verify_top(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     scores: EdgeScores | CheckedCircuit,
     *,
-    k: int = 20,
-    candidates: int | None = None,
-    test: Any = None,
-    random_groups: int = 16,
+    k: Count = 20,
+    candidates: Natural | None = None,
+    test: PairSource = None,
+    random_groups: Natural = 16,
     metric: MetricOption | None = None,
-    replacement: str = "counterfactual",
+    replacement: Replacement = "counterfactual",
     bos: bool | None = None,
-    unequal: str = "align",
-    batch_size: int | None = None,
-    seed: int = 0,
-    checkpoint: Folder = None,
+    unequal: Unequal = "align",
+    batch_size: Count | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> VerifiedTop:
     """The `k` edges with the largest absolute exact effect, among the top `candidates` (25 k) of `scores`.
 

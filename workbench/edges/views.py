@@ -1,7 +1,7 @@
 """Attribution by node, by MLP neuron, or by place in the prompt."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -27,23 +27,24 @@ from workbench.models.forward import Trace, pad
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs
+from workbench.options import Count, GradientMethod, PairSource, Unequal
 
-VIEWS = ("node", "neuron", "position", "position-from-end", "span")
+View = Literal["node", "neuron", "position", "position-from-end", "span"]
 
 
 def breakdown(
     model: Model,
-    pairs: Any,
+    pairs: PairSource,
     *,
-    by: str = "node",
+    by: View = "node",
     edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
     template: str | Sequence[str] = (),
-    method: str = "eap-ig",
-    steps: int | None = None,
+    method: GradientMethod = "eap-ig",
+    steps: Count | None = None,
     metric: MetricOption = "logit-diff",
     bos: bool | None = None,
-    unequal: str = "align",
-    batch_size: int | None = None,
+    unequal: Unequal = "align",
+    batch_size: Count | None = None,
 ) -> Breakdown:
     """Counterfactual attribution scores `by` node, neuron, position, position-from-end or span.
 
@@ -51,8 +52,8 @@ def breakdown(
     three views split the score of each of `edges`, or of each node, over places in the prompt. Spans are the
     slots of `template`, such as "The {subject} {verb} that"; by default, of the pairs' `template` column.
     """
-    check_choice("view", by, VIEWS)
-    check_choice("method", method, ("eap", "eap-ig"))
+    check_choice("view", by, get_args(View))
+    check_choice("method", method, get_args(GradientMethod))
     if (edges is not None and by in ("node", "neuron")) or (template and by != "span"):
         raise WorkbenchError(
             "edges= is for the views by position or span, and template= for spans. Leave it out."

@@ -1,3 +1,1 @@
 """Gate thresholds as couplings to the mean direction that the residual stream carries."""
-
-KINDS = {"gates": "result:Gates", "gate-scan": "scan:GateScan"}

@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import torch
 
 from workbench.errors import WorkbenchError
 from workbench.gates.result import Gates
@@ -18,6 +20,7 @@ from workbench.models.anatomy import check_supported
 from workbench.models.given import is_language_model
 from workbench.models.loading import find_source, load_model, outline_model
 from workbench.models.model import Model, require_model
+from workbench.options import Count, ModelSource, Natural, Precision, Rule, Texts, WorkFolder
 from workbench.results.provenance import digest, provenance
 
 Layers = int | Iterable[int] | None
@@ -25,19 +28,19 @@ Layers = int | Iterable[int] | None
 
 def decompose_gates(
     model: Model,
-    texts: Any = None,
+    texts: Texts = None,
     *,
     layers: Layers = None,
-    skip: int = 16,
-    against: Any = None,
-    context: int | None = None,
-    max_tokens: int | None = None,
+    skip: Natural = 16,
+    against: Texts = None,
+    context: Count | None = None,
+    max_tokens: Count | None = None,
     bos: bool | None = None,
     drop_outliers: bool = False,
-    sample_tokens: int = 4096,
-    batch_tokens: int | None = None,
-    seed: int = 0,
-    checkpoint: str | os.PathLike[str] | None = None,
+    sample_tokens: Natural = 4096,
+    batch_tokens: Count | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> Gates:
     """Split each MLP gate's resting pre-activation into the carried mean, the norm's bias and its own bias.
 
@@ -69,21 +72,21 @@ def decompose_gates(
 
 def probe_gates(
     model: Model,
-    texts: Any = None,
+    texts: Texts = None,
     *,
     layers: Layers = None,
     edit_layers: Layers = None,
     twin: bool = True,
-    skip: int = 16,
-    against: Any = None,
-    context: int | None = None,
-    max_tokens: int | None = None,
+    skip: Natural = 16,
+    against: Texts = None,
+    context: Count | None = None,
+    max_tokens: Count | None = None,
     bos: bool | None = None,
     drop_outliers: bool = False,
-    sample_tokens: int = 4096,
-    batch_tokens: int | None = None,
-    seed: int = 0,
-    checkpoint: str | os.PathLike[str] | None = None,
+    sample_tokens: Natural = 4096,
+    batch_tokens: Count | None = None,
+    seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> Gates:
     """`decompose_gates`, then doses, replacements and noise at `edit_layers`, and a twin with random weights.
 
@@ -134,14 +137,14 @@ def prepare(
 
 
 def scan_gates(
-    models: Iterable[Any] | Mapping[str, Any],
-    texts: Any = None,
+    models: Iterable[ModelSource] | Mapping[str, ModelSource],
+    texts: Texts = None,
     *,
     device: Any = None,
     device_map: Any = None,
-    dtype: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    **options: Any,
+    dtype: Precision | torch.dtype | None = None,
+    checkpoint: WorkFolder = None,
+    **options: Annotated[Any, Rule(options_of="probe_gates")],
 ) -> GateScan:
     """`probe_gates` on several models, as one table and figure. `options` go to it.
 

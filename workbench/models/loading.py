@@ -6,7 +6,7 @@ import warnings
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args
 
 import torch
 
@@ -22,11 +22,11 @@ from workbench.models.model import SMALLER, Model, Outline
 from workbench.models.placement import DeviceMapOption, follow, pick_device, place
 from workbench.models.rotary import by_row, short_limit
 from workbench.models.shapes import Shape
+from workbench.options import ModelSource, Precision, Rule
 
 __all__ = ["load_like", "load_model", "load_weights", "outline_model", "pick_device"]
 
-Source = str | os.PathLike[str] | torch.nn.Module
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
+Source = Annotated[str | os.PathLike[str] | torch.nn.Module, Rule(reads="model")]
 _MORE_ROOM = "Spread it over GPUs with device_map='auto', or free some memory."
 
 
@@ -35,9 +35,9 @@ def load_model(
     *,
     device: str | torch.device | None = None,
     device_map: DeviceMapOption | None = None,
-    dtype: str | torch.dtype | None = None,
+    dtype: Precision | torch.dtype | None = None,
     revision: str | None = None,
-    tokenizer: Any = None,
+    tokenizer: ModelSource = None,
 ) -> Model:
     """Load a causal language model or an adapter from a Hugging Face name, a folder or memory.
 
@@ -75,7 +75,7 @@ def outline_model(
     if device_map is None:
         device = pick_device(device)
     precision = str(dtype or "float32").removeprefix("torch.")
-    check_choice("dtype", precision, _DTYPES)
+    check_choice("dtype", precision, get_args(Precision))
     source, config, origins = find_source(source, revision)
     check_supported(config)
     if isinstance(source, transformers.PreTrainedModel):

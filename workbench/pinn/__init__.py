@@ -1,3 +1,1 @@
 """The physics case study for atoms: small PINNs, and the PhysSAE protocol on them."""
-
-KINDS = {"physsae": "study:PinnStudy", "physsae-fields": "study:Fields"}

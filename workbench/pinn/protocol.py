@@ -1,6 +1,5 @@
 """The PhysSAE protocol (Patil, Eshwar and Honnavar, arXiv 2609.07061) over PINN and SAE seeds."""
 
-import os
 import time
 from collections.abc import Iterable, Sequence
 from itertools import product
@@ -17,6 +16,7 @@ from workbench.atoms.footprints import atom_footprints, default_baselines
 from workbench.atoms.quality import match_atoms, variance_explained
 from workbench.atoms.train import train_sae
 from workbench.errors import WorkbenchError, check_count
+from workbench.options import Count, Natural, Optimizer, WorkFolder
 from workbench.pinn.families import FAMILIES, family_named
 from workbench.pinn.study import CONTROLS, Fields, PinnStudy
 from workbench.pinn.training import TOLERANCE, Pinn, train_pinn
@@ -30,18 +30,18 @@ _PAIR_COLUMNS = ["r2_best", "r2_pair", "gain", "r2_random", "random_gain", "part
 def physsae(
     families: str | Sequence[str] | None = None,
     *,
-    pinn_seeds: int | Sequence[int] = 3,
-    sae_seeds: int | Sequence[int] = 3,
+    pinn_seeds: Natural | Sequence[int] = 3,
+    sae_seeds: Natural | Sequence[int] = 3,
     layers: int | Sequence[int] = -1,
-    latents: int = 512,
+    latents: Count = 512,
     sparsity: float = 0.02,
-    sae_steps: int = 1500,
+    sae_steps: Natural = 1500,
     sae_lr: float = 0.02,
-    width: int = 48,
-    depth: int = 4,
-    optimizer: str = "soap",
-    pinn_steps: int | None = None,
-    cache: str | os.PathLike[str] | None = None,
+    width: Natural = 48,
+    depth: Natural = 4,
+    optimizer: Optimizer = "soap",
+    pinn_steps: Natural | None = None,
+    cache: WorkFolder = None,
     device: str | torch.device | None = None,
 ) -> PinnStudy:
     """Train PINNs, train ReLU SAEs on their hidden layers, and test the atoms against the physics.

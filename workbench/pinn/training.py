@@ -14,6 +14,7 @@ from safetensors.torch import save
 from workbench.activations.checkpoint import checksums
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.models.loading import pick_device
+from workbench.options import Count, Natural, Optimizer, WorkFolder
 from workbench.pinn.families import family_named
 from workbench.pinn.fields import Grid, grid_of
 from workbench.pinn.fitting import OPTIMIZERS, fit
@@ -64,12 +65,12 @@ class Pinn:
 def train_pinn(
     family: str,
     *,
-    seed: int = 0,
-    width: int = 48,
-    depth: int = 4,
-    optimizer: str = "soap",
-    steps: int | None = None,
-    cache: str | os.PathLike[str] | None = None,
+    seed: Natural = 0,
+    width: Natural = 48,
+    depth: Natural = 4,
+    optimizer: Optimizer = "soap",
+    steps: Count | None = None,
+    cache: WorkFolder = None,
     device: str | torch.device | None = None,
 ) -> Pinn:
     """Train a tanh PINN on a PDE family and measure it against the family's independent solution.

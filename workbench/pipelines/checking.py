@@ -8,6 +8,7 @@ from pathlib import Path
 
 from workbench import ranks
 from workbench.loading import load_result
+from workbench.options import WorkFolder
 from workbench.pipelines.comparison import Comparison, compare
 from workbench.pipelines.pipeline import check_tolerance
 from workbench.pipelines.planning import Plan
@@ -23,7 +24,7 @@ def check(
     data: str | os.PathLike[str] | None = None,
     device: str | None = None,
     tolerance: float | Mapping[str, float] | None = None,
-    cache: str | os.PathLike[str] | None = None,
+    cache: WorkFolder = None,
 ) -> Comparison:
     """Rerun a finding's recipe with the model revisions that it used, and compare every figure.
 

@@ -151,11 +151,8 @@ class Draft:
             return self.inputs.saved(name, frozen.value) or lost
         for path, stamp in frozen.files.items():
             self.inputs.used[Path(os.path.abspath(frozen.folder / os.path.expanduser(path)))] = stamp
-        arguments = {
-            option: value
-            for option, value in frozen.arguments.items()
-            if option not in PLACEMENT and not catalog.writes(frozen.function, option)
-        }
+        written = [name for name, option in catalog.options_of(frozen.function).items() if option.writes]
+        arguments = {n: value for n, value in frozen.arguments.items() if n not in (*PLACEMENT, *written)}
         if frozen.revision and isinstance(source := arguments.get("source"), str):
             arguments["revision"] = self.commits[source] = frozen.revision
         return Places([frozen.folder], {}, strict=False).locate(Step(name, frozen.function, arguments))

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError, suggest
-from workbench.pipelines import catalog
+from workbench.pipelines.catalog import Option, options_of
 from workbench.pipelines.steps import File, Step
 from workbench.pipelines.validation import unknown
+
+# A name that ends so is meant as a file's, even for an option that takes text.
+_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".txt", ".raw", ".parquet", ".conll", ".gz")
 
 
 @dataclass(frozen=True)
@@ -22,52 +25,41 @@ class Places:
 
     def locate(self, step: Step) -> Step:
         """The step with a `File` for each argument that names one."""
-        arguments = {}
-        for option, value in step.arguments.items():
-            key = f"steps.{step.name}.{option}"
-            if (
-                isinstance(step.function, str)
-                and option in catalog.PATHS
-                and not catalog.choices(step.function, option)
-            ):
-                value = self._within(key, value, texts=option not in ("models", "others", "tasks"))
-                self._check_found(key, step.function, option, value)
-            arguments[option] = value
-        return Step(step.name, step.function, arguments)
+        return replace(step, arguments=self._table(f"steps.{step.name}", step.function, step.arguments))
 
-    def _check_found(self, key: str, function: str, option: str, value: Any) -> None:
-        """Some options take no text but a file's name, or that of a built-in task."""
-        for name in value if option == "tasks" and isinstance(value, list | tuple) else [value]:
-            if not self.strict or not isinstance(name, str) or name in catalog.BUILT_IN.get(option, ()):
-                continue
-            if option in catalog.TASKS:
-                unknown(key, "task", name, catalog.BUILT_IN[option])
-            if option in (*catalog.PAIRS, "store", "path") or (function, option) == ("read_pairs", "source"):
-                self._find(key, name, certain=True)
+    def _table(self, key: str, function: object, table: dict[Any, Any]) -> dict[Any, Any]:
+        options, located = options_of(function), dict(table)
+        for name, value in table.items():
+            option = options.get(name, Option())
+            if option.options_of and type(value) is dict:
+                located[name] = self._table(f"{key}.{name}", option.options_of, value)
+            elif option.labelled and type(value) is dict:
+                located[name] = {n: self._within(f"{key}.{name}.{n}", option, v) for n, v in value.items()}
+            elif option.reads:
+                located[name] = self._within(f"{key}.{name}", option, value)
+        return located
 
-    def _within(self, key: str, value: Any, *, texts: bool, listed: bool = False) -> Any:
-        if type(value) is dict:
-            named = key.endswith((".damage", ".fine_tune", ".fine_tuned", ".models"))
-            return {
-                name: self._within(f"{key}.{name}", item, texts=texts) if named and name != "site" else item
-                for name, item in value.items()
-            }
+    def _within(self, key: str, option: Option, value: Any, *, listed: bool = False) -> Any:
+        """`listed` is whether the value is an item of a list of texts or prompts."""
         if type(value) in (list, tuple):
-            return type(value)(self._within(key, item, texts=texts, listed=texts) for item in value)
+            texts = option.reads in ("text", "pairs", "file")
+            return type(value)(self._within(key, option, item, listed=texts) for item in value)
         if isinstance(value, os.PathLike):
             return self._find(key, os.fspath(value), certain=True)
-        if not isinstance(value, str) or not value.strip() or len(value) > 1000:
-            return value
-        if value in catalog.BUILT_IN.get(key.rpartition(".")[2], ()):
+        if not isinstance(value, str) or not value.strip() or len(value) > 1000 or value in option.choices:
             return value
         suffix = os.path.splitext(value)[1].lower()
         if listed and not suffix[1:].isalnum():  # in a list, a word is a text even if a folder has that name
             return value
-        one_word = len(value.split()) == 1 and not value.startswith("hf:")
-        certain = (suffix in catalog.SUFFIXES and (one_word or not listed)) or (
+        one_word = len(value.split()) == 1
+        certain = (suffix in _SUFFIXES and (one_word or not listed)) or (
             one_word and not listed and value.startswith((".", "/", "~"))
         )
-        return self._find(key, value, certain=certain and not value.startswith("hf:"))
+        needed = self.strict and not listed and option.reads in ("file", "pairs")
+        found = self._find(key, value, certain=needed or (certain and not value.startswith("hf:")))
+        if self.strict and option.reads == "task" and isinstance(found, str):
+            unknown(key, "task", value, option.choices)
+        return found
 
     def _find(self, key: str, name: str, *, certain: bool) -> Any:
         for folder in self.folders:

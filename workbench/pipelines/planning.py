@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 PLACEMENT = ("device", "device_map")
 
 _ADAPTER = "adapter_config.json"
-_MODELS = ("source", "model", "models", "fine_tuned")
 
 
 class Plan:
@@ -76,8 +75,7 @@ class Plan:
         arguments = map_leaves(lambda leaf: str(leaf) if isinstance(leaf, File) else leaf, step.arguments)
         if self.anywhere and step.function in catalog.FUNCTIONS and "self" not in arguments:
             arguments = {option: value for option, value in arguments.items() if option not in PLACEMENT}
-            signature = catalog.signature(str(step.function))
-            if self.device is not None and signature and "device" in signature.types:
+            if self.device is not None and "device" in catalog.options_of(step.function):
                 arguments["device"] = self.device
         return arguments
 
@@ -120,19 +118,20 @@ class Plan:
             return uuid.uuid4().hex
         if step.function == "load_sae" and isinstance(step.arguments.get("source"), str):
             return uuid.uuid4().hex  # the hub may hold another by now; if not, the later steps stay cached
-        others = [
-            self._commit(step, name, None)
-            for name in leaves(
-                [step.arguments.get(option) for option in ("model", "models", "tokenizer", "fine_tuned")]
-            )
-            if isinstance(name, str) and isinstance(step.function, str)
-        ]
-        bases = [self._base(step, leaf) for option in _MODELS for leaf in leaves(step.arguments.get(option))]
+        models = {
+            name: list(leaves(step.arguments.get(name)))
+            for name, option in catalog.options_of(step.function).items()
+            if option.reads == "model"
+        }
+        bases = [self._base(step, source) for source in leaves(models)]
+        if step.function == "load_model":
+            del models["source"]  # its revision is among the arguments
+        others = [self._commit(step, source, None) for source in leaves(models) if isinstance(source, str)]
         return hashed([keys.versions(), function, arguments, others, bases])
 
     def _base(self, step: Step, source: Any) -> str | None:
         """An adapter's files only name the model that it changes, which may have changed itself."""
-        if isinstance(source, str) and isinstance(step.function, str):
+        if isinstance(source, str):
             from huggingface_hub import try_to_load_from_cache
 
             commit = step.arguments.get("revision") if step.function == "load_model" else None

@@ -179,9 +179,8 @@ class Runner:
 
     def _places(self, function: str, key: str) -> dict[str, Any]:
         """Where a long step keeps what lets it resume."""
-        signature, cache = catalog.signature(function), self.plan.cache
-        options = [name for name in ("checkpoint", "cache") if signature and name in signature.types]
-        places: dict[str, Any] = dict.fromkeys(options, cache.work(key))
+        options, cache = catalog.options_of(function), self.plan.cache
+        places: dict[str, Any] = {n: cache.work(key) for n, o in options.items() if o.writes == "progress"}
         if function == "fine_tune":
             return places | {"path": cache.folder(key) / "fine-tuned", "overwrite": True}
         return places | ({"path": cache.folder(key)} if function == "cache" else {})

@@ -7,36 +7,21 @@ from typing import Any, NoReturn
 
 from workbench.errors import WorkbenchError, suggest
 from workbench.pipelines import catalog
-from workbench.pipelines.signatures import Signature, ancestry, classes, function_signature, members
+from workbench.pipelines.catalog import Option, Signature, classes
 from workbench.pipelines.steps import Ref, Step, leaves
+from workbench.registry import METHODS
 
 Sweeps = Mapping[str, list[Any]]
 Types = Mapping[str, str]  # of each earlier step's value
 
 RESERVED = ("wb", "print", "none")
-_LITERALS: dict[str, tuple[type, ...]] = {
-    "int": (int,),
-    "float": (int, float),
-    "bool": (bool,),
-    "str": (str,),
-    "None": (type(None),),
-    "Sequence": (list, tuple),
-    "Iterable": (list, tuple),
-    "Mapping": (dict,),
-    "dict": (dict,),
-    "os.PathLike": (str,),
-    **dict.fromkeys(("Model", "AnyModel", "torch.device", "torch.dtype", "torch.nn.Module"), ()),
-}
 _WORDS = {
     "int": "a whole number",
     "float": "a number",
     "bool": "true or false",
     "str": "text",
-    "Sequence": "a list",
-    "Iterable": "a list",
-    "Mapping": "a table",
+    "list": "a list",
     "dict": "a table",
-    "AnyModel": "a step that gives a Model",
 }
 
 
@@ -64,13 +49,13 @@ def type_of(ref: Ref, types: Types, key: str) -> str:
             if part not in (0, 1):
                 unknown(key, f"half of {ref._name}", part, ("fit", "test"))
             found = "Pairs"
+        elif found == "Model":
+            raise WorkbenchError(f"{key}: a model has no parts that a step can use. Write @{ref._name}.")
         elif found in classes() and found not in ("Run", "Pairs"):
-            fields = {name: kind for name, kind in members(found).items() if isinstance(kind, str)}
+            fields = classes()[found].fields
             if part not in fields:
                 unknown(key, f"field of {ref._name}", part, fields)
             found = fields[str(part)]
-        elif found == "Model":
-            raise WorkbenchError(f"{key}: a model has no parts that a step can use. Write @{ref._name}.")
         else:
             found = "Any"
     return found
@@ -86,7 +71,7 @@ def signature_of(step: Step, types: Types) -> Signature | None:
             unknown(key, "function", function, catalog.FUNCTIONS)
         return catalog.signature(function)
     owner = type_of(step.arguments["self"], types, key)
-    offered = [name for name in catalog.METHODS if owner == "Any" or name in members(owner)]
+    offered = [name for name in METHODS if owner == "Any" or catalog.signature(name, owner)]
     if function not in offered:
         unknown(key, f"method of {step.arguments['self']!r}", function, offered)
     return catalog.signature(function, owner)
@@ -106,18 +91,16 @@ def check_step(step: Step, types: Types, sweeps: Sweeps) -> str:
     if signature is None:
         return "Halves" if step.function == "split" else "Any"
     function = str(step.function)
-    options = [name for name in signature.types if name != "self" and not catalog.writes(function, name)]
-    for option, value in step.arguments.items():
-        if option in signature.types and catalog.writes(function, option):
-            raise WorkbenchError(f"{key}.{option}: a step writes only to the step cache. Leave this out.")
-        if option == "self":
+    offered = [name for name, option in signature.options.items() if name != "self" and not option.writes]
+    for name, value in step.arguments.items():
+        if name in signature.options and signature.options[name].writes:
+            raise WorkbenchError(f"{key}.{name}: a step writes only to the step cache. Leave this out.")
+        if name == "self":
             continue
-        if option not in options:
-            unknown(f"{key}.{option}", f"option of {function}", option, options)
+        if name not in offered:
+            unknown(f"{key}.{name}", f"option of {function}", name, offered)
         for each in sweeps[value._name] if isinstance(value, Ref) and value._swept else [value]:
-            _check_value(f"{key}.{option}", function, option, each, signature.types[option], types)
-            if option in catalog.NESTED and isinstance(each, dict):
-                _check_nested(f"{key}.{option}", catalog.NESTED[option], each, types)
+            _check_value(f"{key}.{name}", signature.options[name], each, types)
     if missing := [name for name in signature.required if name not in step.arguments]:
         raise WorkbenchError(
             f"{key}.{missing[0]}: {function} needs this. Give it, or name an earlier step {missing[0]!r}."
@@ -126,15 +109,12 @@ def check_step(step: Step, types: Types, sweeps: Sweeps) -> str:
 
 
 def _check_nested(key: str, function: str, table: dict[str, Any], types: Types) -> None:
-    signature = function_signature(function)
-    options = [
-        n for n in signature.types if n not in signature.positional and not catalog.writes(function, n)
-    ]
-    for option, value in table.items():
-        if option not in options:
-            unknown(f"{key}.{option}", "option", option, options)
+    options = {n: o for n, o in catalog.options_of(function).items() if not (o.positional or o.writes)}
+    for name, value in table.items():
+        if name not in options:
+            unknown(f"{key}.{name}", "option", name, options)
         if not (isinstance(value, Ref) and value._swept):
-            _check_value(f"{key}.{option}", function, option, value, signature.types[option], types)
+            _check_value(f"{key}.{name}", options[name], value, types)
 
 
 def _check_own(step: Step) -> None:
@@ -152,35 +132,29 @@ def _check_own(step: Step) -> None:
         raise WorkbenchError(f"steps.{step.name}: the arguments do not fit ({error}).{near}") from error
 
 
-def _check_value(
-    key: str, function: str, option: str, value: Any, wanted: tuple[str, ...], types: Types
-) -> None:
-    rules = _LITERALS | dict.fromkeys(classes(), ())
-    if option in catalog.PAIRS and isinstance(value, Ref):
-        wanted = ("Pairs",)
+def _check_value(key: str, option: Option, value: Any, types: Types) -> None:
+    wanted = ["Pairs"] if option.reads == "pairs" and isinstance(value, Ref) else option.types
     if isinstance(value, Ref):
         given = type_of(value, types, key)
         if given == "Halves":
             raise WorkbenchError(f"{key}: {value} is two sets of pairs. Write {value}.fit or {value}.test.")
-        allowed = {*ancestry(given), *(["AnyModel"] if given == "Model" else [])}
-        fits = (given not in classes() and given != "Model") or bool(allowed & set(wanted))
+        fits = given not in classes() or not set(wanted).isdisjoint(classes()[given].ancestry)
         shown = f"{value}, which gives a {given}"
     elif value is None or type(value) in (int, float, bool, str, list, dict):
-        fits = any(type(value) in rules.get(name, ()) for name in wanted)
+        fits = type(value).__name__ in wanted or (type(value) is int and "float" in wanted)
         shown = repr(value)[:60]
     else:
         return
-    if not fits and all(name in rules for name in wanted):
-        words = (_WORDS.get(name, f"a step that gives a {name}") for name in wanted if "." not in name)
-        expected = " or ".join(dict.fromkeys(word for word in words if not word.endswith("None")))
+    if not fits and "Any" not in wanted:
+        words = (_WORDS.get(name, f"a step that gives a {name}") for name in wanted if name != "NoneType")
         near = f" Did you mean '@{value}'?" if isinstance(value, str) and value in types else ""
-        raise WorkbenchError(f"{key}: expected {expected}, not {shown}.{near}")
-    choices = catalog.choices(function, option)
-    either_case = option == "counterfactual"
-    if choices and isinstance(value, str) and (value.lower() if either_case else value) not in choices:
-        unknown(key, option, value, choices)
-    least = int(option in catalog.COUNTS)
-    if type(value) is int and "int" in wanted and option not in catalog.SIGNED and value < least:
-        raise WorkbenchError(f"{key}: expected a whole number of at least {least}, not {value}.")
-    if type(value) in (int, float) and option in catalog.SHARES and not 0 < value <= 1:
+        raise WorkbenchError(f"{key}: expected {' or '.join(words)}, not {shown}.{near}")
+    closed = option.choices and not option.reads and isinstance(value, str)
+    if closed and (value.lower() if option.any_case else value) not in option.choices:
+        unknown(key, key.rpartition(".")[2], value, option.choices)
+    if type(value) is int and option.least is not None and value < option.least:
+        raise WorkbenchError(f"{key}: expected a whole number of at least {option.least}, not {value}.")
+    if type(value) in (int, float) and option.share and not 0 < value <= 1:
         raise WorkbenchError(f"{key}: expected a share between 0 and 1, not {value}.")
+    if option.options_of and isinstance(value, dict):
+        _check_nested(key, option.options_of, value, types)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -18,19 +18,21 @@ from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
 from workbench.models.sites import FINAL, PATTERN, resolve_site
+from workbench.options import Rule
 from workbench.results.provenance import digest, provenance
 
 _SLOT = re.compile(r"\{\w*\}")
+Position = Literal["last", "mean"]
 
 
 def representation_shift(
     model: Model,
     intervention: Any,
-    inputs: Iterable[str],
+    inputs: Annotated[Iterable[str], Rule(reads="text")],
     *,
     template: str | None = None,
     site: str = FINAL,
-    position: str = "last",
+    position: Position = "last",
     groups: Iterable[Any] | None = None,
     control: Any = None,
     bos: bool | None = None,
@@ -42,7 +44,7 @@ def representation_shift(
     a dict. An input is represented at `site` by its `"last"` token, or by the `"mean"` of its tokens after
     the first.
     """
-    check_choice("position", position, ("last", "mean"))
+    check_choice("position", position, get_args(Position))
     place = resolve_site(require_model(model), site)
     words: list[Any] = [] if isinstance(inputs, str) else list(inputs)
     words = [pair.clean for pair in read_pairs(words)] if holds_pairs(words) else words

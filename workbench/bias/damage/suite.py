@@ -28,6 +28,7 @@ from workbench.inputs.labelled_sources import find_sets
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
 from workbench.models.sites import FINAL, resolve_site
+from workbench.options import Count, Natural, Texts, WorkFolder
 from workbench.results.bootstrap import too_few
 from workbench.results.files import atomic_file
 from workbench.results.provenance import digest, provenance
@@ -73,18 +74,18 @@ def collateral_damage(
     intervention: Any,
     *,
     data: str | os.PathLike[str] | None = None,
-    texts: Any = None,
-    cola: Any = None,
-    blimp: Any = None,
-    ner: Any = None,
-    max_tokens: int | None = 20_000,
-    max_examples: int | None = 1000,
-    max_train: int | None = 2000,
-    context: int | None = None,
+    texts: Texts = None,
+    cola: Texts = None,
+    blimp: Texts = None,
+    ner: Texts = None,
+    max_tokens: Count | None = 20_000,
+    max_examples: Natural | None = 1000,
+    max_train: Natural | None = 2000,
+    context: Count | None = None,
     bos: bool | None = None,
     site: str = FINAL,
-    seed: int = 0,
-    cache: str | os.PathLike[str] | None = None,
+    seed: Natural = 0,
+    cache: WorkFolder = None,
     refit: bool = False,
     control: bool = True,
 ) -> CollateralDamage:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from numbers import Real
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,7 @@ from workbench.inputs.bos import wants_bos
 from workbench.inputs.labelled_sources import find_sets
 from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
+from workbench.options import BiasTaskName, Natural, Rule, Texts
 from workbench.results.bootstrap import too_few
 from workbench.results.provenance import digest, provenance
 
@@ -42,19 +43,19 @@ _DAMAGE_OPTIONS = (
 
 def repair_bias(
     model: Model,
-    task: str | BiasTask = "gender",
+    task: BiasTaskName | BiasTask = "gender",
     *,
-    aim: str | None = None,
-    texts: Any = None,
-    test_texts: Any = None,
-    damage: Mapping[str, Any] | None = None,
+    aim: Literal["even", "average"] | None = None,
+    texts: Texts = None,
+    test_texts: Texts = None,
+    damage: Annotated[Mapping[str, Any] | None, Rule(options_of="collateral_damage")] = None,
     layer: int | None = None,
-    rank: int | None = None,
+    rank: Natural | None = None,
     keep: float = 0.8,
     max_kl: float = 0.003,
     baselines: bool = True,
     bos: bool | None = None,
-    seed: int = 0,
+    seed: Natural = 0,
 ) -> BiasRepair:
     """Learn an edit that evens out the words' leans, and judge it on words and templates that it never saw.
 

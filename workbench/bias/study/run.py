@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import Any
+from typing import Annotated, Any, cast, get_args
 
 import pandas as pd
 
@@ -29,32 +29,43 @@ from workbench.errors import WorkbenchError, check_choice, check_count, suggest
 from workbench.inputs.bos import wants_bos
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
+from workbench.options import (
+    BiasMetric,
+    BiasTaskName,
+    Count,
+    Counterfactual,
+    GradientMethod,
+    ModelSource,
+    Natural,
+    Rule,
+    Texts,
+)
 from workbench.results.intervals import mean_interval
 from workbench.results.provenance import digest, provenance
 
 MOST_TEMPLATES = 12
 
-TaskOption = str | os.PathLike[str] | BiasTask
+TaskOption = BiasTaskName | os.PathLike[str] | BiasTask
 
 
 def bias_study(
     model: Model,
     tasks: TaskOption | Sequence[TaskOption] = ("demographic", "gender"),
     *,
-    metric: str | None = None,
-    counterfactual: str = "c2",
-    method: str = "eap",
-    steps: int | None = None,
-    n_edges: int | None = None,
-    removed: int = 10,
-    damage: Mapping[str, Any] | bool = True,
-    fine_tune: Any = None,
-    training: Mapping[str, Any] | None = None,
-    fine_tuned: Any = None,
+    metric: BiasMetric | None = None,
+    counterfactual: Counterfactual = "c2",
+    method: GradientMethod = "eap",
+    steps: Count | None = None,
+    n_edges: Count | None = None,
+    removed: Natural = 10,
+    damage: Annotated[Mapping[str, Any] | bool, Rule(options_of="collateral_damage")] = True,
+    fine_tune: Texts | Mapping[str, Texts] = None,
+    training: Annotated[Mapping[str, Any] | None, Rule(options_of="fine_tune")] = None,
+    fine_tuned: ModelSource | Mapping[str, ModelSource] = None,
     hide_word: bool = False,
     bos: bool | None = None,
-    batch_size: int | None = None,
-    seed: int = 0,
+    batch_size: Count | None = None,
+    seed: Natural = 0,
 ) -> BiasStudy:
     """Find a circuit for each template and group of words, and test the paper's claims about those circuits.
 
@@ -69,9 +80,9 @@ def bias_study(
     graph = Graph.of(require_model(model).anatomy)
     chosen = _tasks(model, tasks, graph)
     built_in = all(task.name in PAPER_TEMPLATES for task in chosen)
-    metric = str(metric or ("m1" if built_in else "vocabulary")).lower()
+    metric = cast(BiasMetric, str(metric or ("m1" if built_in else "vocabulary")).lower())
     check_choice("metric", metric, METRICS)
-    check_choice("method", method, ("eap", "eap-ig"))
+    check_choice("method", method, get_args(GradientMethod))
     top = min(100, len(graph) // 10 + 1) if n_edges is None else n_edges
     for name, count in (("n_edges", top), ("removed", removed)):
         check_count(name, count)

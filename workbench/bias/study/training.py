@@ -25,6 +25,7 @@ from workbench.models.checks import check_unedited
 from workbench.models.hub import quiet_transformers
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
+from workbench.options import Count, Natural, OutFolder, Overwrite, Texts
 from workbench.progress import progress
 from workbench.results.files import atomic_folder, check_target
 from workbench.results.provenance import digest
@@ -70,18 +71,18 @@ class Lessons:
 
 def fine_tune(
     model: Model,
-    texts: Any,
+    texts: Texts,
     *,
-    epochs: int = 3,
+    epochs: Count = 3,
     lr: float = 5e-5,
-    lora: int | None = None,
-    max_tokens: int | None = None,
-    context: int = 64,
-    batch_size: int = 4,
+    lora: Natural | None = None,
+    max_tokens: Count | None = None,
+    context: Count = 64,
+    batch_size: Count = 4,
     bos: bool | None = None,
-    seed: int = 0,
-    path: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
+    seed: Natural = 0,
+    path: OutFolder = None,
+    overwrite: Overwrite = False,
 ) -> Model:
     """A fine-tuned copy of the model. `texts` is a list, a file, a folder or `"hf:owner/name"`.
 

@@ -1,0 +1,160 @@
+"""Where each public name and each saved kind is defined. Nothing is imported until it is asked for.
+
+A new function or kind is one line here. Then run `python docs/api.py`, which writes the reference, the
+recipes' schema and the editors' stub from it.
+"""
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from workbench.errors import WorkbenchError
+
+
+class Public(NamedTuple):
+    """A public name's module, and what a recipe has to know that its signature cannot say."""
+
+    module: str
+    step: bool = True  # a recipe may call it, so it must run no code from a file or a model's repository
+    reader: bool = False  # needs no model, and runs before any loads, so that a bad file is refused at once
+    transient: bool = False  # its value is made again when a later step needs it, and never stored
+    folder: bool = False  # it writes a folder of its own, from which its value is opened again
+
+
+NAMES = {
+    "trace_atoms": Public("workbench.across.atoms"),
+    "trace_gates": Public("workbench.across.gates"),
+    "cache": Public("workbench.activations.capture", folder=True),
+    "add_direction": Public("workbench.activations.interventions", transient=True),
+    "mean_ablate": Public("workbench.activations.interventions", transient=True),
+    "patch": Public("workbench.activations.interventions", transient=True),
+    "project_out": Public("workbench.activations.interventions", transient=True),
+    "zero_ablate": Public("workbench.activations.interventions", transient=True),
+    "open_store": Public("workbench.activations.store", transient=True),
+    "sweep_heads": Public("workbench.activations.sweeps"),
+    "sweep_positions": Public("workbench.activations.sweeps"),
+    "ablate_atoms": Public("workbench.atoms.ablation"),
+    "align_atoms": Public("workbench.atoms.alignment"),
+    "atom_cards": Public("workbench.atoms.cards"),
+    "dose_atoms": Public("workbench.atoms.doses"),
+    "edit_atoms": Public("workbench.atoms.edits", step=False),
+    "evaluate_sae": Public("workbench.atoms.evaluation"),
+    "atom_footprints": Public("workbench.atoms.footprints"),
+    "load_sae": Public("workbench.atoms.lens"),
+    "rank_atoms": Public("workbench.atoms.ranking"),
+    "study_sae": Public("workbench.atoms.study"),
+    "train_sae": Public("workbench.atoms.train"),
+    "representation_shift": Public("workbench.bias.damage.shift"),
+    "collateral_damage": Public("workbench.bias.damage.suite"),
+    "find_bias_circuit": Public("workbench.bias.find"),
+    "measure_bias": Public("workbench.bias.measure"),
+    "bias_pairs": Public("workbench.bias.pairs"),
+    "repair_bias": Public("workbench.bias.repair.repair"),
+    "bias_study": Public("workbench.bias.study.run"),
+    "fine_tune": Public("workbench.bias.study.training", folder=True),
+    "bias_task": Public("workbench.bias.tasks", reader=True),
+    "attribute": Public("workbench.edges.attribute"),
+    "Circuit": Public("workbench.edges.circuit", step=False),
+    "faithfulness_curve": Public("workbench.edges.curves"),
+    "evaluate": Public("workbench.edges.evaluate"),
+    "read_mib": Public("workbench.edges.exchange", reader=True),
+    "write_mib": Public("workbench.edges.exchange", step=False),
+    "find_circuit": Public("workbench.edges.find"),
+    "overlap": Public("workbench.edges.overlap"),
+    "stability": Public("workbench.edges.stability"),
+    "task_pairs": Public("workbench.edges.tasks"),
+    "verify_top": Public("workbench.edges.verify"),
+    "breakdown": Public("workbench.edges.views"),
+    "WorkbenchError": Public("workbench.errors", step=False),
+    "WorkbenchWarning": Public("workbench.errors", step=False),
+    "decompose_gates": Public("workbench.gates.analyses"),
+    "probe_gates": Public("workbench.gates.analyses"),
+    "scan_gates": Public("workbench.gates.analyses"),
+    "read_corpus": Public("workbench.inputs.corpus", reader=True, transient=True),
+    "Pairs": Public("workbench.inputs.pairs", step=False),
+    "read_pairs": Public("workbench.inputs.pairs", reader=True),
+    "load_result": Public("workbench.loading", reader=True),
+    "load_model": Public("workbench.models.loading", transient=True),
+    "Model": Public("workbench.models.model", step=False),
+    "physsae": Public("workbench.pinn.protocol"),
+    "train_pinn": Public("workbench.pinn.training", transient=True),
+    "check": Public("workbench.pipelines.checking", step=False),
+    "compare": Public("workbench.pipelines.comparison"),
+    "Pipeline": Public("workbench.pipelines.pipeline", step=False),
+    "read_recipe": Public("workbench.pipelines.recipe", step=False),
+    "alone": Public("workbench.ranks", step=False),
+    "Result": Public("workbench.result", step=False),
+}
+# The methods of a step's value that a recipe may call.
+METHODS = ("direction", "for_model", "pruned", "split", "top", "without_dictionary")
+
+# A saved file can name no other class than those of these kinds.
+KINDS = {
+    "atom-trace": "workbench.across.atoms_result",
+    "gate-trace": "workbench.across.gates_result",
+    "cache-report": "workbench.activations.report",
+    "patching-sweep": "workbench.activations.sweep_result",
+    "atom-ablation": "workbench.atoms.ablation_result",
+    "atom-alignment": "workbench.atoms.alignment_result",
+    "atom-card": "workbench.atoms.cards_result",
+    "atom-cards": "workbench.atoms.cards_result",
+    "dictionary": "workbench.atoms.dictionary",
+    "atom-doses": "workbench.atoms.doses_result",
+    "sae-evaluation": "workbench.atoms.evaluation_result",
+    "atom-footprints": "workbench.atoms.footprints_result",
+    "atom-ranking": "workbench.atoms.ranking_result",
+    "sae-study": "workbench.atoms.study_result",
+    "collateral-damage": "workbench.bias.damage.result",
+    "representation-shift": "workbench.bias.damage.shift_result",
+    "bias-circuit": "workbench.bias.finding",
+    "bias-profile": "workbench.bias.profile",
+    "gated-edit": "workbench.bias.repair.edit",
+    "bias-repair": "workbench.bias.repair.result",
+    "bias-study": "workbench.bias.study.result",
+    "circuit-shift": "workbench.bias.study.shift_result",
+    "bias-task": "workbench.bias.tasks",
+    "circuit": "workbench.edges.circuit",
+    "faithfulness-curve": "workbench.edges.curve",
+    "evaluation": "workbench.edges.evaluation",
+    "checked-circuit": "workbench.edges.finding",
+    "graph": "workbench.edges.graph",
+    "overlap": "workbench.edges.overlap",
+    "edge-scores": "workbench.edges.scores",
+    "stability": "workbench.edges.stability",
+    "verified-top": "workbench.edges.verified",
+    "breakdown": "workbench.edges.view",
+    "gates": "workbench.gates.result",
+    "gate-scan": "workbench.gates.scan",
+    "physsae": "workbench.pinn.study",
+    "physsae-fields": "workbench.pinn.study",
+    "comparison": "workbench.pipelines.comparison",
+    "packed": "workbench.pipelines.packing",
+    "run": "workbench.pipelines.run",
+    "estimate": "workbench.results.intervals",
+}
+
+# The sections of the reference. A name belongs to the first that lists a package of its module.
+TOPICS = {
+    "Models and inputs": ("workbench.models", "workbench.inputs"),
+    "Edges and circuits": ("workbench.edges",),
+    "Bias": ("workbench.bias",),
+    "Activations and interventions": ("workbench.activations",),
+    "Autoencoders and atoms": ("workbench.atoms",),
+    "Gates": ("workbench.gates",),
+    "Across methods": ("workbench.across",),
+    "PINNs": ("workbench.pinn",),
+    "Pipelines": ("workbench.pipelines",),
+    "Results, errors and processes": ("workbench",),
+}
+
+
+def find_name(name: str) -> Any:
+    """A public function or class, as its module defines it."""
+    return getattr(import_module(NAMES[name].module), name)
+
+
+def find_kind(kind: str) -> Any:
+    """The class that saves itself as this kind."""
+    if kind not in KINDS:
+        raise WorkbenchError(f"This release knows no result of kind {kind!r}. Upgrade circuit-workbench.")
+    members = vars(import_module(KINDS[kind])).values()
+    return next(each for each in members if isinstance(each, type) and vars(each).get("kind") == kind)
