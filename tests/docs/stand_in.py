@@ -1,4 +1,4 @@
-"""What makes examples quick: a tiny random GPT-2 in place of every hub model, and smaller jobs.
+"""What makes the smoke test quick: a tiny random GPT-2 in place of every hub model, and smaller jobs.
 
 The models are saved in folders named like the hub's, such as `openai-community/gpt2`. A folder wins over a
 hub name, so examples, commands and recipes load them with no change.

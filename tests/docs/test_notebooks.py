@@ -1,4 +1,4 @@
-"""The tutorials run at a reduced size on a tiny model, and their stored outputs are fit to publish."""
+"""A smoke test of the tutorials: they run on a tiny model, and their stored outputs are fit to publish."""
 
 import re
 import runpy

@@ -1,4 +1,7 @@
-"""The manual's examples run, top to bottom within each page.
+"""A smoke test of the manual: each page's examples run from top to bottom, and its links lead somewhere.
+
+Examples run on tiny random models with capped options, so this checks their calls, not the outputs that
+the pages show.
 
 A comment right above a block changes how it is tested:
 
@@ -21,7 +24,7 @@ BLOCKS = [block for page in PAGES for block in pages.blocks(page) if block.langu
 MARKS = ("not run", "real model", "file")
 LANGUAGES = ("python", "sh", "toml", "json", "ini", "text")
 # The commands of these pages measure real models on public data, so they are only parsed.
-MEASUREMENTS = ("figures.md",)
+MEASUREMENTS = ("benchmarks.md", "gate-study.md")
 WITH_EXAMPLES = sorted({block.page for block in BLOCKS if block.page.name not in MEASUREMENTS})
 HEAVY_FLAGS = {"--study", "--repair"}
 
