@@ -5,12 +5,13 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests import processes
-from workbench import ranks, ranks_link
+from workbench import process, ranks
 from workbench.errors import WorkbenchError
 from workbench.progress import progress
 
@@ -36,7 +37,7 @@ def refuse():
 
 
 def exchanges():
-    rank, found = ranks.rank(), {}
+    rank, hook, found = ranks.rank(), sys.excepthook, {}
     found["shard"], found["span"] = list(ranks.shard(range(7))), ranks.span(2)
     found["sum"] = ranks.total(torch.full((2, 3), rank + 1.0).T)
     found["array sum"] = ranks.total(np.array([rank, 10]))
@@ -46,7 +47,8 @@ def exchanges():
     found["no rows"] = ranks.gather_rows(torch.zeros(0, 4)).shape
     found["json"] = ranks.gather({"rank": rank}), ranks.broadcast([rank, "\N{SNOWMAN}"])
     found["bytes"] = ranks.broadcast_bytes(bytes([rank + 1]) * 100_000) == b"\x01" * 100_000
-    found["main"] = ranks.on_main(lambda: (time.sleep(4), ranks.world())[1])  # beyond the patience
+    found["collected"] = ranks.collect_bytes(b"ab " * rank)
+    found["main"] = ranks.on_main(ranks.world)
     found["bar"] = not progress([], "work").disable
     with ranks.alone():
         found["alone"] = ranks.rank(), ranks.world(), ranks.total(torch.ones(())).item()
@@ -56,16 +58,21 @@ def exchanges():
     found["raised"] = caught(lambda: fail_on(1, KeyError("lost")))
     found["astray"] = caught(lambda: ranks.barrier("saving" if rank else "scoring"))
     found["misfit"] = caught(lambda: ranks.total(torch.ones(1 + rank)))
-    ranks_link._GRACE = 0.1
     found["early"] = caught(lambda: fail_on(2, WorkbenchError("Too soon."), delay=0.5))
+    with ranks.together("all of it"):
+        found["caught"] = caught(lambda: fail_on(0, WorkbenchError("Try again.")))
+        found["in step"] = [ranks.total(torch.ones(())).item()]
+    found["hook"] = sys.excepthook is hook
     dist.init_process_group("gloo")  # ours has left room for the user's
-    found["still in step"] = ranks.total(torch.ones(())).item()
+    found["in step"].append(ranks.total(torch.ones(())).item())
+    dist.all_reduce(theirs := torch.ones(()))  # and theirs outlives our call
+    found["in step"].append(theirs.item())
     return found
 
 
 @pytest.fixture(scope="module")
 def three():
-    return processes.run(exchanges, 3, environment={"WORKBENCH_PATIENCE": "3", "WORKBENCH_PROGRESS": "1"})
+    return processes.run(exchanges, 3, environment={"WORKBENCH_PROGRESS": "1"})
 
 
 def test_work_is_shared_out_and_put_together(three):
@@ -83,7 +90,8 @@ def test_work_is_shared_out_and_put_together(three):
         assert found["alone"] == (0, 1, 1)
 
 
-def test_the_main_rank_works_and_speaks_alone_for_as_long_as_it_needs(three):
+def test_the_main_rank_works_and_speaks_alone(three):
+    assert [found["collected"] for found in three] == [[b"", b"ab ", b"ab ab "], [], []]
     assert [found["main"] for found in three] == [1, None, None]
     assert [found["bar"] for found in three] == [True, False, False]
 
@@ -94,7 +102,9 @@ def test_an_error_on_one_rank_is_raised_on_all_and_leaves_them_in_step(three):
     for found in three:
         assert found["refused"].startswith("WorkbenchError: The disk is full.")
         assert found["early"].endswith("Too soon.")
-        assert found["still in step"] == 3
+        assert found["caught"] == "WorkbenchError: Try again."
+        assert found["in step"] == [3, 3, 3]
+        assert found["hook"]
 
 
 def test_ranks_with_different_jobs_are_refused(three):
@@ -107,32 +117,50 @@ def test_ranks_with_different_jobs_are_refused(three):
 
 def stop(how):
     ranks.barrier()
-    if ranks.rank() == 1:
-        return os.kill(os.getpid(), how) if how else None
-    return ranks.total(torch.ones(2), "the scores")
+    os.environ["WORKBENCH_PATIENCE"] = "3"
+    with ranks.together("the job"):
+        ranks.barrier()
+        if ranks.rank() == 1:
+            os.kill(os.getpid(), how)
+        ranks.total(torch.ones(2), "the scores")
 
 
-@pytest.mark.parametrize(
-    ("how", "message"),
-    [
-        (signal.SIGKILL, "Another rank ended while rank 0 was at the scores"),
-        (None, "wb.alone()"),
-        (signal.SIGSTOP, "Rank 1 has given no sign of life for 3 seconds"),
-    ],
-)
-def test_a_rank_that_dies_leaves_or_freezes_ends_the_job(how, message):
-    first, _ = processes.launch(stop, 2, how, environment={"WORKBENCH_PATIENCE": "3"}, awaited=[0])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_rank_that_dies_or_freezes_ends_the_job(how):
+    first, _ = processes.launch(stop, 2, how, awaited=[0])
     assert first.status == 1
-    assert message in first.error
+    assert (
+        "Another rank ended, or outlasted WORKBENCH_PATIENCE, while rank 0 was at the scores" in first.error
+    )
 
 
-def only_the_first():
+def only_the_first(shared_calls):
+    for _ in range(shared_calls):
+        ranks.barrier()
+    os.environ["WORKBENCH_PATIENCE"] = "1"
     return ranks.barrier() if ranks.is_main() else None
 
 
-def test_a_rank_that_never_joins_is_named():
-    first, _ = processes.launch(only_the_first, 2, environment={"WORKBENCH_PATIENCE": "1"})
-    assert "Rank 1 did not join within 1 seconds" in first.error
+@pytest.mark.parametrize("shared_calls", [0, 1])
+def test_a_call_that_one_rank_never_makes_times_out(shared_calls):
+    first, _ = processes.launch(only_the_first, 2, shared_calls)
+    assert "Rank 0 of 2 could not reach the others" in first.error
+    assert "wb.alone()" in first.error
+
+
+def many_calls():
+    def held():
+        return psutil.Process().num_fds(), psutil.Process().num_threads()
+
+    ranks.barrier()
+    before = held()
+    return [ranks.total(torch.tensor(n)).item() for n in range(40)], np.subtract(held(), before).max()
+
+
+def test_calls_in_a_row_leave_no_sockets_or_threads_behind():
+    for sums, gained in processes.run(many_calls, 3):
+        assert sums == list(range(0, 120, 3))
+        assert gained < 5
 
 
 def own_group(path):
@@ -162,13 +190,17 @@ def test_the_launch_is_read_from_the_environment(monkeypatch):
         monkeypatch.setenv(name, str(value))
     assert ranks.world() == 1  # no launcher without an address
     monkeypatch.setenv("MASTER_ADDR", processes.LOOPBACK)
-    assert (ranks.rank(), ranks.world(), ranks.neighbours()) == (5, 8, 4)
+    assert (process.rank(), process.world(), process.neighbours()) == (5, 8, 4)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     for count, mine in [(8, [2, 3]), (4, [1]), (1, [0])]:
         monkeypatch.setattr(torch.accelerator, "device_count", lambda count=count: count)
         assert [device.index for device in ranks.devices()] == mine
     monkeypatch.setenv("WORKBENCH_ALONE", "1")
-    assert (ranks.rank(), ranks.world(), ranks.neighbours()) == (0, 1, 4)
-    monkeypatch.setenv("WORLD_SIZE", "many")
-    with pytest.raises(WorkbenchError, match="WORLD_SIZE must be a whole number"):
-        ranks.neighbours()
+    assert (process.rank(), process.world(), process.neighbours()) == (0, 1, 4)
+    for size, message in [
+        ("many", "WORLD_SIZE must be a whole number"),
+        ("4", "RANK is 5 and WORLD_SIZE is 4"),
+    ]:
+        monkeypatch.setenv("WORLD_SIZE", size)
+        with pytest.raises(WorkbenchError, match=message):
+            ranks.on_main(lambda: None)

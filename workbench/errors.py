@@ -7,6 +7,8 @@ import traceback
 import warnings
 from collections.abc import Collection, Iterable
 
+from workbench.process import is_main
+
 
 class WorkbenchError(ValueError):
     """Something the user can fix. The message names the cause and the fix."""
@@ -18,9 +20,7 @@ class WorkbenchWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
-    from workbench import ranks
-
-    if not ranks.is_main():
+    if not is_main():
         return
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = ("workbench.", "torch.utils._contextlib", "contextlib")  # decorators stand between our own calls

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from workbench import ranks
+from workbench.process import is_main
 
 
 def progress(items: Iterable[Any] | None, label: str, *, total: int | None = None, unit: str = "it") -> Any:
@@ -24,7 +24,7 @@ def progress(items: Iterable[Any] | None, label: str, *, total: int | None = Non
     shown = {"0": False, "1": True}.get(os.environ.get("WORKBENCH_PROGRESS", ""), watched)
     # A notebook's text output cannot move up a line, so a bar within a bar would fill the cell.
     nested = notebook and any(not bar.disable for bar in getattr(tqdm, "_instances", ()))
-    shown = shown and not nested and ranks.is_main()
+    shown = shown and not nested and is_main()
     file = sys.stdout if notebook else sys.stderr  # a notebook shows the latter as an error
     return tqdm(items, desc=label, total=total, unit=unit, delay=1, leave=False, disable=not shown, file=file)
 
