@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workbench.errors import WorkbenchError
-from workbench.inputs import corpus_files
 from workbench.inputs.corpus import read_corpus
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.inputs.pairs import read_pairs
@@ -116,10 +115,24 @@ def test_a_dataset_is_streamed_through_datasets(tmp_path, monkeypatch):
     ],
 )
 def test_a_bad_file_is_refused_with_the_place(tmp_path, monkeypatch, name, content, reason):
-    monkeypatch.setattr(corpus_files, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr("workbench.inputs.text.MAX_CHARACTERS", 100)
     (tmp_path / name).write_text(content)
     with pytest.raises(WorkbenchError, match=reason):
         tokenize_corpus(LETTERS, tmp_path / name)
+
+
+def test_json_lines_are_streamed_and_one_value_is_read_whole_up_to_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.inputs.tables.MAX_BYTES", 100)
+    rows = [{"text": "a"}, {"text": None}, {"text": "b"}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows * 50)) + "\n{broken")
+    assert next(iter(read_corpus(tmp_path / "a.jsonl"))) == (0, "a")
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(rows, indent=1).encode()))
+    (tmp_path / "joined.json").write_text("\n".join(json.dumps(row, indent=1) for row in rows))
+    for name in ("a.json.gz", "joined.json"):
+        assert list(read_corpus(tmp_path / name)) == [(0, "a"), (2, "b")]
+    (tmp_path / "a.json").write_text(json.dumps(rows * 50, indent=1))
+    with pytest.raises(WorkbenchError, match="save it as JSON Lines"):
+        documents(tmp_path / "a.json")
 
 
 def test_a_mistyped_path_is_not_read_as_text(tmp_path):

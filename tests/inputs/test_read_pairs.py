@@ -23,7 +23,7 @@ def write(path, rows, encoding="utf-8", **dialect):
     return path
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("delimiter", ",;\t|")
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, encoding, delimiter):
     rows = [

@@ -61,7 +61,9 @@ def test_the_mib_fixture_opens():
 
 
 def test_the_sealed_fixture_of_edge_checkpoints_and_the_damage_cache_opens():
-    assert open_sealed(FIXTURES / "sealed-v1") == {"counts": (np.float64, [[0, 1, 2], [3, 4, 5]])}
+    assert open_sealed(FIXTURES / "sealed-v3") == {"counts": (np.float64, [[0, 1, 2], [3, 4, 5]])}
+    with pytest.raises(wb.WorkbenchError, match="computed again"):
+        open_sealed(FIXTURES / "sealed-v1")
 
 
 def test_the_step_cache_fixture_opens():

@@ -1,6 +1,8 @@
-"""The saved state of a long run: one safetensors file in a folder, so replacing it is the atomic step.
+"""The one format of checkpoints and caches, and the saved state of a long run.
 
-The main rank alone touches the folder, and passes what it reads to the others.
+A file is safetensors, with its version, its run's identity and each tensor's checksum in the metadata. A
+damaged one is never used. If it held trained weights or a run's only state, it is refused and left in place;
+a pure cache is computed again. The main rank alone touches a file, and passes what it reads to the others.
 """
 
 import json
@@ -8,19 +10,67 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from workbench import ranks
-from workbench.activations.shards import crc32
 from workbench.errors import WorkbenchError
-from workbench.results.files import atomic_file
+from workbench.hashing import checksums
+from workbench.inputs.nesting import load_json
+from workbench.results.files import atomic_file, locked
 
 LOCK = ".lock"
+
+
+class State(NamedTuple):
+    """`identity` is all that the tensors depend on. `seconds` is what they cost, where that is kept."""
+
+    tensors: dict[str, Tensor]
+    version: int
+    identity: dict[str, Any]
+    seconds: float = 0.0
+
+    def to_bytes(self) -> bytes:
+        tensors = {name: value.cpu().contiguous() for name, value in self.tensors.items()}
+        header = {"format": self.version, "identity": self.identity, "seconds": self.seconds}
+        return save(tensors, {"workbench": json.dumps(header | {"crc32": checksums(tensors)})})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "State":
+        """Damage raises a ValueError. The first PINNs had other keys, and the first files no checksums."""
+        try:
+            tensors = {name: value.clone() for name, value in load(data).items()}
+            metadata = load_json(data[8 : 8 + int.from_bytes(data[:8], "little")], "Its header")[
+                "__metadata__"
+            ]
+            header = load_json(metadata.get("pinn") or metadata["workbench"], "Its header")
+            identity = dict(header.get("settings") or header["identity"])
+            state = cls(tensors, int(header["format"]), identity, float(header.get("seconds", 0)))
+        except (SafetensorError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+            raise ValueError(str(error)) from error
+        if header.get("crc32") not in (None, checksums(tensors)):
+            raise ValueError("its checksums do not match")
+        return state
+
+
+def read_state(path: Path, version: int) -> State | None:
+    """What a file holds, or None without one. One that is damaged, or newer than `version`, is refused."""
+    if not path.exists():
+        return None
+    try:
+        state = State.from_bytes(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from error
+    if state.version > version:
+        raise WorkbenchError(f"{path} is from a newer circuit-workbench (format {state.version}). Upgrade.")
+    return state
+
+
+def damaged(path: Path, cause: object) -> WorkbenchError:
+    return WorkbenchError(f"{path} is damaged ({cause}). Delete it to start anew, or copy it again.")
 
 
 class StateFile:
@@ -45,7 +95,7 @@ class StateFile:
     def held(self) -> Iterator[None]:
         """Keep other runs out of the folder."""
         with ExitStack() as stack:
-            ranks.on_main(lambda: stack.callback(self._lock().release), "taking the checkpoint")
+            ranks.on_main(lambda: self._take(stack), "taking the checkpoint")
             yield
 
     def read(self) -> dict[str, Tensor] | None:
@@ -58,41 +108,15 @@ class StateFile:
 
     def write_state(self, state: dict[str, Tensor]) -> None:
         """For the main rank."""
-        state = {name: value.cpu().contiguous() for name, value in state.items()}
-        header = {"format": self.version, "identity": self.identity, "crc32": checksums(state)}
-        self._replace(self.name, save(state, {"workbench": json.dumps(header)}))
+        self._replace(self.name, State(state, self.version, self.identity).to_bytes())
 
-    def _lock(self) -> FileLock:
-        lock = FileLock(self.folder / LOCK)
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-            for draft in self.folder.glob(".*.*.*-*-*.partial"):  # of a run that was killed
-                if draft.is_file():
-                    draft.unlink()
-        except Timeout:
-            raise WorkbenchError(f"Another run is using {self.folder}. Wait, or choose another.") from None
-        except OSError as error:
-            raise WorkbenchError(f"Cannot keep checkpoints in {self.folder}: {error}.") from error
-        return lock
+    def _take(self, stack: ExitStack) -> None:
+        stack.enter_context(locked(self.folder / LOCK))
 
     def _read(self) -> dict[str, Tensor] | None:
-        path = self.folder / self.name
-        if not path.exists():
+        if (state := read_state(self.folder / self.name, self.version)) is None:
             return None
-        try:
-            with safe_open(path, "pt") as file:
-                header = json.loads(file.metadata()["workbench"])
-                version, identity = int(header["format"]), dict(header["identity"])
-                names = file.keys()
-                state = {name: file.get_tensor(name).clone() for name in names}
-        except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
-            raise self._damaged(error) from error
-        if version > self.version:
-            raise WorkbenchError(f"{path} is from a newer circuit-workbench (format {version}). Upgrade.")
-        if header.get("crc32") not in (None, checksums(state)):  # the first files had none
-            raise self._damaged("its checksums do not match")
-        wanted = self.identity
+        identity, wanted = state.identity, self.identity
         if identity != wanted and (released := self._as_released()).items() <= identity.items():
             wanted = wanted | released
         changed = [
@@ -105,12 +129,7 @@ class StateFile:
                 f"{self.folder} is the checkpoint of another run: {'; '.join(changed)}. "
                 "Repeat that run's options to resume it, delete it, or choose another folder."
             )
-        return state
-
-    def _damaged(self, cause: object) -> WorkbenchError:
-        return WorkbenchError(
-            f"{self.folder / self.name} is damaged ({cause}). Move the folder away to restart."
-        )
+        return state.tensors
 
     def _replace(self, name: str, content: bytes) -> None:
         try:
@@ -120,10 +139,6 @@ class StateFile:
             raise WorkbenchError(
                 f"{error} The last checkpoint is kept, and the same call resumes."
             ) from error
-
-
-def checksums(state: dict[str, Tensor]) -> dict[str, int]:
-    return {name: crc32(value) for name, value in sorted(state.items())}
 
 
 def remove_checkpoint(folder: Path, names: tuple[str, ...]) -> None:

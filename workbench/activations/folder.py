@@ -1,19 +1,15 @@
 """Decide what a folder already holds of a store, and keep two runs from writing to it at once."""
 
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from workbench.activations import report, shards
 from workbench.errors import WorkbenchError, warn
 from workbench.models.identity import identify_as_released
 from workbench.progress import progress
-from workbench.results.files import check_target
+from workbench.results import files
 
 _LOCK = ".store.lock"
 REPLACE = "Choose another folder, or pass overwrite=True (--overwrite on the command line) to replace it."
@@ -34,30 +30,15 @@ def check_folder(path: str | os.PathLike[str]) -> Path:
         return folder
     if folder.is_dir():
         raise WorkbenchError(f"{path} holds files that are not a store. Choose a new or empty folder.")
-    return check_target(path, marker=shards.MANIFEST)
+    return files.check_target(path, marker=shards.MANIFEST)
 
 
 def used_bytes(folder: Path) -> int:
     return sum(shard.stat().st_size for shard in folder.glob("shard-*.safetensors"))
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process dies."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / _LOCK, timeout=0):
-            for scratch in folder.glob(".*.partial"):
-                shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
-            yield
-    except filelock.Timeout:
-        raise WorkbenchError(
-            f"Another run is writing to {folder}. Wait for it, or choose another folder."
-        ) from None
-    except OSError as error:
-        raise WorkbenchError(
-            f"Could not write to {folder}: {error.strerror or error}. Mend that, and the same call resumes."
-        ) from error
+def locked(folder: Path) -> AbstractContextManager[None]:
+    return files.locked(folder / _LOCK)
 
 
 def earlier_manifest(folder: Path, wanted: dict[str, Any], model: Any) -> dict[str, Any] | None:
@@ -87,10 +68,10 @@ def earlier_manifest(folder: Path, wanted: dict[str, Any], model: Any) -> dict[s
 
 def missing_shards(folder: Path, manifest: dict[str, Any]) -> list[int]:
     """The shards still to make. A damaged one is named, and made again."""
-    files, missing = shards.ShardFiles(folder, manifest["key"]), []
+    stored, missing = shards.ShardFiles(folder, manifest["key"]), []
     for number in progress(range(len(manifest["rows"])), "Checking", unit=" shards"):
         try:
-            files.read(number)
+            stored.read(number)
         except WorkbenchError:
             missing.append(number)
             if (path := shards.shard_path(folder, number)).exists():
@@ -101,4 +82,5 @@ def missing_shards(folder: Path, manifest: dict[str, Any]) -> list[int]:
 def clear(folder: Path) -> None:
     """Remove an earlier store's own files. Its manifest stays until the new one replaces it."""
     for path in [*(folder / name for name in reversed(report.FILES)), *folder.glob("shard-*.safetensors")]:
-        path.unlink(missing_ok=True)
+        with files.write_errors(path):
+            path.unlink(missing_ok=True)

@@ -1,18 +1,17 @@
 """A store's files: a manifest that is written first, and shards that each prove where they belong."""
 
 import json
-import zlib
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.results.files import atomic_file, finish_saving
-from workbench.results.provenance import digest
+from workbench.hashing import crc32, digest
+from workbench.inputs.nesting import load_json
+from workbench.results.files import atomic_file, finish_saving, read_bytes
 
 FORMAT = "circuit-workbench/store"
 VERSION = 1
@@ -38,13 +37,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
         raise WorkbenchError(f"{folder} has no {MANIFEST}. Give the folder that wb.cache wrote.")
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise WorkbenchError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB for a manifest.")
+    data = read_bytes(path, MAX_MANIFEST_BYTES)
     try:
-        body = json.loads(path.read_bytes())
+        body = load_json(data, str(path))
         newer = body["version"] > VERSION
         intact = newer or (body["format"] == FORMAT and body["checksum"] == digest(body["store"]))
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError):
         newer = intact = False
     if newer:
         raise WorkbenchError(
@@ -82,7 +80,7 @@ class ShardFiles:
         path = shard_path(self.folder, number)
         try:
             with safetensors.safe_open(path, "pt") as file:
-                stamp = json.loads(file.metadata()["workbench"])
+                stamp = load_json(file.metadata()["workbench"], path.name)
                 belongs = (stamp["store"], stamp["number"]) == (self.key, number)
                 names = [name] if name else list(stamp["crc32"])
                 shard = {each: file.get_tensor(each) for each in names if belongs}
@@ -96,7 +94,3 @@ class ShardFiles:
             raise WorkbenchError(f"The shard {path} is damaged: its checksum does not match. {_REMAKE}")
         self._checked.update((number, each) for each in unchecked)
         return shard
-
-
-def crc32(x: Tensor) -> int:
-    return zlib.crc32(x.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

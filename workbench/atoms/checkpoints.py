@@ -7,9 +7,9 @@ normalisation folded in, for a look at a run that is not done.
 import json
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from filelock import FileLock
 from safetensors.torch import save
 from torch import Tensor
 
@@ -36,10 +36,10 @@ class Checkpoint(StateFile):
         self._replace(CONFIG, json.dumps(config, indent=1).encode())
         self._replace(WEIGHTS, save(weights))
 
-    def _lock(self) -> FileLock:
+    def _take(self, stack: ExitStack) -> None:
         for name in () if (self.folder / STATE).exists() else (WEIGHTS, CONFIG):
             if (self.folder / name).exists():
                 raise WorkbenchError(
                     f"{self.folder} holds a {name}, and is no checkpoint. Choose another folder."
                 )
-        return super()._lock()
+        super()._take(stack)

@@ -1,6 +1,5 @@
 """Saved progress of long runs. A file is named by a hash of all that its numbers depend on."""
 
-import hashlib
 import os
 import re
 import time
@@ -11,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
+import torch
 
 import workbench
 from workbench import ranks
+from workbench.activations.checkpoint import State
 from workbench.errors import WorkbenchError, warn
+from workbench.hashing import digest
 from workbench.results.files import atomic_file
-from workbench.results.provenance import digest
 
 Arrays = dict[str, np.ndarray]
 Folder = str | os.PathLike[str] | None
 
-VERSION = 2  # part of every name, so that no file of another version is ever opened
+VERSION = 3  # part of every name, so that no file of another version is ever opened
 SECONDS = 30.0  # between saves
 _MOST_TIME_SAVING = 0.05
 _OURS = re.compile(r"[0-9a-f]{16}\.safetensors|\.[0-9a-f]{16}\.safetensors\..*\.partial")
@@ -91,23 +91,14 @@ class Checkpoint:
 
 
 def seal(arrays: Arrays) -> bytes:
-    """A safetensors file that holds its own checksum."""
-    arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
-    return safetensors.numpy.save(arrays | {"sha256": _checksum(arrays)})
+    """The file of a pure cache. Its name stands for its identity."""
+    tensors = {name: torch.from_numpy(np.array(values, order="C")) for name, values in arrays.items()}
+    return State(tensors, VERSION, {}).to_bytes()
 
 
 def unseal(data: bytes) -> Arrays | None:
-    """What was sealed, or None if any of it has changed."""
-    try:
-        arrays = safetensors.numpy.load(data)
-        return arrays if np.array_equal(arrays.pop("sha256"), _checksum(arrays)) else None
-    except (safetensors.SafetensorError, KeyError, ValueError):
-        return None
-
-
-def _checksum(arrays: Arrays) -> np.ndarray:
-    total = hashlib.sha256()
-    for name, values in sorted(arrays.items()):
-        total.update(f"{name} {values.dtype} {values.shape}".encode())
-        total.update(values.reshape(-1).view(np.uint8).data)
-    return np.frombuffer(total.digest(), dtype=np.uint8)
+    """What was sealed, or None if it is damaged or of another version."""
+    with suppress(ValueError):
+        if (state := State.from_bytes(data)).version == VERSION:
+            return {name: values.numpy() for name, values in state.tensors.items()}
+    return None

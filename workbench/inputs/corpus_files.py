@@ -1,28 +1,23 @@
 """The text in one file, a document at a time, so that the file may be larger than memory."""
 
-import gzip
 import itertools
-import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from workbench.errors import WorkbenchError, suggest
-from workbench.inputs.nesting import check_nesting, too_deep
 from workbench.inputs.pairs import CLEAN_COLUMNS, clean_column
 from workbench.inputs.separated import (
-    MAX_CHARACTERS,
     Header,
     check_not_failed,
     column_key,
     find_header,
-    first_lines,
+    read_separated,
     split_line,
 )
-from workbench.inputs.tables import is_blank, read_rows
-from workbench.inputs.text import detect_encoding
+from workbench.inputs.tables import is_blank, json_rows
+from workbench.inputs.text import add_note, check_document, read_errors, read_lines
 
 UNITS = ("line", "paragraph", "file")
 PLAIN_SUFFIXES = (".txt", ".text", ".md", ".raw")
@@ -49,19 +44,15 @@ def suffix_of(path: Path | str) -> str:
 def file_cells(path: Path, column: str | None, unit: str, notes: list[str]) -> Iterator[Any]:
     """A cell for each row of a table, or for each `unit` of a text file."""
     suffix = suffix_of(path)
-    try:
-        if suffix == ".parquet":
-            yield from _parquet_cells(path, column)
-        elif suffix in (".json", ".jsonl", ".ndjson"):
-            yield from record_cells(_json_records(path, notes), column, path.name)
-        elif suffix in (".csv", ".tsv") or (column and suffix != ".md"):
-            yield from _separated_cells(path, column, notes)
-        else:
-            yield from _text_cells(path, unit, notes)
-    except UnicodeError as error:
-        raise WorkbenchError(f"{path} mixes encodings, or is not text. Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise WorkbenchError(f"Cannot read {path}: {error}. Check the path, or copy it again.") from error
+    if suffix == ".parquet":
+        yield from _parquet_cells(path, column)
+    elif suffix in (".json", ".jsonl", ".ndjson"):
+        rows = json_rows(read_lines(path, notes), path.name, one_row=suffix != ".json")
+        yield from record_cells((row for _, row in rows), column, path.name)
+    elif suffix in (".csv", ".tsv") or (column and suffix != ".md"):
+        yield from _separated_cells(path, column, notes)
+    else:
+        yield from _text_cells(path, unit, notes)
 
 
 def pick_column(names: Sequence[Any], column: str | None, place: str) -> Any:
@@ -119,42 +110,8 @@ def unpadded(record: Mapping[str, Any], place: str) -> Any:
     return Unpadded(token for token, real in zip(ids, mask, strict=True) if real)
 
 
-def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, mode, **options)
-
-
-def _note(notes: list[str], note: str) -> None:
-    if note not in notes and len(notes) < 10:
-        notes.append(note)
-
-
-def _lines(path: Path, notes: list[str]) -> Iterator[str]:
-    with _open(path, "rb") as file:
-        head = file.read(1 << 20)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"PAR1")):
-        raise WorkbenchError(f"{path} is not a text file. Save it as plain text or CSV.")
-    encoding = detect_encoding(head)
-    if encoding == "cp1252":
-        _note(notes, f"{path.name} is not UTF-8, so it was read as Windows-1252.")
-    with _open(path, "rt", encoding=encoding) as file:
-        while line := file.readline(MAX_CHARACTERS + 1):
-            _check_size(len(line), path)
-            if "\0" in line:
-                raise WorkbenchError(f"{path} holds binary data, not text. Save it as UTF-8 text.")
-            yield line.lstrip("\ufeff").rstrip("\x1a")
-
-
-def _check_size(characters: int, path: Path) -> None:
-    if characters > MAX_CHARACTERS:
-        raise WorkbenchError(
-            f"{path} has a document over the limit of {MAX_CHARACTERS:,} characters. Break it into lines, "
-            "and read it with unit='line'."
-        )
-
-
 def _text_cells(path: Path, unit: str, notes: list[str]) -> Iterator[str]:
-    lines = _lines(path, notes)
+    lines = read_lines(path, notes)
     if unit == "line":
         head = []
         for line in lines:
@@ -162,70 +119,30 @@ def _text_cells(path: Path, unit: str, notes: list[str]) -> Iterator[str]:
             if len(head) == 200 or len(line) > 100:
                 break
         if len(head) > 20 and max(map(len, head)) <= 100 and sum(map(is_blank, head)) > len(head) / 20:
-            _note(notes, f"Each short line of {path.name} was a document. unit='paragraph' would join them.")
+            add_note(
+                notes, f"Each short line of {path.name} was a document. unit='paragraph' would join them."
+            )
         yield from (line.removesuffix("\n") for line in itertools.chain(head, lines) if line.strip())
         return
     for blank, group in itertools.groupby(lines, key=lambda line: unit == "paragraph" and is_blank(line)):
         parts, size = [], 0
         for line in () if blank else group:
             parts.append(line)
-            _check_size(size := size + len(line), path)
+            check_document(size := size + len(line), path)
         if parts:
             yield "".join(parts).strip("\n")
 
 
-def _json_records(path: Path, notes: list[str]) -> Iterator[Any]:
-    lines = ((number, line) for number, line in enumerate(_lines(path, notes), 1) if line.strip())
-    head = list(itertools.islice(lines, 2))
-    try:
-        one_a_line = len(head) == 2 and json.loads(head[0][1]) is not None
-    except (ValueError, RecursionError):
-        one_a_line = False
-    if head and not one_a_line and not (suffix_of(path) != ".json" and len(head) == 1):
-        yield from _whole_json(path, "".join(line for _, line in itertools.islice(head, 2)), lines)
-        return
-    for number, line in itertools.chain(head, lines):
-        record = _parse(line, f"{path.name}, line {number}")
-        listed = isinstance(record, list) and record and not isinstance(record[0], int)
-        yield from record if listed and not one_a_line else [record]
-
-
-def _whole_json(path: Path, start: str, rest: Iterator[tuple[int, str]]) -> Iterable[Any]:
-    """A JSON file that is one value: a list of texts or of id lists, or any table that `read_rows` takes."""
-    if not re.match(r'\s*\[\s*["\[]', start):
-        return read_rows(path, TEXT_COLUMNS).rows
-    parts, size = [start], len(start)
-    for _, line in rest:
-        parts.append(line)
-        _check_size(size := size + len(line), path)
-    return _parse("".join(parts), path.name)
-
-
-def _parse(text: str, place: str) -> Any:
-    try:
-        value = json.loads(text)
-    except RecursionError as error:
-        raise too_deep(place) from error
-    except ValueError as error:
-        raise WorkbenchError(f"{place}: not valid JSON ({str(error)[:100]}). Mend or remove it.") from error
-    check_nesting(value, place)
-    return value
-
-
 def _separated_cells(path: Path, column: str | None, notes: list[str]) -> Iterator[str | None]:
-    lines = _lines(path, notes)
-    head = first_lines(lines)
-    header = _text_header(head, column, path.name)
+    header, rows = read_separated(read_lines(path, notes), lambda head: _text_header(head, column, path.name))
     index = header.cells.index(pick_column(header.cells, column, path.name))
     if header.keys[index] == "input_ids":
         raise WorkbenchError(
             f"{path.name} holds token ids, which a CSV keeps only as text. Save it as JSON Lines or Parquet."
         )
-    for place, cells in header.rows(itertools.chain(head[header.line :], lines)):
-        # A table of one column writes an empty cell as `""`, which is a row. A blank line is none.
-        if cells == [""] or not all(map(is_blank, cells)):
-            check_not_failed(cell := cells[index] if index < len(cells) else None, place)
-            yield cell
+    for place, cells in rows:
+        check_not_failed(cell := cells[index] if index < len(cells) else None, place)
+        yield cell
 
 
 def _text_header(head: list[str], column: str | None, name: str) -> Header:
@@ -252,7 +169,10 @@ def _parquet_cells(path: Path, column: str | None) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=_PARQUET_BYTES, pre_buffer=False) as file:
+        with (
+            read_errors(path),
+            pyarrow.parquet.ParquetFile(path, buffer_size=_PARQUET_BYTES, pre_buffer=False) as file,
+        ):
             name = pick_column(file.schema_arrow.names, column, path.name)
             masked = name == "input_ids" and "attention_mask" in file.schema_arrow.names
             size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))

@@ -1,6 +1,5 @@
 """Prompt pairs: a prompt that shows a behaviour, its counterfactual, and the answers to compare."""
 
-import json
 import math
 import numbers
 import os
@@ -15,6 +14,7 @@ import pandas as pd
 
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.groups import pair_groups
+from workbench.inputs.nesting import load_json
 from workbench.inputs.separated import FAILED_FORMULA, check_not_failed, column_key
 from workbench.inputs.spacing import check_spacing
 from workbench.inputs.tables import (
@@ -367,8 +367,8 @@ def _parse_list(cell: str) -> Any:
     """A set of answers in one cell, as JSON or as pandas writes a list. Anything else is one answer."""
     for text in (cell, cell.replace("'", '"')):
         try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
+            return load_json(text, "A cell")
+        except ValueError:
             continue
     return cell
 

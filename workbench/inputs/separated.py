@@ -1,16 +1,17 @@
 """The header and the rows of a CSV or TSV file, from its lines, so that it may be larger than memory."""
 
 import csv
+import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from workbench.errors import WorkbenchError
+from workbench.inputs.text import MAX_CHARACTERS
 
 SEPARATORS = (",", "\t", ";", "|")
 MAX_TITLE_ROWS = 30
-MAX_CHARACTERS = 20_000_000  # in one cell or document
 _MAX_HEADER_CHARACTERS = 100_000
 # What Excel, in several languages, Google Sheets and LibreOffice save in place of a formula that failed.
 FAILED_FORMULA = re.compile(
@@ -92,6 +93,17 @@ class Header:
 
 class QuotingError(WorkbenchError):
     """A row whose quotation marks do not pair up."""
+
+
+def read_separated(
+    lines: Iterator[str], choose: Callable[[list[str]], Header], *, quoted: bool = True
+) -> tuple[Header, Iterator[tuple[str, list[str]]]]:
+    """The header that `choose` finds among the first lines, and the place and cells of each row below it."""
+    head = first_lines(lines)
+    header = choose(head)
+    rows = header.rows(itertools.chain(head[header.line :], lines), quoted=quoted)
+    # A table of one column writes an empty cell as `""`, which is a row. A blank line is none.
+    return header, ((place, cells) for place, cells in rows if cells == [""] or any(map(str.strip, cells)))
 
 
 def first_lines(lines: Iterator[str]) -> list[str]:

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.nesting import check_nesting, too_deep
-from workbench.inputs.separated import Header, QuotingError, column_key, find_header, first_lines
-from workbench.inputs.text import read_text
+from workbench.inputs.nesting import json_values
+from workbench.inputs.separated import Header, QuotingError, column_key, find_header, read_separated
+from workbench.inputs.text import MAX_BYTES, read_text
 
 MAX_CELLS = 20_000_000  # rows times columns, counting those that a row leaves out
 
@@ -55,7 +55,7 @@ def read_rows(path: Path, wanted: Collection[str], *, exact: Collection[str] = (
         raise WorkbenchError(f"{path} is empty.")
     looks_like_json = re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', text)
     if looks_like_json or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        table = _read_json(text, path.name)
+        table = _table(json_rows(io.StringIO(text), path.name))
     else:
         table = _read_separated(text, path.name, wanted, exact)
     table.notes[:0] = notes
@@ -63,8 +63,35 @@ def read_rows(path: Path, wanted: Collection[str], *, exact: Collection[str] = (
 
 
 def from_mappings(items: Iterable[Any], places: Iterable[str]) -> Rows:
+    return _table(zip(places, items, strict=False))
+
+
+def from_columns(columns: Mapping[Any, Any], name: str) -> Rows:
+    return from_mappings(_rows_of(columns, name), numbered(name))
+
+
+def json_rows(lines: Iterator[str], name: str, *, one_row: bool = False) -> Iterator[tuple[str, Any]]:
+    """The place and value of each row of JSON Lines, which are streamed, or of a file that is one JSON value.
+
+    That value is a list of rows, or an object with such a list or with columns. With `one_row`, an object is
+    itself the row. So is a list of token ids.
+    """
+    values = _json_values(lines, name)
+    first = list(itertools.islice(values, 2))
+    whole = first[0][1] if len(first) == 1 else None
+    if isinstance(whole, dict) and not one_row:
+        lists = [v for v in whole.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        if len(lists) > 1:
+            raise WorkbenchError(f"{name} has several lists of rows. Keep one list in a file.")
+        return zip(numbered(name), lists[0] if lists else _rows_of(whole, name), strict=False)
+    if isinstance(whole, list) and not (whole and isinstance(whole[0], int)):
+        return zip(numbered(name), whole, strict=False)
+    return itertools.chain(first, values)
+
+
+def _table(rows: Iterable[tuple[str, Any]]) -> Rows:
     table = Rows([], [])
-    for item, place in zip(items, places, strict=False):
+    for place, item in rows:
         if not isinstance(item, Mapping):
             raise WorkbenchError(f"{place}: expected named fields, found {str(item)[:40]!r}.")
         keys = [column_key(name) for name in item]
@@ -75,11 +102,11 @@ def from_mappings(items: Iterable[Any], places: Iterable[str]) -> Rows:
     return table
 
 
-def from_columns(columns: Mapping[Any, Any], name: str) -> Rows:
+def _rows_of(columns: Mapping[Any, Any], name: str) -> Iterable[Mapping[Any, Any]]:
     """Rows from one list a column. Series, and {row: cell} mappings as in pandas's JSON, match by row."""
     lists = list(columns.values())
     if any(isinstance(cells, str) or not hasattr(cells, "__len__") for cells in lists):
-        return from_mappings([columns], [f"{name}, row 1"])
+        return [columns]
     if len({len(cells) for cells in lists}) > 1:
         sizes = ", ".join(f"{key} has {len(cells)}" for key, cells in zip(columns, lists, strict=True))
         raise WorkbenchError(f"The columns of {name} differ in length: {sizes}.")
@@ -93,8 +120,7 @@ def from_columns(columns: Mapping[Any, Any], name: str) -> Rows:
             )
         lists = [[cells[label] for label in labels[0]] for cells in lists]
     lists = [cells.values() if isinstance(cells, Mapping) else cells for cells in lists]
-    rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*lists, strict=True))
-    return from_mappings(rows, numbered(name))
+    return (dict(zip(columns, cells, strict=True)) for cells in zip(*lists, strict=True))
 
 
 def numbered(name: str) -> Iterator[str]:
@@ -123,58 +149,61 @@ def _check_columns(keys: list[str], place: str) -> None:
         raise WorkbenchError(f"{place}: the column {min(repeated)!r} appears twice. Rename one of them.")
 
 
-def _read_json(text: str, name: str) -> Rows:
-    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
-    values, places = [], []
-    at, counted, line = 0, 0, 1
+def _json_values(lines: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
+    """A line at a time if the first holds whole values, and otherwise from all of the text."""
+    streaming, number = False, 0
     try:
-        while (at := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            line, counted = line + text.count("\n", counted, at), at
-            value, at = decoder.raw_decode(text, at)
-            values.append(value)
-            places.append(f"{name}, line {line}")
-            check_nesting(value, places[-1])
+        for number, line in enumerate(lines, 1):
+            try:
+                values = list(json_values(line.rstrip("\n"), name, number))
+            except json.JSONDecodeError:
+                if streaming:
+                    raise
+                yield from json_values(_joined(itertools.chain([line], lines), name), name, number)
+                return
+            streaming = streaming or bool(values)
+            yield from values
     except json.JSONDecodeError as error:
-        raise WorkbenchError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+        place = f"{name}, line {number + error.lineno - 1}"
+        raise WorkbenchError(f"{place}: not valid JSON ({error.msg}). Mend or remove it.") from error
     except WorkbenchError:
         raise
-    except RecursionError as error:
-        raise too_deep(f"{name}, line {line}") from error
     except ValueError as error:
-        raise WorkbenchError(f"{name}, line {line} has a number that is too long. Correct it.") from error
-    if len(values) > 1:
-        return from_mappings(values, places)
-    document = values[0]
-    if isinstance(document, dict):
-        lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        if len(lists) > 1:
-            raise WorkbenchError(f"{name} has several lists of rows. Keep one list in a file.")
-        if not lists:
-            return from_columns(document, name)
-        document = lists[0]
-    if not isinstance(document, list):
-        raise WorkbenchError(f"{name} holds a single value, not a list of rows.")
-    return from_mappings(document, numbered(name))
+        raise WorkbenchError(
+            f"{name} has too long a number, on line {number} or below. Correct it."
+        ) from error
+
+
+def _joined(lines: Iterable[str], name: str) -> str:
+    text = io.StringIO()
+    for line in lines:
+        text.write(line)
+        if text.tell() > MAX_BYTES:
+            raise WorkbenchError(
+                f"{name} does not start with a whole JSON value on one line, and is over the limit of "
+                f"{MAX_BYTES >> 20} MB for such a file. Mend that line, or save it as JSON Lines."
+            )
+    return text.getvalue()
 
 
 def _read_separated(text: str, name: str, wanted: Collection[str], exact: Collection[str]) -> Rows:
-    header = find_header(first_lines(io.StringIO(text)), name, wanted)
+    header, rows = read_separated(io.StringIO(text), lambda head: find_header(head, name, wanted))
     _check_columns(header.keys, f"{name}, line {header.line}")
     table = Rows([], [])
     if header.spaced:
         table.notes.append(f"{name} has spaces after its separators; they were not read as part of the text.")
     try:
-        records = list(header.rows(itertools.islice(io.StringIO(text), header.line, None)))
+        records = list(rows)
     except QuotingError:
         if header.separator != "\t":
             raise
         table.notes.append(f"The quotation marks in {name} were read as part of the text.")
         # Tab-separated files are often written with no quoting, so a quotation mark is then part of the text.
-        records = list(header.rows(itertools.islice(io.StringIO(text), header.line, None), quoted=False))
+        records = list(read_separated(io.StringIO(text), lambda _: header, quoted=False)[1])
     check_cells(len(records), len(header.keys), name)
     _check_spaces(header, records, text, exact)
     for place, cells in records:
-        if not all(map(is_blank, cells)):
+        if cells != [""]:
             table.rows.append({key: cell for key, cell in itertools.zip_longest(header.keys, cells) if key})
             table.places.append(place)
     return table
@@ -194,7 +223,7 @@ def _check_spaces(
     if not doubted or header.spaced or header.separator == "\t" or not header.keys[0]:
         return
     spaced = replace(header, cells=[f" {cell}" for cell in header.cells])
-    for place, cells in spaced.rows(itertools.islice(io.StringIO(text), header.line, None)):
+    for place, cells in read_separated(io.StringIO(text), lambda _: spaced)[1]:
         for at in columns:
             if (place, at) in doubted and not "".join(cells[at : at + 1]).startswith(" "):
                 raise WorkbenchError(

@@ -1,69 +1,124 @@
-"""Text files as people save them: UTF-8, -16 or -32, with or without a byte-order mark, or Windows-1252."""
+"""Text files as people save them: UTF-8, Windows-1252, or UTF-16 or -32 with a byte-order mark."""
 
 import codecs
+import gzip
+import io
+import math
 import re
 import unicodedata
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
+
+import charset_normalizer
 
 from workbench.errors import WorkbenchError
+from workbench.results.files import read_bytes
 
-MAX_BYTES = 100 * 2**20
+MAX_BYTES = 100 * 2**20  # of a file that is read whole
+MAX_CHARACTERS = 20_000_000  # in one cell or document of a file that is streamed
+INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\xad\u200b\u202f\ufeff]")
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Without its mark, UTF-16 fits almost any even number of bytes, and "The " would be read as Chinese.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_SAMPLE_BYTES = 1 << 20
+_SHORT_BYTES = 4096
 _NOT_TEXT = {
     b"PK\x03\x04": "an Excel or zip file",
     b"\xd0\xcf\x11\xe0": "an old Excel file",
     b"\x1f\x8b": "a gzip file",
     b"PAR1": "a Parquet file",
+    b"%PDF-": "a PDF file",
 }
-
-
-def detect_encoding(data: bytes) -> str:
-    """The encoding of a file, from all of its bytes or from its start."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < 4096)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> tuple[str, list[str]]:
     """A file's text with `\\n` line ends, and a note if its encoding had to be guessed."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(data) > limit:
-        raise WorkbenchError(f"{path} is over the limit of {limit >> 20} MB. Use a part of it.")
-    for start, what in _NOT_TEXT.items():
-        if data.startswith(start):
-            raise WorkbenchError(f"{path} is {what}, not text. Save it as CSV or plain text.")
-    encoding = detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
+    data, notes = read_bytes(path, limit), list[str]()
+    with _decoded(io.BytesIO(data), data, path, notes) as file:
+        return _checked(file.read(), path), notes
+
+
+def read_lines(path: Path, notes: list[str]) -> Iterator[str]:
+    """The lines of a file of any size, which may be gzipped. Its start decides the encoding of all of it."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with read_errors(path), opener(path, "rb") as binary:
+        sample = binary.read(_SAMPLE_BYTES)
+        binary.seek(0)
+        with _decoded(binary, sample, path, notes) as file:
+            while line := file.readline(MAX_CHARACTERS + 1):
+                check_document(len(line), path)
+                yield _checked(line, path)
+
+
+def check_document(characters: int, path: Path) -> None:
+    if characters > MAX_CHARACTERS:
         raise WorkbenchError(
-            f"{path} is not UTF-8, UTF-16 or Windows-1252 text (see byte {error.start}). Save it as UTF-8."
-        ) from error
+            f"{path} has a document over the limit of {MAX_CHARACTERS:,} characters. Break it into lines, "
+            "and read it with unit='line'."
+        )
+
+
+@contextmanager
+def read_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error) as error:
+        raise WorkbenchError(f"Cannot read {path}: {error}. Check the path, or copy it again.") from error
+
+
+def add_note(notes: list[str], note: str) -> None:
+    """A corpus may have many files, and each may be read many times."""
+    if note not in notes and len(notes) < 10:
+        notes.append(note)
+
+
+@contextmanager
+def _decoded(binary: IO[bytes], sample: bytes, path: Path, notes: list[str]) -> Iterator[IO[str]]:
+    for start, what in _NOT_TEXT.items():
+        if sample.startswith(start):
+            raise WorkbenchError(f"{path} is {what}, not text. Save it as CSV or plain text.")
+    sample = _whole_characters(sample)
+    # All of the sample has to decode, but only one byte is judged for looking like language. Judged on more,
+    # valid UTF-8 such as a table of prices can lose to Windows-1252.
+    match = charset_normalizer.from_bytes(
+        sample,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+    ).best()
+    if match is None or (sample.startswith(codecs.BOM_UTF8) and not match.bom):
+        raise WorkbenchError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
+    if match.encoding == "cp1252":
+        add_note(notes, f"{path.name} is not UTF-8, so it was read as Windows-1252.")
+    try:
+        yield io.TextIOWrapper(binary, match.encoding)  # type: ignore[type-var]
+    except UnicodeError as error:
+        raise WorkbenchError(f"{path} mixes encodings, or is not text. Save it as UTF-8.") from error
+
+
+def _whole_characters(sample: bytes) -> bytes:
+    """A sample, or a long file that was cut short, may end in half a character, which is no evidence."""
+    if len(sample) < _SHORT_BYTES or sample.endswith(b"\n"):
+        return sample
+    for end in range((len(sample) - 1) // 4 * 4, 0, -4):
+        before_a_continuation = 0x80 <= sample[end] < 0xC0
+        after_a_surrogate = any(0xD8 <= byte < 0xDC for byte in sample[end - 2 : end])
+        if not (before_a_continuation or after_a_surrogate):
+            return sample[:end]
+    return sample[:0]
+
+
+def _checked(text: str, path: Path) -> str:
     if "\0" in text:
-        raise WorkbenchError(f"{path} holds binary data, not text. Save it as UTF-8 text.")
-    notes = [f"{path.name} is not UTF-8, so it was read as Windows-1252."] if encoding == "cp1252" else []
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n"), notes
+        raise WorkbenchError(
+            f"{path} holds binary data, or UTF-16 without a byte-order mark. Save it as UTF-8 text."
+        )
+    return text.lstrip("\ufeff").rstrip("\x1a")
 
 
 def hidden_characters(texts: Iterable[object], what: str) -> list[str]:
@@ -71,11 +126,7 @@ def hidden_characters(texts: Iterable[object], what: str) -> list[str]:
     odd = [
         text
         for text in texts
-        if isinstance(text, str)
-        and not text.isascii()
-        and (
-            re.search("[\u00a0\u00ad\u200b\u202f\ufeff]", text) or not unicodedata.is_normalized("NFC", text)
-        )
+        if isinstance(text, str) and (INVISIBLE.search(text) or not unicodedata.is_normalized("NFC", text))
     ]
     if not odd:
         return []

@@ -1,18 +1,15 @@
 """Trained PINNs, their error against an independent solution, and a cache keyed by their settings."""
 
-import hashlib
-import json
 import os
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
-from workbench.activations.checkpoint import checksums
+from workbench.activations.checkpoint import State, damaged, read_state
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
+from workbench.hashing import digest
 from workbench.models.loading import pick_device
 from workbench.options import Count, Natural, Optimizer, WorkFolder
 from workbench.pinn.families import family_named
@@ -38,8 +35,7 @@ class Settings:
     steps: int
 
     def file_name(self) -> str:
-        digest = hashlib.sha256(json.dumps([FORMAT, asdict(self)], sort_keys=True).encode()).hexdigest()
-        return f"{self.family}-seed{self.seed}-{digest[:12]}.safetensors"
+        return f"{self.family}-seed{self.seed}-{digest([FORMAT, asdict(self)])[:12]}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -90,9 +86,7 @@ def train_pinn(
     network = Network(problem, width=settings.width, depth=settings.depth, seed=settings.seed).to(place)
 
     path = None if cache is None else _folder(cache) / settings.file_name()
-    if path is not None and path.exists():
-        seconds = _read(path, network, settings)
-    else:
+    if path is None or (seconds := _read(path, network, settings)) is None:
         start = time.process_time()
         with torch.enable_grad():
             fit(network, optimizer=optimizer, steps=settings.steps, seed=settings.seed)
@@ -123,31 +117,23 @@ def _folder(cache: str | os.PathLike[str]) -> Path:
 
 
 def _write(path: Path, network: Network, settings: Settings, seconds: float) -> None:
-    state = network.state_dict()
-    about = json.dumps(
-        {"format": FORMAT, "settings": asdict(settings), "seconds": seconds, "crc32": checksums(state)}
-    )
     try:
         with atomic_file(path, overwrite=True) as draft:
-            draft.write_bytes(save(state, metadata={"pinn": about}))
+            draft.write_bytes(State(network.state_dict(), FORMAT, asdict(settings), seconds).to_bytes())
     except WorkbenchError as error:
         warn(f"The PINN was trained, but not cached. {error}")
 
 
-def _read(path: Path, network: Network, settings: Settings) -> float:
-    """Load cached weights into `network`, and return the seconds that they took to train."""
+def _read(path: Path, network: Network, settings: Settings) -> float | None:
+    """Load any cached weights into `network`, and return the seconds that they took to train."""
+    if (state := read_state(path, FORMAT)) is None:
+        return None
+    if (state.version, state.identity) != (FORMAT, asdict(settings)):
+        raise damaged(path, "it was made with other settings")
+    if not all(weight.isfinite().all() for weight in state.tensors.values()):
+        raise damaged(path, "its weights are not finite")
     try:
-        with safe_open(path, "pt") as file:
-            about = json.loads(file.metadata()["pinn"])
-            if about["format"] != FORMAT or about["settings"] != asdict(settings):
-                raise ValueError("it was made with other settings")
-            network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-        if not all(weight.isfinite().all() for weight in network.parameters()):
-            raise ValueError("its weights are not finite")
-        if about.get("crc32") not in (None, checksums(network.state_dict())):  # the first files had none
-            raise ValueError("its checksums do not match")
-        return float(about["seconds"])
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise WorkbenchError(
-            f"Cannot read the cached PINN {path} ({error}). Delete it to train again."
-        ) from error
+        network.load_state_dict(state.tensors)
+    except RuntimeError as error:
+        raise damaged(path, "its weights do not fit the network") from error
+    return state.seconds

@@ -8,15 +8,16 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.fingerprints import file_hash, hashed
+from workbench.inputs.nesting import load_json
 from workbench.pipelines import keys
-from workbench.results.files import MANIFEST, atomic_file, atomic_folder
+from workbench.results.files import MANIFEST, atomic_file, atomic_folder, locked, write_errors
 
 VERSION = 1
 _ENTRY = "entry.json"
@@ -54,7 +55,7 @@ class StepCache:
     def find(self, key: str) -> Entry | None:
         place = self.root / "entries" / key
         try:
-            entry = Entry(**json.loads((place / _ENTRY).read_bytes()))
+            entry = Entry(**load_json((place / _ENTRY).read_bytes(), _ENTRY))
             base = self.folder(key) if entry.form == "folder" else place
             if entry.paths != self._hash_each(entry.paths):
                 return None
@@ -66,27 +67,17 @@ class StepCache:
 
     @contextmanager
     def lock(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:
-        """Held while a step runs. The system frees it if the process dies."""
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self.root / "locks" / f"{key}.lock")
-        try:
-            (self.root / "locks").mkdir(parents=True, exist_ok=True)
-            (self.root / ".gitignore").write_text("*\n")
+        """Held while a step runs."""
+        with ExitStack() as held:
             try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                waiting()
-                lock.acquire()
-        except OSError as error:
-            raise WorkbenchError(
-                f"Cannot write the step cache in {self.root.parent}: {error.strerror or error}. Choose "
-                "another place with --cache (cache= in Python)."
-            ) from error
-        try:
+                held.enter_context(locked(self.root / "locks" / f"{key}.lock", waiting=waiting))
+                with write_errors(self.root):
+                    (self.root / ".gitignore").write_text("*\n")
+            except WorkbenchError as error:
+                raise WorkbenchError(
+                    f"{error} The step cache's is set by --cache (cache= in Python)."
+                ) from error
             yield
-        finally:
-            lock.release()
 
     def store(
         self, key: str, value: Any, seconds: float, *, in_folder: bool, paths: Iterable[Path] = ()

@@ -14,13 +14,15 @@ import shutil
 import socket
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
 import psutil
 
 from workbench.errors import WorkbenchError
+from workbench.inputs.nesting import load_json
 
 MANIFEST = "result.json"
 INCOMING = ".incoming"
@@ -34,7 +36,7 @@ def check_target(path: str | os.PathLike[str], *, overwrite: bool = False, marke
 
     Even with `overwrite`, only a folder that holds `marker` is written into.
     """
-    with _write_errors(path):
+    with write_errors(path):
         target = Path(path).expanduser().resolve()
         if target.exists() and not target.is_dir():
             raise WorkbenchError(f"{path} is a file, and a result is a folder. Choose another name.")
@@ -68,7 +70,7 @@ def atomic_folder(
     # Inside a folder that exists, since that may be a mounted disk, or the only place that can be written.
     scratch = (target if target.is_dir() else target.parent) / _scratch_name(target)
     try:
-        with _write_errors(path):
+        with write_errors(path):
             for folder in (target, target.parent):
                 _remove_abandoned(folder)
             scratch.mkdir(parents=True)
@@ -93,7 +95,7 @@ def atomic_folder(
 @contextmanager
 def atomic_file(path: str | os.PathLike[str], *, overwrite: bool = False) -> Iterator[Path]:
     """Yield a scratch path that becomes the file `path` once the block has finished."""
-    with _write_errors(path):
+    with write_errors(path):
         target = Path(path).expanduser().resolve()
         if target.exists() and not overwrite:
             raise WorkbenchError(f"{path} already exists. Choose another name, or {_OVERWRITE}.")
@@ -108,6 +110,43 @@ def atomic_file(path: str | os.PathLike[str], *, overwrite: bool = False) -> Ite
                 scratch.unlink()
 
 
+@contextmanager
+def locked(path: Path, *, waiting: Callable[[], None] | None = None) -> Iterator[None]:
+    """Hold the lock file `path`, which the system frees if the process dies.
+
+    If another run holds it, `waiting` is called before the wait. Without `waiting`, that is an error.
+    """
+    lock, folder = filelock.FileLock(path), path.parent
+    with write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            if waiting is None:
+                raise WorkbenchError(
+                    f"Another run is using {folder}. Wait for it, or choose another folder."
+                ) from None
+            waiting()
+            lock.acquire()
+    try:
+        _remove_drafts(folder)
+        yield
+    finally:
+        lock.release()
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """A whole file, unless it has over `limit` bytes. It may be a pipe, whose size is not known before."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(data) > limit:
+        raise WorkbenchError(f"{path} is over the limit of {limit >> 20} MB. Use a smaller one.")
+    return data
+
+
 def finish_saving(folder: Path) -> None:
     """Move a committed save into place, if `folder` has one. Every step is safe to repeat."""
     incoming = folder / INCOMING
@@ -116,7 +155,7 @@ def finish_saving(folder: Path) -> None:
             incoming.rmdir()
         return
     try:
-        plan = json.loads((incoming / _PLAN).read_bytes())
+        plan = load_json((incoming / _PLAN).read_bytes(), _PLAN)
         for name in filter(lambda name: _is_inside(folder, name), plan["remove"]):
             _remove(folder, name)
         for name in sorted(set(files_in(incoming)) - {_PLAN}, key=lambda name: name == plan["marker"]):
@@ -131,7 +170,7 @@ def finish_saving(folder: Path) -> None:
                 emptied.rmdir()
         (incoming / _PLAN).unlink()
         incoming.rmdir()
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         if os.path.exists(incoming / _PLAN):
             raise WorkbenchError(
                 f"A save into {folder} is unfinished ({error}). The rest of it waits in {INCOMING}. "
@@ -162,8 +201,9 @@ def _write_plan(scratch: Path, target: Path, marker: str) -> None:
 def _own_files(manifest: Path) -> set[str]:
     """The files that an earlier result wrote. Left behind, they would pass for the new result's."""
     try:
-        return {name for name in json.loads(manifest.read_bytes())["files"] if isinstance(name, str)}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        names = load_json(manifest.read_bytes(), manifest.name)["files"]
+        return {name for name in names if isinstance(name, str)}
+    except (OSError, ValueError, KeyError, TypeError):
         return set()
 
 
@@ -203,6 +243,14 @@ def _remove_abandoned(folder: Path) -> None:
                 shutil.rmtree(claimed) if claimed.is_dir() else claimed.unlink()
 
 
+def _remove_drafts(folder: Path) -> None:
+    """Remove the scratch files in a folder whose lock is ours, and so are those of runs that were killed."""
+    with suppress(OSError):
+        for name in filter(_SCRATCH.fullmatch, os.listdir(folder)):
+            if (folder / name).is_file():
+                (folder / name).unlink()
+
+
 def _flush(path: Path) -> None:
     """Put a file or a folder's listing on the disk, so that a power cut cannot undo it after the rename."""
     try:
@@ -218,7 +266,8 @@ def _flush(path: Path) -> None:
 
 
 @contextmanager
-def _write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+def write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Explain a failure of the disk while `path` is written."""
     try:
         yield
     except WorkbenchError:

@@ -15,7 +15,8 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.nesting import check_nesting, too_deep
+from workbench.hashing import json_hash
+from workbench.inputs.nesting import check_nesting, load_json, too_deep
 from workbench.results.files import MANIFEST, files_in, finish_saving
 
 FORMAT = "circuit-workbench/result"
@@ -51,7 +52,7 @@ def write_record(record: Record, folder: Path) -> None:
         body = _encode(record, arrays, "")
     except RecursionError as error:
         raise too_deep("This result") from error
-    check_nesting(body, "This result")
+    check_nesting([body], "This result")  # as deep as it will lie in the manifest
     blob = safetensors.numpy.save(arrays)
     (folder / ARRAYS).write_bytes(blob)
     manifest = {
@@ -76,7 +77,6 @@ def read_record(folder: Path, find_kind: Callable[[str], type[Record]]) -> Recor
         if hashlib.sha256(blob).hexdigest() != manifest["arrays_sha256"]:
             raise WorkbenchError(f"{folder / ARRAYS} is damaged or cut short. Copy it again, or rerun.")
         body = manifest["result"]
-        check_nesting(body, str(path))
         if "result_sha256" in manifest and manifest["result_sha256"] != _checksum(body):
             raise WorkbenchError(
                 f"{path} is damaged or was edited: its checksum does not match. Copy it again, or rerun. "
@@ -88,8 +88,6 @@ def read_record(folder: Path, find_kind: Callable[[str], type[Record]]) -> Recor
         return record
     except WorkbenchError:
         raise
-    except RecursionError as error:
-        raise too_deep(str(path)) from error
     except PermissionError as error:
         raise WorkbenchError(f"Cannot read {error.filename}: {error.strerror}. Ask for access.") from error
     except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
@@ -110,7 +108,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
                 )
         if 3 * size > psutil.virtual_memory().available:  # its bytes, its text and its values
             raise WorkbenchError(f"Opening {path} takes {3 * size >> 20:,} MB of memory or more. Free some.")
-    manifest = json.loads(path.read_bytes())
+    manifest = load_json(path.read_bytes(), str(path))
     if manifest.get("format") != FORMAT:
         raise WorkbenchError(f"{path} was not written by circuit-workbench.")
     if manifest["version"] > VERSION:
@@ -123,7 +121,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 def _checksum(body: Any) -> str:
     """Of the values rather than the bytes, so that other line ends or indentation do no harm."""
-    return hashlib.sha256(json.dumps(body, separators=(",", ":")).encode()).hexdigest()
+    return json_hash(body, separators=(",", ":"))
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray], key: str) -> Any:
