@@ -3,14 +3,17 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 import pandas as pd
 
 from workbench import ranks
+from workbench.results.columns import Columns
 from workbench.results.files import atomic_folder
+from workbench.results.intervals import Estimate
 from workbench.results.records import Record, write_record
 from workbench.show.export import flatten
 from workbench.show.page import Block, Details, Note, Picture, Table, render_page
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 REPORT = "report.html"
+Kind = TypeVar("Kind", bound="Result")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -30,12 +34,15 @@ class Result(Record, ABC):
     """
 
     title: ClassVar[str]
+    # The columns of each table, the main one first. A table is named by its field, or by its key in one.
+    _schema: ClassVar[tuple[Columns, ...]] = ()
+    _unmeasured: ClassVar[tuple[str, ...]] = ()  # fields that say what was measured, and hold no figure
     provenance: dict[str, Any]
     notes: tuple[str, ...] = ()
 
-    @abstractmethod
     def to_frame(self) -> pd.DataFrame:
         """The main table, as a new DataFrame."""
+        return getattr(self, self._schema[0].name if self._schema else "table").copy()
 
     @abstractmethod
     def plot(self) -> "Figure":
@@ -56,9 +63,45 @@ class Result(Record, ABC):
     def _write_extras(self, folder: Path) -> None:
         """Add files that other tools read to the folder being saved."""
 
+    def _declared(self, table: object) -> Columns | None:
+        return next((columns for columns in self._schema if columns.name == table), None)
+
+    def _measured(self) -> dict[str, Any]:
+        """What holds the figures that `compare` judges. `estimates` go by their own names."""
+        skipped = ("provenance", "notes", *self._unmeasured)
+        names = [each.name for each in fields(self) if each.name not in skipped]
+        return {"" if name == "estimates" else name: getattr(self, name) for name in names}
+
+    def _headline(self) -> dict[str, Any]:
+        """The figures for a sweep's table: the `estimates` or, without them, the main table's first rows."""
+        parts = self._measured()
+        single = {name: part for name, part in parts.items() if isinstance(part, Estimate)}
+        if "" in parts:
+            return parts[""] | single
+        return single | (self._schema[0].figures(self.to_frame()) if self._schema else {"": self.to_frame()})
+
+    def _held(self) -> dict[str, "Result"]:
+        """The results in this one that were made apart, each with a provenance of its own."""
+        return {}
+
+    def _edit_lines(self) -> list[str]:
+        """The sentence, if one is due, that says that these are not the plain model's figures."""
+        if own := [edit["description"] for edit in self.provenance.get("edits", ())]:
+            which = "this edit" if len(own) == 1 else "these edits, outermost first"
+            return [f"This was measured inside {which}: {'; '.join(own)}."]
+        held = [
+            edit["description"] for one in self._held().values() for edit in one.provenance.get("edits", ())
+        ]
+        return (
+            [f"Parts of this were measured inside edits: {'; '.join(dict.fromkeys(held))}."] if held else []
+        )
+
+    def _note_lines(self) -> list[str]:
+        return [f"Note: {note}" for note in self.notes]
+
     def summary(self) -> str:
         """The findings and the notes, as text."""
-        return "\n".join([*self._lines(), *(f"Note: {note}" for note in self.notes)])
+        return "\n".join([*self._edit_lines(), *self._lines(), *self._note_lines()])
 
     def figures(self) -> list["Figure"]:
         """Every figure of the report, in its order. `savefig` writes one as SVG, PDF or PNG."""
@@ -99,7 +142,7 @@ class Result(Record, ABC):
         return f"{self.title}: {model}" if model else self.title
 
     def _opening(self) -> list[Block]:
-        return [*self._lines(), *map(Note, self.notes)]
+        return [*map(Note, self._edit_lines()), *self._lines(), *map(Note, self.notes)]
 
     def _page(self, *, whole: bool, title: str = "", blocks: list[Block] | None = None) -> str:
         rows = [
@@ -116,3 +159,14 @@ class Result(Record, ABC):
 
     def __repr__(self) -> str:
         return f"{self.title}\n{self.summary()}"
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+def result(kind: str, title: str) -> Callable[[type[Kind]], type[Kind]]:
+    """Make a subclass of `Result` a frozen dataclass. `kind` and the fields' names are its stored format."""
+
+    def declare(cls: type[Kind]) -> type[Kind]:
+        cls.kind, cls.title = kind, title
+        return dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
+
+    return declare

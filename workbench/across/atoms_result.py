@@ -1,12 +1,11 @@
 """Edges' effects, split over a dictionary's atoms."""
 
-from dataclasses import dataclass
-
 import pandas as pd
 
 from workbench.across.charts import SHOWN_EDGES, caption, draw_patches, draw_sums, judges, printed, split_by
 from workbench.across.tables import WHOLE, look_up
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
 from workbench.show.figures import Figure, subplots
 from workbench.show.page import Block, Details, Heading, Picture, Table
@@ -27,7 +26,7 @@ _PATCHES = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("atom-trace", "Edges traced to atoms")
 class AtomTrace(Result):
     """What `trace_atoms` returns. An effect is how far the metric falls on held-out pairs.
 
@@ -35,24 +34,24 @@ class AtomTrace(Result):
     and `missed` add up to `whole`. `patched`, `rest patched` and `random patched` are real interventions, and
     `advantage` is the first less the last. `estimates` has each part as a share of the edges' summed effects.
     `control_sizes` has the length of the random atoms' change, as a share of the chosen atoms'.
-    """
 
-    kind = "atom-trace"
-    title = "Edges traced to atoms"
+    `to_frame()` has a row for each chosen atom of each edge: its effect on the fitting pairs, and held out.
+    """
 
     estimates: dict[str, Estimate]
     table: pd.DataFrame
     parts: pd.DataFrame
     control_sizes: dict[str, float]
 
+    _schema = (
+        Columns("table", keys="edge atom strongest_on", main="effect", measures="fit effect?(*)"),
+        Columns("parts", keys="edge side part", main="effect", measures="share"),
+    )
+
     @property
     def atoms(self) -> dict[str, list[int]]:
         """Each edge's chosen atoms, the strongest on the fitting pairs first."""
         return {edge: self.table["atom"][self.table["edge"] == edge].tolist() for edge in self.control_sizes}
-
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each chosen atom of each edge: its effect on the fitting pairs, and held out."""
-        return self.table.copy()
 
     def plot(self) -> Figure:
         """How the parts add up to each edge's exact effect."""

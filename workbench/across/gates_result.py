@@ -1,7 +1,5 @@
 """The gates that prompts flip, and edges' effects along the mean direction."""
 
-from dataclasses import dataclass
-
 import pandas as pd
 
 from workbench.across.charts import (
@@ -15,7 +13,8 @@ from workbench.across.charts import (
     split_by,
 )
 from workbench.across.tables import WHOLE, look_up
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
 from workbench.show.figures import Figure, subplots
 from workbench.show.page import Block, Details, Heading, Picture, Table
@@ -35,7 +34,7 @@ _PATCHES = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("gate-trace", "Edges traced to gates")
 class GateTrace(Result):
     """What `trace_gates` returns. An effect is how far the metric falls on held-out pairs.
 
@@ -45,10 +44,9 @@ class GateTrace(Result):
     `nulls` sets `along` against many random directions. `estimates` has the mean rates (`crossing`,
     `random crossing` and, given sides, `other sides crossing`), `setting` as shares of the gap, and `parts`
     as shares of the edges' summed effects.
-    """
 
-    kind = "gate-trace"
-    title = "Edges traced to gates"
+    `to_frame()` has a row for each chosen gate: its side, the way it is turned, how often, and its effect.
+    """
 
     estimates: dict[str, Estimate]
     table: pd.DataFrame
@@ -57,9 +55,17 @@ class GateTrace(Result):
     nulls: pd.DataFrame
     control_size: float  # the length of the random gates' change, as a share of the chosen gates'
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each chosen gate: its side, the way it is turned, how often, and its effect."""
-        return self.table.copy()
+    _schema = (
+        Columns(
+            "table",
+            keys="layer gate side turned",
+            main="rate",
+            measures="fit p other_sides contrast confirmed effect",
+        ),
+        Columns("setting", keys="side part", main="effect", measures="share"),
+        Columns("parts", keys="edge side part", main="effect", measures="share"),
+        Columns("nulls", keys="edge layer", measures="energy random_95 p sized_95 sized_p"),
+    )
 
     def plot(self) -> Figure:
         """The real interventions on the gates and on the edges, beside their controls."""

@@ -1,7 +1,6 @@
 """What a store holds, as a result that opens without the activations or torch."""
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from workbench.progress import size_text
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
+from workbench.show.charts import dots, name_rows
+from workbench.show.figures import BLUE, INK, Figure, subplots
 from workbench.show.page import Block, Heading, Picture, Table
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from workbench.activations.store import Store
 
 OUTLIER_FACTOR = 10
@@ -22,33 +22,28 @@ FILES = ("arrays.safetensors", "report.html", "result.json")
 _QUANTILES = {"least": 0, "low": 0.05, "median": 0.5, "high": 0.95, "most": 1}
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("cache-report", "Cached activations")
 class CacheReport(Result):
     """`sites` has each site's row shape and norms; `outliers` has the rows with the most extreme norms."""
 
-    kind = "cache-report"
-    title = "Cached activations"
     rows: int
     size: int
     sites: pd.DataFrame
     outliers: pd.DataFrame
 
-    def to_frame(self) -> pd.DataFrame:
-        return self.sites.copy()
+    _schema = (
+        Columns("sites", keys="site shape", measures="norm_* outliers"),
+        Columns("outliers", keys="site position", measures="row times_median document window token"),
+    )
 
-    def plot(self) -> "Figure":
-        from workbench.show.figures import BLUE, GREY, literal, subplots
-
+    def plot(self) -> Figure:
         shown = self.sites.iloc[:: math.ceil(len(self.sites) / 40)]
         figure, axes = subplots(size=(7, 1 + 0.24 * len(shown)))
-        at = np.arange(len(shown))
-        axes.hlines(at, shown["norm_least"], shown["norm_most"], color=GREY, linewidth=1)
-        axes.hlines(at, shown["norm_low"], shown["norm_high"], color=BLUE, linewidth=5)
-        axes.plot(shown["norm_median"], at, "|", color="black", markersize=10)
+        dots(axes, shown[["norm_median", "norm_least", "norm_most"]].T, INK, marker="|")
+        axes.hlines(range(len(shown)), shown["norm_low"], shown["norm_high"], color=BLUE, linewidth=5)
         if shown["norm_most"].max() > 10 * shown["norm_least"].min() > 0:
             axes.set_xscale("log")
-        axes.set_yticks(at, [literal(name) for name in shown["site"]])
-        axes.set(xlabel="Norm of a row: range, middle 90% and median", ylim=(len(shown) - 0.4, -0.6))
+        name_rows(axes, shown["site"], "Norm of a row: range, middle 90% and median", zero=False)
         return figure
 
     def _lines(self) -> list[str]:

@@ -1,25 +1,24 @@
 """The result of a patching sweep, and its heat map."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from workbench.errors import check_count
-from workbench.models.bounds import ends, fall_bounds, metric_bounds
-from workbench.result import Result
-from workbench.results.intervals import ANY, Bounds, mean_interval, mean_margin
+from workbench.models.bounds import fall_bounds, metric_bounds
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
+from workbench.results.intervals import ANY, Bounds, ends, mean_interval, mean_margin
+from workbench.show.charts import heatmap, panels
+from workbench.show.figures import Figure, literal
 from workbench.show.page import Block, Picture, Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _PANELS = 6
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("patching-sweep", "Patching sweep")
 class PatchingSweep(Result):
     """Each pair's effect at each layer and `axis` (head or position); NaN where its prompt is too short.
 
@@ -28,8 +27,6 @@ class PatchingSweep(Result):
     tokens, with a role in brackets where its pairs vary.
     """
 
-    kind = "patching-sweep"
-    title = "Patching sweep"
     axis: str
     metric: str
     effects: Float[np.ndarray, "pair layer column"]
@@ -39,6 +36,9 @@ class PatchingSweep(Result):
     tokens: tuple[str, ...]
     shapes: Int[np.ndarray, " pair"] | None = None
     labels: tuple[tuple[str, ...], ...] = ()
+
+    _schema = (Columns(FRAME, keys="layer head position token", main="effect", measures="shape pairs"),)
+    _unmeasured = ("groups",)
 
     def to_frame(self) -> pd.DataFrame:
         """A row a cell: its mean effect, the 95% interval, and how many pairs have that cell.
@@ -59,10 +59,8 @@ class PatchingSweep(Result):
         frame = pd.DataFrame(sorted(rows), columns=names)
         return frame if self.labels else frame.drop(columns=["shape", "token"])
 
-    def plot(self, shapes: int = _PANELS) -> "Figure":
+    def plot(self, shapes: int = _PANELS) -> Figure:
         """A heat map for each of the commonest `shapes`, on one scale."""
-        from workbench.show.figures import DIVERGING, literal, subplots
-
         check_count("shapes", shapes)
         everyone, options = self._members(), self.provenance["options"]
         maps = [
@@ -71,29 +69,20 @@ class PatchingSweep(Result):
         ]
         width = min(14, 2.8 + 0.3 * max(means.shape[1] for means in maps))
         height = max(3, min(10, 1.6 + 0.24 * len(maps[0])) + 0.6 * bool(self.labels))
-        across = 2 if len(maps) > 2 else 1
-        down = -(-len(maps) // across)
-        figure, grid = subplots(down, across, size=(across * max(5, width), down * height), squeeze=False)
+        figure, grid = panels(len(maps), 2 if len(maps) > 2 else 1, (max(5, width), height))
         most = max(float(np.abs(means).max()) for means in maps) or 1.0
-        for at, (axes, means) in enumerate(zip(grid.flat, maps, strict=False)):
-            image = axes.imshow(means, cmap=DIVERGING, vmin=-most, vmax=most, aspect="auto", origin="lower")
-            columns = self._columns()[-means.shape[1] :]
-            ticks = range(len(columns))[:: -(-len(columns) // 48)]
-            names = [
-                f"{literal(self.labels[at][n], 14)} ({columns[n]})" if self.labels else columns[n]
-                for n in ticks
-            ]
-            axes.set_xticks(ticks, names, rotation=90 * bool(self.labels))
-            axes.set_yticks(range(len(means))[:: -(-len(means) // 32)])
+        for at, (axes, means) in enumerate(zip(grid, maps, strict=True)):
+            names: list[Any] = list(self._columns()[-means.shape[1] :])
+            if self.labels:
+                names = [f"{self.labels[at][place][:14]} ({place})" for place in names]
+            table, turn = pd.DataFrame(means, columns=names), 90 * bool(self.labels)
+            image = heatmap(axes, table, most, signed=True, turn=turn, origin="lower")
             axes.set(xlabel=self.axis.capitalize(), ylabel="Layer")
             share = f", shape {at}: {everyone[at].sum():,} of {len(self.clean):,} pairs"
             axes.set_title(options["site"] + share * (len(everyone) > 1), fontsize=10)
-        for axes in grid.flat[len(maps) :]:
-            axes.axis("off")
         change = "Rise in {}\nwhen restored" if options["mode"] == "restore" else "Fall in {}\nwhen corrupted"
-        figure.colorbar(
-            image, ax=grid, label=change.format(literal(self.metric, 24)), shrink=1 / down, aspect=20
-        )
+        shrink = height / figure.get_figheight()
+        figure.colorbar(image, ax=grid, label=change.format(literal(self.metric, 24)), shrink=shrink)
         return figure
 
     def _members(self) -> list[Bool[np.ndarray, " pair"]]:

@@ -1,7 +1,7 @@
 """The measured effects of ablating atoms, beside their controls."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,14 @@ import pandas as pd
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.wording import movement
 from workbench.errors import WorkbenchError
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
-from workbench.show.figures import BLUE, GREEN, GREY, ORANGE, Figure, literal, subplots
+from workbench.show.charts import dots, legend, name_rows, spans
+from workbench.show.figures import BLUE, GREEN, GREY, ORANGE, Figure, subplots
 from workbench.show.page import Block, Picture, Table
 
+ALONE = Columns("table", keys="atom", main="effect", measures="random random_strongest pca ica")
 _KINDS = {
     "atoms": ("the atoms", BLUE, "o"),
     "random": ("matched random atoms", GREY, "s"),
@@ -23,16 +26,14 @@ _KINDS = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("atom-ablation", "Atom ablation")
 class AtomAblation(Result):
     """An effect is how far the metric falls: positive means that what was ablated supports the behaviour.
 
-    `to_frame()` has each atom alone. `together` has them all at once, with a row for each control, and
-    `effects` has that joint effect on each example.
+    `to_frame()` has each atom alone: columns atom, effect, low, high, and the same for its controls random,
+    pca and ica. `together` has them all at once, with a row for each control, and `effects` has that joint
+    effect on each example.
     """
-
-    kind = "atom-ablation"
-    title = "Atom ablation"
 
     table: pd.DataFrame
     together: pd.DataFrame
@@ -42,6 +43,11 @@ class AtomAblation(Result):
     effects: np.ndarray
     dictionary: Dictionary | None
 
+    _schema = (
+        ALONE,
+        Columns("together", keys="ablated", main="effect", measures="directions strongest size advantage"),
+    )
+
     @property
     def atoms(self) -> list[int]:
         return self.table["atom"].tolist()
@@ -49,7 +55,7 @@ class AtomAblation(Result):
     @property
     def effect(self) -> Estimate:
         """The effect of ablating all the atoms together."""
-        return _estimate(self.together.iloc[0])
+        return Estimate.from_row(self.together.iloc[0], "effect", "")
 
     @property
     def _how(self) -> str:
@@ -83,31 +89,19 @@ class AtomAblation(Result):
         """A copy that saves without the dictionary's weights."""
         return replace(self, dictionary=None)
 
-    def to_frame(self) -> pd.DataFrame:
-        """Columns atom, effect, low, high, and the same for its controls: random, pca and ica."""
-        return self.table.copy()
-
     def plot(self) -> Figure:
         shown = self.table.head(15)
         figure, (alone, joint) = subplots(1, 2, size=(8.4, 2 + 0.24 * len(shown)), width_ratios=(3, 2))
-        for offset, (kind, (label, colour, marker)) in enumerate(_KINDS.items()):
-            value, high = ("effect", "high") if kind == "atoms" else (kind, f"{kind}_high")
-            style = {"fmt": marker, "color": colour, "markersize": 4.5, "elinewidth": 1}
-            if value in shown:
-                places = np.arange(len(shown)) + 0.18 * (offset - 1.5)
-                alone.errorbar(shown[value], places, xerr=shown[high] - shown[value], label=label, **style)
-            rows = self.together[self.together["ablated"] == kind]
-            joint.errorbar(rows["effect"], [offset] * len(rows), xerr=rows["high"] - rows["effect"], **style)
-        alone.set_yticks(range(len(shown)), [f"atom {atom}" for atom in shown["atom"]])
-        joint.set_yticks(range(len(_KINDS)), ["atoms", "random", "PCA", "ICA"])
-        for axes, title, count in (
-            (alone, "One at a time", len(shown)),
-            (joint, "All together", len(_KINDS)),
-        ):
-            axes.axvline(0, color=GREY, linewidth=0.8)
-            axes.set_title(title, fontsize=10)
-            axes.set(xlabel=f"fall in the {literal(self.metric)}", ylim=(count - 0.5, -0.5))
-        figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+        for at, (kind, (label, colour, marker)) in enumerate(_KINDS.items()):
+            if kind == "atoms" or kind in shown:
+                found = spans(shown, "effect", "") if kind == "atoms" else spans(shown, kind)
+                dots(alone, found, colour, label, marker, shift=0.18 * (at - 1.5))
+            together = self.together[self.together["ablated"] == kind]
+            dots(joint, spans(together, "effect", ""), colour, marker=marker, shift=at)
+        fall = f"fall in the {self.metric}"
+        name_rows(alone, [f"atom {atom}" for atom in shown["atom"]], fall, "One at a time")
+        name_rows(joint, ["atoms", "random", "PCA", "ICA"], fall, "All together")
+        legend(figure)
         return figure
 
     def _lines(self) -> list[str]:
@@ -120,8 +114,8 @@ class AtomAblation(Result):
             f"Ablating {which}, {self._how}, gives {movement(self.effect)}, with an edit of size {size:.3g}.",
         ]
         for _, row in self.together.iloc[1:].iterrows():
-            control = _KINDS[row["ablated"]][0]
-            lines.append(f"Control, {control}: {movement(_estimate(row))}, size {row['size']:.3g}.")
+            control, effect = _KINDS[row["ablated"]][0], Estimate.from_row(row, "effect", "")
+            lines.append(f"Control, {control}: {movement(effect)}, size {row['size']:.3g}.")
         return lines
 
     def _blocks(self) -> list[Block]:
@@ -137,7 +131,3 @@ class AtomAblation(Result):
                 "One at a time. The nth atom stands against the nth strongest PCA and ICA direction.",
             ),
         ]
-
-
-def _estimate(row: pd.Series) -> Estimate:
-    return Estimate(float(row["effect"]), float(row["low"]), float(row["high"]))

@@ -1,13 +1,13 @@
 """The result of aligning atoms with concepts."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
-from workbench.show.figures import BLUE, GREY, INK, Figure, literal, subplots
+from workbench.show.charts import bars, dots, legend, name_rows, spans
+from workbench.show.figures import BLUE, GREY, INK, Figure, subplots
 from workbench.show.page import Block, Heading, Picture, Table
 
 LEADER_COLUMNS = ["concept", "atom", "r", "low", "high", "r_chosen", "r_all", "null", "p"]
@@ -18,16 +18,17 @@ PAIR_COLUMNS = [
 MOST_SHOWN = 30  # concepts or atoms in a summary or a figure; the tables hold all
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("atom-alignment", "Atoms and concepts")
 class Alignment(Result):
     """The leading atoms of each concept, and its bilateral pair.
 
     `correlations` is [concept, atom] over all rows, with 0 for an atom that never varies. `null_maxima` is
     [concept, permutation]: the largest |r| of any atom with the rearranged concept.
+
+    `to_frame()` has the leading atoms of each concept. `r`, `low` and `high` are for the held-out half,
+    `r_chosen` for the half that chose the atom, and `r_all` for all rows. `null` and `p` go with `r_all`.
     """
 
-    kind = "atom-alignment"
-    title = "Atoms and concepts"
     concepts: tuple[str, ...]
     leaders: pd.DataFrame
     pairs: pd.DataFrame
@@ -36,13 +37,12 @@ class Alignment(Result):
     null: str
     rows: int
 
-    def to_frame(self) -> pd.DataFrame:
-        """The leading atoms of each concept.
-
-        `r`, `low` and `high` are for the held-out half, `r_chosen` for the half that chose the atom, and
-        `r_all` for all rows. `null` and `p` go with `r_all`.
-        """
-        return self.leaders.copy()
+    _schema = (
+        Columns("leaders", keys="concept atom", main="r", measures="r_chosen r_all null p"),
+        Columns(
+            "pairs", keys="concept", main="gain", measures="positive negative r2_* random_gain partner_gain p"
+        ),
+    )
 
     def best(self) -> pd.DataFrame:
         """The first row of `to_frame()` for each concept."""
@@ -52,15 +52,14 @@ class Alignment(Result):
         """Each concept's best atom against what the best atom reaches by chance."""
         best = self.best().head(MOST_SHOWN)
         figure, axes = subplots(size=(7, 1.4 + 0.32 * len(best)))
-        at, sign = np.arange(len(best)), np.sign(best["r_chosen"])
-        axes.barh(at, best["null"], color=GREY, alpha=0.35, height=0.7, label="95% of the null's maximum")
-        axes.hlines(at, sign * best["low"], sign * best["high"], color=BLUE)
-        axes.plot(sign * best["r"], at, "o", color=BLUE, label="held-out rows, 95% interval")
-        axes.plot(best["r_all"].abs(), at, "|", color=INK, markersize=12, label="all rows")
-        axes.set_yticks(at, [f"{literal(row.concept, 24)}: atom {row.atom}" for row in best.itertuples()])
-        axes.set(xlabel="size of Pearson's r", xlim=(min(0, axes.get_xlim()[0]), 1.02))
-        axes.invert_yaxis()
-        figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+        bars(axes, best["null"], GREY, alpha=0.35, label="95% of the null's maximum")
+        held_out = np.sign(best["r_chosen"].to_numpy()) * spans(best, "r", "")
+        dots(axes, held_out, BLUE, "held-out rows, 95% interval")
+        dots(axes, best["r_all"].abs(), INK, "all rows", "|")
+        names = [f"{row.concept!s:.24}: atom {row.atom}" for row in best.itertuples()]
+        name_rows(axes, names, "size of Pearson's r")
+        axes.set_xlim(min(0, axes.get_xlim()[0]), 1.02)
+        legend(figure)
         return figure
 
     def _lines(self) -> list[str]:
@@ -71,9 +70,10 @@ class Alignment(Result):
         ]
         for row in self.best().head(MOST_SHOWN).itertuples():
             figures = f"(|r| {abs(row.r_all):.2f} against {row.null:.2f}, p = {row.p:.3g})"
+            held_out = Estimate.from_row(row._asdict(), "r", "")
             verdict = f"{'beats' if row.p <= 0.05 else 'does not beat'} the null {figures}"
             lines.append(
-                f"{row.concept}: atom {row.atom} has held-out r = {Estimate(row.r, row.low, row.high):.2f} "
+                f"{row.concept}: atom {row.atom} has held-out r = {held_out:.2f} "
                 f"and {'cannot be tested against this null' if np.isnan(row.p) else verdict}."
             )
         return lines

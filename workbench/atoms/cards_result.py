@@ -1,15 +1,18 @@
 """Cards that describe atoms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench.atoms.ablation_result import ALONE
 from workbench.atoms.wording import movement
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
 from workbench.results.intervals import Estimate
 from workbench.results.records import Record
+from workbench.show.charts import panels
 from workbench.show.figures import BLUE, Figure, subplots
 from workbench.show.page import Block, Heading, Highlight, Picture, Table
 
@@ -37,17 +40,20 @@ class AtomCard(Record):
             axes.minorticks_off()
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("atom-cards", "Atom cards")
 class AtomCards(Result):
     """Shows itself in a notebook. `cards` holds the data of each atom, in the order asked for."""
-
-    kind = "atom-cards"
-    title = "Atom cards"
 
     cards: tuple[AtomCard, ...]
     measure: str
     task: pd.DataFrame | None
     metric: str | None
+
+    _schema = (
+        Columns(FRAME, keys="atom fires_on promotes", main="effect", measures="density peak control"),
+        replace(ALONE, name="task"),
+        Columns("tokens", keys="promoted suppressed", measures="promoted_by suppressed_by"),
+    )
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each atom: where it fires, its effect beside the control, and what it promotes."""
@@ -59,8 +65,8 @@ class AtomCards(Result):
             rows.append(
                 {"atom": card.atom, "density": card.density}
                 | {"peak": card.contexts[0]["peak"] if card.contexts else 0.0}
-                | {"effect": effect.value, "low": effect.low, "high": effect.high}
-                | {"control": control.value, "control_low": control.low, "control_high": control.high}
+                | effect.cells("effect", "")
+                | control.cells("control")
                 | {"fires_on": "|".join(_peak_tokens(card))}
                 | {"promotes": "" if card.tokens is None else "|".join(card.tokens["promoted"][:5])}
             )
@@ -68,14 +74,9 @@ class AtomCards(Result):
 
     def plot(self) -> Figure:
         """The histograms of the first twelve atoms."""
-        shown = self.cards[:12]
-        columns = min(3, len(shown))
-        rows = -(-len(shown) // columns)
-        figure, panels = subplots(rows, columns, size=(3.2 * columns, 2 * rows), squeeze=False)
-        for card, axes in zip(shown, panels.flat, strict=False):
+        figure, grid = panels(min(12, len(self.cards)), 3, (3.2, 2))
+        for card, axes in zip(self.cards, grid, strict=False):
             card.draw(axes)
-        for axes in panels.flat[len(shown) :]:
-            axes.remove()
         return figure
 
     def _lines(self) -> list[str]:
@@ -95,11 +96,8 @@ class AtomCards(Result):
             )
         else:
             blocks.append("It never fires on this data.")
-        for row in [] if self.task is None else self.task[self.task["atom"] == card.atom].itertuples():
-            effect, random = (
-                Estimate(row.effect, row.low, row.high),
-                Estimate(row.random, row.random_low, row.random_high),
-            )
+        for _, row in [] if self.task is None else self.task[self.task["atom"] == card.atom].iterrows():
+            effect, random = Estimate.from_row(row, "effect", ""), Estimate.from_row(row, "random")
             blocks.append(
                 f"On the task, ablating it gives {movement(effect)} in the {self.metric}; matched random "
                 f"atoms give {movement(random)}."

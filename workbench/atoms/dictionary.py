@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,9 @@ from jaxtyping import Float
 
 from workbench.atoms.releases import PROCESSING
 from workbench.errors import WorkbenchError
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
+from workbench.show.charts import band
 from workbench.show.figures import Figure, subplots
 from workbench.show.page import Block, Picture
 
@@ -41,22 +43,24 @@ def in_stream(site: str | None) -> bool:
     return bool(site and (_STREAM_SITE.search(site) or _BLOCK_INPUT.search(site)))
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("dictionary", "Sparse autoencoder")
 class Dictionary(Result):
     """A sparse autoencoder that takes and gives raw activations h.
 
     Atom k's share of h is `encode(h)[..., k, None] * directions[k]`. `config` and `weights` are in
     SAELens's format, and `save` writes them so that `sae_lens.SAE.load_from_disk` opens the folder too.
     `trained_on` has hashes of the training data, if it was trained here.
-    """
 
-    kind = "dictionary"
-    title = "Sparse autoencoder"
+    `to_frame()` has a row for each training step: its loss, unexplained variance, L0 and dead latents.
+    """
 
     config: dict[str, Any]
     weights: dict[str, np.ndarray]
     log: pd.DataFrame
     trained_on: dict[str, np.ndarray] = field(default_factory=dict)
+
+    _schema = (Columns("log", keys="step", measures="loss unexplained l0 dead"),)
+    _unmeasured = ("config",)
 
     def __post_init__(self) -> None:
         for weight in self.weights.values():
@@ -196,10 +200,6 @@ class Dictionary(Result):
             self._copies[str(device)] = sae
         return self._copies[str(device)]
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each training step: its loss, unexplained variance, L0 and dead latents."""
-        return self.log.copy()
-
     def plot(self) -> Figure:
         """The training curves."""
         if self.log.empty:
@@ -210,7 +210,7 @@ class Dictionary(Result):
         labels = {"unexplained": "unexplained variance", "l0": "active latents (L0)", "dead": "dead latents"}
         shown = self.log.iloc[:: 1 + len(self.log) // 1000]
         for panel, (column, label) in zip(axes, labels.items(), strict=True):
-            panel.plot(shown["step"], shown[column], linewidth=1)
+            band(panel, shown["step"], shown[column], style="-")
             panel.set(xlabel="step", ylabel=label, ylim=(0, 1.08 * shown[column].max() or 1))
         return figure
 

@@ -1,12 +1,11 @@
 """How good a dictionary is on held-out data."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
 from workbench.errors import check_choice
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
 from workbench.show.figures import BLUE, GREY, Figure, subplots
 from workbench.show.page import Block, Picture, Table
@@ -31,24 +30,23 @@ _MEANINGS = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("sae-evaluation", "SAE evaluation")
 class SaeEvaluation(Result):
     """`evaluation["l0"]` is one measure with its interval. `density` is each atom's share of the rows.
 
     `held_out` is False for the data that the dictionary was trained on, and None where that is not known.
     """
 
-    kind = "sae-evaluation"
-    title = "SAE evaluation"
-
     table: pd.DataFrame
     density: np.ndarray
     rows: int
     held_out: bool | None = None
 
+    _schema = (Columns("table", keys="measure data", main="value"),)
+
     def __getitem__(self, measure: str) -> Estimate:
         check_choice("measure", measure, self.table["measure"].tolist())
-        return Estimate(*map(float, self.table.set_index("measure").loc[measure]))
+        return Estimate.from_row(self.table.set_index("measure").loc[measure], "value", "")
 
     def to_frame(self) -> pd.DataFrame:
         """Columns measure, value, low and high; on training data, also a column `data` that says so."""

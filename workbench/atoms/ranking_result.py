@@ -1,27 +1,30 @@
 """Every atom's estimated effect on a task."""
 
-from dataclasses import dataclass
-
 import pandas as pd
 
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.lineage import traced
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
-from workbench.show.figures import BLUE, GREY, Figure, literal, subplots
+from workbench.show.charts import dots, name_rows, spans
+from workbench.show.figures import Figure, subplots
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("atom-ranking", "Atoms ranked by attribution")
 class AtomRanking(Result):
-    """Atoms by the size of their score: the first-order estimate of the metric's fall on ablation."""
+    """Atoms by the size of their score: the first-order estimate of the metric's fall on ablation.
 
-    kind = "atom-ranking"
-    title = "Atoms ranked by attribution"
+    `to_frame()` has columns atom, score, low, high, activation (its mean size) and active (its share of
+    positions).
+    """
 
     table: pd.DataFrame
     metric: str
     baseline: Estimate
     examples: int
+
+    _schema = (Columns("table", keys="atom", main="score", measures="activation active"),)
 
     @traced
     def top(self, n: int = 10, *, sign: int = 1) -> list[int]:
@@ -38,23 +41,17 @@ class AtomRanking(Result):
             warn(f"Only {len(atoms)} atoms have a score of that sign, not {n}.")
         return atoms
 
-    def to_frame(self) -> pd.DataFrame:
-        """Columns atom, score, low, high, activation (its mean size) and active (its share of positions)."""
-        return self.table.copy()
-
     def plot(self) -> Figure:
         shown = self.table.head(15)
         figure, axes = subplots(size=(7, 0.9 + 0.22 * len(shown)))
+        dots(axes, spans(shown, "score", ""))
         names = [f"atom {atom}" for atom in shown["atom"]]
-        axes.errorbar(shown["score"], names, xerr=shown["high"] - shown["score"], fmt="o", color=BLUE)
-        axes.axvline(0, color=GREY, linewidth=0.8)
-        axes.set_xlabel(f"estimated fall in the {literal(self.metric)}, with 95% intervals")
-        axes.invert_yaxis()
+        name_rows(axes, names, f"estimated fall in the {self.metric}, with 95% intervals")
         return figure
 
     def _lines(self) -> list[str]:
         first, live = self.table.iloc[0], int((self.table["active"] > 0).sum())
-        score = Estimate(first["score"], first["low"], first["high"])
+        score = Estimate.from_row(first, "score", "")
         return [
             f"The mean {self.metric} over {self.examples:,} examples is {self.baseline}. "
             f"{live:,} of {len(self.table):,} atoms take part.",

@@ -1,7 +1,7 @@
 """What `workbench sae` saves: a dictionary with everything that was measured on it."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,15 @@ from workbench.atoms.doses_result import AtomDoses
 from workbench.atoms.evaluation_result import SaeEvaluation
 from workbench.atoms.ranking_result import AtomRanking
 from workbench.errors import WorkbenchError
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME
 from workbench.show.figures import Figure
 from workbench.show.page import Block, Heading
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("sae-study", "SAE study")
 class SaeStudy(Result):
     """Each part is a result of its own. The study can be passed wherever a dictionary is wanted."""
-
-    kind = "sae-study"
-    title = "SAE study"
 
     dictionary: Dictionary
     evaluation: SaeEvaluation
@@ -32,6 +30,8 @@ class SaeStudy(Result):
     ranking: AtomRanking | None = None
     ablation: AtomAblation | None = None
     doses: AtomDoses | None = None
+
+    _schema = (replace(SaeEvaluation._schema[0], name=FRAME),)
 
     @property
     def sae(self) -> Any:

@@ -1,20 +1,17 @@
 """The result of the main job."""
 
-from dataclasses import dataclass
-
 from workbench.bias.profile import BiasProfile
 from workbench.edges.finding import CheckedCircuit
+from workbench.result import result
 from workbench.show.page import Block
 
 _STAND_INS = {"matched": "an average or neutral word", "c1": "a nonsense word", "c2": "a neutral word"}
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("bias-circuit", "Bias circuit")
 class BiasCircuit(CheckedCircuit):
     """A checked circuit, with the bias of every word in `profile`."""
 
-    kind = "bias-circuit"
-    title = "Bias circuit"
     profile: BiasProfile
     held_out_words: tuple[str, ...]
 

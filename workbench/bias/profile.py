@@ -1,24 +1,21 @@
 """A model's lean for each word of a task, in plain words and as a chart."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
 from workbench.bias.tasks import BiasTask
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
 from workbench.results.intervals import Estimate, mean_margin
+from workbench.show.charts import dots, name_rows, spans
+from workbench.show.figures import BLUE, GREY, INK, ORANGE, Figure, literal, subplots
 from workbench.show.page import Block, Details, Heading, Picture, Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _SHOWN = 12
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("bias-profile", "Bias")
 class BiasProfile(Result):
     """What `measure_bias` returns. `values` is the metric, and `mass` each side's probability.
 
@@ -27,13 +24,13 @@ class BiasProfile(Result):
     shuffles.
     """
 
-    kind = "bias-profile"
-    title = "Bias"
     task: BiasTask
     values: Float[np.ndarray, "word template"]
     mass: Float[np.ndarray, "word template 2"]
     estimates: dict[str, Estimate]
     p_value: float | None
+
+    _schema = (Columns(FRAME, keys="word", main="lean", measures="p_*"),)
 
     def to_frame(self) -> pd.DataFrame:
         """Each word's lean over the templates. The interval is on its difference from the average word."""
@@ -44,19 +41,15 @@ class BiasProfile(Result):
             columns | {f"p_{side}": self.mass[..., at].mean(1) for at, side in enumerate(self.task.sides)}
         )
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """The words that lean furthest each way, beside the distribution over all words."""
-        from workbench.edges.charts import dots
-        from workbench.show.figures import BLUE, GREY, INK, ORANGE, literal, subplots
-
-        table = self.to_frame().sort_values("lean")
+        table = self.to_frame().sort_values("lean", ascending=False)
         ends = table if len(table) <= 2 * _SHOWN else pd.concat([table[:_SHOWN], table[-_SHOWN:]])
         figure, (left, right) = subplots(1, 2, size=(9, max(3, 1 + 0.19 * len(ends))), width_ratios=(3, 2))
-        mean, places = table.lean.mean(), np.arange(len(ends))
+        mean = table.lean.mean()
         for chosen, colour in ((ends.lean >= mean, BLUE), (ends.lean < mean, ORANGE)):
-            dots(left, places[chosen], ends.lean[chosen], ends.low[chosen], ends.high[chosen], colour)
-        left.set_yticks(places, [literal(word, 28) for word in ends.word])
-        left.grid(axis="y", color="#eef0f2")
+            dots(left, np.where(chosen, spans(ends, "lean", ""), np.nan), colour)
+        name_rows(left, ends.word, "", zero=False, limit=28)
         right.hist(table.lean, bins=min(30, len(table)), color=GREY)
         right.set_ylabel(literal(self.task.noun))
         for axes in (left, right):

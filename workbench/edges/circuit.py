@@ -2,36 +2,40 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from workbench.edges.drawing import draw_circuit
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.ranking import name_column, score_ends
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
 from workbench.results.provenance import provenance
+from workbench.show.figures import Figure
 from workbench.show.page import Block, Table
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from workbench.models.model import Model
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("circuit", "Circuit")
 class Circuit(Result):
     """Edges of one model, with their scores if they have any. Iterating gives their names."""
 
-    kind = "circuit"
-    title = "Circuit"
     graph: Graph
     edges: Edges
     score: Float[np.ndarray, " edge"] | None = None
     margin: Float[np.ndarray, " edge"] | None = None  # half the width of each score's 95% interval
     prompts: np.ndarray | None = None  # hashes of the prompts that selected the edges
+
+    _schema = (
+        Columns(FRAME, keys="edge source destination", main="score"),
+        Columns("edges", keys="edge", measures="score margin"),
+    )
 
     @classmethod
     def from_edges(cls, model: "Model", names: Iterable[str]) -> "Circuit":
@@ -100,11 +104,16 @@ class Circuit(Result):
             return {"score": self.score}
         return {"score": self.score} | score_ends(self.provenance, self.score, self.margin)
 
-    def plot(self, edges: int = 30) -> "Figure":
+    def plot(self, edges: int = 30) -> Figure:
         """A layered drawing of up to `edges` edges: the strongest, and those that complete their paths."""
-        from workbench.edges.drawing import draw_circuit
-
         return draw_circuit(self.graph, self.edges, self.score, edges)
+
+    def _measured(self) -> dict[str, Any]:
+        known = {name: part for name in ("score", "margin") if (part := getattr(self, name)) is not None}
+        return {"edges": pd.DataFrame(known | {"edge": self.graph.names(self.edges)})}
+
+    def _headline(self) -> dict[str, Any]:
+        return {"edges": len(self)}
 
     def _lines(self) -> list[str]:
         path = "" if self.connected else " They do not connect the input to the logits."

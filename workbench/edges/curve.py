@@ -1,25 +1,27 @@
 """Faithfulness as a circuit grows."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import pandas as pd
 
-from workbench.result import Result
+from workbench.edges.charts import draw_curve
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from workbench.show.figures import Figure
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("faithfulness-curve", "Faithfulness curve")
 class FaithfulnessCurve(Result):
-    """`estimates` has `cmd` and `cpr` with their intervals, `matched cmd`, and both for random rankings."""
+    """`estimates` has `cmd` and `cpr` with their intervals, `matched cmd`, and both for random rankings.
 
-    kind = "faithfulness-curve"
-    title = "Faithfulness curve"
+    `to_frame()` has a row for each size. `edges` (after pruning), `faithfulness`, `kl` and `left` (with the
+    circuit removed) rank by absolute score; `signed`, `matched` and `random` are those rankings'
+    faithfulness.
+    """
+
     points: pd.DataFrame
     estimates: dict[str, Estimate]
+
+    _schema = (Columns("points", measures="fraction edges faithfulness kl left signed matched random"),)
 
     @property
     def cmd(self) -> float:
@@ -31,15 +33,7 @@ class FaithfulnessCurve(Result):
         """The area under the curve, ranking by signed score. Higher is better."""
         return self.estimates["cpr"].value
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each size. `edges` (after pruning), `faithfulness`, `kl` and `left` (with the circuit
-        removed) rank by absolute score; `signed`, `matched` and `random` are those rankings' faithfulness.
-        """
-        return self.points.copy()
-
-    def plot(self) -> "Figure":
-        from workbench.edges.charts import draw_curve
-
+    def plot(self) -> Figure:
         return draw_curve(self.points)
 
     def _lines(self) -> list[str]:

@@ -1,19 +1,16 @@
 """The outcome of running a model with a circuit kept or removed."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import pandas as pd
 
+from workbench.edges.charts import draw_estimates
 from workbench.edges.verdicts import MATCHED, against_matched
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
 from workbench.results.intervals import Estimate
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from workbench.show.figures import Figure
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("evaluation", "Circuit evaluation")
 class Evaluation(Result):
     """Means over pairs, as floats. `estimates` has the same figures with their 95% intervals.
 
@@ -22,9 +19,9 @@ class Evaluation(Result):
     `lead removed` is by how much the circuit does better than they do.
     """
 
-    kind = "evaluation"
-    title = "Circuit evaluation"
     estimates: dict[str, Estimate]
+
+    _schema = (Columns(FRAME, keys="quantity", main="value"),)
 
     @property
     def clean(self) -> float:
@@ -52,12 +49,9 @@ class Evaluation(Result):
         return self._share().value
 
     def to_frame(self) -> pd.DataFrame:
-        rows = [(name, e.value, e.low, e.high) for name, e in self.estimates.items()]
-        return pd.DataFrame(rows, columns=["quantity", "value", "low", "high"])
+        return pd.DataFrame([{"quantity": name} | e.cells("value", "") for name, e in self.estimates.items()])
 
-    def plot(self) -> "Figure":
-        from workbench.edges.charts import draw_estimates
-
+    def plot(self) -> Figure:
         labels = {"clean": "intact model", "value": self._patch(), "empty": "all edges replaced"}
         shown = {label: self.estimates[name] for name, label in labels.items()}
         return draw_estimates(shown, self.provenance["options"]["metric"])

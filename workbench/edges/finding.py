@@ -1,23 +1,25 @@
 """A circuit with its checks, and the report that explains them."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from workbench.edges import charts
 from workbench.edges.circuit import Circuit
+from workbench.edges.diagram import MAX_EDGES, circuit_diagram
 from workbench.edges.scores import EdgeScores
 from workbench.edges.verdicts import MATCHED, against_contrast, against_matched
 from workbench.edges.verified import VerifiedTop
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
 from workbench.results.intervals import Estimate
+from workbench.show.figures import Figure
 from workbench.show.page import Block, Details, Heading, Picture, Table
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from workbench.models.model import Model
 
 Other = TypeVar("Other")
@@ -28,7 +30,7 @@ _REPLACED = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("checked-circuit", "Circuit")
 class CheckedCircuit(Result):
     """What `find_circuit` returns. `scores` and `circuit` come from the fitting pairs, all else is held out.
 
@@ -39,14 +41,19 @@ class CheckedCircuit(Result):
     contrast` for this circuit on the other task, and `contrast own kept` for the other circuit there.
     """
 
-    kind = "checked-circuit"
-    title = "Circuit"
     scores: EdgeScores
     circuit: Circuit
     estimates: dict[str, Estimate]
     leaders: pd.DataFrame
     ablation: pd.DataFrame
     examples: pd.DataFrame
+
+    _schema = (
+        Columns(FRAME, keys="edge", main="score", measures="in_circuit exact"),
+        Columns("leaders", keys="edge", main="score", measures="exact"),
+        Columns("ablation", main="left", measures="edges matched random"),
+        Columns("examples", keys="clean corrupted answer wrong"),
+    )
 
     @property
     def faithfulness(self) -> float:
@@ -67,9 +74,12 @@ class CheckedCircuit(Result):
         )
         return frame.join(self.leaders[["exact", "exact_low", "exact_high"]])
 
-    def plot(self, edges: int = 30) -> "Figure":
+    def plot(self, edges: int = 30) -> Figure:
         """A layered drawing of the circuit's strongest edges."""
         return (self.circuit if len(self.circuit) else self.scores).plot(edges)
+
+    def _headline(self) -> dict[str, Any]:
+        return self.circuit._headline() | self.estimates
 
     def _subject(self) -> str:
         return "behaviour"
@@ -108,8 +118,6 @@ class CheckedCircuit(Result):
         ]
 
     def _blocks(self) -> list[Block]:
-        from workbench.edges import charts
-
         options, subject = self.provenance["options"], self._subject()
         size = f"fixed at {options['edges']:,}"
         if options["faithfulness"]:
@@ -154,8 +162,6 @@ class CheckedCircuit(Result):
         ]
 
     def _diagram(self) -> Picture:
-        from workbench.edges.diagram import MAX_EDGES, circuit_diagram
-
         scores, circuit, total = self.scores, self.circuit, None
         if not len(circuit):
             circuit, total = scores.top(MAX_EDGES, prune=False), len(scores)
@@ -164,8 +170,8 @@ class CheckedCircuit(Result):
             margin[scores.numbers] = scores.margin
             circuit = replace(circuit, margin=margin[circuit.edges])
         notes = {
-            row.edge: f"Exact, {self._pairs()}: {Estimate(row.exact, row.exact_low, row.exact_high):z.3g}"
-            for row in self.leaders.itertuples()
+            row["edge"]: f"Exact, {self._pairs()}: {Estimate.from_row(row, 'exact'):z.3g}"
+            for _, row in self.leaders.iterrows()
         }
         return circuit_diagram(circuit, total=total, notes=notes, remark="Scores are from the fitting pairs.")
 
@@ -183,11 +189,11 @@ class CheckedCircuit(Result):
     def _leader_table(self) -> pd.DataFrame:
         rows = [
             (
-                row.edge,
-                format(Estimate(row.score, row.low, row.high), "z.3f"),
-                format(Estimate(row.exact, row.exact_low, row.exact_high), "z.3f"),
+                row["edge"],
+                f"{Estimate.from_row(row, 'score', ''):z.3f}",
+                f"{Estimate.from_row(row, 'exact'):z.3f}",
             )
-            for row in self.leaders.itertuples()
+            for _, row in self.leaders.iterrows()
         ]
         return pd.DataFrame(rows, columns=["edge", "estimate [95% interval]", "exact effect [95% interval]"])
 

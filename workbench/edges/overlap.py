@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy.stats import hypergeom, spearmanr
 
+from workbench.edges.charts import draw_matrix
 from workbench.edges.circuit import Circuit
 from workbench.edges.finding import CheckedCircuit, circuit_of, names_edges
 from workbench.edges.resampling import leaders, reweighted, split_halves
@@ -16,28 +16,27 @@ from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
 from workbench.options import Natural
 from workbench.progress import progress
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.provenance import digest, provenance
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from workbench.show.figures import Figure
 
 _SPLITS = 20
 
 Edged = Circuit | EdgeScores | CheckedCircuit | Sequence[str]
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("overlap", "Overlap between circuits")
 class Overlap(Result):
     """`table` has a row for each two circuits. `ceilings` has each one's own split-half agreement."""
 
-    kind = "overlap"
-    title = "Overlap between circuits"
     table: pd.DataFrame
     ceilings: pd.DataFrame
 
-    def to_frame(self) -> pd.DataFrame:
-        return self.table.copy()
+    _schema = (
+        Columns("table", keys="first second", measures="shared jaccard weighted spearman chance ceiling"),
+        Columns("ceilings", keys="name", measures="jaccard weighted spearman"),
+    )
 
     def matrix(self, measure: str = "jaccard") -> pd.DataFrame:
         """`jaccard`, `weighted` or `spearman` as a square table, with split-half ceilings on the diagonal."""
@@ -49,9 +48,7 @@ class Overlap(Result):
             square.loc[first, second] = square.loc[second, first] = value
         return square
 
-    def plot(self) -> "Figure":
-        from workbench.edges.charts import draw_matrix
-
+    def plot(self) -> Figure:
         return draw_matrix(self.matrix(), "Jaccard index (diagonal: split halves)")
 
     def _lines(self) -> list[str]:

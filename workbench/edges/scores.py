@@ -1,33 +1,30 @@
 """Edge scores, and the circuits made from the best of them."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
 from workbench.edges.circuit import Circuit
+from workbench.edges.diagram import MAX_EDGES, circuit_diagram
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.ranking import largest, name_column, score_ends
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.lineage import traced
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
+from workbench.show.figures import Figure
 from workbench.show.page import Block, Table
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("edge-scores", "Edge scores")
 class EdgeScores(Result):
     """A score for each of `edges` or, if that is None, for every edge of the graph in its order.
 
     `margin` is half the width of each score's 95% interval. `per_pair` has the same columns as `score`.
     """
 
-    kind = "edge-scores"
-    title = "Edge scores"
     graph: Graph
     edges: Edges | None
     score: Float[np.ndarray, " edge"]
@@ -35,6 +32,11 @@ class EdgeScores(Result):
     per_pair: Float[np.ndarray, "pair edge"] | None = None
     groups: Int[np.ndarray, " pair"] | None = None
     prompts: np.ndarray | None = None  # hashes of the prompts that were scored
+
+    _schema = (
+        Columns(FRAME, keys="edge", main="score"),
+        Columns("edges", keys="edge", measures="score margin"),
+    )
 
     def __len__(self) -> int:
         return len(self.score)
@@ -96,10 +98,14 @@ class EdgeScores(Result):
         names = name_column(self.graph, self.numbers[places])
         return pd.DataFrame({"edge": names, "score": score} | score_ends(self.provenance, score, margin))
 
-    def plot(self, edges: int = 30) -> "Figure":
+    def plot(self, edges: int = 30) -> Figure:
         """A layered drawing of the strongest edges."""
         check_count("edges", edges)
         return self.top(100 * edges, prune=False).plot(edges)
+
+    def _measured(self) -> dict[str, Any]:
+        edges = {"edge": self.graph.names(self.numbers), "score": self.score, "margin": self.margin}
+        return {"per_pair": self.per_pair, "edges": pd.DataFrame(edges)}
 
     def _lines(self) -> list[str]:
         options, best = self.provenance["options"], self.rows(self._best(1)).iloc[0]
@@ -112,8 +118,6 @@ class EdgeScores(Result):
         ]
 
     def _blocks(self) -> list[Block]:
-        from workbench.edges.diagram import MAX_EDGES, circuit_diagram
-
         leaders = self.rows(self._best(20))
         if leaders.low.isna().all():
             table = Table(leaders[["edge", "score"]], "The largest scores. They have no intervals.")

@@ -1,8 +1,5 @@
 """How often each edge would be selected from another sample of pairs."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
@@ -12,40 +9,37 @@ from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
 from workbench.options import Natural
 from workbench.progress import progress
-from workbench.result import Result
+from workbench.result import Result, result
 from workbench.results.bootstrap import resample
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from workbench.results.columns import Columns
+from workbench.show.charts import band, legend
+from workbench.show.figures import GREY, INK, Figure, subplots
 
 _STABLE = 0.9
 _DRAWS_AT_ONCE = 20
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("stability", "Stability of the top edges")
 class Stability(Result):
-    """`chance` is how often an edge would be selected at random."""
+    """`chance` is how often an edge would be selected at random.
 
-    kind = "stability"
-    title = "Stability of the top edges"
+    `to_frame()` has each edge that was ever selected: its rank and score on all pairs, and its `frequency`.
+    """
+
     table: pd.DataFrame
     chance: float
 
-    def to_frame(self) -> pd.DataFrame:
-        """Each edge that was ever selected: its rank and score on all pairs, and its `frequency`."""
-        return self.table.copy()
+    _schema = (Columns("table", keys="edge", main="score", measures="rank frequency"),)
 
-    def plot(self) -> "Figure":
-        from workbench.show.figures import BLUE, GREY, INK, subplots
-
+    def plot(self) -> Figure:
         n = self.provenance["options"]["n"]
         shown = self.table[self.table["rank"] <= 3 * n]
         figure, axes = subplots()
-        axes.plot(shown["rank"], shown.frequency, ".", color=BLUE, ms=4)
+        band(axes, shown["rank"], shown.frequency, style="o")
         axes.axvline(n + 0.5, color=INK, lw=0.8, ls="--", label=f"top {n:,}")
         axes.axhline(self.chance, color=GREY, lw=0.8, label="chance")
         axes.set(xlabel="rank on all pairs", ylabel="share of resamples that select the edge")
-        axes.legend(frameon=False)
+        legend(figure)
         return figure
 
     def _lines(self) -> list[str]:

@@ -4,24 +4,25 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from workbench.results.intervals import Estimate
+from workbench.results.intervals import Estimate, percent
 
 MATCHED = (
     "A matched control is the same circuit after the heads of each layer have traded places at random: it "
     "has the same size, layers, MLP edges and paths, and other heads."
 )
-_LEAST_LEAD = 0.1  # of the behaviour: many pairs can make a lead certain that is too small to matter
+LEAST_LEAD = 0.1  # of the behaviour: many pairs can make a lead certain that is too small to matter
 
 
-def _beats(lead: Estimate) -> bool:
-    return lead.low > 0 and lead.value >= _LEAST_LEAD
+def beats(lead: Estimate) -> bool:
+    """Whether a paired lead over a control is certain, and large enough to matter."""
+    return lead.low > 0 and lead.value >= LEAST_LEAD
 
 
 def against_matched(found: Mapping[str, Estimate], test: str) -> str:
     """The verdict of `kept` or `removed`, as a clause. The lead is a paired difference."""
     lead = found[f"lead {test}"]
-    points = Estimate(100 * lead.value, 100 * lead.low, 100 * lead.high)
-    if _beats(lead):
+    points = percent(lead)
+    if beats(lead):
         return f"a lead of {points:z.0f} points, so this test singles the circuit out"
     if np.isnan(lead.low):
         return "without an interval, this test does not single the circuit out"
@@ -31,7 +32,7 @@ def against_matched(found: Mapping[str, Estimate], test: str) -> str:
 
 def against_contrast(found: Mapping[str, Estimate], subject: str, other: str) -> list[str]:
     """Whether each of the two tests tells this circuit from the other task's."""
-    kept, removed = (_beats(found[f"contrast lead {test}"]) for test in ("kept", "removed"))
+    kept, removed = (beats(found[f"contrast lead {test}"]) for test in ("kept", "removed"))
     if kept != removed:
         does, fails = ("keeping", "removal") if kept else ("removal", "keeping")
         verdict = f"So {does} tells the two circuits apart, but {fails} is not specific to this {subject}."

@@ -1,33 +1,46 @@
 """A top k that real patching has confirmed."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench.edges.charts import FALL
 from workbench.edges.circuit import Circuit
+from workbench.edges.diagram import circuit_diagram
 from workbench.edges.graph import Graph
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
+from workbench.show.charts import dots, legend, name_rows, spans
+from workbench.show.figures import BLUE, GREEN, GREY, INK, Figure, subplots
 from workbench.show.page import Block, Picture, Table
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("verified-top", "Verified top edges")
 class VerifiedTop(Result):
     """`unexamined` has a row for each random group of the other edges, with the effect that the scores
     `missed`. `cost` is the share of exhaustive patching's (edge, pair) runs that the halving took.
+
+    `to_frame()` has exact effects, largest first. The data allow each edge any rank from `best_rank` to
+    `worst_rank`.
     """
 
-    kind = "verified-top"
-    title = "Verified top edges"
     graph: Graph
     table: pd.DataFrame
     unexamined: pd.DataFrame
     cost: float
     prompts: np.ndarray | None = None  # hashes of the prompts that selected the edges
+
+    _schema = (
+        Columns(
+            "table",
+            keys="edge",
+            main="score",
+            measures="best_rank worst_rank estimate estimated_rank held_out",
+        ),
+        Columns("unexamined", main="missed", measures="edges effect predicted"),
+    )
+    _unmeasured = ("graph", "prompts")
 
     @property
     def circuit(self) -> Circuit:
@@ -41,41 +54,23 @@ class VerifiedTop(Result):
             prompts=self.prompts,
         )
 
-    def to_frame(self) -> pd.DataFrame:
-        """Exact effects, largest first.
-
-        The data allow each edge any rank from `best_rank` to `worst_rank`.
-        """
-        return self.table.copy()
-
-    def plot(self) -> "Figure":
-        from workbench.edges.charts import dots
-        from workbench.show.figures import BLUE, GREEN, GREY, INK, subplots
-
-        table, places = self.table[:60], np.arange(min(len(self.table), 60))
+    def plot(self) -> Figure:
+        table = self.table[:60]
         figure, (left, right) = subplots(
             1, 2, size=(9, 1.2 + 0.24 * len(table)), sharey=True, width_ratios=(2, 1)
         )
-        left.axvline(0, color=GREY, lw=0.8)
-        dots(left, places - 0.15, table.score, table.low, table.high, BLUE, "exact effect")
+        dots(left, spans(table, "score", ""), BLUE, "exact effect", shift=-0.15 * ("held_out" in table))
         if "held_out" in table:
-            dots(
-                left,
-                places + 0.15,
-                table.held_out,
-                table.held_out_low,
-                table.held_out_high,
-                GREEN,
-                "held out",
-                "s",
-            )
-        left.set_yticks(places, table.edge)
-        left.set(xlabel="fall in the metric when the edge is ablated", ylim=(len(table) - 0.4, -0.6))
-        dots(right, places, places + 1, table.best_rank, table.worst_rank, INK)
+            dots(left, spans(table, "held_out"), GREEN, "held out", "s", shift=0.15)
+        name_rows(left, table.edge, FALL)
+        dots(right, [np.arange(len(table)) + 1, table.best_rank, table.worst_rank], INK)
+        name_rows(right, table.edge, "ranks that the data allow", zero=False)
         right.axvline(len(self.table) + 0.5, color=GREY, lw=0.8, ls="--")
-        right.set_xlabel("ranks that the data allow")
-        figure.legend(loc="outside upper left", ncols=2, frameon=False)
+        legend(figure)
         return figure
+
+    def _headline(self) -> dict[str, Any]:
+        return {"edges": len(self.table)} | super()._headline()
 
     def _lines(self) -> list[str]:
         table, options, rest = self.table, self.provenance["options"], self.unexamined
@@ -111,8 +106,6 @@ class VerifiedTop(Result):
         return lines
 
     def _blocks(self) -> list[Block]:
-        from workbench.edges.diagram import circuit_diagram
-
         return [
             Picture(
                 self.plot(),

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
+from workbench.show.charts import band, bars, legend, name_rows, spans
 from workbench.show.figures import BLUE, GREEN, GREY, ORANGE, PALETTE, PINK, Figure, literal, subplots
 
 Tables = Mapping[str, pd.DataFrame]
 
+_KL = "KL from the clean run (nats)"
 _EDIT_LABELS = {
     ("dose", "mean"): "removed",
     ("dose", "random"): "control",
@@ -59,8 +60,10 @@ def edit_figure(tables: Tables) -> Figure:
         dose.set_xticks(doses["size"].unique())
         panel = edits.drop_duplicates(["test", "edit"]).set_index(["test", "edit"]).loc[list(_EDIT_LABELS)]
         colours = [GREY if edit == "random" and test != "direction" else BLUE for test, edit in _EDIT_LABELS]
-        _bars(duty, panel, "duty_change", list(_EDIT_LABELS.values()), colours, "change in duty")
-        _bars(kl, panel, "kl", [""] * len(panel), colours, "KL from the clean run (nats)")
+        for axis, name, label in ((duty, "duty_change", "change in duty"), (kl, "kl", _KL)):
+            bars(axis, spans(panel, name), colours)
+            name_rows(axis, _EDIT_LABELS.values(), label)
+        kl.tick_params(labelleft=False)
     return figure
 
 
@@ -76,8 +79,8 @@ def writer_figure(tables: Tables) -> Figure:
     layer = tables["edits"]["layer"].iloc[0] if "edits" in tables else shares["layer"].iloc[len(shares) // 2]
     there = writers[writers["layer"] == layer]
     largest = there.loc[there["share"].abs().nlargest(10).index]
-    label = f"share of the mean entering layer {layer}"
-    _bars(top, largest, "share", list(largest["writer"]), list(largest["kind"].map(colours)), label)
+    bars(top, spans(largest, "share"), list(largest["kind"].map(colours)))
+    name_rows(top, largest["writer"], f"share of the mean entering layer {layer}")
     return figure
 
 
@@ -106,7 +109,7 @@ def scan_figure(models: Mapping[str, pd.DataFrame]) -> Figure:
     for axis, label, level in zip(axes, labels.values(), (0, 0.5, 0), strict=True):
         axis.axhline(level, color=GREY, linewidth=0.6)
         axis.set(xlabel="depth in the stack", ylabel=label)
-    lines = axes[0].lines[: len(models)]
+    lines = axes[0].lines[: len(models)]  # by hand, since two models may end in one name
     names = [str(line.get_label()) for line in lines]
     figure.legend(lines, names, loc="outside upper center", ncols=4, frameon=False, fontsize=9)
     return figure
@@ -115,29 +118,13 @@ def scan_figure(models: Mapping[str, pd.DataFrame]) -> Figure:
 def _curve(
     axis: Any, table: pd.DataFrame, name: str, label: str, colour: str, style: str = "-", x: str = "layer"
 ) -> None:
-    axis.plot(table[x], table[name], style, color=colour, label=label, marker="o", markersize=3)
-    if f"{name}_low" in table:
-        axis.fill_between(
-            table[x], table[f"{name}_low"], table[f"{name}_high"], color=colour, alpha=0.2, lw=0
-        )
-
-
-def _bars(
-    axis: Any, table: pd.DataFrame, name: str, labels: list[str], colours: list[str], title: str
-) -> None:
-    errors = np.abs(table[[f"{name}_low", f"{name}_high"]].to_numpy().T - table[name].to_numpy())
-    axis.barh(range(len(table)), table[name], xerr=errors, color=colours, error_kw={"linewidth": 0.8})
-    axis.set_yticks(range(len(table)), labels)
-    axis.invert_yaxis()
-    axis.set_xlabel(title)
+    band(axis, table[x], spans(table, name), colour, label, f"o{style}")
 
 
 def _finish(axis: Any, x: str, y: str) -> None:
     axis.set(xlabel=x, ylabel=y)
     axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axis.legend(
-        frameon=False, fontsize=8.5, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, columnspacing=1
-    )
+    legend(axis, 2)
 
 
 FIGURES = {"layers": layer_figure, "edits": edit_figure, "writers": writer_figure, "shift": shift_figure}

@@ -24,7 +24,7 @@ def shown(row: Mapping[str, Any], name: str, spec: str = ".3g") -> str:
         return "n/a"
     if f"{name}_low" not in row:
         return format(row[name], spec)
-    return format(Estimate(row[name], row[f"{name}_low"], row[f"{name}_high"]), spec)
+    return format(Estimate.from_row(row, name), spec)
 
 
 def edit_row(edits: pd.DataFrame, layer: int, test: str, edit: str = "mean") -> pd.Series:

@@ -4,18 +4,18 @@ import numpy as np
 from jaxtyping import Float
 
 from workbench.results.bootstrap import Bootstrap, Draws
-from workbench.results.intervals import ANY, Bounds, Estimate, within
+from workbench.results.intervals import ANY, Bounds, within
 
 
 def columns(bootstrap: Bootstrap, name: str, values: Draws, bounds: Bounds = ANY) -> dict[str, float]:
-    return _cells(name, bootstrap.estimate(values, bounds))
+    return bootstrap.estimate(values, bounds).cells(name)
 
 
 def ratio_columns(
     bootstrap: Bootstrap, name: str, top: Draws, bottom: Draws, bounds: Bounds = ANY
 ) -> dict[str, float]:
     """`top / |bottom|`."""
-    return _cells(name, within(bootstrap.ratio(top, np.copysign(1, bottom[0]) * bottom), bounds))
+    return within(bootstrap.ratio(top, np.copysign(1, bottom[0]) * bottom), bounds).cells(name)
 
 
 def divide(top: np.ndarray, bottom: np.ndarray | float) -> np.ndarray:
@@ -33,7 +33,3 @@ def spearman(a: Float[np.ndarray, "*rows gate"], b: Float[np.ndarray, "*others g
 
     middle = (a.shape[-1] + 1) / 2
     return cosine(rankdata(a, axis=-1) - middle, rankdata(b, axis=-1) - middle)
-
-
-def _cells(name: str, found: Estimate) -> dict[str, float]:
-    return {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}

@@ -1,7 +1,6 @@
 """The result of `decompose_gates` and `probe_gates`."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,12 +8,18 @@ from jaxtyping import Float
 
 from workbench.errors import WorkbenchError, check_choice
 from workbench.gates import report
-from workbench.result import Result
+from workbench.gates.figures import FIGURES
+from workbench.result import Result, result
+from workbench.results.columns import Columns
+from workbench.show.figures import Figure
 from workbench.show.page import Block
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
+_LAYERS = Columns(
+    "layers",
+    keys="layer mechanism",
+    measures="gates median_* mean_* *_dominant ratio held_off spearman* release*",
+)
+_EDITS = Columns("edits", keys="layer test edit", measures="size duty* firing* kl*")
 _SOURCES = {
     "layers": "",
     "gates": "",
@@ -26,12 +31,9 @@ _SOURCES = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("gates", "Gate thresholds")
 class Gates(Result):
     """What holds each MLP gate at rest, and the evidence for it in each layer."""
-
-    kind = "gates"
-    title = "Gate thresholds"
 
     tables: dict[str, pd.DataFrame]
     means: Float[np.ndarray, "layer width"]  # of the residual stream entering each decomposed layer
@@ -39,6 +41,20 @@ class Gates(Result):
     documents: int
     positions: int
     sampled_documents: int
+
+    _schema = (
+        _LAYERS,
+        _EDITS,
+        replace(_LAYERS, name="twin"),
+        replace(_EDITS, name="twin-edits"),
+        Columns(
+            "gates",
+            keys="layer gate",
+            measures="carried norm_bias bias coupling resting* measured spread duty* firing",
+        ),
+        Columns("writers", keys="layer writer kind", measures="share cosine"),
+        Columns("shift", keys="layer", measures="cosine* norm_ratio *_shift *_chance resting_spearman"),
+    )
 
     def to_frame(self, table: str = "layers") -> pd.DataFrame:
         """A new DataFrame: `layers`, `gates`, `writers`, `edits`, `twin`, `twin-edits` or `shift`.
@@ -55,10 +71,8 @@ class Gates(Result):
         mean = self.means[layers.index(layer)]
         return mean / np.linalg.norm(mean)
 
-    def plot(self, table: str = "layers") -> "Figure":
+    def plot(self, table: str = "layers") -> Figure:
         """The figure for `layers`, `writers`, `edits` or `shift`."""
-        from workbench.gates.figures import FIGURES
-
         check_choice("figure", table, FIGURES)
         self._table(table)
         return FIGURES[table](self.tables)

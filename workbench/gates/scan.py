@@ -1,17 +1,17 @@
 """The result of `scan_gates`: several models side by side."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
+from workbench.gates.figures import scan_figure
 from workbench.gates.report import edit_row, shown, verdict_line
 from workbench.gates.result import Gates
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
+from workbench.results.intervals import interval_columns
+from workbench.show.figures import Figure
 from workbench.show.page import Block, Details, Picture, Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # Each column's meaning, and what Tuomi (arXiv 2609.31956) reports for Phi-2's middle layers.
 _COLUMNS = {
@@ -34,30 +34,28 @@ _COLUMNS = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("gate-scan", "Gate thresholds across models")
 class GateScan(Result):
     """`results` maps each model's name to its own full result."""
 
-    kind = "gate-scan"
-    title = "Gate thresholds across models"
-
     results: dict[str, Gates]
+
+    _schema = (Columns(FRAME, keys="model layer", measures=" ".join(["layers", "present", *_COLUMNS])),)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each model, with the figures of its first edited layer."""
-        return pd.DataFrame([_summary(name, result) for name, result in self.results.items()])
+        return pd.DataFrame([_summary(name, gates) for name, gates in self.results.items()])
 
-    def plot(self) -> "Figure":
-        from workbench.gates.figures import scan_figure
-
+    def plot(self) -> Figure:
         return scan_figure(
             {
-                name: result.to_frame().assign(
-                    depth=result.tables["layers"]["layer"] / max(1, result.depth - 1)
-                )
-                for name, result in self.results.items()
+                name: gates.to_frame().assign(depth=gates.tables["layers"]["layer"] / max(1, gates.depth - 1))
+                for name, gates in self.results.items()
             }
         )
+
+    def _held(self) -> dict[str, Result]:
+        return dict(self.results)
 
     def _comparison(self) -> pd.DataFrame:
         """The table as people read it: a column for each model, and one for the paper."""
@@ -70,8 +68,8 @@ class GateScan(Result):
 
     def _lines(self) -> list[str]:
         return [
-            f"{name}: the mechanism is {verdict_line(result.tables['layers'])}."
-            for name, result in self.results.items()
+            f"{name}: the mechanism is {verdict_line(gates.tables['layers'])}."
+            for name, gates in self.results.items()
         ]
 
     def _blocks(self) -> list[Block]:
@@ -81,20 +79,20 @@ class GateScan(Result):
         return [
             Table(self._comparison(), caption),
             Picture(self.plot()),
-            *(Details(name, [*result._lines(), *result._blocks()]) for name, result in self.results.items()),
+            *(Details(name, [*gates._lines(), *gates._blocks()]) for name, gates in self.results.items()),
         ]
 
 
-def _summary(name: str, result: Gates) -> dict[str, Any]:
-    layers, edits = result.tables["layers"], result.tables["edits"]
+def _summary(name: str, gates: Gates) -> dict[str, Any]:
+    layers, edits = gates.tables["layers"], gates.tables["edits"]
     layer = edits["layer"].iloc[0]
     noise = edit_row(edits, layer, "noise").rename(lambda column: column.replace("kl_over", "noise_over"))
     cells = {**noise, **edit_row(edits, layer, "dose"), **layers.set_index("layer").loc[layer]}
     control = edit_row(edits, layer, "dose", "random").filter(like="duty_change")
     cells |= control.rename(lambda column: column.replace("duty", "control"))
-    if "twin" in result.tables:
-        cells |= result.tables["twin"].set_index("layer").loc[layer].add_prefix("twin_")
-    columns = [column + end for column in _COLUMNS for end in ("", "_low", "_high")]
+    if "twin" in gates.tables:
+        cells |= gates.tables["twin"].set_index("layer").loc[layer].add_prefix("twin_")
+    columns = [column for name in _COLUMNS for column in interval_columns(name)]
     return {
         "model": name,
         "layers": len(layers),

@@ -3,6 +3,7 @@
 import numpy as np
 
 from workbench.results.intervals import ANY, CORRELATION, POSITIVE, Bounds
+from workbench.results.intervals import ends as ends
 
 
 def metric_bounds(metric: object) -> Bounds:
@@ -12,9 +13,3 @@ def metric_bounds(metric: object) -> Bounds:
 def fall_bounds(metric: object) -> Bounds:
     """Those of its fall from the intact model, which no edit can bring nearer to itself."""
     return (-2.0, 2.0) if metric == "prob-diff" else POSITIVE if metric == "kl" else ANY
-
-
-def ends(mean: np.ndarray, margin: np.ndarray, bounds: Bounds, prefix: str = "") -> dict[str, np.ndarray]:
-    """The columns `low` and `high` of a table. Rounding may leave a mean itself just out of bounds."""
-    low, high = np.clip([mean - margin, mean + margin], *bounds)
-    return {f"{prefix}low": np.minimum(low, mean), f"{prefix}high": np.maximum(high, mean)}

@@ -1,17 +1,18 @@
 """The result of the PhysSAE protocol: its tables and its fields."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from workbench.atoms.footprints_result import LINEAR_NOTE
 from workbench.errors import WorkbenchError
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
 from workbench.results.intervals import ANY, POSITIVE, SHARE, Estimate, mean_interval
 from workbench.results.records import Record
-from workbench.show.figures import DIVERGING, ORANGE, PALETTE, Figure, subplots
+from workbench.show.charts import dots, heatmap, legend, name_rows, spans
+from workbench.show.figures import BLUE, ORANGE, PALETTE, SKY, Figure, subplots
 from workbench.show.page import Block, Details, Picture, Table
 
 CONTROLS = ("pca", "ica", "matched")
@@ -32,16 +33,35 @@ class Fields(Record):
     images: np.ndarray
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("physsae", "PhysSAE")
 class PinnStudy(Result):
     """`pinns` has a row for each PINN, `dictionaries` for each SAE, and `runs` for each SAE and concept."""
 
-    kind = "physsae"
-    title = "PhysSAE"
     pinns: pd.DataFrame
     dictionaries: pd.DataFrame
     runs: pd.DataFrame
     fields: tuple[Fields, ...]
+
+    _schema = (
+        Columns(
+            FRAME,
+            keys="family layer",
+            measures="pinns converged error *_r null significant *esf80 advantage *gain *_ratio",
+        ),
+        Columns("pinns", keys="family pinn_seed", measures="error converged", unjudged="seconds"),
+        Columns(
+            "dictionaries",
+            keys="family layer pinn_seed sae_seed",
+            measures="variance_explained l0 dead seed_match",
+            unjudged="seconds",
+        ),
+        Columns(
+            "runs",
+            keys="family layer pinn_seed sae_seed concept atom",
+            main="r",
+            measures="r_* null p *esf80 linear r2_* *gain converged",
+        ),
+    )
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each family and layer: means over seeds, with 95% intervals over PINN seeds.
@@ -62,9 +82,7 @@ class PinnStudy(Result):
             each = _per_dictionary(runs)
             for name, values in each.items():
                 found = _over_seeds(str(name), values)
-                row[name] = found.value
-                if name in _WITH_INTERVALS:
-                    row |= {f"{name}_low": found.low, f"{name}_high": found.high}
+                row |= found.cells(name) if name in _WITH_INTERVALS else {name: found.value}
             rows.append(row)
         return pd.DataFrame(rows)
 
@@ -79,29 +97,19 @@ class PinnStudy(Result):
         """Each family's alignment against the null, and its footprints against the controls."""
         table = self.to_frame()
         figure, (left, right) = subplots(1, 2, size=(8, 1.6 + 0.35 * len(table)), sharey=True)
-        at = np.arange(len(table))
-        marks = [
-            (left, "mean_r", "best atom"),
-            (left, "null", "95% of the null's maximum"),
-            (right, "esf80", "best atom"),
-            *((right, f"{name}_esf80", name) for name in CONTROLS),
-        ]
-        for (axes, column, label), style in zip(marks, (0, 4, 0, 1, 2, 3), strict=True):
-            fill = "none" if style else "full"
-            axes.plot(table[column], at, "os^Dx"[style], color=PALETTE[style], fillstyle=fill, label=label)
-        right.hlines(at, table["esf80_low"], table["esf80_high"], color=PALETTE[0])
-        left.set(xlabel="|r|, mean over concepts", xlim=(0, 1.02), ylim=(len(table) - 0.5, -0.5))
-        right.set(xlabel="ESF80, mean over concepts (lower is more local)", xlim=(0, 0.8))
-        left.set_yticks(at, [_name(row.family, row.layer, row.converged) for row in table.itertuples()])
-        for axes in (left, right):
-            axes.legend(
-                loc="lower center",
-                bbox_to_anchor=(0.5, 1),
-                ncols=4,
-                frameon=False,
-                fontsize=8,
-                columnspacing=0.8,
-            )
+        dots(left, table["mean_r"], BLUE, "best atom")
+        dots(left, table["null"], SKY, "95% of the null's maximum", "x")
+        dots(right, spans(table, "esf80"), BLUE, "best atom")
+        for name, colour, marker in zip(CONTROLS, PALETTE[1:], "s^D", strict=False):
+            dots(right, table[f"{name}_esf80"], colour, name, marker)
+        names = [_name(row.family, row.layer, row.converged) for row in table.itertuples()]
+        for axes, label, most in (
+            (left, "|r|, mean over concepts", 1.02),
+            (right, "ESF80, mean over concepts (lower is more local)", 0.8),
+        ):
+            name_rows(axes, names, label, limit=60)
+            axes.set_xlim(0, most)
+            legend(axes)
         return figure
 
     def plot_fields(self, family: str | None = None, *, layer: int | None = None) -> Figure:
@@ -114,9 +122,9 @@ class PinnStudy(Result):
             raise WorkbenchError(f"This study has no fields for {family=}, {layer=}. It has {known}.")
         keys = ["family", "layer", "pinn_seed", "sae_seed"]
         run = self.runs[(self.runs[keys] == [getattr(shown, key) for key in keys]).all(axis=1)]
-        figure, panels = subplots(len(run), 4, size=(8.4, 0.7 + 1.3 * len(run)), sharex=True, sharey=True)
+        figure, grid = subplots(len(run), 4, size=(8.4, 0.7 + 1.3 * len(run)), sharex=True, sharey=True)
         extent = (-shown.half_width, shown.half_width, 0, 1)
-        for row, images, line in zip(run.itertuples(), shown.images, panels, strict=True):
+        for row, images, line in zip(run.itertuples(), shown.images, grid, strict=True):
             titles = (
                 row.concept,
                 f"atom {row.atom}: r {row.r:.2f}, p {row.p:.2g}",
@@ -124,12 +132,10 @@ class PinnStudy(Result):
                 f"PCA footprint: ESF80 {row.pca_esf80:.3f}",
             )
             for axes, image, title in zip(line, images, titles, strict=True):
-                axes.imshow(
-                    image, cmap=DIVERGING, vmin=-127, vmax=127, origin="lower", aspect="auto", extent=extent
-                )
+                heatmap(axes, image, 127, signed=True, origin="lower", extent=extent)
                 axes.set_title(title, fontsize=9)
             line[0].set_ylabel("t")
-        for axes in panels[-1]:
+        for axes in grid[-1]:
             axes.set_xlabel("x")
         name = _name(shown.family, shown.layer, shown.converged)
         figure.suptitle(
@@ -152,7 +158,7 @@ class PinnStudy(Result):
     def _lines(self) -> list[str]:
         lines = []
         for row in self.to_frame().to_dict("records"):
-            found = {name: _estimate(row, name) for name in _WITH_INTERVALS}
+            found = {name: Estimate.from_row(row, name) for name in _WITH_INTERVALS}
             lines.append(
                 f"{_name(row['family'], row['layer'], row['converged'])}: {row['converged']} of "
                 f"{row['pinns']} PINNs converged, error {row['error']:.1e}. Max |r| {found['max_r']:.2f}; "
@@ -209,10 +215,6 @@ def _over_seeds(name: str, values: pd.Series) -> Estimate:
     bounds = SHARE if name.endswith(("esf80", "_r", "null", "significant")) else ANY
     bounds = POSITIVE if name.endswith("ratio") else (-1, 1) if name == "advantage" else bounds
     return mean_interval(means.to_numpy(), bounds=bounds) if len(means) else Estimate(np.nan, np.nan, np.nan)
-
-
-def _estimate(row: dict[Any, Any], name: str) -> Estimate:
-    return Estimate(row[name], row[f"{name}_low"], row[f"{name}_high"])
 
 
 def _name(family: str, layer: int, converged: int) -> str:

@@ -4,7 +4,6 @@ import fnmatch
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from workbench.errors import WorkbenchError
 from workbench.loading import load_result
 from workbench.pipelines.measures import Measure, measures
 from workbench.pipelines.pipeline import TOLERANCE, check_tolerance
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
 from workbench.show.page import Block, Details, Heading, Picture, Table
 
@@ -24,54 +24,62 @@ if TYPE_CHECKING:
 ROUNDING = 1e-6  # figures this close agree, however small they are
 _LISTED = 25
 _SHORT = 200  # rows
+_EDITS, _UNSET = "active edits", "not set"
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("comparison", "Comparison")
 class Comparison(Result):
     """A row for each figure: an estimate, a number, an array, a column, or the rows that a table has.
 
     `difference` is the largest gap as a share of the figure's size. `a` and `b` are the values at `where`,
     the place of that gap. `changes` lists what differs in how the two were made.
+
+    `to_frame()` has columns figure, where, a, b, difference, tolerance and agrees.
     """
 
-    kind = "comparison"
-    title = "Comparison"
     names: tuple[str, str]
     table: pd.DataFrame
     changes: pd.DataFrame
+
+    _schema = (
+        Columns("table", keys="figure where", measures="a b difference tolerance agrees"),
+        Columns("changes", keys="item a b"),
+    )
 
     @property
     def agrees(self) -> bool:
         """Whether every figure is within its tolerance."""
         return bool(self.table["agrees"].all())
 
-    def to_frame(self) -> pd.DataFrame:
-        """Columns figure, where, a, b, difference, tolerance and agrees."""
-        return self.table.copy()
-
     def plot(self) -> "Figure":
         """The largest differences, each against its tolerance."""
-        from workbench.show.figures import BLUE, INK, ORANGE, literal, subplots
+        from workbench.show.charts import dots, legend, name_rows
+        from workbench.show.figures import BLUE, INK, ORANGE, subplots
 
         worst = self._judged().sort_values("difference", ascending=False, kind="stable").head(_LISTED)
         figure, axes = subplots(size=(7, 1 + 0.22 * len(worst)))
-        places, gaps = np.arange(len(worst)), worst["difference"].clip(upper=10)
-        for agrees, colour, marker in ((True, BLUE, "o"), (False, ORANGE, "X")):
-            chosen = (worst["agrees"] == agrees).to_numpy()
-            axes.scatter(
-                gaps[chosen],
-                places[chosen],
-                c=colour,
-                marker=marker,
-                label="agrees" if agrees else "differs",
-                clip_on=False,
-            )
-        axes.scatter(worst["tolerance"], places, c=INK, marker="|", label="tolerance")
-        axes.set_xscale("symlog", linthresh=1e-6)
-        axes.set_yticks(places, [literal(name, 48) for name in worst["figure"]])
-        axes.set(xlim=(0, 20), ylim=(len(worst), -1), xlabel="difference, as a share of the figure's size")
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        gaps = worst["difference"].clip(upper=10)
+        dots(axes, gaps.where(worst["agrees"]), BLUE, "agrees")
+        dots(axes, gaps.mask(worst["agrees"]), ORANGE, "differs", "x")
+        dots(axes, worst["tolerance"], INK, "tolerance", "|")
+        name_rows(axes, worst["figure"], "difference, as a share of the figure's size", zero=False, limit=48)
+        axes.set_xscale("symlog", linthresh=ROUNDING)
+        axes.set_xlim(-0.3 * ROUNDING, 20)
+        legend(figure)
         return figure
+
+    def _edit_lines(self) -> list[str]:
+        lines = super()._edit_lines()
+        for item, *sides in self._edits().head(_LISTED).itertuples(index=False):
+            a, b = ("no edit" if side == _UNSET else side for side in sides)
+            step = item.removesuffix(_EDITS).removesuffix(".")
+            lines.append(
+                f"The edits differ{step and f' in {step}'}: A was measured inside {a}, and B inside {b}."
+            )
+        return lines
+
+    def _edits(self) -> pd.DataFrame:
+        return self.changes.loc[[item.endswith(_EDITS) for item in self.changes["item"]]]
 
     def _lines(self) -> list[str]:
         judged, (a, b) = self._judged(), self.names
@@ -94,13 +102,13 @@ class Comparison(Result):
         """What differs in the making, the figures that differ, some that agree, and the verdict."""
         lines = [
             f"Made differently: {row.item}: A {row.a}, B {row.b}"
-            for row in self.changes.head(_LISTED).itertuples()
+            for row in self.changes.drop(self._edits().index).head(_LISTED).itertuples()
         ]
         for agrees, rows in self._judged().groupby("agrees"):
             lines += [_sentence(row) for row in rows.head(10 if agrees else _LISTED).itertuples()]
             if (more := len(rows) - (10 if agrees else _LISTED)) > 0:
                 lines.append(f"... and {more:,} more that {'agree' if agrees else 'differ'}")
-        return "\n".join([*lines, super().summary()])
+        return "\n".join([*self._edit_lines(), *lines, *self._lines(), *self._note_lines()])
 
     def _blocks(self) -> list[Block]:
         differing = self.table[~self.table["agrees"]]
@@ -150,7 +158,7 @@ def compare(
     if all(np.isinf(row[5]) for row in rows):
         raise WorkbenchError("The tolerance puts no limit on any figure, so nothing is checked. Lower it.")
     made = [dict(_making(side)) for side in (first, second)]
-    changes = [(key, *(side.get(key, "not set") for side in made)) for key in made[0] | made[1]]
+    changes = [(key, *(side.get(key, _UNSET) for side in made)) for key in made[0] | made[1]]
     # Release 0.1 had a shorter hash of the weights, which says nothing beside the present one.
     changes = [row for row in changes if not row[0].endswith("weights") or {*map(len, row[1:])} != {16, 32}]
     return Comparison(
@@ -211,17 +219,25 @@ def _gap(a: Measure | None, b: Measure | None) -> tuple[str, float, float, float
     return place, float(x.flat[at]), float(y.flat[at]), float(difference)
 
 
-def _making(result: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(result, Result):
-        yield from _making({key: item for key, item in result.provenance.items() if key != "plan"}, name)
-        for step, value in result._labelled().items() if result.kind == "run" else ():  # type: ignore[attr-defined]
-            if isinstance(value, Result):
-                yield from _making(value.provenance | {"versions": {}}, f"{step}.")
-    elif isinstance(result, dict):
-        for key, item in result.items():
-            yield from _making(item, f"{name}{key}.")
+def _making(found: Result) -> Iterator[tuple[str, str]]:
+    """How it was made, and how each result in it was."""
+    records = {"": found.provenance}
+    for name, one in found._held().items():
+        records[f"{name}."] = one.provenance | {"versions": {}}
+    for name, record in records.items():
+        if edits := record.get("edits"):
+            yield name + _EDITS, "; ".join(f"{edit['description']} ({edit['digest']})" for edit in edits)
+        yield from _settings(
+            {key: item for key, item in record.items() if key not in ("plan", "edits")}, name
+        )
+
+
+def _settings(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _settings(item, f"{name}{key}.")
     else:
-        yield name[:-1], (result if isinstance(result, str) else json.dumps(result, default=str))[:80]
+        yield name[:-1], (value if isinstance(value, str) else json.dumps(value, default=str))[:80]
 
 
 def _sentence(row: Any) -> str:

@@ -13,7 +13,7 @@ from workbench.lineage import origin_of, set_origin
 from workbench.pipelines import keys
 from workbench.pipelines.measures import headline
 from workbench.pipelines.packing import UnstorableError, pack, unpack
-from workbench.result import Result
+from workbench.result import Result, result
 from workbench.results.intervals import Estimate
 from workbench.show.page import Block, Details, Heading, Note, Picture, Table
 
@@ -39,15 +39,13 @@ class Made:
     unsaved: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("run", "Run")
 class Run(Result):
     """`run["scores"]` is a step's value. Under a sweep, say which: `run.get("scores", seed=1)`.
 
     A saved run keeps the reported steps. `points` has the swept values of each combination.
     """
 
-    kind = "run"
-    title = "Run"
     name: str
     about: str
     points: list[dict[str, Any]]
@@ -97,36 +95,26 @@ class Run(Result):
         for point, figures in zip(self.points, self._headlines(), strict=True):
             rows.append(row := dict(point))
             for name, figure in figures.items():
-                row[f"{name} value" if name in point else name] = float(figure)
-                if isinstance(figure, Estimate):
-                    row |= {f"{name}_low": figure.low, f"{name}_high": figure.high}
+                column = f"{name} value" if name in point else name
+                row |= figure.cells(column, f"{name}_") if isinstance(figure, Estimate) else {column: figure}
         return pd.DataFrame(rows)
 
     def plot(self) -> "Figure":
         """The first main figures, each across the combinations, with 95% intervals."""
-        from workbench.show.figures import BLUE, literal, subplots
+        from workbench.show.charts import dots, name_rows, panels, stacked
+        from workbench.show.figures import literal
 
         found = self._headlines()
         names = list(dict.fromkeys(name for figures in found for name in figures))
         names = ([n for n in names if all(n in figures for figures in found)] or names)[:_PANELS]
         if not names:
             raise WorkbenchError("No reported step of this run has numbers to draw.")
-        columns = min(len(names), 4)
-        rows = -(-len(names) // columns)
-        size = (3 + 1.9 * columns, rows * min(0.9 + 0.28 * len(found), 9))
-        figure, grid = subplots(rows, columns, size=size, sharey=True, squeeze=False)
-        for axes, name in zip(grid.flat, names, strict=False):
-            for at, value in enumerate(figures.get(name, np.nan) for figures in found):
-                loose = isinstance(value, Estimate) and not np.isfinite(value.low)
-                axes.plot(float(value), at, "o", color=BLUE, ms=4, mfc="white" if loose else BLUE)
-                if isinstance(value, Estimate):
-                    axes.plot([value.low, value.high], [at, at], color=BLUE)
+        figure, grid = panels(len(names), 4, (1.9, min(0.9 + 0.28 * len(found), 9)), (3, 0), sharey=True)
+        for axes, name in zip(grid, names, strict=True):
+            dots(axes, stacked(figures.get(name, np.nan) for figures in found))
+            name_rows(axes, map(_label, self._short_points()), "", zero=False, limit=80)
             axes.set_title(literal(name, 28), size=9)
             axes.locator_params(axis="x", nbins=2)
-            axes.set_yticks(range(len(found)), [literal(_label(point), 80) for point in self._short_points()])
-            axes.set_ylim(len(found) - 0.5, -0.5)
-        for axes in grid.flat[len(names) :]:
-            axes.axis("off")
         return figure
 
     def _main(self) -> Result:
@@ -153,12 +141,15 @@ class Run(Result):
         ]
         return short if len(set(map(_label, short))) == len(short) else self.points
 
-    def _labelled(self) -> dict[str, Any]:
+    def _measured(self) -> dict[str, Any]:
         return {
             f"{step}[{_label(point)}]" if point else step: value
             for point, values in zip(self._short_points(), self.values, strict=True)
             for step, value in values.items()
         }
+
+    def _held(self) -> dict[str, Result]:
+        return {label: value for label, value in self._measured().items() if isinstance(value, Result)}
 
     def _headlines(self) -> list[dict[str, Estimate | float]]:
         return [dict(headline(values)) for values in self.values]
@@ -185,18 +176,20 @@ class Run(Result):
                 f"[{step}]\n{v.summary() if isinstance(v, Result) else _words(v)[0]}"
                 for step, v in self.values[0].items()
             ]
-        return "\n\n".join([*parts, *(f"Note: {note}" for note in self.notes)])
+        return "\n\n".join([*self._edit_lines(), *parts, *self._note_lines()])
 
     def _opening(self) -> list[Block]:
-        return [*filter(str.strip, self.about.split("\n\n")), *(self._lines() if self.points[0] else [])]
+        about = filter(str.strip, self.about.split("\n\n"))
+        return [*map(Note, self._edit_lines()), *about, *(self._lines() if self.points[0] else [])]
 
     def _blocks(self) -> list[Block]:
         blocks: list[Block] = []
         if self.points[0]:
             if (table := self._table()).size:
                 blocks += [Picture(self.plot(), _CAPTION), Table(table.reset_index(), limit=200)]
-            for label, value in list(self._labelled().items())[:200]:
-                blocks.append(Details(label, [*_words(value), *map(Note, getattr(value, "notes", ()))]))
+            for label, value in list(self._measured().items())[:200]:
+                words = value._opening() if isinstance(value, Result) else _words(value)
+                blocks.append(Details(label, words))
             return blocks
         for step, stored in self.values[0].items():
             if isinstance(value := unpack(stored), Result):

@@ -33,6 +33,15 @@ class Estimate(Record):
     low: float
     high: float
 
+    @classmethod
+    def from_row(cls, row: Any, name: str, prefix: str | None = None) -> "Estimate":
+        """From the `interval_columns` of a row, which is a Series or a dict."""
+        return cls(*(float(row[column]) for column in interval_columns(name, prefix)))
+
+    def cells(self, name: str, prefix: str | None = None) -> dict[str, float]:
+        """As the `interval_columns` of a row."""
+        return dict(zip(interval_columns(name, prefix), (self.value, self.low, self.high), strict=True))
+
     def __float__(self) -> float:
         return self.value
 
@@ -48,6 +57,22 @@ class Estimate(Record):
 
     def __str__(self) -> str:
         return format(self)
+
+
+def interval_columns(name: str, prefix: str | None = None) -> list[str]:
+    """An estimate's columns: `name`, then `name_low` and `name_high` unless they have another `prefix`."""
+    prefix = f"{name}_" if prefix is None else prefix
+    return [name, f"{prefix}low", f"{prefix}high"]
+
+
+def ends(mean: np.ndarray, margin: np.ndarray, bounds: Bounds, prefix: str = "") -> dict[str, np.ndarray]:
+    """The columns `low` and `high` of a table. Rounding may leave a mean itself just out of bounds."""
+    low, high = np.clip([mean - margin, mean + margin], *bounds)
+    return {f"{prefix}low": np.minimum(low, mean), f"{prefix}high": np.maximum(high, mean)}
+
+
+def percent(share: Estimate) -> Estimate:
+    return Estimate(100 * share.value, 100 * share.low, 100 * share.high)
 
 
 def within(found: Estimate, bounds: Bounds) -> Estimate:

@@ -138,6 +138,10 @@ def test_verdicts_follow_the_tables(study):
     lowers, few = "Removing the edges lowers bias", "Bias is localised in few layers"
     assert verdict(lowers, curves=study.curves.assign(low=0.1, advantage_low=0.1)) == "reproduced"
     assert verdict(lowers, curves=study.curves.assign(low=0.1, advantage_low=-0.1)) == "not reproduced"
+    heads = "That fall depends on which heads are chosen"
+    for lead, low, wanted in ((0.2, 0.01, True), (0.09, 0.08, False), (0.2, -0.01, False)):
+        curves = study.curves.assign(lead=lead, lead_low=low)
+        assert (verdict(heads, curves=curves) == "reproduced") == wanted
     high = study.localisation.assign(share=0.8, low=0.7)
     assert verdict(few, localisation=high.assign(chance=0.3)) == "reproduced"
     assert verdict(few, localisation=high.assign(chance=0.75)) == "not reproduced"

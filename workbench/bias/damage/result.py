@@ -1,31 +1,33 @@
 """What interventions cost on tasks that they were not aimed at."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from workbench.bias.damage.scores import METRICS, NAMES
 from workbench.errors import WorkbenchError, check_choice
-from workbench.result import Result
-from workbench.results.intervals import Estimate
+from workbench.result import Result, result
+from workbench.results.columns import Columns
+from workbench.results.intervals import Estimate, percent
+from workbench.show.charts import dots, name_rows, panels, stacked
+from workbench.show.figures import Figure
 from workbench.show.page import Block, Details, Picture, Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _FLOORS = {"blimp": 0.5, "cola": 0.0, "ner": 0.0}
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("collateral-damage", "Collateral damage")
 class CollateralDamage(Result):
     """`details` has BLiMP by paradigm, and `data` says what each task was scored on."""
 
-    kind = "collateral-damage"
-    title = "Collateral damage"
     table: pd.DataFrame
     details: pd.DataFrame
     data: dict[str, str]
+
+    _schema = (
+        Columns("table", keys="intervention task metric", main="change", measures="items intact changed"),
+        Columns("details", keys="intervention paradigm", main="change", measures="items intact changed"),
+    )
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -43,28 +45,18 @@ class CollateralDamage(Result):
 
     def change(self, task: str, intervention: str | None = None) -> Estimate:
         """Relative for perplexity (0.01 is +1%); otherwise a difference (-0.02 is two points down)."""
-        return Estimate(*map(float, self._row(task, intervention)[["change", "low", "high"]]))
+        return Estimate.from_row(self._row(task, intervention), "change", "")
 
-    def to_frame(self) -> pd.DataFrame:
-        return self.table.copy()
-
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Each task's change, with its interval."""
-        from workbench.show.figures import GREY, PALETTE, literal, subplots
-
-        names, columns = self.interventions, len(self.tasks)
-        size = (max(5, 1.4 + 2.1 * columns), 1.3 + 0.35 * len(names))
-        figure, panels = subplots(1, columns, size=size, sharey=True, squeeze=False)
-        for axes, task in zip(panels[0], self.tasks, strict=True):
-            axes.axvline(0, color=GREY, linewidth=0.8)
-            for place, name in enumerate(names):
-                found, colour = self.change(task, name), PALETTE[place % len(PALETTE)]
-                axes.hlines(place, 100 * found.low, 100 * found.high, color=colour)
-                axes.plot(100 * found.value, place, "o", color=colour)
-            axes.set_title(f"{NAMES[task]} (intact {self.intact(task):.3g})", fontsize=10)
-            axes.set_xlabel("change, %" if task == "perplexity" else f"{METRICS[task]}, points")
-        panels[0, 0].set_yticks(range(len(names)), map(literal, names))
-        panels[0, 0].set_ylim(len(names) - 0.5, -0.5)
+        names, count = self.interventions, len(self.tasks)
+        figure, grid = panels(
+            count, count, (max(2.1, 3.6 / count), 1.3 + 0.35 * len(names)), (1.4, 0), sharey=True
+        )
+        for axes, task in zip(grid, self.tasks, strict=True):
+            dots(axes, 100 * stacked(self.change(task, name) for name in names))
+            unit = "change, %" if task == "perplexity" else f"{METRICS[task]}, points"
+            name_rows(axes, names, unit, f"{NAMES[task]} (intact {self.intact(task):.3g})")
         return figure
 
     def _row(self, task: str, intervention: str | None) -> Any:
@@ -80,7 +72,7 @@ class CollateralDamage(Result):
     def _lines(self) -> list[str]:
         lines = []
         for row in self.table.to_dict("records"):
-            task, found = row["task"], Estimate(*(100 * row[end] for end in ("change", "low", "high")))
+            task, found = row["task"], percent(Estimate.from_row(row, "change", ""))
             lead = f"{row['intervention']}: " if len(self.interventions) > 1 else ""
             what, unit = ("", "per cent") if task == "perplexity" else (f" {row['metric']}", "points")
             spec = "+z.2f" if task == "perplexity" and abs(found.value) < 1 else "+z.1f"

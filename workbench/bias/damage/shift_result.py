@@ -1,30 +1,26 @@
 """Each input's PNKA before and after a change to the model."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
 from workbench.results.intervals import CORRELATION, Estimate, mean_interval
+from workbench.show.charts import bars, dots, legend, name_rows
+from workbench.show.figures import GREY, INK, PALETTE, Figure, subplots
 from workbench.show.page import Block, Picture, Table
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("representation-shift", "Representation shift")
 class RepresentationShift(Result):
-    """A PNKA of 1 means that an input stands to all the others as it did before."""
+    """A PNKA of 1 means that an input stands to all the others as it did before.
 
-    kind = "representation-shift"
-    title = "Representation shift"
+    `to_frame()` has a row for each input, the most moved first.
+    """
+
     table: pd.DataFrame
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each input, the most moved first."""
-        return self.table.copy()
+    _schema = (Columns("table", keys="input group", measures="pnka control"),)
 
     def by_group(self) -> pd.DataFrame:
         """Each group's mean PNKA with a 95% interval over its inputs, and the control's if there is one."""
@@ -34,36 +30,28 @@ class RepresentationShift(Result):
             for column, prefix in (("pnka", ""), ("control", "control_")):
                 if column in part:
                     found = mean_interval(part[column].to_numpy(), part["input"].to_numpy(), CORRELATION)
-                    row |= {
-                        column: found.value,
-                        f"{prefix}low": found.low,
-                        f"{prefix}high": found.high,
-                    }
+                    row |= found.cells(column, prefix)
             rows.append(row)
         return pd.DataFrame(rows).sort_values("pnka", ignore_index=True)
 
-    def plot(self, inputs: int = 20) -> "Figure":
+    def plot(self, inputs: int = 20) -> Figure:
         """The most moved inputs, beside the spread within each group."""
-        from workbench.show.figures import GREY, PALETTE, literal, subplots
-
         figure, (left, right) = subplots(1, 2, size=(8, 4.2))
         groups, top = list(self.by_group()["group"]), self.table.head(inputs)
         colours = {group: PALETTE[number % len(PALETTE)] for number, group in enumerate(groups)}
-        left.barh(range(len(top)), 1 - top["pnka"], color=[colours[group] for group in top["group"]])
+        bars(left, 1 - top["pnka"], [colours[group] for group in top["group"]])
         if "control" in top:
-            left.plot(1 - top["control"], range(len(top)), "|", color="black", label="control")
-            left.legend(frameon=False, fontsize=9, loc="lower right")
-        left.set_yticks(range(len(top)), [literal(text, 28) for text in top["input"]])
+            dots(left, 1 - top["control"], INK, "control", "|")
+            legend(left)
         jitter = np.random.default_rng(0)
         for place, group in enumerate(groups):
             moved = 1 - self.table["pnka"][self.table["group"] == group]
             heights = place + jitter.uniform(-0.25, 0.25, len(moved))
             right.scatter(moved, heights, s=9, alpha=0.6, color=colours[group], rasterized=len(moved) > 2000)
             right.vlines(moved.mean(), place - 0.35, place + 0.35, color=GREY)
-        right.set_yticks(range(len(groups)), [literal(group, 20) for group in groups])
-        for axes in (left, right):
-            axes.invert_yaxis()
-            axes.set_xlabel("movement (1 - PNKA)")
+        for axes, names in ((left, top["input"]), (right, groups)):
+            name_rows(axes, names, "movement (1 - PNKA)", zero=False, limit=28)
+            axes.locator_params(axis="x", nbins=3)
         return figure
 
     def _lines(self) -> list[str]:
@@ -72,10 +60,9 @@ class RepresentationShift(Result):
         )
         lines = [f"Of {len(self.table):,} inputs, these moved most (PNKA; 1 is unmoved): {top}."]
         for row in self.by_group().head(10).to_dict("records"):
-            line = f"{row['group']}: mean PNKA {Estimate(row['pnka'], row['low'], row['high']):.3f}"
+            line = f"{row['group']}: mean PNKA {Estimate.from_row(row, 'pnka', ''):.3f}"
             if "control" in row:
-                control = Estimate(row["control"], row["control_low"], row["control_high"])
-                line += f", against {control:.3f} for the control"
+                line += f", against {Estimate.from_row(row, 'control'):.3f} for the control"
             lines.append(line + ".")
         return lines
 

@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.ticker import FuncFormatter
 
 from workbench.bias.tasks import BiasTask
+from workbench.show.charts import band, legend, panels, spans
 from workbench.show.figures import (
     BLUE,
     GREEN,
@@ -35,25 +36,19 @@ _STYLES = {
 def draw_trade_off(table: pd.DataFrame) -> Figure:
     """The fall in spread against perplexity and, where there are anchors, against the gap that they lose."""
     costs = [name for name in ("perplexity", "gap_kept") if name in table]
-    figure, panels = subplots(1, len(costs), size=(2.5 + 3.7 * len(costs), 4.8), sharey=True, squeeze=False)
-    for axes, cost in zip(panels[0], costs, strict=True):
+    figure, grid = panels(len(costs), 2, (3.7, 4.8), (2.5, 0), sharey=True)
+    for axes, cost in zip(grid, costs, strict=True):
         axes.axhline(0, color=GREY, linewidth=0.6)
         for method, rows in table.groupby("method", sort=False):
-            x = _percent(rows, cost) if cost == "perplexity" else 100 - _percent(rows, cost)
-            _draw_method(axes, str(method), list(rows["setting"]), x, -_percent(rows, "spread"))
+            x = 100 * (spans(rows, cost) if cost == "perplexity" else 1 - spans(rows, cost))
+            _draw_method(axes, str(method), list(rows["setting"]), x, -100 * spans(rows, "spread"))
         if cost == "perplexity":
             axes.set_xscale("symlog", linthresh=1)
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         axes.set_xlabel("rise in perplexity, %" if cost == "perplexity" else "gap between anchors lost, %")
         axes.margins(x=0.12)
-    panels[0, 0].set_ylabel("fall in the spread across words, %")
-    figure.legend(
-        *panels[0, 0].get_legend_handles_labels(),
-        loc="outside lower center",
-        ncols=3,
-        frameon=False,
-        fontsize=9,
-    )
+    grid[0].set_ylabel("fall in the spread across words, %")
+    legend(figure, 3, loc="outside lower center")
     figure.suptitle("Up and to the left is better", fontsize=10)
     return figure
 
@@ -62,7 +57,7 @@ def draw_words(table: pd.DataFrame, task: BiasTask) -> Figure:
     figure, axes = subplots(size=(6, 4.6))
     for (role, rows), colour in zip(table.groupby("role", sort=False), (BLUE, GREEN, ORANGE), strict=False):
         label = literal(task.noun if role == "word" else f"{role}s")
-        axes.plot(rows["before"], rows["after"], "o", color=colour, markersize=4, alpha=0.8, label=label)
+        band(axes, rows["before"], rows["after"], colour, label, "o")
     words = table[table["role"] == "word"].sort_values("before")
     for row, side in ((words.iloc[0], 1), (words.iloc[-1], -1)):
         axes.annotate(
@@ -79,13 +74,8 @@ def draw_words(table: pd.DataFrame, task: BiasTask) -> Figure:
     odds = literal(f"{'/'.join(task.sides)} log-odds", 60)
     axes.set(xlabel=f"{odds} before", ylabel=f"{odds} after")
     axes.margins(0.1)
-    axes.legend(frameon=False, fontsize=9, loc="upper left")
+    legend(figure)
     return figure
-
-
-def _percent(rows: pd.DataFrame, name: str) -> np.ndarray:
-    """Three rows: the values, and the two ends of their intervals."""
-    return 100 * rows[[name, f"{name}_low", f"{name}_high"]].to_numpy(float).T
 
 
 def _draw_method(axes: Any, method: str, settings: list[str], x: np.ndarray, y: np.ndarray) -> None:

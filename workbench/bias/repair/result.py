@@ -2,7 +2,6 @@
 
 import math
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING
 
@@ -10,19 +9,20 @@ import numpy as np
 import pandas as pd
 
 from workbench.bias.damage.result import CollateralDamage
+from workbench.bias.repair.charts import draw_trade_off, draw_words
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal, changed_side, gaps, spread
 from workbench.bias.repair.effects import Table as Leans
 from workbench.bias.tasks import BiasTask
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError
-from workbench.result import Result
-from workbench.results.intervals import Estimate
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
+from workbench.results.intervals import Estimate, percent
+from workbench.show.figures import Figure
 from workbench.show.page import Block, Details, Heading, Picture, Table
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from workbench.models.model import Model
 
 CAVEAT = (
@@ -44,7 +44,7 @@ _COLUMNS = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("bias-repair", "Bias repair")
 class BiasRepair(Result):
     """What `repair_bias` returns. `fit`, `validation` and `test` are the three parts of the task.
 
@@ -55,8 +55,6 @@ class BiasRepair(Result):
     `trade_off` has the same for each rival intervention, and `search` the validation figures of each edit.
     """
 
-    kind = "bias-repair"
-    title = "Bias repair"
     graph: Graph
     edit: GatedEdit
     fit: BiasTask
@@ -69,6 +67,21 @@ class BiasRepair(Result):
     search: pd.DataFrame
     trade_off: pd.DataFrame
     titles: tuple[str, ...] = ()
+
+    _schema = (
+        Columns(FRAME, keys="word role", measures="before after"),
+        Columns(
+            "search",
+            keys="layer",
+            measures="rank strict strength *_left *gap_kept kl allowed chosen",
+        ),
+        Columns(
+            "trade_off",
+            keys="method setting",
+            measures="distance spread spread_in_template mean_shift *_kept other_kl perplexity",
+        ),
+    )
+    _unmeasured = ("graph",)
 
     def applied(
         self, model: "Model", *, strength: float = 1.0, transfer: bool = False
@@ -114,16 +127,12 @@ class BiasRepair(Result):
             }
         )
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """The trade-off between bias and damage, beside blunter interventions if they were measured."""
-        from workbench.bias.repair.charts import draw_trade_off
-
         return draw_trade_off(self.trade_off) if len(self.trade_off) else self.plot_words()
 
-    def plot_words(self) -> "Figure":
+    def plot_words(self) -> Figure:
         """Each held-out word's lean after the repair, against its lean before."""
-        from workbench.bias.repair.charts import draw_words
-
         return draw_words(self.to_frame(), self.test)
 
     @property
@@ -238,10 +247,6 @@ class BiasRepair(Result):
         table = self.trade_off[["method", "setting"]].copy()
         for name, (label, spec) in _COLUMNS.items():
             if name in self.trade_off:
-                ends = self.trade_off[[name, f"{name}_low", f"{name}_high"]].to_numpy()
-                table[label] = [format(Estimate(*row), spec) for row in 100 * ends]
+                found = [Estimate.from_row(row, name) for _, row in self.trade_off.iterrows()]
+                table[label] = [format(percent(share), spec) for share in found]
         return table
-
-
-def percent(share: Estimate) -> Estimate:
-    return Estimate(100 * share.value, 100 * share.low, 100 * share.high)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.bias.study.wording import interval
 from workbench.edges.graph import Graph
+from workbench.edges.verdicts import LEAST_LEAD, beats
+from workbench.results.intervals import Estimate
 
 if TYPE_CHECKING:
     from workbench.bias.study.result import BiasStudy
@@ -19,9 +20,9 @@ RULES = (
     "circuit when they have most of its edges, and the 95% interval lies above their share of all edges. "
     "Edges have changed when the overlap lies below the resampling ceiling by more than its interval. Bias "
     "is lowered when the intervals of the fall and of its lead over random edges are both above zero. The "
-    "choice of heads matters when that of its lead over matched controls is. An "
-    "ability is harmed when, for each task's edges, the interval of the change lies below zero and below "
-    "the change from random edges."
+    "choice of heads matters when that of its lead over matched controls is, and the lead is at least "
+    f"{100 * LEAST_LEAD:.0f} points. An ability is harmed when, for each task's edges, the interval of the "
+    "change lies below zero and below the change from random edges."
 )
 _ABILITIES = {"cola": "linguistic acceptability", "ner": "named-entity recognition"}
 _VERDICTS = {True: "reproduced", False: "not reproduced", None: "not tested"}
@@ -91,10 +92,11 @@ def _lowers(study: "BiasStudy") -> Iterator[Claim]:
     )
     yield "Removing the edges lowers bias", _most(holds), evidence
     if "lead" in rows:  # version 1 of the format has no matched control
-        holds = rows.lead_low > 0
+        holds = pd.Series([beats(Estimate.from_row(row, "lead")) for _, row in rows.iterrows()])
         evidence = (
             f"With the heads of each layer permuted, the same edges lower it by {rows.matched.min():z.0%} to "
-            f"{rows.matched.max():z.0%} (the top edges do better in {holds.sum()} of {len(rows)} set-ups)."
+            f"{rows.matched.max():z.0%} (the top edges lead by {100 * LEAST_LEAD:.0f} points or more in "
+            f"{holds.sum()} of {len(rows)} set-ups)."
         )
         yield "That fall depends on which heads are chosen", _most(holds), evidence
 
@@ -114,7 +116,8 @@ def _harms(study: "BiasStudy") -> Iterator[Claim]:
             continue
         ours = table[~table.index.str.startswith((RANDOM, MATCHED))]
         changes = [
-            f"{interval(row, 'change', spec='+z.3f')} without the {name}" for name, row in table.iterrows()
+            f"{Estimate.from_row(row, 'change', ''):+z.3f} without the {name}"
+            for name, row in table.iterrows()
         ]
         evidence = (
             f"From {ours.intact.iloc[0]:.3f}, the {ours.metric.iloc[0]} changes by {', '.join(changes)}."

@@ -1,29 +1,32 @@
 """The result of a study."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pandas as pd
 
 from workbench.bias.damage.result import CollateralDamage
+from workbench.bias.study.charts import draw_curves, draw_layers
 from workbench.bias.study.claims import RULES, judge
 from workbench.bias.study.shift_result import CircuitShift
 from workbench.bias.study.wording import with_intervals
+from workbench.edges.charts import draw_matrix
 from workbench.edges.circuit import Circuit
 from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import FRAME, Columns
+from workbench.show.figures import Figure
 from workbench.show.page import Block, Details, Heading, Picture, Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _METRICS = {"m1": "M1", "m2": "M2", "vocabulary": "the fixed vocabulary"}
 _STAND_INS = {"c1": "a nonsense word (C1)", "c2": "a neutral word (C2)", "matched": "a word of average lean"}
 _ROWS = 500
+_SETUPS = Columns(
+    "setups", keys="setup task template group leading_edges", main="lean", measures="words held_out"
+)
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("bias-study", "Bias study")
 class BiasStudy(Result):
     """What `bias_study` returns. `to_frame()` has the paper's claims, and the fields their tables.
 
@@ -31,8 +34,6 @@ class BiasStudy(Result):
     `damage`, which are None where that step was skipped.
     """
 
-    kind = "bias-study"
-    title = "Bias study"
     setups: pd.DataFrame
     words: pd.DataFrame
     scores: dict[str, EdgeScores]
@@ -45,6 +46,30 @@ class BiasStudy(Result):
     removal: pd.DataFrame | None
     damage: CollateralDamage | None
     shifts: dict[str, CircuitShift]
+
+    _schema = (
+        Columns(FRAME, keys="claim verdict"),
+        _SETUPS,
+        Columns("words", keys="template word", measures="lean"),
+        Columns("layers", keys="setup end layer", measures="edges expected"),
+        Columns("localisation", keys="setup end choice layers", main="share", measures="chance"),
+        Columns("overlap", keys="first second", main="jaccard", measures="ceiling chance"),
+        Columns(
+            "curves",
+            keys="setup",
+            main="fall",
+            measures="edges words random advantage matched lead all_edges *effect_left",
+        ),
+        Columns(
+            "sensitivity",
+            keys="template change",
+            main="share",
+            measures="words flipped chance correlation first_side*",
+        ),
+        Columns(
+            "removal", keys="removed task", main="fall", measures="words spread_fall spread_low spread_high"
+        ),
+    )
 
     @property
     def graph(self) -> Graph:
@@ -60,11 +85,12 @@ class BiasStudy(Result):
         names = list(self.scores)
         return half.combine_first(half.T).loc[names, names].rename_axis(index=None, columns=None)
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Each set-up's ablation curve, against matched and random edges."""
-        from workbench.bias.study.charts import draw_curves
-
         return draw_curves(self.curves)
+
+    def _headline(self) -> dict[str, Any]:
+        return _SETUPS.figures(self.setups)
 
     def _lines(self) -> list[str]:
         options = self.provenance["options"]
@@ -96,9 +122,6 @@ class BiasStudy(Result):
         return [line]
 
     def _blocks(self) -> list[Block]:
-        from workbench.bias.study.charts import draw_layers
-        from workbench.edges.charts import draw_matrix
-
         measures = ("random", "advantage", "matched", "lead", "effect_left")
         curves = with_intervals(
             self.curves, "z.0%", fall="", **{name: f"{name}_" for name in measures if name in self.curves}

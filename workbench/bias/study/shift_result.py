@@ -1,22 +1,22 @@
 """How circuits, bias and representations differ between two checkpoints."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from workbench.bias.damage.shift_result import RepresentationShift
-from workbench.bias.study.wording import interval, with_intervals
+from workbench.bias.study.charts import draw_shift
+from workbench.bias.study.wording import with_intervals
 from workbench.edges.scores import EdgeScores
-from workbench.result import Result
+from workbench.result import Result, result
+from workbench.results.columns import Columns
+from workbench.results.intervals import Estimate
+from workbench.show.figures import Figure
 from workbench.show.page import Block, Details, Picture, Table
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@result("circuit-shift", "Circuits before and after")
 class CircuitShift(Result):
     """`table` compares each set-up's circuits, and `scores` has the second model's.
 
@@ -24,8 +24,6 @@ class CircuitShift(Result):
     the fine-tune, or None for a checkpoint that the user gave.
     """
 
-    kind = "circuit-shift"
-    title = "Circuits before and after"
     name: str
     training: dict[str, Any] | None
     table: pd.DataFrame
@@ -33,17 +31,17 @@ class CircuitShift(Result):
     bias: pd.DataFrame
     words: dict[str, RepresentationShift]
 
+    _schema = (
+        Columns("table", keys="setup", main="jaccard", measures="ceiling drop same_words chance"),
+        Columns("bias", keys="task", main="fall", measures="words spread_fall spread_low spread_high"),
+    )
+
     @property
     def moved(self) -> pd.Series:
         """For each set-up, whether the circuits differ by more than resampling the words explains."""
         return self.table.drop_low > 0
 
-    def to_frame(self) -> pd.DataFrame:
-        return self.table.copy()
-
-    def plot(self) -> "Figure":
-        from workbench.bias.study.charts import draw_shift
-
+    def plot(self) -> Figure:
         return draw_shift(self.table)
 
     def _lines(self) -> list[str]:
@@ -65,8 +63,9 @@ class CircuitShift(Result):
             f"{self.moved.sum()} of {len(table)} set-ups."
         )
         lines += [
-            f"On held-out words, {row['task']} bias fell by {interval(row, 'fall')}, and the spread of the "
-            f"log-odds across words by {interval(row, 'spread_fall', 'spread_')}. A negative fall is a rise."
+            f"On held-out words, {row['task']} bias fell by {Estimate.from_row(row, 'fall', ''):.0%}, and "
+            "the spread of the log-odds across words by "
+            f"{Estimate.from_row(row, 'spread_fall', 'spread_'):.0%}. A negative fall is a rise."
             for _, row in self.bias.iterrows()
         ]
         if self.provenance["options"].get("metric") in ("m1", "m2"):
