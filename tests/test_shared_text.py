@@ -17,8 +17,8 @@ from tests.atoms.planted import planted
 from workbench import ranks
 from workbench.activations import capture, shards
 from workbench.atoms import learners
-from workbench.atoms.settings import ARCHITECTURES
 from workbench.gates import survey
+from workbench.options import ARCHITECTURES
 
 _RANDOM = np.random.default_rng(0)
 ROWS = [_RANDOM.integers(1, 400, length).tolist() for length in _RANDOM.integers(6, 30, 23)]

@@ -14,7 +14,7 @@ import workbench as wb
 from tests.atoms.planted import interrupted, planted
 from workbench.atoms import checkpoints
 from workbench.atoms.feeds import TensorFeed
-from workbench.atoms.settings import ARCHITECTURES
+from workbench.options import ARCHITECTURES
 
 H = planted(rows=300)[0]
 

@@ -12,7 +12,7 @@ from tests.atoms.planted import planted
 from workbench.atoms.controls import Components
 from workbench.atoms.learners import TopKLearner
 from workbench.atoms.quality import match_atoms, variance_explained
-from workbench.atoms.settings import ARCHITECTURES, FIXED_SPARSITY
+from workbench.options import ARCHITECTURES, FIXED_SPARSITY
 
 H, TRUE, _ = planted()
 TRAIN, HELD_OUT = H[:7000], H[7000:]

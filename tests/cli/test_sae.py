@@ -89,6 +89,7 @@ def test_a_run_on_a_store_resumes(cli, model_folder, files):
         (["--replacement", "mean"], "Unknown replacement"),
         (["--replacement", "counterfactual"], "need a behaviour"),
         (["--sae", "nowhere", "--steps", 5], "do not go together"),
+        (["--sae", "nowhere", "--steps", 1000], "do not go together"),
         (["--store", "acts", "--max-tokens", 5], "do not go together"),
     ],
 )

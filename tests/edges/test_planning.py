@@ -20,6 +20,7 @@ from workbench.edges.sizes import Job, Sizes, extents
 from workbench.models.loading import outline_model
 from workbench.models.metrics import Metric
 from workbench.models.pairs import encode_pairs
+from workbench.options import SearchOptions
 
 SHAPES = {
     "llama": (hf.LlamaConfig(num_hidden_layers=4, num_key_value_heads=8), torch.bfloat16, 16, 16),
@@ -69,7 +70,9 @@ def test_eap_on_7b_is_planned_within_40_gb_or_what_the_card_has(folder_7b, free,
     with gpus.simulated(1, free):
         model = outline_model(folder_7b, dtype="bfloat16")
         pairs = encode_pairs(model, pairs_of(128, 16, 16))
-        plan = plan_circuit(model, extents(pairs, "counterfactual"), pairs.groups, method="eap", search=False)
+        plan = plan_circuit(
+            model, extents(pairs, "counterfactual"), pairs.groups, SearchOptions(method="eap"), search=False
+        )
         plan.check()
     assert 13.5e9 < plan.total(model.device) < min(40e9, 0.9 * free)
     assert plan.facts[0].startswith(f"scoring: {batches} batches")

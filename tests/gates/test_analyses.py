@@ -107,7 +107,7 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_scan_refuses_before_any_model_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.gates.analyses.probe_gates", None)
+    monkeypatch.setattr("workbench.gates.analyses.study", None)
     model, wider = tiny.model("gpt2"), tiny.fresh_model("gpt2", vocab_size=500)
     for models, texts, message in [
         ([model, tmp_path / "missing"], ROWS, "not a folder"),

@@ -23,7 +23,7 @@ from workbench.kernels import linear, upload
 from workbench.models.forward import Stream
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
-from workbench.options import Count, DictionarySource, Natural, PairSource, Unequal
+from workbench.options import Count, DictionarySource, Natural, PairOptions, PairSource, Unequal
 from workbench.results.intervals import mean_margin
 
 
@@ -41,7 +41,7 @@ def trace_atoms(
     site: str | None = None,
     metric: MetricOption | None = None,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     batch_size: Count | None = None,
     seed: Natural = 0,
 ) -> AtomTrace:

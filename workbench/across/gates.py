@@ -10,12 +10,11 @@ from workbench.across.passes import for_each_pair, mean_over_pairs
 from workbench.across.setup import POOLED, EdgeChoice, Halves, choose_edges
 from workbench.across.tables import WHOLE, by_edge, edge_caveats, look_up, part_table, pooled_shares
 from workbench.errors import check_count
-from workbench.gates.analyses import Layers
 from workbench.gates.study import choose_layers
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
-from workbench.options import Count, Natural, PairSource, Texts, Unequal
+from workbench.options import Count, GateOptions, Layers, Natural, PairOptions, PairSource, Texts, Unequal
 from workbench.results.intervals import mean_margin
 
 
@@ -31,12 +30,12 @@ def trace_gates(
     layers: Layers = None,
     controls: Natural = 5,
     steps: Count = 3,
-    skip: Natural = 16,
+    skip: Natural = GateOptions.skip,
     context: Count | None = None,
     max_tokens: Count | None = None,
     metric: MetricOption | None = None,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     batch_size: Count | None = None,
     seed: Natural = 0,
 ) -> GateTrace:

@@ -28,7 +28,16 @@ from workbench.models.hooks import Positions, as_positions, has_hooks
 from workbench.models.identity import identify
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites
-from workbench.options import Count, ModelSource, Natural, OutFolder, Overwrite, Precision, Texts
+from workbench.options import (
+    CacheOptions,
+    Count,
+    ModelSource,
+    Natural,
+    OutFolder,
+    Overwrite,
+    Precision,
+    Texts,
+)
 from workbench.progress import progress, size_text
 from workbench.results.provenance import digest, provenance
 
@@ -45,7 +54,7 @@ def cache(
     sites: SiteNames,
     path: OutFolder = None,
     positions: Positions = None,
-    skip: Natural = 1,
+    skip: Natural = CacheOptions.skip,
     context: Count | None = None,
     bos: bool | None = None,
     max_tokens: Count | None = None,
@@ -63,12 +72,11 @@ def cache(
     `model` may be any `torch.nn.Module`. Its sites are module paths, and it takes token ids, text with a
     `tokenizer`, or a float tensor with one example a row.
     """
+    options = CacheOptions.of(locals())
     with ranks.together("caching"):
         ranks.on_main(lambda: None if path is None else folders.check_folder(path), "checking the folder")
         folder = None if path is None else Path(path).expanduser().resolve()
-        reading = {"context": context, "bos": bos, "max_tokens": max_tokens, "tokenizer": tokenizer}
-        options = {"skip": skip, "positions": positions, "dtype": dtype, "batch_tokens": batch_tokens}
-        capture = prepare(model, texts, sites, folder, reading, **options)
+        capture = prepare(model, texts, sites, folder, options, tokenizer)
         manifest = _manifest(capture) | {"asked": _spellings(model, sites)}
         ranks.same_job("caching", **manifest["settings"], path=folder, overwrite=overwrite)
         capture.check_same_hooks()
@@ -88,16 +96,16 @@ def prepare(
     texts: Any,
     sites: SiteNames,
     folder: Path | None,
-    reading: dict[str, Any],
-    **options: Any,
+    options: CacheOptions,
+    tokenizer: Any = None,
 ) -> Capture:
     """`plan` for a store in `folder` or in memory. It stops reading once the rows are known not to fit."""
-    found, skip = resolve_sites(model, sites), options["skip"]
-    if isinstance(model, Model) and options["positions"] is None and isinstance(skip, int):
+    found, reading = resolve_sites(model, sites), options.reading.keywords() | {"tokenizer": tokenizer}
+    if isinstance(model, Model) and options.positions is None and isinstance(options.skip, int):
         values = sum(math.prod(site_shape(model, site, 1)) for site in found)
-        row_bytes = values * pick_dtype(options["dtype"] or model.dtype).itemsize
-        reading = reading | {"watch": _watcher(row_bytes, skip, _room_check(folder))}
-    return plan(model, texts, found, reading, **options)
+        row_bytes = values * pick_dtype(options.dtype or model.dtype).itemsize
+        reading["watch"] = _watcher(row_bytes, options.skip, _room_check(folder))
+    return plan(model, texts, found, reading, **options.keywords(Capture))
 
 
 def check_room(capture: Capture, folder: Path | None) -> MemoryPlan:

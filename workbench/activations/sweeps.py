@@ -29,7 +29,7 @@ from workbench.models.model import Model
 from workbench.models.pairs import EncodedPair, EncodedPairs, encode_pairs
 from workbench.models.precision import check_precision
 from workbench.models.sites import resolve_site
-from workbench.options import Natural, PairSource, Unequal
+from workbench.options import Natural, PairOptions, PairSource, Unequal
 from workbench.progress import progress
 from workbench.results.provenance import provenance
 
@@ -50,7 +50,7 @@ def sweep_positions(
     mode: Mode = "corrupt",
     metric: MetricOption = "logit-diff",
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     seed: Natural = 0,
 ) -> PatchingSweep:
     """Patch `site` at each layer and position. The last token is -1.
@@ -59,7 +59,8 @@ def sweep_positions(
     mention of the answers in the same places.
     """
     check_choice("site", site, POSITION_SITES)
-    return _sweep(encode_pairs(model, pairs, bos=bos, unequal=unequal), site, mode, metric, seed)
+    encoded = encode_pairs(model, pairs, **PairOptions.of(locals()).keywords())
+    return _sweep(encoded, site, mode, metric, seed)
 
 
 def sweep_heads(
@@ -70,12 +71,13 @@ def sweep_heads(
     mode: Mode = "corrupt",
     metric: MetricOption = "logit-diff",
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     seed: Natural = 0,
 ) -> PatchingSweep:
     """Patch each head's output, or its queries, keys or values, at all positions at once."""
     check_choice("site", site, HEAD_SITES)
-    return _sweep(encode_pairs(model, pairs, bos=bos, unequal=unequal), site, mode, metric, seed)
+    encoded = encode_pairs(model, pairs, **PairOptions.of(locals()).keywords())
+    return _sweep(encoded, site, mode, metric, seed)
 
 
 @torch.no_grad()

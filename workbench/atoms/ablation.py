@@ -24,7 +24,7 @@ from workbench.kernels import upload
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
-from workbench.options import AtomReplacement, DictionarySource, Natural, PairSource, Unequal
+from workbench.options import AtomReplacement, DictionarySource, Natural, PairOptions, PairSource, Unequal
 from workbench.progress import progress
 from workbench.results.intervals import codings, mean_of_draws
 
@@ -50,7 +50,7 @@ def ablate_atoms(
     site: str | None = None,
     readout: Readout = None,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     seed: Natural = 0,
 ) -> AtomAblation:
     """Measure how far the metric falls under h - alpha z_k d_k, for each atom and for all of them together.

@@ -18,7 +18,7 @@ from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
-from workbench.options import AtomReplacement, DictionarySource, Natural, PairSource, Unequal
+from workbench.options import AtomReplacement, DictionarySource, Natural, PairOptions, PairSource, Unequal
 from workbench.progress import progress
 
 # From a dose to the effects of the atoms, followed by those of each control.
@@ -42,7 +42,7 @@ def dose_atoms(
     site: str | None = None,
     readout: Readout = None,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     seed: Natural = 0,
 ) -> AtomDoses:
     """The metric as the atoms are edited more and more strongly, beside random atoms at the same doses.

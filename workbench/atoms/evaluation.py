@@ -19,7 +19,6 @@ from workbench.atoms.placement import Placement, check_model, place, same_stream
 from workbench.atoms.quality import ROWS_AT_ONCE, Tally, match_atoms
 from workbench.atoms.runs import ModulePass, Readout, TextPass
 from workbench.atoms.scaling import is_outlier, norm_limit
-from workbench.atoms.settings import check_above
 from workbench.atoms.stored import StoredRows
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.inputs.corpus_tokens import Batch, TokenizedText, tokenize_corpus
@@ -28,7 +27,7 @@ from workbench.models.checks import check_unedited
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.sites import AnyModel
-from workbench.options import Count, DictionarySource, Natural, Texts
+from workbench.options import Count, DictionarySource, Natural, Texts, TrainOptions, check_above
 from workbench.progress import progress
 from workbench.results.intervals import (
     CORRELATION,
@@ -54,7 +53,7 @@ def evaluate_sae(
     others: Sequence[DictionarySource] = (),
     site: str | None = None,
     readout: Readout = None,
-    outlier_ratio: float | None = 10.0,
+    outlier_ratio: float | None = TrainOptions.outlier_ratio,
     context: Count | None = None,
     bos: bool | None = None,
     max_tokens: Count | None = None,

@@ -57,8 +57,8 @@ def _load(source: Any, sae_id: str | None) -> Dictionary:
         (folder / name).is_file() for name in (WEIGHTS, sparsify.WEIGHTS)
     ):
         raise WorkbenchError(
-            f"{source} is not a folder with {CONFIG} and {WEIGHTS} or {sparsify.WEIGHTS}. Check the path; for a "
-            "SAELens release or a sparsify run, give the sae_id too, as in "
+            f"{source} is not a folder with {CONFIG} and {WEIGHTS} or {sparsify.WEIGHTS}. Check the path; "
+            "for a SAELens release or a sparsify run, give the sae_id too, as in "
             "wb.load_sae('gpt2-small-res-jb', 'blocks.8.hook_resid_pre') or wb.load_sae('run/', 'layers.3')."
         )
     return _adopt(_read(folder), folder.name, releases.on_disk(folder))

@@ -16,7 +16,7 @@ from workbench.kernels import linear
 from workbench.models.hooks import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
-from workbench.options import AtomReplacement, DictionarySource, PairSource, Unequal
+from workbench.options import AtomReplacement, DictionarySource, PairOptions, PairSource, Unequal
 from workbench.results.intervals import codings, combined, residual_weights
 
 
@@ -33,7 +33,7 @@ def rank_atoms(
     site: str | None = None,
     readout: Readout = None,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
 ) -> AtomRanking:
     """Estimate, to first order, how far the metric would fall if each atom were ablated.
 

@@ -1,15 +1,13 @@
-"""The options of a training run, checked, with their defaults filled in."""
+"""The options of a training run, with the defaults that depend on the data filled in."""
 
 import math
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
-from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.errors import WorkbenchError
+from workbench.options import TrainOptions
 
-FIXED_SPARSITY = ("topk", "batchtopk", "matryoshka")
 DEFAULT_PENALTY = {"relu": 2.0, "gated": 2.0, "jumprelu": 0.3}
-ARCHITECTURES = (*FIXED_SPARSITY, *DEFAULT_PENALTY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,40 +34,24 @@ class Settings:
 
 
 def check_options(options: dict[str, Any]) -> None:
-    """Refuse bad options before any data is read. None stands for a default."""
-    architecture = options["architecture"]
-    check_choice("architecture", architecture, ARCHITECTURES)
-    check_choice("normalize", options["normalize"], ("scale", "standardize"))
-    check_count("seed", options["seed"], least=0)
-    for name in ("latents", "k", "batch_size", "steps", "dead_after"):
-        if options[name] is not None or name in ("batch_size", "steps"):
-            check_count(name, options[name])
-    for name, least in (("lr", 0), ("sparsity", 0), ("outlier_ratio", 1)):
-        check_above(name, options[name], least)
-    used, unused = ("k", "sparsity") if architecture in FIXED_SPARSITY else ("sparsity", "k")
-    if options[unused] is not None:
-        raise WorkbenchError(f"A {architecture} SAE takes no {unused}: set how sparse it is with {used}.")
-    if architecture == "topk" and options["sae_options"]:
-        raise WorkbenchError("sae_options configure SAELens's trainer, which topk does not use: drop them.")
-
-
-def check_above(name: str, value: object, least: float) -> None:
-    if value is not None and not (isinstance(value, Real) and least < float(value) < math.inf):
-        raise WorkbenchError(f"{name} must be a number above {least}, not {value!r}.")
+    TrainOptions(**options)
 
 
 def resolve(width: int, options: dict[str, Any]) -> Settings:
+    return settings_for(width, TrainOptions(**options))
+
+
+def settings_for(width: int, options: TrainOptions) -> Settings:
     """The settings for activations of this width."""
-    given = {name: value.item() if hasattr(value, "item") else value for name, value in options.items()}
-    architecture = given["architecture"]
+    given = {name: value.item() if hasattr(value, "item") else value for name, value in vars(options).items()}
     latents = given["latents"] or 8 * width
-    k = given["k"] or (min(32, max(1, width // 4), latents) if architecture in FIXED_SPARSITY else None)
+    k = given["k"] or (min(32, max(1, width // 4), latents) if options.fixed_sparsity else None)
     if k is not None and k > latents:
         raise WorkbenchError(f"k={k} is more than the {latents} latents: lower k or raise latents.")
     defaults = {
         "latents": latents,
         "k": k,
-        "sparsity": DEFAULT_PENALTY.get(architecture),
+        "sparsity": DEFAULT_PENALTY.get(options.architecture),
         # Decoder rows have unit norm, so their entries shrink with the width. Long runs want smaller steps.
         "lr": min(1e-2, 1.6 / math.sqrt(width * max(300, given["steps"]))),
         # Long enough for an average latent to have had many turns, and short enough to matter in a short run.

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, get_args
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from workbench.atoms.placement import check_origin, place, trained_bos
 from workbench.atoms.ranking import rank_atoms
 from workbench.atoms.reach import window_of
 from workbench.atoms.study_result import SaeStudy
-from workbench.atoms.train import train_sae
-from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.atoms.train import train
+from workbench.errors import WorkbenchError
 from workbench.inputs.bos import wants_bos
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.inputs.pairs import Pairs, read_pairs
@@ -35,12 +35,14 @@ from workbench.options import (
     DictionarySource,
     Natural,
     PairSource,
+    SaeStudyOptions,
+    TextOptions,
     Texts,
+    TrainOptions,
     WorkFolder,
 )
 
 CONTEXT = 128
-USUAL = {"architecture": "topk", "steps": 1000, "batch_size": 1024}
 
 
 def study_sae(
@@ -51,18 +53,18 @@ def study_sae(
     store: Store | str | os.PathLike[str] | None = None,
     dictionary: DictionarySource = None,
     test_texts: Texts = None,
-    test_tokens: Natural = 8192,
+    test_tokens: Natural = SaeStudyOptions.test_tokens,
     others: Sequence[DictionarySource] = (),
     pairs: PairSource = None,
-    metric: MetricOption = "logit-diff",
-    replacement: AtomReplacement = "zero",
-    n_atoms: Count = 5,
-    architecture: Architecture = "topk",
+    metric: MetricOption = SaeStudyOptions.metric,
+    replacement: AtomReplacement = SaeStudyOptions.replacement,
+    n_atoms: Count = SaeStudyOptions.n_atoms,
+    architecture: Architecture = TrainOptions.architecture,
     latents: Count | None = None,
     k: Count | None = None,
     sparsity: float | None = None,
-    steps: Count = 1000,
-    batch_size: Count = 1024,
+    steps: Count = TrainOptions.steps,
+    batch_size: Count = TrainOptions.batch_size,
     lr: float | None = None,
     autocast: bool | None = None,
     context: Count | None = None,
@@ -78,63 +80,21 @@ def study_sae(
     Without them the cards show atoms drawn at random. `others` are SAEs from other seeds, to match atoms
     with. The training options are those of `train_sae`.
     """
-    training: dict[str, Any] = {"architecture": architecture, "steps": steps, "batch_size": batch_size}
-    training |= {"latents": latents, "k": k, "sparsity": sparsity, "lr": lr}
-    check_choice("replacement", replacement, get_args(AtomReplacement))
-    check_count("seed", seed, 0)
-    check_count("n_atoms", n_atoms)
-    if n_atoms > MAX_CARDS:
-        raise WorkbenchError(f"n_atoms={n_atoms} is over the limit of {MAX_CARDS}. Lower it.")
-    if metric == "kl":
-        raise WorkbenchError("The KL divergence has no gradient at the clean run. Rank with another metric.")
-    store = open_store(store) if isinstance(store, str | os.PathLike) else store
-    dictionary = None if dictionary is None else load_sae(dictionary, context=context)
-    others = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
-    reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "bos": bos}
-    reading["test_tokens"] = test_tokens
-    job = prepare(model, texts, test_texts, site, store, dictionary, training, **reading)
-
-    # Whatever can be refused is refused before training starts.
+    job = plan_study(model, texts, test_texts, store, dictionary, SaeStudyOptions.of(locals()))
     job.plan.check()
-    halves = None
-    if pairs is not None:
-        pairs = read_pairs(pairs)
-        encoded = Metric(encode_pairs(model, pairs, bos=job.bos), metric).pairs
-        longest = max(len(side) for row in encoded.rows for side in (row.clean, row.corrupted))
-        if dictionary is None and longest > job.context:
-            raise WorkbenchError(
-                f"A prompt has {longest:,} tokens, and the SAE would be trained on windows of "
-                f"{job.context:,}. Raise context (--context), and cache any store again with it."
-            )
-        halves = pairs.split(seed=seed)
-    if store is not None:
-        check_origin(model, store)
-    if dictionary is not None:
-        dictionary = place(model, dictionary, site).located()
-    else:
-        data = (model, job.training) if store is None else (store,)
-        training |= {"site": job.site, "device": model.device, "autocast": autocast}
-        dictionary = train_sae(*data, seed=seed, checkpoint=checkpoint, **training)
-    task = {"metric": metric, "replacement": replacement, "bos": bos}
-    return _judge(
-        model,
-        dictionary,
-        job.test,
-        store=store,
-        others=others,
-        pairs=halves,
-        task=task,
-        atoms=n_atoms,
-        seed=seed,
-    )
+    return run_study(model, job, pairs, others)
 
 
 @dataclass(frozen=True)
 class Job:
-    """A study whose text has been read. `whole` is all of `texts`, where it was needed."""
+    """A study whose text has been read, in windows of `context`. It may predate the weights.
 
-    whole: TokenizedText | None
-    training: TokenizedText | None
+    `source` is the text or the store to train on, or the dictionary that is trained already.
+    """
+
+    options: SaeStudyOptions
+    source: TokenizedText | Store | Dictionary
+    store: Store | None
     test: TokenizedText
     site: str | None
     plan: MemoryPlan
@@ -142,27 +102,49 @@ class Job:
     bos: bool
 
 
-def prepare(
+def plan_study(
     model: Model,
     texts: Any,
     held_out: Any,
-    site: str | None,
-    store: Store | None,
-    dictionary: Dictionary | None,
-    training: dict[str, Any],
-    *,
-    test_tokens: int,
-    context: int | None,
-    max_tokens: int | None,
-    bos: bool | None,
+    store: Store | str | os.PathLike[str] | None,
+    dictionary: Any,
+    options: SaeStudyOptions,
 ) -> Job:
     """Read and divide the text, for a loaded model or an outline."""
     require_model(model)
-    check_count("test_tokens", test_tokens, 2)
-    if store is not None and (texts is not None or max_tokens is not None):
+    site, asked = options.site, options.reading
+    if options.n_atoms > MAX_CARDS:
+        raise WorkbenchError(f"n_atoms={options.n_atoms} is over the limit of {MAX_CARDS}. Lower it.")
+    store = open_store(store) if isinstance(store, str | os.PathLike) else store
+    dictionary = None if dictionary is None else load_sae(dictionary, context=asked.context)
+    if store is not None and (texts is not None or asked.max_tokens is not None):
         raise WorkbenchError("A store is trained on whole. Leave out texts and max_tokens, or the store.")
-    if dictionary is not None and any(value != USUAL.get(name) for name, value in training.items()):
+    if dictionary is not None and options.training != TrainOptions(seed=options.training.seed):
         raise WorkbenchError("A dictionary is trained already. Leave it out, or the training options.")
+    context, bos = _as_made(model, store, dictionary, asked)
+
+    def read(text: Any, most: int | None) -> TokenizedText:
+        return tokenize_corpus(model, text, context=context, bos=bos, max_tokens=most)
+
+    # A given dictionary may have been trained on the text, so it too is judged on the end alone.
+    needed = store is None if dictionary is None else texts is not None and held_out is None
+    text = read(texts, asked.max_tokens) if needed else None
+    if text is not None and held_out is None:
+        text, test = hold_out(text, options.test_tokens)
+    else:
+        test = read(held_out, options.test_tokens)
+    if dictionary is None and store is None:
+        site = site or f"blocks.{model.shape.layers // 2}.hook_resid_pre"
+    source = next(each for each in (dictionary, store, text) if each is not None)
+    plan = study_plan(model, source, site, test, options.training.keywords())
+    return Job(options, source, store, test, site, plan, context, bos)
+
+
+def _as_made(
+    model: Model, store: Store | None, dictionary: Dictionary | None, asked: TextOptions
+) -> tuple[int, bool]:
+    """The window and the BOS to read text with: by default, those of the dictionary or the store."""
+    context, bos = asked.context, asked.bos
     if dictionary is not None:
         bos = trained_bos(model, dictionary, bos)
         context = context or min(window_of(dictionary.config["metadata"]) or 0, model.context)
@@ -170,20 +152,32 @@ def prepare(
         stored = store.provenance["options"]
         bos = stored.get("bos") if bos is None else bos
         context = min(filter(None, [context, stored.get("context")]), default=None)
-    bos = wants_bos(model.tokenizer, bos)
-    reading: dict[str, Any] = {"context": context or min(CONTEXT, model.context), "bos": bos}
+    return context or min(CONTEXT, model.context), wants_bos(model.tokenizer, bos)
 
-    # A given dictionary may have been trained on the text, so it too is judged on the end alone.
-    needed = store is None if dictionary is None else texts is not None and held_out is None
-    whole = source = tokenize_corpus(model, texts, max_tokens=max_tokens, **reading) if needed else None
-    if whole is not None and held_out is None:
-        source, test = hold_out(whole, test_tokens)
+
+def run_study(model: Model, job: Job, pairs: Any, others: Any) -> SaeStudy:
+    """Whatever can be refused is refused before training starts."""
+    options, source, halves = job.options, job.source, None
+    others = [load_sae(other) for other in (others if isinstance(others, list | tuple) else [others])]
+    if pairs is not None:
+        pairs, encoding = read_pairs(pairs), replace(options.encoding, bos=job.bos)
+        encoded = Metric(encode_pairs(model, pairs, **encoding.keywords()), options.metric).pairs
+        longest = max(len(side) for row in encoded.rows for side in (row.clean, row.corrupted))
+        if not isinstance(source, Dictionary) and longest > job.context:
+            raise WorkbenchError(
+                f"A prompt has {longest:,} tokens, and the SAE would be trained on windows of "
+                f"{job.context:,}. Raise context (--context), and cache any store again with it."
+            )
+        halves = pairs.split(seed=options.training.seed)
+    if job.store is not None:
+        check_origin(model, job.store)
+    if isinstance(source, Dictionary):
+        dictionary = place(model, source, job.site).located()
     else:
-        test = tokenize_corpus(model, held_out, max_tokens=test_tokens, **reading)
-    if dictionary is None and store is None:
-        site = site or f"blocks.{model.shape.layers // 2}.hook_resid_pre"
-    given = next(each for each in (dictionary, store, source) if each is not None)
-    return Job(whole, source, test, site, study_plan(model, given, site, test, training), **reading)
+        origin, texts = (source, None) if isinstance(source, Store) else (model, source)
+        trainer = replace(options.trainer, device=model.device)
+        dictionary = train(origin, texts, job.site, TextOptions(), options.training, trainer)
+    return _judge(model, dictionary, job, halves, others)
 
 
 def hold_out(text: TokenizedText, most: int) -> tuple[TokenizedText, TokenizedText]:
@@ -214,17 +208,14 @@ def hold_out(text: TokenizedText, most: int) -> tuple[TokenizedText, TokenizedTe
 def _judge(
     model: Model,
     dictionary: Dictionary,
-    held_out: TokenizedText,
-    *,
-    store: Store | None,
-    others: Sequence[Dictionary],
+    job: Job,
     pairs: tuple[Pairs, Pairs] | None,
-    task: dict[str, Any],
-    atoms: int,
-    seed: int,
+    others: list[Dictionary],
 ) -> SaeStudy:
     """Evaluate a dictionary. With `pairs`, rank atoms on the first set and test the leaders on the second."""
-    evaluation = evaluate_sae(model, dictionary, held_out, others=others, seed=seed)
+    options, atoms, seed = job.options, job.options.n_atoms, job.options.training.seed
+    task = {"metric": options.metric, "replacement": options.replacement, **options.encoding.keywords()}
+    evaluation = evaluate_sae(model, dictionary, job.test, others=others, seed=seed)
     parts: dict[str, Any] = {}
     leaders: list[int] = []
     remarks: list[str] = []
@@ -236,18 +227,18 @@ def _judge(
         parts["ablation"] = ablate_atoms(
             model, dictionary, pairs[1], chosen_on=pairs[0], **test
         ).without_dictionary()
-        bos = parts["ranking"].provenance["options"]["bos"]
-        fit, other = (encode_pairs(model, half, bos=bos) for half in pairs)
+        encoding = replace(options.encoding, bos=parts["ranking"].provenance["options"]["bos"])
+        fit, other = (encode_pairs(model, half, **encoding.keywords()) for half in pairs)
         parts["doses"] = dose_atoms(model, dictionary, other.held_out(fit.fingerprints).sources, **test)
     else:  # a fair sample of the live atoms says more about a dictionary than its best ones
         live = np.flatnonzero(evaluation.density)
         leaders = np.random.default_rng(seed).permutation(live)[:atoms].tolist() or [0]
         remarks += [] if pairs is None else ["No atom supports the behaviour, so none was ablated."]
         remarks.append("The cards show atoms drawn at random from those that fire.")
-    contexts = held_out if store is None else store
+    contexts = job.test if job.store is None else job.store
     effects = parts.get("ablation")
     cards = atom_cards(
-        model, dictionary, contexts, atoms=leaders, effects=effects, bos=task["bos"], seed=seed
+        model, dictionary, contexts, atoms=leaders, effects=effects, bos=options.reading.bos, seed=seed
     )
     notes = [note for part in (dictionary, evaluation, cards, *parts.values()) for note in part.notes]
     return SaeStudy(

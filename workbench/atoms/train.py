@@ -14,11 +14,22 @@ from workbench.atoms.feeds import StreamFeed, open_feed
 from workbench.atoms.learners import LOGGED
 from workbench.atoms.needs import training_plan
 from workbench.atoms.run import Run
-from workbench.atoms.settings import check_options, resolve
-from workbench.errors import WorkbenchError, check_count, warn
+from workbench.atoms.settings import settings_for
+from workbench.errors import WorkbenchError, warn
 from workbench.models.loading import pick_device
 from workbench.models.sites import AnyModel
-from workbench.options import Architecture, Count, ModelSource, Natural, Normalization, Texts, WorkFolder
+from workbench.options import (
+    Architecture,
+    Count,
+    ModelSource,
+    Natural,
+    Normalization,
+    TextOptions,
+    Texts,
+    TrainerOptions,
+    TrainOptions,
+    WorkFolder,
+)
 from workbench.results.provenance import provenance
 
 
@@ -27,19 +38,19 @@ def train_sae(
     texts: Texts = None,
     *,
     site: str | None = None,
-    architecture: Architecture = "topk",
+    architecture: Architecture = TrainOptions.architecture,
     latents: Count | None = None,
     k: Count | None = None,
     sparsity: float | None = None,
-    batch_size: Count = 1024,
-    steps: Count = 1000,
+    batch_size: Count = TrainOptions.batch_size,
+    steps: Count = TrainOptions.steps,
     lr: float | None = None,
     dead_after: Natural | None = None,
-    normalize: Normalization = "scale",
-    outlier_ratio: float | None = 10.0,
+    normalize: Normalization = TrainOptions.normalize,
+    outlier_ratio: float | None = TrainOptions.outlier_ratio,
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
-    checkpoint_every: Natural = 250,
+    checkpoint_every: Natural = TrainerOptions.checkpoint_every,
     device: str | torch.device | None = None,
     autocast: bool | None = None,
     sae_options: dict[str, Any] | None = None,
@@ -60,27 +71,24 @@ def train_sae(
     Several ranks share the rows of each batch. `autocast` takes the dense products in bfloat16, and is the
     default on a GPU that has it; weights, gradients and sums stay in float32.
     """
-    options = {
-        "architecture": architecture,
-        "latents": latents,
-        "k": k,
-        "sparsity": sparsity,
-        "batch_size": batch_size,
-        "steps": steps,
-        "lr": lr,
-        "dead_after": dead_after,
-        "normalize": normalize,
-        "outlier_ratio": outlier_ratio,
-        "seed": seed,
-        "sae_options": sae_options,
-    }
-    check_options(options)
-    check_count("checkpoint_every", checkpoint_every)
+    given = locals()
+    return train(source, texts, site, TextOptions.of(given), TrainOptions.of(given), TrainerOptions.of(given))
+
+
+def train(
+    source: Any,
+    texts: Any,
+    site: str | None,
+    reading: TextOptions,
+    options: TrainOptions,
+    trainer: TrainerOptions,
+) -> Dictionary:
+    checkpoint, checkpoint_every = trainer.checkpoint, trainer.checkpoint_every
     with ranks.together("training an SAE"), torch.inference_mode(False), torch.no_grad():
-        feed = open_feed(source, texts, site, {"context": context, "bos": bos, "max_tokens": max_tokens})
-        settings = resolve(feed.width, options)
-        place = pick_device(device or getattr(source, "device", None))
-        autocast = has_bfloat16(place) if autocast is None else bool(autocast)
+        feed = open_feed(source, texts, site, reading.keywords())
+        settings = settings_for(feed.width, options)
+        place = pick_device(trainer.device or getattr(source, "device", None))
+        autocast = has_bfloat16(place) if trainer.autocast is None else bool(trainer.autocast)
         training_plan(
             settings, place, feed.count, feed.capture if isinstance(feed, StreamFeed) else None
         ).check()
@@ -100,7 +108,7 @@ def train_sae(
             run.train(checkpoint_every)
             config, weights = run.export()
     log = pd.DataFrame(run.log.cpu().numpy(), columns=LOGGED)
-    log.insert(0, "step", range(1, steps + 1))
+    log.insert(0, "step", range(1, settings.steps + 1))
     notes = _notes(run)
     for note in notes:
         warn(note)

@@ -7,9 +7,10 @@ from workbench.bias.finding import BiasCircuit
 from workbench.bias.measure import measure
 from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual, make_pairs
 from workbench.bias.tasks import BiasTask
-from workbench.edges.find import check_search, find_circuit
+from workbench.edges.find import search_circuit
 from workbench.models.model import Model
 from workbench.options import (
+    DEFAULT_METHOD,
     BiasMetric,
     BiasTaskName,
     Contrast,
@@ -17,6 +18,7 @@ from workbench.options import (
     Counterfactual,
     Natural,
     RankingMethod,
+    SearchOptions,
     Share,
     WorkFolder,
 )
@@ -30,9 +32,9 @@ def find_bias_circuit(
     counterfactual: Counterfactual = "matched",
     hide_word: bool = False,
     contrast: Contrast = None,
-    method: RankingMethod = "eap-ig",
+    method: RankingMethod = DEFAULT_METHOD,
     steps: Count | None = None,
-    faithfulness: Share = 0.8,
+    faithfulness: Share = SearchOptions.faithfulness,
     n_edges: Count | None = None,
     bos: bool | None = None,
     batch_size: Count | None = None,
@@ -44,27 +46,12 @@ def find_bias_circuit(
     See `measure_bias` for `metric` and `hide_word`, and `find_circuit` for the options after them. The
     `counterfactual` is a `matched` word of average lean, or the paper's nonsense `c1` or neutral `c2`.
     """
+    options = SearchOptions.of(locals())
     counterfactual = checked_counterfactual(counterfactual)
-    check_search(method, faithfulness, n_edges)
     profile, readings = measure(model, task, metric, hide_word, bos, seed)
     measured = profile.provenance["options"]
     fit, test = make_pairs(model, profile, readings, counterfactual, seed).split(seed=seed)
-    found = find_circuit(
-        model,
-        fit,
-        test=test,
-        contrast=contrast,
-        method=method,
-        steps=steps,
-        faithfulness=faithfulness,
-        n_edges=n_edges,
-        metric=EDGE_METRICS[measured["metric"]],
-        bos=bos,
-        unequal="align",  # the bias pairs are of equal length, and a contrast's need not be
-        batch_size=batch_size,
-        seed=seed,
-        checkpoint=checkpoint,
-    )
+    found = search_circuit(model, fit, test, contrast, EDGE_METRICS[measured["metric"]], options)
     parts: dict[str, Any] = {field.name: getattr(found, field.name) for field in fields(found)}
     extra = {
         "task": measured["task"],

@@ -9,9 +9,11 @@ import workbench as wb
 from workbench.cli import common, repair_flags, study_flags
 from workbench.cli.study_flags import given, refuse
 from workbench.errors import WorkbenchError
+from workbench.options import PAPER_METHOD, LoadOptions, SearchOptions
 
 if TYPE_CHECKING:
     from workbench.memory import MemoryPlan
+    from workbench.models.model import Outline
 
 
 def command(
@@ -69,7 +71,7 @@ def command(
     seed: common.Seed = 0,
     device: common.Device = None,
     device_map: common.DeviceMap = None,
-    dtype: common.Dtype = "float32",
+    dtype: common.Dtype = LoadOptions.dtype,
     revision: common.Revision = None,
     dry_run: common.DryRun = False,
     overwrite: common.Overwrite = False,
@@ -102,26 +104,20 @@ def command(
     folder = None if show_tokens or dry_run else common.check_out(out, overwrite)
     tasks, texts = _tasks(task, words, templates, study), study_flags.texts(fine_tune)
 
-    loading: dict[str, Any] = {
-        "device": device,
-        "device_map": device_map,
-        "dtype": dtype,
-        "revision": revision,
-    }
+    loading = LoadOptions.of(locals())
+    planned = SearchOptions.of(given(method=PAPER_METHOD if study else None) | ranking | {"bos": bos})
     if not show_tokens:
-        planned = ({"method": "eap"} if study else {}) | ranking
-        common.check_plan(
-            _plan(model, loading, tasks, bos, planned, bool(texts), lora, len(set(fine_tuned or ()))), dry_run
-        )
+        outline, copies = common.outline_of(model, loading), len(set(fine_tuned or ()))
+        common.check_plan(_plan(outline, tasks, planned, bool(texts), lora, copies), dry_run)
         if dry_run:
             return
-    loaded = wb.load_model(model, **loading)
+    loaded = wb.load_model(model, **loading.keywords())
     shared: dict[str, Any] = {"bos": bos, "seed": seed}
     if folder is None:
-        from workbench.models.pairs import encode_pairs
+        from workbench.edges.setup import encode
 
         pairs = wb.bias_pairs(loaded, tasks[0], **measuring, **shared)
-        common.print_tokens(encode_pairs(loaded, pairs, bos=bos))
+        common.print_tokens(encode(loaded, pairs, planned.encoding))
         return
     result: Any
     with common.resuming(folder):
@@ -136,11 +132,11 @@ def command(
                 **given(n_edges=edges, removed=removed) | measuring | ranking | shared,
             )
         elif repair:
-            result = repair_flags.run(
+            result = wb.repair_bias(
                 loaded,
                 tasks[0],
-                text=repair_text,
-                test_text=repair_test_text,
+                texts=repair_text,
+                test_texts=repair_test_text,
                 damage=damage or None,
                 **shared,
             )
@@ -151,21 +147,12 @@ def command(
 
 
 def _plan(
-    model: str,
-    loading: dict[str, Any],
-    tasks: list[Any],
-    bos: bool | None,
-    ranking: dict[str, Any],
-    tunes: bool,
-    lora: int | None,
-    others: int,
+    outline: "Outline", tasks: list[Any], options: SearchOptions, tunes: bool, lora: int | None, others: int
 ) -> "MemoryPlan":
     from workbench.bias.planning import plan_bias
     from workbench.bias.study.training import Training, add_training
-    from workbench.models.loading import outline_model
 
-    outline = outline_model(model, **loading)
-    plans = [plan_bias(outline, task, bos=bos, **ranking) for task in tasks]
+    plans = [plan_bias(outline, task, options) for task in tasks]
     plan = max(plans, key=lambda plan: plan.total(outline.device))
     if copies := others + tunes:
         for device, size in outline.placement.weight_bytes(outline.shape, outline.dtype).items():

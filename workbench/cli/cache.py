@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,12 +20,12 @@ from workbench.cli.common import (
     Revision,
     check_plan,
     checkpoint_of,
+    outline_of,
 )
-from workbench.lineage import origin_of, set_origin
+from workbench.options import CacheOptions, LoadOptions
 
 if TYPE_CHECKING:
     from workbench.inputs.corpus import Corpus
-    from workbench.inputs.corpus_tokens import TokenizedText
 
 Text = Annotated[
     str | None,
@@ -45,12 +45,6 @@ MaxTokens = Annotated[int | None, typer.Option(min=1, help="Read no more than th
 BatchTokens = Annotated[
     int | None, typer.Option(min=1, help="Tokens in one forward pass. Default: what fits the device.")
 ]
-
-
-def standing_for(corpus: "Corpus", text: "TokenizedText") -> "TokenizedText":
-    """Text that was read for the memory plan is not read again, and a recipe still names its source."""
-    set_origin(text, origin_of(corpus))
-    return text
 
 
 def checkpoint_beside(out: Path) -> Path | None:
@@ -82,7 +76,9 @@ def command(
     position: Annotated[
         list[int] | None, typer.Option(help="Keep only this position; -1 is the last. Repeat for more.")
     ] = None,
-    skip: Annotated[int, typer.Option(min=0, help="Leave out this many positions at each start.")] = 1,
+    skip: Annotated[
+        int, typer.Option(min=0, help="Leave out this many positions at each start.")
+    ] = CacheOptions.skip,
     bos: Bos = None,
     store_dtype: Annotated[
         str | None, typer.Option(help="The precision on disk. Default: the model's.")
@@ -90,35 +86,27 @@ def command(
     batch_tokens: BatchTokens = None,
     device: Device = None,
     device_map: DeviceMap = None,
-    dtype: Dtype = "float32",
+    dtype: Dtype = LoadOptions.dtype,
     revision: Revision = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
 ) -> None:
     """Save a model's activations on a text. Run it again to resume."""
+    options = CacheOptions.of(locals(), positions=position or None, dtype=store_dtype)
+    loading = LoadOptions.of(locals())
     corpus = corpus_option(text, column=column, unit=unit, subset=subset, split=split)
 
     from workbench.activations.capture import check_room, prepare
     from workbench.activations.folder import check_folder
-    from workbench.models.loading import outline_model
 
     folder = out.expanduser().resolve()
     ranks.on_main(lambda: check_folder(out), "checking the folder")
-    loading: dict[str, Any] = {
-        "device": device,
-        "device_map": device_map,
-        "dtype": dtype,
-        "revision": revision,
-    }
-    reading: dict[str, Any] = {"context": context, "bos": bos, "max_tokens": max_tokens}
-    options: dict[str, Any] = {"positions": position or None, "skip": skip, "dtype": store_dtype}
-    options["batch_tokens"] = batch_tokens
-    capture = prepare(outline_model(model, **loading), corpus, site, folder, reading, **options)
+    capture = prepare(outline_of(model, loading), corpus, site, folder, options)
     check_plan(check_room(capture, folder), dry_run)
     if dry_run:
         return
-    loaded, read = wb.load_model(model, **loading), standing_for(corpus, capture.text)
-    store = wb.cache(loaded, read, sites=site, path=out, overwrite=overwrite, **reading, **options)
+    loaded = wb.load_model(model, **loading.keywords())
+    store = wb.cache(loaded, capture.text, sites=site, path=out, overwrite=overwrite, **options.keywords())
     if ranks.is_main():
         print(store.summary())
         print(f"Report: {out / 'report.html'}")

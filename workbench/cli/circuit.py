@@ -11,6 +11,7 @@ import typer
 import workbench as wb
 from workbench.cli import common
 from workbench.errors import WorkbenchError
+from workbench.options import LoadOptions, PairOptions, SearchOptions
 
 
 def command(
@@ -31,14 +32,16 @@ def command(
     metric: Annotated[
         str, typer.Option(help="logit-diff, log-odds, prob-diff, kl, or your own as FILE.py:FUNCTION.")
     ] = "logit-diff",
-    replacement: Annotated[str, typer.Option(help="counterfactual, mean or zero.")] = "counterfactual",
+    replacement: Annotated[
+        str, typer.Option(help="counterfactual, mean or zero.")
+    ] = SearchOptions.replacement,
     unequal: Annotated[
         str, typer.Option(help="Pairs of unequal token length: align, drop or error.")
-    ] = "align",
+    ] = PairOptions.unequal,
     restore_spaces: Annotated[bool, typer.Option(help="Give a word answer its leading space.")] = True,
-    method: common.Method = "eap-ig",
+    method: common.Method = SearchOptions.method,
     steps: common.Steps = None,
-    faithfulness: common.Faithfulness = 0.8,
+    faithfulness: common.Faithfulness = SearchOptions.faithfulness,
     edges: common.EdgeCount = None,
     bos: common.Bos = None,
     show_tokens: common.ShowTokens = False,
@@ -46,12 +49,13 @@ def command(
     seed: common.Seed = 0,
     device: common.Device = None,
     device_map: common.DeviceMap = None,
-    dtype: common.Dtype = "float32",
+    dtype: common.Dtype = LoadOptions.dtype,
     revision: common.Revision = None,
     dry_run: common.DryRun = False,
     overwrite: common.Overwrite = False,
 ) -> None:
     """Find the circuit of any behaviour, and check it on held-out pairs."""
+    options, loading = SearchOptions.of(locals(), n_edges=edges), LoadOptions.of(locals())
     folder = None if show_tokens or dry_run else common.check_out(out, overwrite)
     columns = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
     fit, held_out = (
@@ -59,50 +63,21 @@ def command(
     )
     chosen = _metric(metric)
 
-    from workbench.edges.find import check_search
-    from workbench.edges.planning import plan_circuit
-    from workbench.edges.sizes import extents
-    from workbench.models.loading import outline_model
-    from workbench.models.pairs import encode_pairs
+    from workbench.edges.planning import plan_search
+    from workbench.edges.setup import encode
 
-    check_search(method, faithfulness, edges)
-    loading: dict[str, Any] = {
-        "device": device,
-        "device_map": device_map,
-        "dtype": dtype,
-        "revision": revision,
-    }
-    outline = outline_model(model, **loading)
-    with warnings.catch_warnings(action=None if folder is None else "ignore"):  # the analysis will warn
-        encoded = encode_pairs(outline, fit, bos=bos, unequal=unequal)
-        parts = [encoded]
-        if held_out is not None:
-            parts.append(encode_pairs(outline, held_out, bos=bos, unequal=unequal))
+    outline = common.outline_of(model, loading)
     if show_tokens:
-        common.print_tokens(encoded)
+        common.print_tokens(encode(outline, fit, options.encoding))
         return
-    ranking: dict[str, Any] = {"method": method, "steps": steps, "batch_size": batch_size}
-    plans = [
-        plan_circuit(outline, extents(part, replacement), part.groups, **ranking)
-        for part in (encoded.split(seed) if held_out is None else parts)
-    ]
-    common.check_plan(max(plans, key=lambda plan: plan.total(outline.device)), dry_run)
+    with warnings.catch_warnings(action=None if dry_run else "ignore"):  # the analysis will warn
+        plan = plan_search(outline, fit, held_out, options)
+    common.check_plan(plan, dry_run)
     if folder is None:
         return
-    reading: dict[str, Any] = {"replacement": replacement, "bos": bos, "unequal": unequal}
     with common.resuming(folder):
-        result = wb.find_circuit(
-            wb.load_model(model, **loading),
-            fit,
-            test=held_out,
-            contrast=contrast,
-            faithfulness=faithfulness,
-            n_edges=edges,
-            metric=chosen,
-            **reading,
-            seed=seed,
-            **ranking,
-        )
+        loaded, keywords = wb.load_model(model, **loading.keywords()), options.keywords(wb.find_circuit)
+        result = wb.find_circuit(loaded, fit, test=held_out, contrast=contrast, metric=chosen, **keywords)
         common.finish(result, folder, overwrite)
 
 

@@ -1,17 +1,21 @@
 """Options and steps that the commands share."""
 
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from workbench import ranks
 from workbench.errors import WorkbenchError
+from workbench.options import LoadOptions
 from workbench.results.files import check_target
 
 if TYPE_CHECKING:
     from workbench.memory import MemoryPlan
+    from workbench.models.model import Outline
     from workbench.models.pairs import EncodedPairs
     from workbench.result import Result
 
@@ -54,11 +58,25 @@ def check_out(out: Path | None, overwrite: bool) -> Path:
     return out
 
 
+def outline_of(model: str, loading: LoadOptions) -> "Outline":
+    from workbench.models.loading import outline_model
+
+    return outline_model(model, **loading.keywords())
+
+
 def check_plan(plan: "MemoryPlan", dry_run: bool) -> None:
     """Refuse a job that cannot fit. A dry run first shows the estimate."""
     if dry_run:
         print(plan, flush=True)
     plan.check()
+
+
+def run_planned(function: Callable[..., Any], run: Callable[[], Any], *arguments: Any, **options: Any) -> Any:
+    """Finish the call `function(*arguments, **options)` by `run`, as its job was planned before loading."""
+    from workbench.entry import public
+    from workbench.lineage import traced
+
+    return public(traced(functools.wraps(function)(lambda *_, **__: run())))(*arguments, **options)
 
 
 def checkpoint_of(out: Path) -> Path:

@@ -8,6 +8,7 @@ import typer
 import workbench as wb
 from workbench.cli import common
 from workbench.cli.check import Saved, judge
+from workbench.pipelines.pipeline import TOLERANCE
 
 Folder = Annotated[Path, typer.Argument(help="A finding or a saved result.")]
 
@@ -15,7 +16,7 @@ Folder = Annotated[Path, typer.Argument(help="A finding or a saved result.")]
 def command(
     a: Folder,
     b: Folder,
-    tolerance: Annotated[float, typer.Option(min=0, help="A share of each figure's size.")] = 0.01,
+    tolerance: Annotated[float, typer.Option(min=0, help="A share of each figure's size.")] = TOLERANCE,
     out: Saved = None,
     overwrite: common.Overwrite = False,
 ) -> None:

@@ -1,17 +1,11 @@
-"""The options and the steps of `workbench bias --repair`."""
+"""The options of `workbench bias --repair`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-import workbench as wb
 from workbench.errors import WorkbenchError
-
-if TYPE_CHECKING:
-    from workbench.bias.tasks import BiasTask
-    from workbench.models.model import Model
-    from workbench.result import Result
 
 Repair = Annotated[bool, typer.Option("--repair", help="Learn an edit that lowers the bias, and judge it.")]
 Text = Annotated[
@@ -35,17 +29,3 @@ def check(repair: bool, *, metric: str, text: Path | None, test_text: Path | Non
     for path in given:
         if not path.expanduser().exists():
             raise WorkbenchError(f"There is no file or folder {path}. Check the path.")
-
-
-def run(
-    model: "Model",
-    task: "BiasTask",
-    *,
-    text: Path | None = None,
-    test_text: Path | None = None,
-    bos: bool | None = None,
-    seed: int = 0,
-    damage: dict[str, Any] | None = None,
-) -> "Result":
-    """Fit and judge a repair. `damage` names the sets on which its collateral damage is measured."""
-    return wb.repair_bias(model, task, texts=text, test_texts=test_text, damage=damage, bos=bos, seed=seed)

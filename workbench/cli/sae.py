@@ -1,19 +1,20 @@
 """`workbench sae`."""
 
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
 import workbench as wb
 from workbench.cli import cache, common
-from workbench.errors import WorkbenchError, check_choice
-from workbench.options import AtomReplacement
+from workbench.errors import WorkbenchError
+from workbench.options import LoadOptions, SaeStudyOptions, TrainOptions
 
-_USUAL = _ARCHITECTURE, _STEPS, _BATCH_SIZE = "topk", 1000, 1024
+_TRAINING = ("architecture", "latents", "k", "sparsity", "steps", "batch_size", "lr")
 
 
 def command(
+    line: typer.Context,
     model: common.ModelName,
     out: common.Out,
     site: Annotated[
@@ -31,21 +32,23 @@ def command(
     test_split: Annotated[
         str | None, typer.Option(help="The split of a held-out Hugging Face dataset, such as validation.")
     ] = None,
-    test_tokens: Annotated[int, typer.Option(min=2, help="Evaluate on about this many.")] = 8192,
+    test_tokens: Annotated[
+        int, typer.Option(min=2, help="Evaluate on about this many.")
+    ] = SaeStudyOptions.test_tokens,
     compare: Annotated[
         list[Path] | None,
         typer.Option(help="An SAE from another seed, to match atoms with. Repeat for more."),
     ] = None,
     architecture: Annotated[
         str, typer.Option(help="topk, batchtopk, matryoshka, relu, gated or jumprelu.")
-    ] = _ARCHITECTURE,
+    ] = TrainOptions.architecture,
     latents: Annotated[int | None, typer.Option(min=1, help="Atoms. Default: 8 times the width.")] = None,
     k: Annotated[
         int | None, typer.Option("--k", min=1, help="Active atoms of the TopK kinds. Default: 32.")
     ] = None,
     sparsity: Annotated[float | None, typer.Option(help="The penalty of relu, gated and jumprelu.")] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = _STEPS,
-    batch_size: Annotated[int, typer.Option(min=1, help="Tokens a step.")] = _BATCH_SIZE,
+    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = TrainOptions.steps,
+    batch_size: Annotated[int, typer.Option(min=1, help="Tokens a step.")] = TrainOptions.batch_size,
     lr: Annotated[float | None, typer.Option(help="Peak learning rate. Default: by width and steps.")] = None,
     autocast: Annotated[
         bool | None, typer.Option(help="Train with products in bfloat16. Default: on a GPU that has it.")
@@ -62,8 +65,10 @@ def command(
     ] = None,
     replacement: Annotated[
         str, typer.Option(help="Set an atom to zero, or to its counterfactual value.")
-    ] = "zero",
-    atoms: Annotated[int, typer.Option(min=1, max=100, help="How many atoms to test and describe.")] = 5,
+    ] = SaeStudyOptions.replacement,
+    atoms: Annotated[
+        int, typer.Option(min=1, max=100, help="How many atoms to test and describe.")
+    ] = SaeStudyOptions.n_atoms,
     column: cache.Column = None,
     unit: cache.Unit = None,
     subset: cache.Subset = None,
@@ -76,7 +81,7 @@ def command(
     seed: common.Seed = 0,
     device: common.Device = None,
     device_map: common.DeviceMap = None,
-    dtype: common.Dtype = "float32",
+    dtype: common.Dtype = LoadOptions.dtype,
     revision: common.Revision = None,
     overwrite: common.Overwrite = False,
     dry_run: common.DryRun = False,
@@ -85,26 +90,19 @@ def command(
     from workbench.inputs.hub_datasets import hub_dataset
 
     common.check_out(out, overwrite)
-    training: dict[str, Any] = {
-        "architecture": architecture,
-        "latents": latents,
-        "k": k,
-        "sparsity": sparsity,
-    }
-    training |= {"steps": steps, "batch_size": batch_size, "lr": lr}
-    changed = latents or k or sparsity or lr or (architecture, steps, batch_size) != _USUAL or None
     _refuse_clashes(
         {"--text": text, "--store": store},
         {"--pairs": pairs, "--task": task},
         {"--task": task, "--metric": metric},
-        {"--sae": sae, "training options": changed},
+        {"--sae": sae, "training options": _typed(line, *_TRAINING) or None},
         {"--store": store, "--max-tokens": max_tokens},
     )
     if sae_id and not sae:
         raise WorkbenchError("--sae-id names an SAE within a release. Give the release as --sae.")
-    check_choice("replacement", replacement, ("zero", "counterfactual"))
-    check_choice("metric", metric or "logit-diff", ("logit-diff", "log-odds", "prob-diff"))
-    if not (pairs or task) and (metric or replacement != "zero"):
+    metric = metric or ("log-odds" if task else str(SaeStudyOptions.metric))
+    checkpoint = None if sae else cache.checkpoint_beside(out)
+    options, loading = SaeStudyOptions.of(locals(), n_atoms=atoms), LoadOptions.of(locals())
+    if not (pairs or task) and _typed(line, "metric", "replacement"):
         raise WorkbenchError("--metric and --replacement need a behaviour. Give --pairs or --task.")
     if test_split and not test_text:
         raise WorkbenchError("--test-split chooses within a dataset. Name it as --test-text hf:owner/name.")
@@ -134,47 +132,35 @@ def command(
 
     from workbench.activations.checkpoint import remove_checkpoint
     from workbench.atoms.checkpoints import FILES
-    from workbench.atoms.study import prepare
-    from workbench.models.loading import outline_model
+    from workbench.atoms.study import plan_study, run_study
 
-    loading: dict[str, Any] = {
-        "device": device,
-        "device_map": device_map,
-        "dtype": dtype,
-        "revision": revision,
-    }
-    reading: dict[str, Any] = {"context": context, "max_tokens": max_tokens, "bos": bos}
-    reading["test_tokens"] = test_tokens
     given = None if text is None else corpus
-    job = prepare(
-        outline_model(model, **loading), given, unseen, site, stored, dictionary, training, **reading
-    )
+    job = plan_study(common.outline_of(model, loading), given, unseen, stored, dictionary, options)
     common.check_plan(job.plan, dry_run)
     if dry_run:
         return
-    loaded = wb.load_model(model, **loading)
-    checkpoint = None if sae else cache.checkpoint_beside(out)
-    found = wb.study_sae(
+    loaded = wb.load_model(model, **loading.keywords())
+    behaviour = wb.bias_pairs(loaded, bias, bos=job.bos, seed=seed) if bias else prompts
+    found = common.run_planned(
+        wb.study_sae,
+        lambda: run_study(loaded, job, behaviour, others),
         loaded,
-        given if given is None or job.whole is None else cache.standing_for(given, job.whole),
-        site=site,
+        given,
         store=stored,
         dictionary=dictionary,
-        test_texts=None if unseen is None else cache.standing_for(unseen, job.test),
+        test_texts=unseen,
         others=others,
-        pairs=wb.bias_pairs(loaded, bias, bos=job.bos, seed=seed) if bias else prompts,
-        metric=metric or ("log-odds" if task else "logit-diff"),
-        replacement=cast(AtomReplacement, replacement),
-        n_atoms=atoms,
-        autocast=autocast,
-        seed=seed,
-        checkpoint=checkpoint,
-        **training,
-        **reading,
+        pairs=behaviour,
+        **options.keywords(wb.study_sae),
     )
     common.finish(found, out, overwrite)
     if checkpoint is not None:
         remove_checkpoint(checkpoint, FILES)
+
+
+def _typed(line: typer.Context, *flags: str) -> bool:
+    """Whether any of these stands on the command line."""
+    return any((source := line.get_parameter_source(flag)) and source.name == "COMMANDLINE" for flag in flags)
 
 
 def _refuse_clashes(*clashes: dict[str, Any]) -> None:

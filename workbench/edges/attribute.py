@@ -1,7 +1,8 @@
 """Score edges. A score is the mean over pairs of how far the metric falls when the edge is replaced."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +15,29 @@ from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.gradients import edge_scores
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.scores import EdgeScores
-from workbench.edges.setup import describe, prepare
+from workbench.edges.setup import batches_of, describe, encode
 from workbench.edges.sharing import Found, over_pairs
 from workbench.edges.sizes import IG_STEPS, LEARNING_BATCH, Job
-from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.errors import WorkbenchError, check_count
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
-from workbench.options import Count, Natural, PairSource, RankingMethod, Replacement, Unequal, WorkFolder
+from workbench.models.pairs import EncodedPairs
+from workbench.options import (
+    DEFAULT_METHOD,
+    Count,
+    Natural,
+    Objective,
+    PairOptions,
+    PairSource,
+    PatchOptions,
+    Replacement,
+    ScoreOptions,
+    ScoringMethod,
+    Unequal,
+    WorkFolder,
+)
 from workbench.results.intervals import mean_margin
 
-Method = Literal[RankingMethod, "exact"]
-Objective = Literal["match", "maximise"]
 MAX_PER_PAIR_SCORES = 500_000_000
 
 
@@ -32,15 +45,15 @@ def attribute(
     model: Model,
     pairs: PairSource,
     *,
-    method: Method | str = "eap-ig",
+    method: ScoringMethod | str = DEFAULT_METHOD,
     steps: Count | None = None,
     edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
-    objective: Objective = "match",
+    objective: Objective = ScoreOptions.objective,
     metric: MetricOption = "logit-diff",
-    replacement: Replacement = "counterfactual",
+    replacement: Replacement = PatchOptions.replacement,
     per_pair: bool = False,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     batch_size: Count | None = None,
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
@@ -56,54 +69,48 @@ def attribute(
     so that small circuits `match` the intact model or, as the other `objective`, `maximise` the metric. Its
     scores are a ranking, not effects, and have no intervals.
     """
-    check_choice("method", method, get_args(Method))
+    options = ScoreOptions.of(locals())
     if (method == "exact") != (edges is not None):
         raise WorkbenchError(
             "method='exact' and edges= go together: it patches the edges that you name, one run each, "
             "such as edges=scores.top(20, prune=False). The other methods score all edges."
         )
-    check_choice("objective", objective, get_args(Objective))
-    if method == "learned" and per_pair:
-        raise WorkbenchError(
-            "A learned ranking has no scores for single pairs. Use another method with per_pair."
-        )
-    if method != "learned" and objective != "match":
-        raise WorkbenchError(
-            "objective= applies only to method='learned'. Choose that method, or leave it out."
-        )
-    steps = gradient_steps(method, steps, metric, replacement)
-    batches = prepare(
-        model, pairs, metric, bos, unequal, replacement=replacement, size=batch_size, checkpoint=checkpoint
-    )
+    return score_edges(encode(model, pairs, options.encoding), metric, options, edges)
+
+
+def score_edges(
+    pairs: EncodedPairs,
+    metric: MetricOption,
+    options: ScoreOptions,
+    edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
+) -> EdgeScores:
+    """`attribute`, on pairs that are encoded."""
+    steps = gradient_steps(options.method, options.steps, metric, options.replacement)
+    batches = batches_of(pairs, metric, options)
     graph = Graph.of(batches.metric.anatomy)
     chosen = None if edges is None else edge_numbers(graph, edges)
-    options: dict[str, Any] = {"method": method, "steps": steps}
-    if method == "learned":
-        options |= {"objective": objective, "batch_size": batch_size or LEARNING_BATCH, "seed": seed}
-        small = Batches(
-            batches.metric,
-            replacement=replacement,
-            size=options["batch_size"],
-            keep=True,
-            checkpoint=checkpoint,
-        )
+    recorded: dict[str, Any] = {"method": options.method, "steps": steps}
+    if options.method == "learned":
+        size, objective, seed = options.batch_size or LEARNING_BATCH, options.objective, options.seed
+        recorded |= {"objective": objective, "batch_size": size, "seed": seed}
+        small = batches_of(pairs, metric, replace(options, batch_size=size), keep=True)
         with ranks.together("planning to learn"):  # refuses at once what cannot fit
-            small.groups(Job("learning"), small.longest(-(-options["batch_size"] // ranks.world())))
+            small.groups(Job("learning"), small.longest(-(-size // ranks.world())))
         start, half, each = estimate(batches, IG_STEPS)
-        score = learning.learn(small, start, half, objective=objective, steps=options["steps"], seed=seed)
+        score = learning.learn(small, start, half, objective=objective, steps=recorded["steps"], seed=seed)
         half = np.full_like(half, np.nan)
     elif chosen is None:
-        score, half, each = estimate(batches, steps, per_pair)
+        score, half, each = estimate(batches, steps, options.per_pair)
     else:
         each = exact_effects(batches, chosen)
         score, half = mean_margin(each, batches.metric.pairs.factors)
     return EdgeScores(
-        **describe(batches, **options),
+        **describe(batches, **recorded),
         graph=graph,
         edges=chosen,
         score=score.astype(np.float64),
         margin=half.astype(np.float32),
-        per_pair=each if per_pair else None,
+        per_pair=each if options.per_pair else None,
         groups=batches.metric.pairs.groups,
         prompts=batches.metric.pairs.fingerprints,
     )

@@ -10,11 +10,20 @@ from workbench.edges.effects import Runs, keeping, removing, run_plans
 from workbench.edges.finding import CheckedCircuit, scores_of
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.scores import EdgeScores, require_scores
-from workbench.edges.setup import describe, own_metric, prepare
+from workbench.edges.setup import batch_pairs, describe, own_metric
 from workbench.errors import check_count
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
-from workbench.options import Count, Natural, PairSource, Replacement, Unequal, WorkFolder
+from workbench.options import (
+    Count,
+    Natural,
+    PairOptions,
+    PairSource,
+    PatchOptions,
+    Replacement,
+    Unequal,
+    WorkFolder,
+)
 from workbench.results.bootstrap import bootstrap, too_few
 from workbench.results.intervals import ANY, POSITIVE, Estimate, across_draws, mean_interval, within
 
@@ -28,10 +37,10 @@ def faithfulness_curve(
     scores: EdgeScores | CheckedCircuit,
     *,
     metric: MetricOption | None = None,
-    replacement: Replacement = "counterfactual",
+    replacement: Replacement = PatchOptions.replacement,
     controls: Natural = 3,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     batch_size: Count | None = None,
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
@@ -44,16 +53,8 @@ def faithfulness_curve(
     scores = scores_of(scores)
     require_scores(scores, whole=True)
     check_count("controls", controls, least=0)
-    batches = prepare(
-        model,
-        pairs,
-        metric or own_metric(scores),
-        bos,
-        unequal,
-        scores.prompts,
-        replacement=replacement,
-        size=batch_size,
-        checkpoint=checkpoint,
+    batches = batch_pairs(
+        model, pairs, metric or own_metric(scores), PatchOptions.of(locals()), scores.prompts
     )
     graph = Graph.of(batches.metric.anatomy)
     graph.require_same(scores.graph, "This set of scores")

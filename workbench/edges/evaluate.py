@@ -10,11 +10,20 @@ from workbench.edges.effects import keeping, removing, run_plans
 from workbench.edges.evaluation import Evaluation
 from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.graph import Graph
-from workbench.edges.setup import describe, own_metric, prepare
+from workbench.edges.setup import batch_pairs, describe, own_metric
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
-from workbench.options import Count, Natural, PairSource, Replacement, Unequal, WorkFolder
+from workbench.options import (
+    Count,
+    Natural,
+    PairOptions,
+    PairSource,
+    PatchOptions,
+    Replacement,
+    Unequal,
+    WorkFolder,
+)
 from workbench.results.intervals import mean_interval
 
 Mode = Literal["keep", "remove"]
@@ -27,10 +36,10 @@ def evaluate(
     *,
     mode: Mode = "keep",
     controls: Natural = 5,
-    replacement: Replacement = "counterfactual",
+    replacement: Replacement = PatchOptions.replacement,
     metric: MetricOption | None = None,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     batch_size: Count | None = None,
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
@@ -51,16 +60,8 @@ def evaluate(
         raise WorkbenchError(
             f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or names of edges."
         )
-    batches = prepare(
-        model,
-        pairs,
-        metric or own_metric(circuit),
-        bos,
-        unequal,
-        circuit.prompts,
-        replacement=replacement,
-        size=batch_size,
-        checkpoint=checkpoint,
+    batches = batch_pairs(
+        model, pairs, metric or own_metric(circuit), PatchOptions.of(locals()), circuit.prompts
     )
     Graph.of(batches.metric.anatomy).require_same(circuit.graph, "This circuit")
     others = matched(circuit.graph, circuit.edges, controls, seed)

@@ -1,12 +1,12 @@
 """The main job for any behaviour: find a circuit on some pairs, and check it on others."""
 
 from dataclasses import astuple, replace
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 
-from workbench.edges.attribute import attribute
+from workbench.edges.attribute import score_edges
 from workbench.edges.batches import Batches
 from workbench.edges.caveats import gap_caveats, selection_caveats
 from workbench.edges.circuit import Circuit
@@ -17,21 +17,25 @@ from workbench.edges.graph import Edges, Graph
 from workbench.edges.plans import Plan
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.edges.search import smallest_size
-from workbench.edges.setup import describe, own_metric
+from workbench.edges.setup import batches_of, describe, halves, own_metric
 from workbench.edges.tasks import TASKS, task_pairs
-from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.errors import WorkbenchError
 from workbench.models.bounds import ends
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
-from workbench.models.pairs import EncodedPairs, encode_pairs, joined
+from workbench.models.pairs import EncodedPairs, joined
 from workbench.options import (
+    DEFAULT_METHOD,
     Contrast,
     Count,
     Natural,
+    PairOptions,
     PairSource,
     PairTask,
+    PatchOptions,
     RankingMethod,
     Replacement,
+    SearchOptions,
     Share,
     Unequal,
     WorkFolder,
@@ -50,15 +54,15 @@ def find_circuit(
     *,
     test: PairSource = None,
     contrast: Contrast = None,
-    method: RankingMethod = "eap-ig",
+    method: RankingMethod = DEFAULT_METHOD,
     steps: Count | None = None,
     scores: EdgeScores | None = None,
-    faithfulness: Share = 0.8,
+    faithfulness: Share = SearchOptions.faithfulness,
     n_edges: Count | None = None,
     metric: MetricOption | None = None,
-    replacement: Replacement = "counterfactual",
+    replacement: Replacement = PatchOptions.replacement,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     batch_size: Count | None = None,
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
@@ -73,26 +77,29 @@ def find_circuit(
     task, as pairs or `"ioi"` or `"greater-than"`: its circuit is found in the same way from as many top
     edges, and each circuit is checked on both tasks.
     """
-    check_search(method, faithfulness, n_edges)
+    return search_circuit(model, pairs, test, contrast, metric, SearchOptions.of(locals()), scores)
+
+
+def search_circuit(
+    model: Model,
+    pairs: Any,
+    test: Any,
+    contrast: Any,
+    metric: MetricOption | None,
+    options: SearchOptions,
+    scores: EdgeScores | None = None,
+) -> CheckedCircuit:
+    """`find_circuit`. Each pair is encoded once."""
+    faithfulness, n_edges, seed = options.faithfulness, options.n_edges, options.seed
     if scores is not None and test is None:
         raise WorkbenchError("With scores=, give test= too: pairs that took no part in making those scores.")
     if scores is not None:
         require_scores(scores, whole=True)
     metric = metric or ("logit-diff" if scores is None else own_metric(scores))
-    fit, held_out, notes = fit_and_test(
-        model, pairs, test, bos, unequal, seed, None if scores is None else scores.prompts
-    )
-    rival = None if contrast is None else _rival(model, contrast, metric, bos, unequal, seed)
-    batching: dict[str, Any] = {"replacement": replacement, "checkpoint": checkpoint}
-
-    def batches(part: EncodedPairs, by: MetricOption, keep: bool = False) -> Batches:
-        return Batches(Metric(part, by), size=batch_size, keep=keep, **batching)
-
-    def rank(part: EncodedPairs, by: MetricOption) -> EdgeScores:
-        options: dict[str, Any] = batching | part.options | {"batch_size": batch_size, "seed": seed}
-        return attribute(model, part.sources, method=method, steps=steps, metric=by, **options)
-
-    fitting, checking = batches(fit, metric, keep=True), batches(held_out, metric)
+    earlier = None if scores is None else scores.prompts
+    fit, held_out, notes = halves(model, pairs, test, options.encoding, seed, earlier)
+    rival = None if contrast is None else _rival(model, contrast, metric, options)
+    fitting, checking = batches_of(fit, metric, options, keep=True), batches_of(held_out, metric, options)
     graph = Graph.of(fitting.metric.anatomy)
     intact = run_plans(fitting, [], "Running the pairs", reports=None)
     direction = np.sign((intact.clean - intact.empty).mean().round(7))
@@ -101,7 +108,7 @@ def find_circuit(
             "Replacing every edge does not change the metric, so there is nothing to explain. "
             "Check that the clean and corrupted prompts differ in the behaviour."
         )
-    scores = rank(fit, metric) if scores is None else scores
+    scores = score_edges(fit, metric, options) if scores is None else scores
     graph.require_same(scores.graph, "This set of scores")
     size = n_edges or smallest_size(fitting, scores.numbers[scores.order()], faithfulness)
     circuit = replace(scores.top(size), prompts=joined(scores.prompts, None if n_edges else fit.fingerprints))
@@ -113,7 +120,7 @@ def find_circuit(
     controls = matched(graph, supporting[: max(sizes, default=0)], CONTROLS, seed)
     circuits = {"": [circuit.edges], "matched ": matched(graph, circuit.edges, CONTROLS, seed)}
     if rival is not None:
-        circuits["contrast "] = [rank(rival.fit, rival.metric).top(size).edges]
+        circuits["contrast "] = [score_edges(rival.fit, rival.metric, options).top(size).edges]
     runs, columns = run_sections(
         checking,
         _both_tests(checking, circuits)
@@ -135,7 +142,8 @@ def find_circuit(
         estimates |= {
             f"contrast lead {t}": runs.lead(t, columns[t], columns[f"contrast {t}"]) for t in _TESTS
         }
-        other, remarks = _on_other_task(batches(rival.test, rival.metric), circuit, circuits["contrast "])
+        theirs = batches_of(rival.test, rival.metric, options)
+        other, remarks = _on_other_task(theirs, circuit, circuits["contrast "])
         estimates |= other
         notes += tuple(f"Contrast: {note}" for note in (*rival.notes, *remarks))
     exact, half = mean_margin(runs.clean[:, None] - runs.values[:, columns["exact"]], runs.groups)
@@ -164,25 +172,10 @@ def find_circuit(
     )
 
 
-def check_search(method: str, faithfulness: float, n_edges: int | None) -> None:
-    check_choice("method", method, get_args(RankingMethod))
-    if n_edges is not None:
-        check_count("n_edges", n_edges)
-    if not 0 < faithfulness <= 1:
-        raise WorkbenchError(f"faithfulness is a share above 0 and at most 1, not {faithfulness!r}.")
-
-
 def fit_and_test(
     model: Model, pairs: Any, test: Any, bos: bool | None, unequal: str, seed: int, *fits: np.ndarray | None
 ) -> tuple[EncodedPairs, EncodedPairs, tuple[str, ...]]:
-    """Pairs to fit, and pairs to test that neither those nor `fits` saw. Every row is checked at once."""
-    whole = encode_pairs(model, pairs, bos=bos, unequal=unequal)
-    fit, held_out = (
-        whole.split(seed) if test is None else (whole, encode_pairs(model, test, bos=bos, unequal=unequal))
-    )
-    held_out = held_out.held_out(fit.fingerprints, *fits)
-    own = [f"Test pairs: {note}" for note in held_out.notes if note not in whole.notes]
-    return fit, held_out, (*whole.notes, *own)
+    return halves(model, pairs, test, PairOptions.of(locals()), seed, *fits)
 
 
 class _Rival(NamedTuple):
@@ -193,15 +186,13 @@ class _Rival(NamedTuple):
     notes: tuple[str, ...]
 
 
-def _rival(
-    model: Model, contrast: Any, metric: MetricOption, bos: bool | None, unequal: str, seed: int
-) -> _Rival:
+def _rival(model: Model, contrast: Any, metric: MetricOption, options: SearchOptions) -> _Rival:
     """The other task. A user's function was written for the first one, so it does not judge this one."""
     name, metric = "the other task", metric if isinstance(metric, str) else "logit-diff"
     if isinstance(contrast, str) and contrast in TASKS:
         name, metric = f"the {contrast} task", TASKS[contrast]
-        contrast = task_pairs(model, cast(PairTask, contrast), seed=seed)
-    rival = _Rival(name, metric, *fit_and_test(model, contrast, None, bos, unequal, seed))
+        contrast = task_pairs(model, cast(PairTask, contrast), seed=options.seed)
+    rival = _Rival(name, metric, *halves(model, contrast, None, options.encoding, options.seed))
     Metric(rival.fit, metric)  # refuses missing answers before any long work
     return rival
 

@@ -2,32 +2,37 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any
 
 import numpy as np
 import torch
 
 from workbench import ranks
-from workbench.edges.sizes import IG_STEPS, LEARNING_BATCH, Extent, Job, Sizes
-from workbench.errors import check_choice
+from workbench.edges.setup import halves
+from workbench.edges.sizes import IG_STEPS, LEARNING_BATCH, Extent, Job, Sizes, extents
 from workbench.memory import MemoryPlan
 from workbench.models.model import SMALLER, Model
-from workbench.options import RankingMethod
+from workbench.options import SearchOptions
 from workbench.progress import size_text
+
+
+def plan_search(model: Model, pairs: Any, test: Any, options: SearchOptions) -> MemoryPlan:
+    """For the half of the pairs that needs more."""
+    parts = halves(model, pairs, test, options.encoding, options.seed)[:2]
+    plans = [plan_circuit(model, extents(part, options.replacement), part.groups, options) for part in parts]
+    return max(plans, key=lambda plan: plan.total(model.device))
 
 
 def plan_circuit(
     model: Model,
     extents: Sequence[Extent],
     groups: np.ndarray,
+    options: SearchOptions,
     *,
-    method: str = "eap-ig",
-    steps: int | None = None,
-    batch_size: int | None = None,
     search: bool = True,
 ) -> MemoryPlan:
     """One rank's memory to score pairs of these extents and, with `search`, to find and check a circuit."""
-    check_choice("method", method, get_args(RankingMethod))
+    method, steps, batch_size = options.method, options.steps, options.batch_size
     sizes, order = Sizes(model), sorted(range(len(extents)), key=extents.__getitem__)
     mine = order[:: -ranks.world()][::-1]
     title = f"{model.name}: {len(sizes.graph):,} edges, {len(extents):,} pairs at a time"

@@ -12,14 +12,23 @@ from workbench.edges.effects import exact_effects, removing, run_plans
 from workbench.edges.finding import CheckedCircuit, scores_of
 from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores, require_scores
-from workbench.edges.setup import describe, own_metric, prepare
+from workbench.edges.setup import batch_pairs, describe, own_metric
 from workbench.edges.verified import VerifiedTop
 from workbench.errors import WorkbenchError, check_count
 from workbench.models.bounds import ends
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import joined
-from workbench.options import Count, Natural, PairSource, Replacement, Unequal, WorkFolder
+from workbench.options import (
+    Count,
+    Natural,
+    PairOptions,
+    PairSource,
+    PatchOptions,
+    Replacement,
+    Unequal,
+    WorkFolder,
+)
 from workbench.results.intervals import mean_margin
 
 _FINALISTS = 1.25  # times k
@@ -37,9 +46,9 @@ def verify_top(
     test: PairSource = None,
     random_groups: Natural = 16,
     metric: MetricOption | None = None,
-    replacement: Replacement = "counterfactual",
+    replacement: Replacement = PatchOptions.replacement,
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     batch_size: Count | None = None,
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
@@ -58,10 +67,10 @@ def verify_top(
     if k > len(scores):
         raise WorkbenchError(f"k is {k:,}, but this model has only {len(scores):,} edges.")
     metric = metric or own_metric(scores)
-    batching = {"replacement": replacement, "size": batch_size, "checkpoint": checkpoint}
-    batches = prepare(model, pairs, metric, bos, unequal, **batching)
+    options = PatchOptions.of(locals())
+    batches = batch_pairs(model, pairs, metric, options)
     fits = scores.prompts, batches.metric.pairs.fingerprints
-    held_out = None if test is None else prepare(model, test, metric, bos, unequal, *fits, **batching)
+    held_out = None if test is None else batch_pairs(model, test, metric, options, *fits)
     Graph.of(batches.metric.anatomy).require_same(scores.graph, "This set of scores")
     edges, rest = np.split(scores.order(), [candidates or 25 * k])
     rng, groups = np.random.default_rng(seed), batches.metric.pairs.factors

@@ -15,7 +15,7 @@ from workbench.edges.circuit import Circuit
 from workbench.edges.finding import CheckedCircuit
 from workbench.edges.gradients import edge_scores, tapped_runs
 from workbench.edges.graph import Graph
-from workbench.edges.setup import describe, prepare
+from workbench.edges.setup import batch_pairs, describe
 from workbench.edges.sharing import Found, over_pairs
 from workbench.edges.sizes import Job
 from workbench.edges.spans import LAST, span_labels
@@ -27,7 +27,15 @@ from workbench.models.forward import Trace, pad
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs
-from workbench.options import Count, GradientMethod, PairSource, Unequal
+from workbench.options import (
+    DEFAULT_METHOD,
+    Count,
+    GradientMethod,
+    PairOptions,
+    PairSource,
+    PatchOptions,
+    Unequal,
+)
 
 View = Literal["node", "neuron", "position", "position-from-end", "span"]
 
@@ -39,11 +47,11 @@ def breakdown(
     by: View = "node",
     edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
     template: str | Sequence[str] = (),
-    method: GradientMethod = "eap-ig",
+    method: GradientMethod = DEFAULT_METHOD,
     steps: Count | None = None,
     metric: MetricOption = "logit-diff",
     bos: bool | None = None,
-    unequal: Unequal = "align",
+    unequal: Unequal = PairOptions.unequal,
     batch_size: Count | None = None,
 ) -> Breakdown:
     """Counterfactual attribution scores `by` node, neuron, position, position-from-end or span.
@@ -59,7 +67,7 @@ def breakdown(
             "edges= is for the views by position or span, and template= for spans. Leave it out."
         )
     steps = gradient_steps(method, steps, metric, "counterfactual")
-    batches = prepare(model, pairs, metric, bos, unequal, size=batch_size)
+    batches = batch_pairs(model, pairs, metric, PatchOptions.of(locals()))
     anatomy, encoded = batches.metric.anatomy, batches.metric.pairs
     graph = Graph.of(anatomy)
     chosen = None if edges is None else edge_numbers(graph, edges)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import torch
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, check_choice
 from workbench.gates.result import Gates
 from workbench.gates.scan import GateScan
 from workbench.gates.study import Job, choose_layers, study
@@ -20,10 +20,20 @@ from workbench.models.anatomy import check_supported
 from workbench.models.given import is_language_model
 from workbench.models.loading import find_source, load_model, outline_model
 from workbench.models.model import Model, require_model
-from workbench.options import Count, ModelSource, Natural, Precision, Rule, Texts, WorkFolder
+from workbench.options import (
+    Count,
+    GateOptions,
+    Layers,
+    LoadOptions,
+    ModelSource,
+    Natural,
+    Precision,
+    ProbeOptions,
+    Rule,
+    Texts,
+    WorkFolder,
+)
 from workbench.results.provenance import digest, provenance
-
-Layers = int | Iterable[int] | None
 
 
 def decompose_gates(
@@ -31,13 +41,13 @@ def decompose_gates(
     texts: Texts = None,
     *,
     layers: Layers = None,
-    skip: Natural = 16,
+    skip: Natural = GateOptions.skip,
     against: Texts = None,
     context: Count | None = None,
     max_tokens: Count | None = None,
     bos: bool | None = None,
     drop_outliers: bool = False,
-    sample_tokens: Natural = 4096,
+    sample_tokens: Natural = GateOptions.sample_tokens,
     batch_tokens: Count | None = None,
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
@@ -52,22 +62,7 @@ def decompose_gates(
     `batch_tokens` defaults to what fits the device. Several ranks share the windows. With a `checkpoint`
     folder the sums are saved every minute, and the same call resumes a pass that was stopped.
     """
-    job = prepare(
-        model,
-        texts,
-        edits=False,
-        layers=layers,
-        skip=skip,
-        against=against,
-        context=context,
-        max_tokens=max_tokens,
-        bos=bos,
-        drop_outliers=drop_outliers,
-        sample_tokens=sample_tokens,
-        batch_tokens=batch_tokens,
-        seed=seed,
-    )
-    return study(model, job, checkpoint)
+    return study(model, plan_gates(model, texts, against, GateOptions.of(locals())), checkpoint)
 
 
 def probe_gates(
@@ -76,14 +71,14 @@ def probe_gates(
     *,
     layers: Layers = None,
     edit_layers: Layers = None,
-    twin: bool = True,
-    skip: Natural = 16,
+    twin: bool = ProbeOptions.twin,
+    skip: Natural = GateOptions.skip,
     against: Texts = None,
     context: Count | None = None,
     max_tokens: Count | None = None,
     bos: bool | None = None,
     drop_outliers: bool = False,
-    sample_tokens: Natural = 4096,
+    sample_tokens: Natural = GateOptions.sample_tokens,
     batch_tokens: Count | None = None,
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
@@ -92,48 +87,32 @@ def probe_gates(
 
     The edits run on the sample. By default they go to the one of `layers` nearest a third of the way up.
     """
-    job = prepare(
-        model,
-        texts,
-        edit_layers=edit_layers,
-        twin=twin,
-        layers=layers,
-        skip=skip,
-        against=against,
-        context=context,
-        max_tokens=max_tokens,
-        bos=bos,
-        drop_outliers=drop_outliers,
-        sample_tokens=sample_tokens,
-        batch_tokens=batch_tokens,
-        seed=seed,
-    )
-    return study(model, job, checkpoint)
+    return study(model, plan_gates(model, texts, against, ProbeOptions.of(locals())), checkpoint)
 
 
-def prepare(
-    model: Model,
-    texts: Any,
-    *,
-    edits: bool = True,
-    layers: Layers,
-    edit_layers: Layers = None,
-    twin: bool = False,
-    against: Any = None,
-    context: int | None,
-    max_tokens: int | None,
-    bos: bool | None,
-    **settings: Any,
-) -> Job:
+def plan_gates(model: Model, texts: Any, against: Any, options: GateOptions) -> Job:
     """Read the texts and check the options, for a loaded model or an outline."""
-    depth, edited = require_model(model).shape.layers, tuple[int, ...]()
-    chosen = choose_layers("layers", layers, depth)
-    if edits:
+    depth, edited, twin = require_model(model).shape.layers, tuple[int, ...](), False
+    chosen = choose_layers("layers", options.layers, depth)
+    if isinstance(options, ProbeOptions):
         usual = min(chosen, key=lambda layer: abs(layer - depth / 3))
-        edited = choose_layers("edit_layers", usual if edit_layers is None else edit_layers, depth)
+        wanted, twin = usual if options.edit_layers is None else options.edit_layers, options.twin
+        edited = choose_layers("edit_layers", wanted, depth)
     chosen = tuple(sorted({*chosen, *edited}))
-    corpora = _tokenize(model, texts, against, context, max_tokens, bos)
-    return Job(*corpora, Settings(chosen, depth if edits else chosen[-1] + 1, **settings), edited, twin)
+    settings = Settings(
+        layers=chosen,
+        depth=depth if edited else chosen[-1] + 1,
+        skip=options.skip,
+        drop_outliers=options.drop_outliers,
+        sample_tokens=options.sample_tokens,
+        batch_tokens=options.batch_tokens,
+        seed=options.seed,
+    )
+
+    def read(source: Any) -> TokenizedText:
+        return tokenize_corpus(model, source, **options.reading.keywords())
+
+    return Job(read(texts), None if against is None else read(against), settings, edited, twin)
 
 
 def scan_gates(
@@ -152,10 +131,10 @@ def scan_gates(
     loaded yet are loaded one at a time, with `device` or `device_map`, and `dtype`. Each model has a
     numbered folder within `checkpoint`.
     """
-    named = _label(models)
-    texts = _rereadable(texts)
-    if options.get("against") is not None:
-        options["against"] = _rereadable(options["against"])
+    loading, probing = LoadOptions.of(locals()), ProbeOptions.of(options)
+    for name in options:
+        check_choice("option", name, ("against", *probing.keywords()))
+    named, texts, against = _label(models), _rereadable(texts), _rereadable(options.get("against"))
     vocabularies = set()
     for source in named.values():  # a fault in the last model must not cost the run of the first
         if isinstance(source, str | os.PathLike):
@@ -163,19 +142,18 @@ def scan_gates(
             check_supported(config)
         else:
             config = _described(source).config
-        for option in ("layers", "edit_layers"):
-            choose_layers(option, options.get(option), config.num_hidden_layers)
+        choose_layers("layers", probing.layers, config.num_hidden_layers)
+        choose_layers("edit_layers", probing.edit_layers, config.num_hidden_layers)
         vocabularies.add(config.vocab_size)
-    if len(vocabularies) > 1 and any(map(_holds_ids, (texts, options.get("against")))):
+    if len(vocabularies) > 1 and any(map(_holds_ids, (texts, against))):
         raise WorkbenchError(
             "Token ids belong to one vocabulary, and these models differ. Give text instead."
         )
     results = {}
-    loading = {"device": device, "device_map": device_map, "dtype": dtype}
     for number, (name, source) in enumerate(named.items()):
-        model = source if isinstance(source, Model) else load_model(source, **loading)
+        model = source if isinstance(source, Model) else load_model(source, **loading.keywords())
         folder = None if checkpoint is None else Path(checkpoint, str(number))
-        results[name] = probe_gates(model, texts, checkpoint=folder, **options)
+        results[name] = study(model, plan_gates(model, texts, against, probing), folder)
         del model
         gc.collect()  # a bridge holds reference cycles
     made = {name: result.provenance for name, result in results.items()}
@@ -193,15 +171,6 @@ def scan_gates(
 
 
 _IDENTITY = ("model", "revision", "weights", "dtype")
-
-
-def _tokenize(
-    model: Model, texts: Any, against: Any, context: int | None, max_tokens: int | None, bos: bool | None
-) -> tuple[TokenizedText, TokenizedText | None]:
-    def read(source: Any) -> TokenizedText:
-        return tokenize_corpus(model, source, context=context, max_tokens=max_tokens, bos=bos)
-
-    return read(texts), None if against is None else read(against)
 
 
 def _described(source: Any) -> Any:

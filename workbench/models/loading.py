@@ -22,7 +22,7 @@ from workbench.models.model import SMALLER, Model, Outline
 from workbench.models.placement import DeviceMapOption, follow, pick_device, place
 from workbench.models.rotary import by_row, short_limit
 from workbench.models.shapes import Shape
-from workbench.options import ModelSource, Precision, Rule
+from workbench.options import LoadOptions, ModelSource, Precision, Rule
 
 __all__ = ["load_like", "load_model", "load_weights", "outline_model", "pick_device"]
 
@@ -74,7 +74,7 @@ def outline_model(
         raise WorkbenchError("This model is loaded already. Use it as it is.")
     if device_map is None:
         device = pick_device(device)
-    precision = str(dtype or "float32").removeprefix("torch.")
+    precision = str(dtype or LoadOptions.dtype).removeprefix("torch.")
     check_choice("dtype", precision, get_args(Precision))
     source, config, origins = find_source(source, revision)
     check_supported(config)

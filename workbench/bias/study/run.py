@@ -30,6 +30,7 @@ from workbench.inputs.bos import wants_bos
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.options import (
+    PAPER_METHOD,
     BiasMetric,
     BiasTaskName,
     Count,
@@ -54,7 +55,7 @@ def bias_study(
     *,
     metric: BiasMetric | None = None,
     counterfactual: Counterfactual = "c2",
-    method: GradientMethod = "eap",
+    method: GradientMethod = PAPER_METHOD,
     steps: Count | None = None,
     n_edges: Count | None = None,
     removed: Natural = 10,

@@ -25,7 +25,7 @@ from workbench.models.checks import check_unedited
 from workbench.models.hub import quiet_transformers
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
-from workbench.options import Count, Natural, OutFolder, Overwrite, Texts
+from workbench.options import Count, Natural, Options, OutFolder, Overwrite, Texts
 from workbench.progress import progress
 from workbench.results.files import atomic_folder, check_target
 from workbench.results.provenance import digest
@@ -37,7 +37,7 @@ _LESS = "Train adapters with lora=8, lower batch_size, or spread the model with 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class Training(Options):
     """The options of `fine_tune`."""
 
     epochs: int = 3
@@ -73,12 +73,12 @@ def fine_tune(
     model: Model,
     texts: Texts,
     *,
-    epochs: Count = 3,
-    lr: float = 5e-5,
+    epochs: Count = Training.epochs,
+    lr: float = Training.lr,
     lora: Natural | None = None,
     max_tokens: Count | None = None,
-    context: Count = 64,
-    batch_size: Count = 4,
+    context: Count = Training.context,
+    batch_size: Count = Training.batch_size,
     bos: bool | None = None,
     seed: Natural = 0,
     path: OutFolder = None,
@@ -90,16 +90,7 @@ def fine_tune(
     `lora` is the rank of adapters on every linear layer, which are merged afterwards; without it, all weights
     train. With `path`, the copy is also saved there as an ordinary transformers checkpoint.
     """
-    options = Training(
-        epochs=epochs,
-        lr=lr,
-        lora=lora,
-        max_tokens=max_tokens,
-        context=context,
-        batch_size=batch_size,
-        bos=bos,
-        seed=seed,
-    )
+    options = Training.of(locals())
     if path is not None:
         ranks.on_main(lambda: check_target(path, overwrite=overwrite, marker=_MARKER))
     lessons = prepare_text(require_model(model), texts, options)
