@@ -23,14 +23,23 @@ import torch
 import typer
 
 import workbench as wb
-from workbench import registry
+from workbench import lineage, registry
+from workbench.across import setup as traces
 from workbench.across.setup import EdgeChoice
+from workbench.activations import shards
+from workbench.atoms import ablation, alignment, alignment_stats, alignment_text, cards, footprints
+from workbench.bias.repair import fitting
 from workbench.cli.app import COMMANDS
+from workbench.edges import attribute, diagram, drawing, exchange
 from workbench.edges.verified import VerifiedTop
+from workbench.inputs import labelled_sources, nesting, separated, tables, text, words
 from workbench.models.metrics import MetricOption
 from workbench.options import MetricName, Natural, Rule, Share, Texts
+from workbench.pipelines import pipeline, recipe
 from workbench.pipelines.catalog import SCHEMA
 from workbench.result import Result
+from workbench.results import records
+from workbench.show import export
 
 PAGE = Path(__file__).with_suffix(".md")
 STUB = Path(wb.__file__).with_suffix(".pyi")
@@ -61,6 +70,42 @@ HIDDEN = {
     "Run": "about name values",
     "Store": "site",
 }
+# What each constant limits. One with BYTES in its name is shown in megabytes.
+LIMITS = [
+    ("A file that is read whole: pairs, a labelled set, a task file or one JSON value", text, "MAX_BYTES"),
+    ("Characters of a document in a corpus", text, "MAX_CHARACTERS"),
+    ("Cells of a table of pairs", tables, "MAX_CELLS"),
+    ("Lines of a title above a table's header", separated, "MAX_TITLE_ROWS"),
+    ("Rows of a labelled set in memory or on the hub", labelled_sources, "MAX_ROWS"),
+    ("A list of words or templates", words, "MAX_BYTES"),
+    ("Entries of such a list", words, "MAX_ENTRIES"),
+    ("Levels of nesting in JSON tables and in results", nesting, "MAX_DEPTH"),
+    ("A recipe", recipe, "MAX_BYTES"),
+    ("Steps of a recipe", recipe, "MAX_STEPS"),
+    ("Levels of nesting in a recipe", recipe, "MAX_DEPTH"),
+    ("Combinations of a pipeline's sweeps", pipeline, "MAX_POINTS"),
+    ("A MIB circuit", exchange, "MAX_BYTES"),
+    ("Edges of a MIB circuit", exchange, "MAX_EDGES"),
+    ("A `result.json` that does not start as the workbench's do", records, "MAX_MANIFEST_BYTES"),
+    ("`store.json`", shards, "MAX_MANIFEST_BYTES"),
+    ("Scores of `attribute(per_pair=True)`", attribute, "MAX_PER_PAIR_SCORES"),
+    ("Atoms of `ablate_atoms`", ablation, "MAX_ATOMS"),
+    ("Cards of `atom_cards`", cards, "MAX_CARDS"),
+    ("Tokens of text for `align_atoms` and `atom_footprints`", alignment_text, "MAX_TOKENS"),
+    ("Permutations of `align_atoms`", alignment, "MAX_PERMUTATIONS"),
+    ("Non-zero activations of `align_atoms`", alignment_stats, "MAX_ACTIVE"),
+    ("Ablations times rows of `atom_footprints`", footprints, "MAX_VALUES"),
+    ("Edges of `trace_atoms` and `trace_gates`", traces, "MAX_EDGES"),
+]
+CAPS = [
+    ("Edges in a circuit's figure", drawing, "MAX_EDGES"),
+    ("Edges in a circuit's view in the report", diagram, "MAX_EDGES"),
+    ("Rows of each CSV table in a finding", export, "MAX_ROWS"),
+    ("Values of the column `side` that a trace tells apart", traces, "MAX_SIDES"),
+    ("Words that a repair is fitted on", fitting, "MAX_FIT_WORDS"),
+    ("An input that is copied into a finding", lineage, "MAX_COPIED_BYTES"),
+    ("Items of a list that an exported recipe spells out", lineage, "MAX_ITEMS"),
+]
 # Options whose own annotations say less than a recipe has to know.
 REFINED = {
     "read_corpus": {"source": Texts, "unit": Literal["line", "paragraph", "file"] | None},
@@ -199,7 +244,7 @@ def render() -> str:
     classes = _reachable([*public.values(), *results])
     parts = [
         INTRODUCTION,
-        " · ".join(_link(title) for title in [*registry.TOPICS, "Commands", "Saved kinds"]) + "\n",
+        " · ".join(_link(title) for title in [*registry.TOPICS, "Commands", "Limits", "Saved kinds"]) + "\n",
     ]
     for title in registry.TOPICS:
         parts.append(f"## {title}\n")
@@ -207,7 +252,20 @@ def render() -> str:
             if _section(item) == title and not inspect.isclass(item):
                 parts.append(f"### wb.{name}\n\n{_call(f'wb.{name}', item, classes)}\n\n{_doc(item)}\n")
         parts += [_class(item, classes) for item in classes if _section(item) == title]
-    return "\n".join([*parts, "## Commands\n", *map(_command, COMMANDS), _kinds(classes)])
+    return "\n".join([*parts, "## Commands\n", *map(_command, COMMANDS), _limits(), _kinds(classes)])
+
+
+def _limits() -> str:
+    def table(heading: str, limits: list[tuple[str, Any, str]]) -> str:
+        rows = [f"| {heading} | At most |", "| --- | --- |"]
+        for what, module, name in limits:
+            value = getattr(module, name)
+            rows.append(f"| {what} | {f'{value >> 20} MB' if 'BYTES' in name else f'{value:,}'} |")
+        return "\n".join(rows)
+
+    refused = "Input past one of these limits is refused as soon as it is met."
+    capped = "Past these, the work goes on and leaves something out."
+    return "\n\n".join(["## Limits", refused, table("Input", LIMITS), capped, table("What", CAPS)]) + "\n"
 
 
 def _kinds(classes: list[type]) -> str:

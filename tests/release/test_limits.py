@@ -1,41 +1,24 @@
-"""Each limit in docs/limits.md is the code's, and input past one is refused before it is worked on."""
+"""The reference has every limit, and input past one is refused before it is worked on."""
 
 import gzip
 import itertools
-from pathlib import Path
 
 import pytest
 
 import workbench as wb
+from docs import api
 from tests import tiny
 from tests.results.test_saving import circuit
-from workbench.activations import shards
-from workbench.edges import exchange
-from workbench.inputs import labelled_sources, nesting, separated, tables, text, words
+from workbench.inputs import labelled_sources, words
 from workbench.inputs.labelled import read_acceptability
 from workbench.results import records
 
-PAGE = (Path(__file__).parents[2] / "docs" / "limits.md").read_text("utf-8")
 
-
-@pytest.mark.parametrize(
-    ("row", "limit"),
-    [
-        ("Pairs, labelled sets", f"{text.MAX_BYTES >> 20} MB"),
-        ("Word and template lists", f"{words.MAX_BYTES >> 20} MB and {words.MAX_ENTRIES:,} entries"),
-        ("A table of pairs", f"{tables.MAX_CELLS:,} cells"),
-        ("A document", f"{separated.MAX_CHARACTERS:,} characters"),
-        ("A title", f"{separated.MAX_TITLE_ROWS} lines"),
-        ("A labelled set", f"{labelled_sources.MAX_ROWS:,} rows"),
-        ("A MIB", f"{exchange.MAX_BYTES >> 20} MB and {exchange.MAX_EDGES:,} edges"),
-        ("`result.json`", f"{records.MAX_MANIFEST_BYTES >> 20} MB"),
-        ("`store.json`", f"{shards.MAX_MANIFEST_BYTES >> 20} MB"),
-        ("Nesting", f"{nesting.MAX_DEPTH} levels"),
-    ],
-)
-def test_the_page_states_the_limit(row, limit):
-    (line,) = [line for line in PAGE.splitlines() if line.startswith(f"| {row}")]
-    assert limit in line
+def test_the_reference_lists_every_limit():
+    modules = api._all_modules()
+    defined = {(name, value) for each in modules for name, value in vars(each).items() if name[:4] == "MAX_"}
+    assert {(name, getattr(module, name)) for _, module, name in (*api.LIMITS, *api.CAPS)} == defined
+    assert f"| Entries of such a list | {words.MAX_ENTRIES:,} |" in api.PAGE.read_text("utf-8")
 
 
 @pytest.mark.parametrize(
