@@ -61,6 +61,7 @@ HIDDEN = {
     "Corpus": "cells hub_dataset streamed",
     "Dictionary": "caveats centres_input",
     "EdgeScores": "groups numbers order prompts rows",
+    "Estimate": "cells from_row",
     "GatedEdit": "applied function truncated",
     "Graph": "destination_nodes ends first_head node_ends node_layers of ports prune require_same stages",
     "Model": "anatomy batch_budget fingerprint memory_plan placement require_finite shape",

@@ -55,6 +55,15 @@ def surface():
                 yield f"workbench {name} {flag if flag.startswith('-') else f'argument {place}'} {default}"
 
 
+def inherited():
+    """The methods that a result has from `Result` itself, which the reference lists once."""
+    for owner in (each for each in api._all_classes() if issubclass(each, Result)):
+        for name, member, _ in api._members(Result):
+            if callable(member) and getattr(owner, name) is member:
+                yield f"{owner.__name__}.{name}"
+                yield from parameters(f"{owner.__name__}.{name}", member)
+
+
 @pytest.fixture(scope="module")
 def facts():
     return set(surface()), set(PINNED.read_text(encoding="utf-8").splitlines())
@@ -63,7 +72,8 @@ def facts():
 def test_nothing_released_has_changed(facts):
     now, pinned = facts
     assert len(pinned) > 1000
-    assert not pinned - now, "Programs rely on these:\n" + "\n".join(sorted(pinned - now))
+    gone = sorted(pinned - now - set(inherited()))
+    assert not gone, "Programs rely on these:\n" + "\n".join(gone)
 
 
 def test_nothing_becomes_public_unnoticed(facts):
