@@ -60,7 +60,7 @@ from workbench.pipelines.checking import check as check
 from workbench.pipelines.comparison import compare as compare
 from workbench.pipelines.pipeline import Pipeline as Pipeline
 from workbench.pipelines.recipe import read_recipe as read_recipe
-from workbench.ranks import alone as alone
+from workbench.process import alone as alone
 from workbench.result import Result as Result
 
 __version__: str

@@ -81,7 +81,7 @@ NAMES = {
     "compare": Public("workbench.pipelines.comparison"),
     "Pipeline": Public("workbench.pipelines.pipeline", step=False),
     "read_recipe": Public("workbench.pipelines.recipe", step=False),
-    "alone": Public("workbench.ranks", step=False),
+    "alone": Public("workbench.process", step=False),
     "Result": Public("workbench.result", step=False),
 }
 # The methods of a step's value that a recipe may call.
