@@ -22,7 +22,7 @@ from common import forward_seconds, random_plain, seconds
 from gpu import FAILED, ROOT, Row
 
 import workbench as wb
-from workbench.models.loading import pick_device
+from workbench.models.placement import pick_device
 
 
 class Sizes(NamedTuple):

@@ -24,7 +24,7 @@ from sae_lens.training.sae_trainer import SAETrainer
 from workbench.atoms.learners import TopKLearner
 from workbench.atoms.settings import Settings
 from workbench.atoms.train import has_bfloat16
-from workbench.models.loading import pick_device
+from workbench.models.placement import pick_device
 
 # From batches and the mask of dead latents to the last step's auxiliary loss, as a share of its error.
 Turn = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

@@ -64,7 +64,7 @@ HIDDEN = {
     "Estimate": "cells from_row",
     "GatedEdit": "applied function truncated",
     "Graph": "destination_nodes ends first_head node_ends node_layers of ports prune require_same stages",
-    "Model": "anatomy batch_budget fingerprint memory_plan placement require_finite shape",
+    "Model": "anatomy batch_budget memory_plan placement require_finite shape",
     "Network": "derivatives forward",
     "Pinn": "settings",
     "PinnStudy": "fields",

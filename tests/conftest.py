@@ -43,7 +43,7 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def cli(capsys):
     """Runs the command in this process, and returns its exit status, output and error output."""
-    from workbench.cli import main
+    from workbench.cli.app import main
 
     def run(*arguments):
         capsys.readouterr()

@@ -103,7 +103,7 @@ def launch(function, count, *arguments, environment=None, awaited=None):
 
 def command(*arguments):
     """For `run` and `launch`: the `workbench` command on every rank."""
-    from workbench.cli import main
+    from workbench.cli.app import main
 
     main([str(argument) for argument in arguments])
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from workbench import memory
-from workbench.models.forward import by_length
+from workbench.inputs.prompts import by_length
 
 
 @pytest.mark.filterwarnings("ignore:A batch of")

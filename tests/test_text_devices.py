@@ -16,12 +16,13 @@ import workbench as wb
 from tests import gpus, tiny
 from tests.atoms.planted import planted
 from tests.test_shared_text import ROWS, assert_same
-from workbench.activations import reading, sizing, sweeps
+from workbench.activations import sizing, sweeps
 from workbench.atoms import runs
 from workbench.atoms.learners import TopKLearner
 from workbench.atoms.settings import Settings
 from workbench.atoms.topk import SparseTopK
-from workbench.gates import layer
+from workbench.gates import survey
+from workbench.models import predict
 from workbench.models.hooks import read_sites
 from workbench.models.sites import resolve_sites
 
@@ -224,9 +225,9 @@ def test_an_overflow_is_an_error_that_names_the_precision(name):
 @pytest.mark.parametrize(
     ("name", "owner", "function", "size"),
     [
-        ("cache", reading, "read_by_walking", lambda span, *_: len(span.tokens)),
-        ("gates", layer, "_count_above", lambda values, *_: len(values)),
-        ("sweep", sweeps, "run_prefix", lambda _, rows: len(rows)),
+        ("cache", predict, "activations", lambda batch, _: len(batch.ids)),
+        ("gates", survey, "count_above", lambda values, *_: len(values)),
+        ("sweep", sweeps, "run_prefix", lambda _, rows, __: len(rows)),
         ("evaluation", runs, "shifted", lambda _, x, *__: len(x)),
         ("ranking", runs, "shifted", lambda _, x, *__: len(x)),
         ("steering", runs, "shifted", lambda _, x, *__: len(x)),

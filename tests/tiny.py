@@ -1,12 +1,15 @@
 """Tiny random models of every supported family, with a small tokenizer. Nothing is downloaded."""
 
 import functools
+from dataclasses import dataclass
 
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import workbench as wb
+from workbench.models.edits import SiteEdit
+from workbench.models.intervention import Intervention, where
 
 VOCABULARY = 420
 WORDS = (
@@ -101,3 +104,17 @@ def fresh_model(family="gpt2", dtype="float32", device="cpu", seed=0, **override
 
 # Shared between tests: never change its weights or leave a hook on it.
 model = functools.cache(fresh_model)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Function(SiteEdit):
+    label = "function at"
+    function: object
+
+    def change(self, x, site, place):
+        return self.function(x, place)
+
+
+def edit_site(model, sites, function, *, positions=None, skip=0):
+    """An edit by any function of an activation and its place."""
+    return Intervention(model, _Function(function=function, **where(model, sites, positions, skip)))

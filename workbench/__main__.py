@@ -1,4 +1,4 @@
-from workbench.cli import main
+from workbench.cli.app import main
 
 if __name__ == "__main__":
     main()

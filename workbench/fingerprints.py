@@ -6,7 +6,6 @@ import functools
 import hashlib
 import inspect
 import itertools
-import json
 import os
 import re
 import sys
@@ -17,6 +16,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from workbench.hashing import json_hash
+
 _MAX_FILES = 10_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -26,7 +27,7 @@ class UnhashableError(Exception):
 
 
 def hashed(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+    return json_hash(value)[:32]
 
 
 def file_hash(file: Path) -> str:
@@ -131,16 +132,19 @@ class Fingerprints:
 
     def _model(self, model: Any) -> Any:
         """Every weight, attribute and part. A model with a hook on it is not what those say."""
+        from workbench.models.edits import edits_on
         from workbench.models.hooks import has_hooks
+        from workbench.models.identity import content_of
 
         if has_hooks(model):
             raise UnhashableError("a model that has hooks on it, or replaced parts")
         if not _is_module(model):
-            return [model.name, model.revision, model.fingerprint, self._tokenizer(model.tokenizer)]
+            return [model.name, model.revision, content_of(model), self._tokenizer(model.tokenizer)]
         return self(
             [
                 type(model),
                 {name: x for name, x in vars(model).items() if "hook" not in name or name[0] != "_"},
+                *edits_on(model).record.values(),
             ]
         )
 
@@ -194,7 +198,7 @@ class Fingerprints:
     def _array(self, value: Any) -> Any:
         layout = [str(value.dtype), list(value.shape)]
         if hasattr(value, "detach"):
-            from workbench.models.identity import weights_hash
+            from workbench.models.tensor_hash import weights_hash
 
             return weights_hash([value])
         if value.dtype.kind == "O":

@@ -47,10 +47,9 @@ def test_measuring_bias_and_damage_waits_for_no_batch(monkeypatch):
         simulation.waits.clear()
         wb.measure_bias(model, replace(SMALL, words=SMALL.words[:words], anchors=((), ())))
         damage_suite(model, texts=texts).measure(wb.Circuit.from_edges(model, ["m0->a1.h1<v>"]))
-        ours = {line: count for line, count in simulation.waits.items() if line.startswith("workbench.")}
-        return {line: count for line, count in ours.items() if "models.bridge" not in line}
+        return {line: count for line, count in simulation.waits.items() if line.startswith("workbench.")}
 
-    monkeypatch.setattr("workbench.bias.readings._CHUNK", 4)
+    monkeypatch.setattr("workbench.models.predict.tokens_a_batch", lambda *_: 16)
     monkeypatch.setattr("workbench.bias.damage.suite.source_means", lambda model, bos: means)
     with gpus.simulated() as simulation:
         model = spread()

@@ -13,7 +13,7 @@ import typer.core
 
 import workbench as wb
 from tests.docs.pages import ROOT
-from workbench.cli import main
+from workbench.cli.app import main
 
 _DISPLAYS = ("_repr_mimebundle_", "_repr_html_", "_repr_png_")
 

@@ -4,42 +4,19 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.edges.applied import EdgePatch, ablated, source_means
+from tests.plain import Plain
+from tests.tiny import edit_site
+from workbench.edges.applied import ablated, cut_edges, source_means
 from workbench.edges.graph import Graph
 from workbench.models.edits import unedited
-from workbench.models.forward import Span
-from workbench.models.hooks import edit_site, has_hooks, read_sites
+from workbench.models.hooks import has_hooks, read_sites
 
 TEXTS = ["The nurse said that she was kind", "When Mary and John met the king gave a book to the queen"]
 IDS = [0, 17, 300, 41, 0, 350, 9, 288]
 
 
-def brute_force(model, ids, shares, means, skip=1):
-    """Builds every destination's input from its sources, one edge at a time, and runs each head alone."""
-    anatomy = model.anatomy
-    graph, span = Graph.of(anatomy), Span.of(anatomy, [ids])
-    chosen = torch.tensor([at >= skip and (token != 0 or not skip) for at, token in enumerate(ids)])[:, None]
-    stream = span.embed()
-    outputs = {"input": stream}
-
-    def read(base, destination):
-        for number, source in enumerate(graph.nodes[:-1]):
-            if share := shares.get(f"{source}->{destination}"):
-                base = base + share * chosen * (means[number] - outputs[source])
-        return base
-
-    for layer, block in enumerate(anatomy.blocks):
-        ports = []
-        for port, name in enumerate("qkv"):
-            inputs = [read(stream, f"a{layer}.h{head}<{name}>") for head in range(anatomy.heads)]
-            own = [span.per_query_head(span.project(block, x)[port])[:, :, h] for h, x in enumerate(inputs)]
-            ports.append(torch.stack(own, 2))
-        written, z = block.attn_out(span.attend(layer, *ports))
-        for head, weight in enumerate(block.head_weights(anatomy.heads)):
-            outputs[f"a{layer}.h{head}"] = z[:, :, head] @ weight
-        outputs[f"m{layer}"] = block.mlp(read(stream if anatomy.parallel else stream + written, f"m{layer}"))
-        stream = stream + written + outputs[f"m{layer}"]
-    return anatomy.logits(read(stream, "logits")), outputs
+def carried(graph, edges, means):
+    return dict(zip(graph.names(edges), means[graph.ends(edges)[0]], strict=True))
 
 
 def random_edges(model, count, seed=0):
@@ -52,10 +29,10 @@ def random_edges(model, count, seed=0):
 def test_matches_brute_force(family, count):
     model = tiny.model(family)
     graph, edges = random_edges(model, count, count)
-    shares, means = np.linspace(0.3, 1.2, len(edges)), source_means(model, TEXTS)
-    expected = brute_force(model, IDS, dict(zip(graph.names(edges), shares, strict=True)), means)[0]
+    means = source_means(model, TEXTS)
+    expected = Plain(model, cuts=carried(graph, edges, means)).run(IDS).logits[None]
     before = model(IDS)
-    with EdgePatch(model, edges, shares=shares, means=means):
+    with cut_edges(model, edges, means):
         found = model(IDS)
     assert (expected - before).abs().max() > 0.02
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
@@ -67,7 +44,7 @@ def test_matches_brute_force(family, count):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_generation_and_padding(family):
     model = tiny.model(family)
-    patch = EdgePatch(model, random_edges(model, 45)[1], means=source_means(model, TEXTS))
+    patch = cut_edges(model, random_edges(model, 45)[1], means=source_means(model, TEXTS))
     prompt = model.encode("The nurse said that")
     with patch:
         new = model.generate(prompt, max_new_tokens=8)
@@ -100,7 +77,7 @@ def test_agrees_with_evaluate_under_zero(family):
 def test_means_leave_out_first_tokens_and_padding(family):
     model = tiny.model(family)
     texts = [*TEXTS, TEXTS[1].removesuffix(" queen")]
-    runs = [brute_force(model, model.encode(text), {}, None)[1] for text in texts]
+    runs = [Plain(model).run(model.encode(text)).outputs for text in texts]
     expected = [torch.cat([outputs[name][0, 1:] for outputs in runs]).mean(0) for name in runs[0]]
     torch.testing.assert_close(source_means(model, texts), torch.stack(expected), atol=1e-5, rtol=1e-4)
 
@@ -124,23 +101,23 @@ def test_nothing_stays_behind_after_an_error():
     with patch:
         read_sites(model, [IDS], "blocks.1.attn.hook_z")  # ends the pass with an exception
         assert model.bridge.blocks[1].attn.original_component.num_key_value_groups == 2
-    with pytest.raises(wb.WorkbenchError, match="patched already"), patch, ablated(model, [], texts=TEXTS):
-        pass
+    with pytest.raises(ZeroDivisionError), patch, ablated(model, [], texts=TEXTS):
+        raise ZeroDivisionError
     assert torch.equal(model(IDS), before)
     with ablated(model, [], replacement="zero"):
         assert torch.equal(model(IDS), before)
 
 
-def test_gradients_reach_the_shares():
+def test_gradients_pass_through_cut_edges():
     model = tiny.fresh_model("qwen3", dtype="float64")
-    edges = random_edges(model, 12)[1]
+    patch = cut_edges(model, random_edges(model, 45)[1], source_means(model, TEXTS))
 
-    def value(shares):
-        with EdgePatch(model, edges, shares=shares, difference=lambda _, output: -output.flip(-1)):
+    def value(direction):
+        with patch, wb.add_direction(model, "input", direction):
             return model(IDS)[0, -1, 7]
 
-    shares = torch.full((12,), 0.5, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(value, shares, eps=1e-3, atol=1e-3, fast_mode=True)
+    direction = torch.linspace(-1, 1, 32, dtype=torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(value, direction, eps=1e-3, atol=1e-3, fast_mode=True)
 
 
 def test_bad_input():
@@ -152,7 +129,7 @@ def test_bad_input():
     with pytest.raises(wb.WorkbenchError, match="of shape"):
         ablated(model, ["m0->m1"], replacement=torch.zeros(3, 32))
     with pytest.raises(wb.WorkbenchError, match="distinct"):
-        EdgePatch(model, [1, 1])
+        cut_edges(model, [1, 1])
     with pytest.raises(wb.WorkbenchError, match="first token"):
         source_means(model, [[3], [4]])
 
@@ -162,7 +139,7 @@ def test_bad_input():
 def test_cuda_matches_cpu(family):
     found = []
     for model in (tiny.model(family), tiny.fresh_model(family, device="cuda")):
-        with EdgePatch(model, random_edges(model, 45)[1], means=source_means(model, TEXTS)):
+        with cut_edges(model, random_edges(model, 45)[1], means=source_means(model, TEXTS)):
             found.append((model(IDS).cpu(), model.generate(IDS, max_new_tokens=4)))
     torch.testing.assert_close(found[0][0], found[1][0], atol=1e-3, rtol=1e-3)
     assert found[0][1] == found[1][1]

@@ -14,8 +14,8 @@ from tests.atoms.text import busiest, dictionary
 from workbench.edges.controls import matched
 from workbench.edges.graph import Graph
 from workbench.edges.verdicts import against_contrast, against_matched
+from workbench.hashing import digest
 from workbench.results.intervals import Estimate, mean_margin
-from workbench.results.provenance import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")
 

@@ -6,7 +6,7 @@ import torch
 
 import workbench as wb
 from tests import gpus, tiny
-from workbench.edges.applied import EdgePatch, source_means
+from workbench.edges.applied import cut_edges, source_means
 from workbench.edges.graph import Graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -37,7 +37,7 @@ def other_figures(model, *, learned=True):
     circuit = wb.Circuit.from_edges(model, NAMES)
     scores = wb.attribute(model, PAIRS, steps=2, metric="kl", per_pair=True)
     edges = np.arange(0, len(Graph.of(model.anatomy)), 3)
-    with EdgePatch(model, edges, means=source_means(model, TEXTS)):
+    with cut_edges(model, edges, means=source_means(model, TEXTS)):
         patched = [model(IDS).cpu().flatten(), model.generate(IDS[0], max_new_tokens=2)]
     return [
         scores.per_pair.flatten(),

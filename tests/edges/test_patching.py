@@ -25,7 +25,7 @@ def test_graded_patching_agrees_with_brute_force(family):
     shares = torch.rand(len(graph), generator=torch.Generator().manual_seed(0))
     named = dict(zip(graph.names(np.arange(len(graph))), shares.tolist(), strict=True))
     expected = torch.tensor([plain_metric(model, pair, named, counterfactual(model, pair)) for pair in pairs])
-    assert (expected - batch.measure(batch.clean_end)).abs().max() > 0.02
+    assert (expected - batch.measure(batch.clean.end)).abs().max() > 0.02
     torch.testing.assert_close(
         batch.measure(patched(batch, Plan.dense(graph, shares))), expected, atol=1e-4, rtol=0
     )

@@ -13,7 +13,7 @@ from tests import processes, tiny
 from tests.bias.repair.samples import TASK, TEXT
 from workbench import ranks
 from workbench.edges import batches, checkpoints, learning
-from workbench.models.forward import Span
+from workbench.models.token_batch import TokenBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
@@ -238,9 +238,9 @@ def test_running_out_of_memory_half_way_through_a_batch_counts_no_pair_twice(mon
             raise torch.OutOfMemoryError("CUDA out of memory")
         return attend(self, layer, *arguments)
 
-    expected, attend = figures(), Span.attend
+    expected, attend = figures(), TokenBatch.attend
     monkeypatch.setattr("gc.collect", lambda: 0)  # which is slow
-    monkeypatch.setattr(Span, "attend", limited)
+    monkeypatch.setattr(TokenBatch, "attend", limited)
     with pytest.warns(wb.WorkbenchWarning, match="7 pairs ran out of memory. Going on with 4"):
         assert_same(figures(), expected)
     monkeypatch.setattr(learning, "patched", lambda *_: torch.empty(2**60, dtype=torch.uint8))

@@ -24,7 +24,9 @@ def test_attributions_to_logits_add_up_to_the_logits(family):
     model = tiny.model(family)
     bridge, (she, he) = model.bridge, model.tokenize(" she he")
     logits, cache = bridge.run_with_cache(TEXT)
-    at_zero = model.anatomy.logits(torch.zeros(32))  # what the biases of the last norm and unembedding give
+    at_zero = model.anatomy.logits(
+        model.anatomy.final_norm(torch.zeros(32))
+    )  # what the biases of the last norm and unembedding give
     expected = float(logits[0, -1, she] - logits[0, -1, he] - (at_zero[she] - at_zero[he]))
     direction = bridge.tokens_to_residual_directions(she) - bridge.tokens_to_residual_directions(he)
     onto = {"pos_slice": -1, "apply_ln": True}

@@ -3,10 +3,12 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.activations.walk import NOT_WALKED, read_by_walking, walk
-from workbench.models.forward import Span
-from workbench.models.hooks import edit_site, has_hooks, hooked, read_sites
-from workbench.models.sites import FINAL, resolve_sites, site_names
+from tests.tiny import edit_site
+from workbench.models.forward import activations, run
+from workbench.models.hooks import has_hooks, hooked, read_sites
+from workbench.models.points import FINAL
+from workbench.models.sites import resolve_sites, site_names
+from workbench.models.token_batch import TokenBatch
 
 IDS = torch.tensor([[0, 7, 300, 12, 45, 99], [0, 31, 8, 77, 200, 5]])
 RESID = "blocks.0.hook_resid_post"
@@ -21,8 +23,8 @@ def test_the_bridge_and_the_hook_free_pass_agree_at_every_site(family):
     model = tiny.model(family)
     assert not has_hooks(model)
     found = read_sites(model, IDS, "*")
-    sites = [site for site in resolve_sites(model, "*") if site.kind not in NOT_WALKED]
-    walked = read_by_walking(Span.of(model.anatomy, IDS.tolist()), sites)
+    sites = resolve_sites(model, "*")
+    walked = activations(TokenBatch.of(model.anatomy, IDS.tolist()), sites)
     for site in sites:
         assert found[site.name].abs().max() > 0.01
         torch.testing.assert_close(walked[site.name], found[site.name], atol=1e-4, rtol=1e-4, msg=site.name)
@@ -38,18 +40,18 @@ def test_the_bridge_and_the_hook_free_pass_agree_at_every_site(family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_an_edit_of_any_site_has_its_true_effect_or_is_refused(family):
     model = tiny.model(family)
-    plain, span, refused = model(IDS), Span.of(model.anatomy, IDS.tolist()), []
+    plain, span, refused = model(IDS), TokenBatch.of(model.anatomy, IDS.tolist()), []
     for site in resolve_sites(model, ["blocks.1.*", FINAL]):
         try:
             with edit_site(model, site.name, bend):
-                edited = model(IDS)
+                edited, carried = model(IDS), run(TokenBatch.of(model.anatomy, IDS.tolist()))
         except wb.WorkbenchError:
             refused.append(site.kind)
             continue
         assert (edited - plain).abs().max() > 1e-3, site.name
-        if site.layer is not None and site.kind not in NOT_WALKED:
-            stream = walk(span, lambda n, kind, x, at=site.kind: bend(x) if (n, kind) == (1, at) else x)
-            torch.testing.assert_close(edited, model.anatomy.logits(stream), atol=2e-4, rtol=1e-4)
+        tapped = run(span, lambda *call, at=site.point: bend(call[2]) if call[:2] == at else call[2])
+        for final in (carried, tapped):
+            torch.testing.assert_close(edited, model.anatomy.logits(final), atol=2e-4, rtol=1e-4)
     assert refused == ["attn.hook_pattern"] * (family == "opt") + ["attn.hook_result"]
 
 

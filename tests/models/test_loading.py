@@ -5,7 +5,9 @@ import transformers as hf
 import workbench as wb
 from tests import tiny
 from workbench.models import anatomy
-from workbench.models.forward import Span, final_streams, run, run_prefix
+from workbench.models.forward import run, run_prefix
+from workbench.models.predict import predict
+from workbench.models.token_batch import TokenBatch
 
 ROWS = [[1, 2, 3, 4, 5, 6, 7, 8, 9], [5, 6, 7], [9, 9, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 0]]
 
@@ -15,13 +17,12 @@ def test_every_way_of_running_gives_transformers_logits(family):
     model, plain = tiny.model(family), tiny.hf_model(family)
     expected = torch.stack([plain(torch.tensor([row])).logits[0, -1] for row in ROWS]).detach()
     parts, cuts = model.anatomy, [5, 0, 2, 5]
-    starts = run_prefix(parts, [row[:cut] for row, cut in zip(ROWS, cuts, strict=True)])
-    span = Span.of(parts, [row[cut:] for row, cut in zip(ROWS, cuts, strict=True)], starts)
+    tokens = TokenBatch.of(parts, ROWS, run_prefix(parts, ROWS, cuts))
     left = torch.tensor([[0] * (9 - len(row)) + row for row in ROWS])
     mask = torch.tensor([[0] * (9 - len(row)) + [1] * len(row) for row in ROWS])
     for found in (
-        parts.logits(span.last(run(span).streams[-1])),
-        parts.logits(final_streams(parts, ROWS, 18)),
+        parts.logits(tokens.read(run(tokens))),
+        torch.stack(predict(model, ROWS, lambda _, logits: logits)),
         model(left, attention_mask=mask)[:, -1],
     ):
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)

@@ -8,13 +8,14 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 import workbench as wb
 from tests import tiny
 from workbench.inputs.pairs import Pair
-from workbench.models.forward import final_streams
+from workbench.models.forward import trace
 from workbench.models.metrics import Metric
 from workbench.models.pairs import EncodedPair, encode_pairs
+from workbench.models.token_batch import TokenBatch
 
 
 def counterparts(clean, corrupted):
-    return EncodedPair(Pair("", ""), tuple(clean), tuple(corrupted), (), ()).counterparts()
+    return EncodedPair(Pair("", ""), tuple(clean), tuple(corrupted), (), (), 0).counterparts()
 
 
 def test_unequal_spans_align_on_the_right_and_share_their_first_position():
@@ -117,7 +118,7 @@ def test_metrics_match_their_definitions(family):
     encoded = encode_pairs(
         model, [("The nurse", "The pilot", [5, 6, 7], [8]), ("The king", "The queen", [9], [10, 11])]
     )
-    streams = final_streams(model.anatomy, [row.clean for row in encoded.rows])
+    streams = trace(TokenBatch.of(model.anatomy, [row.clean for row in encoded.rows])).end
     logits = torch.stack([model(row.clean)[0, -1] for row in encoded.rows])
     sets = [
         (logit, logit.softmax(0), list(row.answer), list(row.wrong))

@@ -87,7 +87,7 @@ def main(folder, scratch):
     time.sleep = lambda _: None  # between the client's retries
 
     import workbench as wb
-    from workbench.cli import main as command
+    from workbench.cli.app import main as command
 
     def attempt(work):
         try:

@@ -20,9 +20,9 @@ from workbench.atoms.placement import place
 from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError, check_count
 from workbench.kernels import linear, upload
-from workbench.models.forward import Stream
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
+from workbench.models.token_batch import Stream
 from workbench.options import Count, DictionarySource, Natural, PairOptions, PairSource, Unequal
 from workbench.results.intervals import mean_margin
 
@@ -72,7 +72,9 @@ def trace_atoms(
     tracer = _Tracer(lens, chosen.routes, steps)
     fitted = mean_over_pairs(halves.fit, "Choosing atoms", tracer.survey, record)
     selections = {
-        route.name: _select(fitted, route, n_atoms, controls, np.random.default_rng([seed, route.carrier]))
+        route.name: _select(
+            fitted, route, n_atoms, controls, np.random.default_rng([seed, route.edge - route.node])
+        )
         for route in chosen.routes
     }
     found = for_each_pair(halves.test, "Checking the atoms", partial(tracer.check, selections), record)
@@ -121,7 +123,8 @@ class _Tracer:
         self._directions = {source: lens.directions(route) for source, route in by_source.items()}
 
     def split(self, batch: Batch, route: Route) -> _Split:
-        channel = Channel(batch, route)
+        batch.watch([self.lens.at.site.point])
+        channel = Channel(batch, route, self.lens.at.site.point)
         return _Split(
             channel, channel.slope(self.steps), self.lens.moves(channel), self._directions[route.source]
         )

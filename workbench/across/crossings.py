@@ -4,8 +4,7 @@ A gate is on where its pre-activation is above zero. A pair's crossing is +1 if 
 positions of the clean prompt than of the corrupted one, -1 if at fewer, and 0 otherwise.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,13 +14,14 @@ from torch import Tensor
 
 from workbench.across.matching import Selection, with_controls
 from workbench.across.passes import Key, Values
-from workbench.across.routes import mean_slope, mlp_input
+from workbench.across.routes import mean_slope
 from workbench.across.tables import WHOLE, Parts
 from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError
 from workbench.kernels import upload
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.forward import run
+from workbench.models.points import PRE, UP
 
 Gates = Float[Tensor, "batch position gate"]
 
@@ -45,9 +45,9 @@ class _Hold:
     gates: Int[Tensor, " held"]
     values: Float[Tensor, "batch position held"]
 
-    def __call__(self, activation: Callable[[Tensor], Tensor], shares: Tensor, pre: Gates) -> Gates:
+    def __call__(self, shares: Tensor, pre: Gates) -> Gates:
         moved = pre[..., self.gates].lerp(self.values, shares.to(pre)[:, None, self.members])
-        return activation(pre.index_copy(-1, self.gates, moved))
+        return pre.index_copy(-1, self.gates, moved)
 
 
 class Crossings:
@@ -59,6 +59,8 @@ class Crossings:
                 f"n_gates={count} leaves too few for the random control. Choose at most {most}."
             )
         self.sides, self._fit_sides = np.unique(fit_sides, return_inverse=True)
+        kinds = [PRE] if anatomy.blocks[0].up is None else [PRE, UP]
+        self._points = [(layer, kind) for layer in layers for kind in kinds]
         self._reach = {n: wide(anatomy.blocks[n].down.weight).square().sum(1) for n in layers}
 
     def survey(self, batch: Batch) -> dict[Key, Tensor]:
@@ -68,8 +70,8 @@ class Crossings:
             block, (clean, other) = self.anatomy.blocks[layer], self._gates(batch, layer)
             change = wide(block.activation(other)) - block.activation(clean)
             if block.up is not None:
-                change = change * block.up(block.mlp_norm(mlp_input(self.anatomy, batch.clean, layer)))
-            real = batch.span.real[..., None].to(change.device)
+                change = change * batch.clean.seen[layer, UP]
+            real = batch.tokens.real[..., None].to(change.device)
             found[f"m{layer}", "energy"] = (change * real).square().sum(1) * self._reach[layer]
             crossings = _crossings(batch, clean, other)[:, None]
             found[f"m{layer}", "rate"] = upload(members[..., None], crossings.device) * crossings
@@ -106,7 +108,8 @@ class Crossings:
 
     def check(self, choice: Choice, steps: int, batch: Batch) -> dict[Key, Tensor]:
         """For the chosen set and then each random one: the crossings, and the effect of setting it back."""
-        sets, intact = choice.selection.sets, batch.measure(batch.clean_end)
+        batch.watch(self._points)
+        sets, intact = choice.selection.sets, batch.measure(batch.clean.end)
         crossings = intact.new_zeros(len(intact), sets.size)
         holds: list[dict[int, _Hold]] = [{} for _ in sets]
         for number in np.unique(sets // self.width):
@@ -121,7 +124,7 @@ class Crossings:
         fully = intact.new_ones(len(intact), sets.shape[1])
         values = [self._metric(batch, held, fully) for held in holds]
         return {
-            ("gates", "gap"): intact - batch.measure(batch.span.last(batch.corrupted.streams[-1])),
+            ("gates", "gap"): intact - batch.measure(batch.corrupted.end),
             ("gates", "set"): intact[:, None] - torch.stack(values, 1),
             ("gates", "each"): mean_slope(partial(self._metric, batch, holds[0]), fully, steps)
             if sets.size
@@ -142,18 +145,17 @@ class Crossings:
         self, batch: Batch, holds: dict[int, _Hold], shares: Float[Tensor, "batch member"]
     ) -> Float[Tensor, " batch"]:
         """The metric when each gate of a set goes this share of the way to its corrupted value."""
-        blocks = list(self.anatomy.blocks)
-        for layer, hold in holds.items():
-            blocks[layer] = replace(blocks[layer], activation=partial(hold, blocks[layer].activation, shares))
-        span = replace(batch.span, anatomy=replace(self.anatomy, blocks=tuple(blocks)))
-        return batch.measure(span.last(run(span).streams[-1]))
+
+        def tap(layer: int, kind: str, x: Tensor) -> Tensor:
+            return holds[layer](shares, x) if kind == PRE and layer in holds else x
+
+        return batch.measure(batch.tokens.read(run(batch.tokens, tap)))
 
     def _gates(self, batch: Batch, layer: int) -> tuple[Gates, Gates]:
-        block, traces = self.anatomy.blocks[layer], (batch.clean, batch.corrupted)
-        clean, other = (block.gate(block.mlp_norm(mlp_input(self.anatomy, x, layer))) for x in traces)
-        return clean, other
+        clean, other = batch.watch(self._points)
+        return clean[layer, PRE], other[layer, PRE]
 
 
 def _crossings(batch: Batch, clean: Gates, other: Gates) -> Float[Tensor, "batch gate"]:
-    real = batch.span.real[..., None].to(clean.device)
+    real = batch.tokens.real[..., None].to(clean.device)
     return (((clean > 0) & real).sum(1) - ((other > 0) & real).sum(1)).sign().float()

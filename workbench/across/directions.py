@@ -1,6 +1,6 @@
 """How much of an edge's effect runs along the mean direction at its destination."""
 
-from dataclasses import astuple, replace
+from dataclasses import astuple
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,10 @@ from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError
 from workbench.inputs.corpus_tokens import TokenizedText
 from workbench.kernels import upload
-from workbench.models.forward import Span, Stream, run
+from workbench.models.forward import read_points
 from workbench.models.model import Model
+from workbench.models.points import RESID_POST, RESID_PRE
+from workbench.models.token_batch import Stream, TokenBatch
 from workbench.progress import progress
 from workbench.results.intervals import SHARE, ratio_interval
 
@@ -32,15 +34,16 @@ def mean_directions(
 
     The logits count as one more layer. Their direction is the mean of the final stream.
     """
-    anatomy = replace(model.anatomy, blocks=model.anatomy.blocks[: max(*layers, 1)])
+    anatomy = model.anatomy
+    points = {n: (n, RESID_PRE) if n < anatomy.layers else (n - 1, RESID_POST) for n in layers}
     totals: dict[int, Tensor] = {}
     with progress(None, "Mean directions", total=text.tokens, unit="token") as bar:
         for batch in text.batches():
             if (kept := batch.keep(skip=skip)).any():
-                streams = run(Span.of(anatomy, batch.rows)).streams
-                for layer in layers:
-                    weights = upload(kept.ravel(), streams[layer].device, streams[layer].dtype)
-                    totals[layer] = totals.get(layer, 0) + weights @ streams[layer].flatten(0, 1)
+                streams = read_points(TokenBatch.of(anatomy, batch.rows), points.values())
+                for layer, point in points.items():
+                    weights = upload(kept.ravel(), streams[point].device, streams[point].dtype)
+                    totals[layer] = totals.get(layer, 0) + weights @ streams[point].flatten(0, 1)
             bar.update(int(batch.lengths.sum()))
     if not totals:
         raise WorkbenchError(

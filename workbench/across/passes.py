@@ -36,7 +36,7 @@ def _run(batches: Batches, label: str, step: Step, record: dict[str, Any], *, ea
     def work(batch: Batch) -> Found:
         found = step(batch)
         shapes.update({key: list(value.shape[1:]) for key, value in found.items()})
-        device = batch.span.tokens.device
+        device = batch.tokens.ids.device
         flat = torch.cat([value[..., None].flatten(1).to(device) for value in found.values()], 1)
         return (flat, None) if each else (flat.sum(1, keepdim=True), flat)
 

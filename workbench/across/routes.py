@@ -4,9 +4,8 @@ The message is what the source writes on the corrupted prompt, less what it writ
 the edge adds it to the destination's input. An effect is how far the metric then falls.
 """
 
-import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,10 +15,12 @@ from torch import Tensor
 
 from workbench.edges.batches import Batch
 from workbench.edges.graph import Graph
-from workbench.edges.patching import patched
+from workbench.edges.patching import rerouted
 from workbench.edges.plans import Plan
-from workbench.models.anatomy import Anatomy, wide
-from workbench.models.forward import Stream, Trace
+from workbench.edges.wiring import Crossing, Offsets, Patch, crossings_of
+from workbench.models.anatomy import wide
+from workbench.models.points import SUMS, Point
+from workbench.models.token_batch import Stream
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Route:
     head: int | None  # None for the input and for an MLP
     start: int
     end: int
-    carrier: int  # the edge from the input to the same destination
+    edge: int
+    node: int  # the source
 
     @classmethod
     def of(cls, graph: Graph, edge: int) -> "Route":
@@ -47,7 +49,7 @@ class Route:
         head = place if place < graph.heads else None
         after_attention = destination - graph.first_head(last) == graph.heads and not graph.parallel
         start, end = 2 * first + 1 + (head is None), 2 * last + after_attention
-        return cls(graph.names(edges)[0], graph.nodes[source], first, head, start, end, edge - source)
+        return cls(graph.names(edges)[0], graph.nodes[source], first, head, start, end, edge, source)
 
     @property
     def layer(self) -> int:
@@ -56,17 +58,29 @@ class Route:
 
 
 class Channel:
-    """One edge, for one batch."""
+    """One edge, for one batch. Its message is taken where it passes `point`, or else at its destination.
 
-    def __init__(self, batch: Batch, route: Route) -> None:
-        self.batch, self.route = batch, route
-        anatomy, device = batch.span.anatomy, batch.metric.pairs.model.device
-        self._plan = Plan.removing(Graph.of(anatomy), np.array([route.carrier]), device)
+    That matters only inside an edit that the edge crosses.
+    """
+
+    def __init__(self, batch: Batch, route: Route, point: Point | None = None) -> None:
+        self.batch, self.route, tokens = batch, route, batch.tokens
+        graph, edges = Graph.of(tokens.anatomy), np.array([route.edge])
+        self._plan = Plan.sparse(graph, edges, tokens.ids.new_ones(1), replaces_rest=False)
+        (stage,) = self._plan.reads
+        self._passed = [
+            crossing
+            for crossing in crossings_of(graph, tokens.edited, batch.clean)
+            if crossing.first <= route.node < crossing.stop <= graph.stages[stage].sources
+            and (point is None or _order(crossing.point) <= _order(point))
+        ]
+        cuts = () if tokens.edits.cuts is None else tokens.edits.cuts.left(edges, tokens.place)
+        self._open = next((tokens.real & spared for _, spared in cuts), tokens.real)[..., None]
 
     @cached_property
     def message(self) -> Stream:
         batch, layer, head = self.batch, self.route.source_layer, self.route.head
-        clean, other, anatomy = batch.clean, batch.corrupted, batch.span.anatomy
+        clean, other, anatomy = batch.clean, batch.corrupted, batch.tokens.anatomy
         if layer < 0:
             change = other.streams[0] - clean.streams[0]
         elif head is None:
@@ -74,7 +88,9 @@ class Channel:
         else:
             weight = wide(anatomy.blocks[layer].head_weights(anatomy.heads)[head])
             change = (wide(other.z[layer][:, :, head]) - clean.z[layer][:, :, head]).to(weight) @ weight
-        return change * batch.span.real[..., None].to(change.device)
+        for crossing in self._passed:
+            change = crossing.carry(change) + (crossing.by_prompt(other).to(change) if layer < 0 else 0)
+        return change * self._open.to(change.device)
 
     def effect(self, part: Stream) -> Float[Tensor, " batch"]:
         """How far the metric really falls when the destination receives only `part`."""
@@ -90,12 +106,28 @@ class Channel:
         return self._metric(torch.zeros_like(self.message))
 
     def _metric(self, part: Stream) -> Float[Tensor, " batch"]:
-        # A patch is a sum, so the input can carry any vector to the destination: give it a replacement that
-        # differs by `part`, and patch its edge. Nothing else reads that replacement.
-        clean, sender = self.batch.clean, copy.copy(self.batch)
-        embedding, *later = clean.streams
-        sender.replacement = replace(clean, streams=[embedding + part.to(embedding), *later])
-        return self.batch.measure(patched(sender, self._plan))
+        part = (part.to(self._open.device) * self._open)[None]
+        sent = _Sent(self._plan, part, self._passed[-1].point if self._passed else None)
+        return self.batch.measure(rerouted(self.batch, sent))
+
+
+class _Sent(Patch):
+    """One edge that carries `part` on from its source, or from just after the edited point `start`."""
+
+    def __init__(self, plan: Plan, part: Offsets, start: Point | None) -> None:
+        super().__init__(plan)
+        self._part, self._start = part, start
+
+    def mix(self, stage: int, first: int, stop: int) -> Offsets | None:
+        return self._part if self._start is None and first <= self.plan.sources[0] < stop else None
+
+    def joins(self, stage: int, crossing: Crossing) -> Offsets | None:
+        return self._part if crossing.point == self._start else None
+
+
+def _order(point: Point) -> tuple[int, int]:
+    """Among the points that hold sums. Any other point is within a source, and so before them all."""
+    return (point[0], SUMS.index(point[1])) if point[1] in SUMS else (-1, 0)
 
 
 def mean_slope(metric: Callable[[Tensor], Float[Tensor, " batch"]], end: Tensor, steps: int) -> Tensor:
@@ -114,13 +146,3 @@ def mean_slope(metric: Callable[[Tensor], Float[Tensor, " batch"]], end: Tensor,
 def dot(slope: Stream, part: Stream) -> Float[Tensor, " batch"]:
     """A part's share of the effect, by the linear split."""
     return (slope * part).sum((1, 2))
-
-
-def stream_at(trace: Trace, point: int) -> Stream:
-    """The residual stream at a point, numbered as in `Route`."""
-    layer, after_attention = divmod(point, 2)
-    return trace.middle(layer) if after_attention else trace.streams[layer]
-
-
-def mlp_input(anatomy: Anatomy, trace: Trace, layer: int) -> Stream:
-    return trace.streams[layer] if anatomy.parallel else trace.middle(layer)

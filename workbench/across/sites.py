@@ -11,13 +11,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench.across.routes import Channel, Route, mlp_input, stream_at
+from workbench.across.routes import Channel, Route
 from workbench.atoms.placement import Placement
 from workbench.edges.batches import Batch
 from workbench.errors import WorkbenchError
 from workbench.models.anatomy import Anatomy, wide
-from workbench.models.forward import pad
-from workbench.models.sites import EMBED
+from workbench.models.points import EMBED
+from workbench.models.token_batch import pad
 
 _STREAM = {"hook_resid_pre": 0, "hook_resid_mid": 1, "hook_resid_post": 2}
 _OUTPUTS = {EMBED: "input", "hook_attn_out": "heads", "hook_mlp_out": "MLP"}
@@ -86,10 +86,10 @@ class Lens:
         return self._decoder @ wide(self.block.down.weight) if self.kind == "mlp.hook_post" else self._decoder
 
     def covered(self, batch: Batch) -> Bool[Tensor, "batch position"]:
-        """The positions of the batch's span at which the dictionary applies."""
-        span, pairs = batch.span, batch.metric.pairs.rows
-        whole = self.at.chosen(*pad([pairs[row].clean for row in batch.rows], span.positions.device))
-        return (whole.gather(1, span.positions) & span.real).to(self._decoder.device)
+        """The positions of the batch at which the dictionary applies."""
+        tokens = batch.tokens
+        whole = self.at.chosen(*pad(tokens.prompts, tokens.ids.device))
+        return (whole.gather(1, tokens.positions) & tokens.real).to(self._decoder.device)
 
     def moves(self, channel: Channel) -> Float[Tensor, "batch position latents"]:
         """How each atom's activation changes when the edge's source gives its corrupted output."""
@@ -105,29 +105,16 @@ class Lens:
         return self.at.dictionary.directions.to(self.block.attn_norm.gain)
 
     def _values(self, channel: Channel) -> tuple[Tensor, Tensor]:
-        clean, other, layer = channel.batch.clean, channel.batch.corrupted, self.layer
-        match self.kind:
-            case "hook_mlp_out":
-                return clean.mlp[layer], other.mlp[layer]
-            case "mlp.hook_post":
-                own, theirs = (self.block.neurons(mlp_input(self.anatomy, x, layer)) for x in (clean, other))
-                return own, theirs
-            case "attn.hook_z":
-                z = clean.z[layer]
-                assert channel.route.head is not None
-                source = torch.arange(self.anatomy.heads, device=z.device)[:, None] == channel.route.head
-                own, theirs = (self.at.site.part(x) for x in (z, torch.where(source, other.z[layer], z)))
-                return own.flatten(2), theirs.flatten(2)
-            case "hook_embed":  # the message may also hold a change of learned position, which no atom sees
-                span, pairs = channel.batch.span, channel.batch.metric.pairs.rows
-                ids = [[pairs[n].corrupted[at] for at in pairs[n].counterparts()] for n in channel.batch.rows]
-                stand_ins = pad(ids, span.tokens.device)[0].gather(1, span.positions)
-                return self.anatomy.embedding(span.tokens), self.anatomy.embedding(stand_ins)
-            case "hook_attn_out":
-                h = clean.middle(layer) - clean.streams[layer]
-            case _:
-                h = stream_at(clean, self._point)
-        return h, h + channel.message.to(h)
+        point = self.at.site.point
+        h, other = (seen[point] for seen in channel.batch.watch([point]))
+        if self.kind == "attn.hook_z":
+            assert channel.route.head is not None
+            source = torch.arange(self.anatomy.heads, device=h.device)[:, None] == channel.route.head
+            own, theirs = (self.at.site.part(x) for x in (h, torch.where(source, other, h)))
+            return own.flatten(2), theirs.flatten(2)
+        # At the embedding, the message may also hold a change of learned position, which no atom sees.
+        whole = self.kind in ("hook_mlp_out", "mlp.hook_post", EMBED)
+        return h, other if whole else h + channel.message.to(h)
 
 
 def _stream_name(point: int) -> str:

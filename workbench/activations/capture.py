@@ -21,11 +21,13 @@ from workbench.activations.room import LESS, check_disk
 from workbench.activations.sizing import add_batch, site_device, site_shape
 from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, warn
+from workbench.hashing import digest
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.memory import HOST, MemoryPlan, check_memory
 from workbench.models.anatomy import wide
-from workbench.models.hooks import Positions, as_positions, has_hooks
+from workbench.models.hooks import has_hooks
 from workbench.models.identity import identify
+from workbench.models.intervention import Positions, as_positions
 from workbench.models.model import Model
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites
 from workbench.options import (
@@ -39,7 +41,7 @@ from workbench.options import (
     Texts,
 )
 from workbench.progress import progress, size_text
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 
 # A shard ends at whichever comes first, which bounds both memory and the work that a crash loses.
 SHARD_BYTES = 64 * 2**20
@@ -192,7 +194,7 @@ def _manifest(capture: Capture) -> dict[str, Any]:
     }
     hooked, notes = has_hooks(capture.model), list(text.notes)
     if hooked:
-        notes.append("Hooks or interventions were on the model, and their edits are in these activations.")
+        notes.append("Hooks were on the model, and what they changed is in these activations.")
     if empty := int((capture.counts == 0).sum()):
         notes.append(f"{empty:,} of {len(text):,} windows were too short to give a row.")
     settings = {

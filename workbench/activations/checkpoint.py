@@ -121,7 +121,7 @@ class StateFile:
             wanted = wanted | released
         changed = [
             f"{name} was {identity.get(name)!r} and is {value!r}"
-            for name, value in wanted.items()
+            for name, value in ({"edits": None} | wanted).items()
             if identity.get(name) != value
         ]
         if changed:

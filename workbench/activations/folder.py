@@ -56,7 +56,7 @@ def earlier_manifest(folder: Path, wanted: dict[str, Any], model: Any) -> dict[s
         )
     changes = [
         _MEANINGS.get(name) or f"{name} ({old.get(name)!r}, now {value!r})"
-        for name, value in new.items()
+        for name, value in ({"edits": None} | new).items()
         if old.get(name) != value
     ]
     if changes:

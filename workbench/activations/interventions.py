@@ -1,4 +1,4 @@
-"""Edits for ablation scripts. Each holds inside its `with` block, for ordinary calls and for generation.
+"""Edits for ablation scripts. Each holds inside its `with` block: in calls, generation and every analysis.
 
 They nest, and may be entered again. `positions` count from a row's first real token, and negative ones from
 the end of the prompt; without them an edit covers every position from `skip` on, generated ones too. `heads`
@@ -6,80 +6,123 @@ chooses among a site's heads, and `units` along its last axis. A node such as `a
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.activations.capture import plan
 from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus import BUILTIN_NOTE
+from workbench.inputs.prompts import Row
 from workbench.kernels import upload
 from workbench.models.anatomy import wide
-from workbench.models.edits import unedited
-from workbench.models.forward import pad, real_tokens
-from workbench.models.hooks import Place, Positions, as_positions, edit_site, read_sites
+from workbench.models.edits import Place, SiteEdit, per_token, unedited
+from workbench.models.hooks import read_sites
 from workbench.models.identity import same_weights
+from workbench.models.intervention import Intervention, Positions, given_rows, where
 from workbench.models.model import Model
-from workbench.models.sites import (
-    HEAD_SITES,
-    PATTERN,
-    AnyModel,
-    Site,
-    SiteNames,
-    node_site,
-    resolve_sites,
-    split_head,
-)
+from workbench.models.points import PATTERN, Site
+from workbench.models.sites import AnyModel, SiteNames, node_site, resolve_sites, split_head
+from workbench.models.token_batch import pad, real_tokens
 from workbench.options import Natural, Texts
 
 Choice = int | Sequence[int] | None
 
 
-class Intervention:
-    """A context manager that puts an edit on a model."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Zero(SiteEdit):
+    label = "zero ablation of"
 
-    def __init__(
-        self,
-        model: AnyModel,
-        sites: SiteNames,
-        edit: Callable[[Tensor, Place], Tensor],
-        positions: Positions,
-        skip: int,
-        heads: Choice = None,
-        units: Choice = None,
-    ) -> None:
-        self._model, self._sites, self._edit = model, resolve_sites(model, sites), edit
-        self._positions, self._skip = as_positions(positions), skip
-        self._axes = {"heads": (2, as_positions(heads, "heads")), "units": (-1, as_positions(units, "units"))}
-        self._open: list[AbstractContextManager[None]] = []
-        headless = [site.name for site in self._sites if site.kind not in HEAD_SITES or site.head is not None]
-        if heads is not None and headless:
-            raise WorkbenchError(f"{headless[0]} has no heads. Use a site such as 'blocks.0.attn.hook_z'.")
+    def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        return torch.zeros_like(x)
 
-    def __enter__(self) -> "Intervention":
-        hooks = edit_site(self._model, self._sites, self._apply, positions=self._positions, skip=self._skip)
-        hooks.__enter__()
-        self._open.append(hooks)
-        return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._open.pop().__exit__(*error)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mean(SiteEdit):
+    label = "mean ablation of"
+    means: dict[str, Tensor]
 
-    def _apply(self, x: Tensor, place: Place) -> Tensor:
-        edited = self._edit(x, place).to(x)
-        for name, (axis, chosen) in self._axes.items():
-            if chosen is None:
-                continue
-            if chosen[0] < 0 or chosen[-1] >= x.shape[axis]:
-                raise WorkbenchError(f"{place.site.name} has {name} 0 to {x.shape[axis] - 1}, not {chosen}.")
-            index = upload(chosen, x.device)
-            edited = x.index_copy(axis, index, edited.index_select(axis, index))
-        return edited
+    def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        return upload(self.means[site.name], x.device, x.dtype).expand_as(x)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Addition(SiteEdit):
+    label = "direction added to"
+    vector: Float[Tensor, " width"]
+
+    def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        return x + _fit(self.vector, x, site)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Projection(SiteEdit):
+    label = "direction projected out of"
+    basis: Float[Tensor, "direction width"]
+
+    def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        units = _fit(self.basis, x, site)
+        return x - wide(x) @ units.T @ units
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transplant(SiteEdit):
+    """`values` has one source for all rows, or one for each. `lengths` are theirs, if they are padded."""
+
+    label = "patch of"
+    values: dict[str, Tensor]
+    lengths: Int[Tensor, " source"] | None
+
+    @property
+    def by_row(self) -> bool:
+        return any(len(source) > 1 for source in self.values.values())
+
+    def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        source = upload(self.values[site.name], x.device, x.dtype)
+        compared = slice(1 if place is None else 2, -1 if site.kind == PATTERN else None)
+        if source.ndim != x.ndim or source.shape[compared] != x.shape[compared]:
+            raise WorkbenchError(
+                f"The source gives {site.name} the shape {list(source.shape)}, and this run {list(x.shape)}. "
+                "Give a source of the same model and site."
+            )
+        rows = upload(
+            _source_rows(len(source), len(x), given_rows() if place is None else place.rows), x.device
+        )
+        return source[rows] if place is None else self._by_position(x, site, place, source, rows)
+
+    def _by_position(self, x: Tensor, site: Site, place: Place, source: Tensor, rows: Tensor) -> Tensor:
+        if place.ends is None:
+            raise WorkbenchError("A patch needs the prompt to run inside the `with` block.")
+        at, prompts, wanted = place.positions.to(x.device), place.ends.to(x.device)[:, None], self.positions
+        lengths = rows.new_full((len(source),), source.shape[1]) if self.lengths is None else self.lengths
+        ends = lengths.to(x.device)[rows, None]
+        if wanted is None and (unequal := (ends != prompts).flatten()).any():
+            raise WorkbenchError(
+                f"The prompt has {int(prompts[unequal][0])} tokens and the source {int(ends[unequal][0])}. "
+                "Make them equally long, or say which positions to patch; negative ones count from the end."
+            )
+        if wanted is not None:
+            if max(wanted[-1] + 1, -wanted[0]) > ends.min():
+                raise WorkbenchError(
+                    f"The source has {int(ends.min())} tokens, too few for positions {list(wanted)}."
+                )
+            from_end = torch.isin(at - prompts, upload(wanted, at.device)) & (at < prompts)
+            at = torch.where(from_end, at - prompts + ends, at)
+        inside = at < ends
+        if site.kind == PATTERN:
+            if not inside.any():
+                return x
+            if source.shape[1:] != x.shape[1:] or (ends != x.shape[1]).any() or (prompts != ends).any():
+                raise WorkbenchError(
+                    "An attention pattern can be patched only between unpadded prompts of one length."
+                )
+        return torch.where(per_token(inside, x), source[rows[:, None], at.clamp(0, source.shape[1] - 1)], x)
 
 
 def zero_ablate(
@@ -92,7 +135,7 @@ def zero_ablate(
     units: Choice = None,
 ) -> Intervention:
     """Set the sites to zero."""
-    return Intervention(model, sites, lambda x, _: torch.zeros_like(x), positions, skip, heads, units)
+    return Intervention(model, Zero(**where(model, sites, positions, skip, heads, units)))
 
 
 def mean_ablate(
@@ -136,11 +179,7 @@ def mean_ablate(
         warn(BUILTIN_NOTE)
     if skip is None:
         skip = 1 if left_out is None else left_out
-
-    def edit(x: Tensor, place: Place) -> Tensor:
-        return upload(means[place.site.name], x.device, x.dtype).expand_as(x)
-
-    return Intervention(model, found, edit, positions, skip, heads, units)
+    return Intervention(model, Mean(means=means, **where(model, found, positions, skip, heads, units)))
 
 
 def patch(
@@ -160,9 +199,9 @@ def patch(
     gives each site's [batch, position, ...] values directly. Position p takes the source's position p, and a
     negative one counts from the end of each. Without `positions`, prompt and source must be equally long.
     """
-    found, wanted, lengths = resolve_sites(model, sites), as_positions(positions), None
+    found, lengths = resolve_sites(model, sites), None
     if isinstance(source, Mapping):
-        values = {site.name: _given(site, source, source.__getitem__) for site in found}
+        values = {site.name: _given(site, source, source.__getitem__).clone() for site in found}
     else:
         if isinstance(model, Model):
             source = source.tolist() if hasattr(source, "tolist") else source
@@ -177,11 +216,8 @@ def patch(
         with unedited():
             real: dict[str, Any] = {} if lengths is None else {"attention_mask": real_tokens(source, lengths)}
             values = read_sites(model, source, found, **real)
-
-    def edit(x: Tensor, place: Place) -> Tensor:
-        return _transplant(x, place, upload(values[place.site.name], x.device, x.dtype), lengths, wanted)
-
-    return Intervention(model, found, edit, positions, skip, heads, units)
+    chosen = where(model, found, positions, skip, heads, units)
+    return Intervention(model, Transplant(values=values, lengths=lengths, **chosen))
 
 
 def add_direction(
@@ -196,7 +232,7 @@ def add_direction(
 ) -> Intervention:
     """Add `scale * direction`, a vector along the site's last axis. It is not normalised."""
     vector = _vectors(direction, 1) * scale
-    return Intervention(model, sites, lambda x, at: x + _fit(vector, x, at.site), positions, skip, heads)
+    return Intervention(model, Addition(vector=vector, **where(model, sites, positions, skip, heads)))
 
 
 def project_out(
@@ -214,12 +250,7 @@ def project_out(
         raise WorkbenchError("A direction to project out is all zeros. Give one that has a length.")
     _, strengths, basis = torch.linalg.svd(vectors / vectors.norm(dim=-1, keepdim=True), full_matrices=False)
     basis = basis[strengths > 1e-5 * strengths[0]]
-
-    def edit(x: Tensor, place: Place) -> Tensor:
-        units = _fit(basis, x, place.site)
-        return x - wide(x) @ units.T @ units
-
-    return Intervention(model, sites, edit, positions, skip, heads)
+    return Intervention(model, Projection(basis=basis, **where(model, sites, positions, skip, heads)))
 
 
 def _given(site: Site, names: Iterable[str], read: Callable[[str], Any]) -> Tensor:
@@ -250,41 +281,14 @@ def _fit(vectors: Tensor, x: Tensor, site: Site) -> Tensor:
     return upload(vectors, x.device, torch.promote_types(x.dtype, torch.float32))
 
 
-def _transplant(
-    x: Tensor, place: Place, source: Tensor, lengths: Tensor | None, wanted: list[int] | None
-) -> Tensor:
-    at, prompts, name = place.positions, place.prompt_lengths, place.site.name
-    lead = 1 if at is None else 2
-    compared = slice(lead, -1 if place.site.kind == PATTERN else None)
-    if source.ndim != x.ndim or len(source) not in (1, len(x)) or source.shape[compared] != x.shape[compared]:
+def _source_rows(sources: int, batch: int, rows: Sequence[Row | None] | None) -> list[int]:
+    """Analyses sort, halve and share out their prompts, so a source goes by its prompt's original number."""
+    if sources == 1:
+        return [0] * batch
+    rows = [Row(number, batch) for number in range(batch)] if rows is None else rows
+    if wrong := [row for row in rows if row is None or row.count != sources]:
+        found = "makes its own prompts" if wrong[0] is None else f"has {wrong[0].count:,} rows"
         raise WorkbenchError(
-            f"The source gives {name} the shape {list(source.shape)}, and this run {list(x.shape)}. "
-            "Give one source, or one for each row."
+            f"The patch has {sources:,} sources, and this run {found}. Give one source, or one for each row."
         )
-    source = source.expand(len(x), *source.shape[1:])
-    if at is None:
-        return source.clone()
-    if prompts is None:
-        raise WorkbenchError("A patch needs the prompt to run inside the `with` block.")
-    ends = (torch.tensor([source.shape[1]]) if lengths is None else lengths).to(at.device)[:, None]
-    prompts = prompts.to(at.device)[:, None]
-    if wanted is None and (ends != prompts).any():
-        raise WorkbenchError(
-            f"The prompt has {prompts.flatten().tolist()} tokens and the source {ends.flatten().tolist()}. "
-            "Make them equally long, or say which positions to patch; negative ones count from the end."
-        )
-    if wanted is not None:
-        if max(wanted[-1] + 1, -wanted[0]) > ends.min():
-            raise WorkbenchError(f"The source has {int(ends.min())} tokens, too few for positions {wanted}.")
-        from_end = torch.isin(at - prompts, upload(wanted, at.device)) & (at < prompts)
-        at = torch.where(from_end, at - prompts + ends, at)
-    inside = at < ends
-    if place.site.kind == PATTERN:
-        if not inside.any():
-            return x
-        if source.shape != x.shape or (ends != x.shape[1]).any() or (prompts != ends).any():
-            raise WorkbenchError(
-                "An attention pattern can be patched only between unpadded prompts of one length."
-            )
-    taken = source[torch.arange(len(x), device=at.device)[:, None], at.clamp(0, source.shape[1] - 1)]
-    return torch.where(inside[(..., *[None] * (x.ndim - 2))], taken, x)
+    return [row.number for row in rows if row is not None]

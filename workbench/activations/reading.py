@@ -11,15 +11,15 @@ from torch import Tensor
 
 from workbench import ranks
 from workbench.activations.sizing import over_batches, site_shape, tokens_a_batch
-from workbench.activations.walk import NOT_WALKED, read_by_walking
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.corpus_tokens import Batch, Indices, TokenizedText
 from workbench.kernels import upload
 from workbench.models.anatomy import wide
-from workbench.models.forward import Span
-from workbench.models.hooks import Positions, as_positions, has_hooks, hooked, read_sites
+from workbench.models.hooks import has_hooks, hooked, read_sites
+from workbench.models.intervention import Positions, as_positions, numbered
 from workbench.models.model import Model, Outline
 from workbench.models.precision import check_precision, is_narrow
+from workbench.models.predict import site_values
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites, root_of
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -126,7 +126,7 @@ class Capture:
             main = ranks.total(mine * ranks.is_main(), "comparing hooks")
             if any(ranks.gather(bool((mine - main).norm() > 1e-4 * main.norm()), "comparing hooks")):
                 raise WorkbenchError(
-                    f"The ranks' hooks or interventions give different values at {name}, so their rows "
+                    f"The ranks' hooks give different values at {name}, so their rows "
                     "cannot be pooled. For a separate job on each rank, use `with wb.alone():`."
                 )
 
@@ -167,13 +167,10 @@ class Capture:
 
     def _read(self, batch: Batch) -> dict[str, Tensor]:
         model = self.model
-        walkable = all(site.kind not in NOT_WALKED for site in self.sites)
-        if isinstance(model, Model) and walkable and not has_hooks(model):
-            return read_by_walking(Span.of(model.anatomy, batch.rows), self.sites)
-        if isinstance(model, Model):  # the mask tells an intervention where each row ends
-            mask = upload(batch.keep(skip=0), model.device, torch.long)
-            return read_sites(model, batch.ids, self.sites, attention_mask=mask)
-        found = read_sites(model, self._input(batch), self.sites)
+        if isinstance(model, Model):
+            return site_values(model, model.anatomy, batch.rows, self.sites, hooked=has_hooks(model))
+        with numbered([prompt.row for prompt in batch.rows]):
+            found = read_sites(model, self._input(batch), self.sites)
         lead = batch.ids.shape[: 2 if self.inputs is None else 1]
         for name, x in found.items():
             if x.shape[: len(lead)] != lead:

@@ -9,7 +9,8 @@ import torch
 from workbench.inputs.corpus_tokens import Batch, TokenizedText
 from workbench.memory import HOST, MemoryPlan, halving
 from workbench.models.model import Model
-from workbench.models.sites import PATTERN, AnyModel, Site
+from workbench.models.points import PATTERN, Site
+from workbench.models.sites import AnyModel
 
 T = TypeVar("T")
 

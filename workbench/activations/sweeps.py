@@ -18,17 +18,17 @@ from torch import Tensor
 from workbench import ranks
 from workbench.activations.sizing import tokens_a_batch
 from workbench.activations.sweep_result import PatchingSweep
-from workbench.activations.walk import walk
 from workbench.errors import check_choice, check_count
 from workbench.kernels import upload
 from workbench.memory import halving
-from workbench.models.checks import check_unedited
-from workbench.models.forward import Prefix, Span, pad, run_prefix
+from workbench.models.edits import per_token
+from workbench.models.forward import Resume, run, run_prefix
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPair, EncodedPairs, encode_pairs
 from workbench.models.precision import check_precision
 from workbench.models.sites import resolve_site
+from workbench.models.token_batch import TokenBatch, pad
 from workbench.options import Natural, PairOptions, PairSource, Unequal
 from workbench.progress import progress
 from workbench.results.provenance import provenance
@@ -86,7 +86,6 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
     check_count("seed", seed, 0)
     model, metric, restore = encoded.model, Metric(encoded, option), mode == "restore"
     resolve_site(model, f"blocks.0.{site}")
-    check_unedited(model)
     anatomy, prompts = metric.anatomy, [pair.corrupted if restore else pair.clean for pair in encoded.rows]
     longest, by_head = max(prompts, key=len), site in HEAD_SITES
     heads = anatomy.kv_heads if site in ("attn.hook_k", "attn.hook_v") else anatomy.heads
@@ -181,59 +180,59 @@ class _Runs:
         self.donors, other = self._record([pair.corrupted for pair in self.pairs], site)
         self.clean, corrupted = (other, own) if restore else (own, other)
         self.ends = torch.stack([metric(end, rows, self.clean) for end in (self.clean, corrupted)], 1)
-        self.prefix = run_prefix(self.anatomy, [pair.clean for pair in self.pairs])
+        prompts, apart = [pair.clean for pair in self.pairs], self.anatomy.edits().token_by_token
+        self.prefix = run_prefix(self.anatomy, prompts, [len(prompt) * apart for prompt in prompts])
 
     def positions(self) -> Iterator[Cell]:
         differing = [len(pair.clean) - pair.cut for pair in self.pairs]
         for back in range(1, max(differing) + 1):
             members = [i for i, count in enumerate(differing) if count >= back]
-            run = self._patcher(members, [len(self.pairs[i].clean) - back for i in members])
+            rerun = self._patcher(members, [len(self.pairs[i].clean) - back for i in members])
             who = upload(members, self.clean.device)
             for layer in range(self.anatomy.layers):
-                yield who, layer, -back, run(layer, 1, 0)
+                yield who, layer, -back, rerun(layer, None)
 
     def heads(self, count: int) -> Iterator[Cell]:
-        run = self._patcher(list(range(len(self.pairs))), [pair.cut for pair in self.pairs])
+        rerun = self._patcher(list(range(len(self.pairs))), [pair.cut for pair in self.pairs])
         who = torch.arange(len(self.pairs), device=self.clean.device)
         for layer in range(self.anatomy.layers):
             for head in range(count):
-                yield who, layer, head, run(layer, 2, head)
+                yield who, layer, head, rerun(layer, head)
 
     def _record(
         self, prompts: Sequence[Sequence[int]], site: str
     ) -> tuple[list[Tensor], Float[Tensor, "pair width"]]:
-        span, seen = Span.of(self.anatomy, prompts), []
+        tokens, seen = TokenBatch.of(self.anatomy, prompts), []
 
-        def visit(layer: int, kind: str, x: Tensor) -> Tensor:
+        def tap(layer: int, kind: str, x: Tensor) -> Tensor:
             if kind == site:
                 seen.append(x)
             return x
 
-        return seen, span.last(walk(span, visit))
+        return seen, tokens.read(run(tokens, tap))
 
-    def _patcher(self, members: list[int], starts: list[int]) -> Callable[[int, int, int], Tensor]:
-        """A function that reruns these pairs from `starts` on, with one slice of one layer's site patched."""
-        assert self.prefix is not None
+    def _patcher(self, members: list[int], starts: list[int]) -> Callable[[int, int | None], Tensor]:
+        """A function that reruns these pairs with one layer's site patched: at `starts`, or for one head."""
         device, pairs = self.clean.device, [self.pairs[i] for i in members]
-        who, seen = upload(members, device), max(starts)
-        prefix = Prefix(
-            [keys[who.to(keys.device), :, :seen] for keys in self.prefix.keys],
-            [values[who.to(values.device), :, :seen] for values in self.prefix.values],
-            upload(starts, device),
-        )
-        span = Span.of(self.anatomy, [p.clean[at:] for p, at in zip(pairs, starts, strict=True)], prefix)
-        theirs, _ = pad([p.counterparts()[at:] for p, at in zip(pairs, starts, strict=True)], device)
+        who, prefix = upload(members, device), self.prefix and self.prefix.take(members, starts)
+        tokens = TokenBatch.of(self.anatomy, [pair.clean for pair in pairs], prefix)
+        theirs, _ = pad([p.counterparts()[cut:] for p, cut in zip(pairs, tokens.cuts, strict=True)], device)
+        first = tokens.positions == upload(starts, device)[:, None]
 
         def at_places(x: Tensor, places: Tensor) -> Tensor:
             return x[who[:, None].to(x.device), places.to(x.device)]
 
-        def run(layer: int, axis: int, index: int) -> Tensor:
-            def visit(at: int, kind: str, x: Tensor) -> Tensor:
+        def rerun(layer: int, head: int | None) -> Tensor:
+            def tap(at: int, kind: str, x: Tensor) -> Tensor:
                 if (at, kind) != (layer, self.site):
                     return x
-                return x.select_scatter(at_places(self.donors[at], theirs).select(axis, index), axis, index)
+                donor = at_places(self.donors[at], theirs)
+                if head is None:
+                    return donor.where(per_token(first.to(x.device), x), x)
+                return x.select_scatter(donor[:, :, head], 2, head)
 
-            stream = walk(span, visit, start=layer, stream=at_places(self.streams[layer], span.positions))
-            return self.metric(span.last(stream), [self.rows[i] for i in members], self.clean[who])
+            resume = Resume(layer, _STREAM, at_places(self.streams[layer], tokens.positions))
+            end = tokens.read(run(tokens, tap, resume=resume))
+            return self.metric(end, [self.rows[i] for i in members], self.clean[who])
 
-        return run
+        return rerun

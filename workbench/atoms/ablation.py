@@ -21,7 +21,7 @@ from workbench.atoms.tasks import Task, Values, open_task
 from workbench.atoms.trials import Matcher, Rivals, Trials, rivals, strongest
 from workbench.errors import WorkbenchError, check_count
 from workbench.kernels import upload
-from workbench.models.hooks import Positions
+from workbench.models.intervention import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
 from workbench.options import AtomReplacement, DictionarySource, Natural, PairOptions, PairSource, Unequal

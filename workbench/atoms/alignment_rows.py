@@ -15,12 +15,13 @@ from workbench.atoms.alignment_stats import standardized
 from workbench.atoms.controls import Basis
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.edits import atoms_ablated, read_site
-from workbench.atoms.placement import as_rows, module_identity, place, reach_on, tensor_digest
+from workbench.atoms.placement import as_rows, place, reach_on, tensor_digest
 from workbench.atoms.reach import Reach
 from workbench.atoms.runs import module_chosen
 from workbench.errors import WorkbenchError
 from workbench.inputs.bos import wants_bos
 from workbench.models.anatomy import wide
+from workbench.models.identity import identify
 from workbench.progress import progress
 from workbench.results.provenance import provenance
 
@@ -153,7 +154,7 @@ class ModuleRows(Rows):
         self.shape, self.h = tuple(state.shape[:-1]), state[chosen]
         self._kept, self._each = chosen.flatten().nonzero()[:, 0].cpu().numpy(), math.prod(self.shape[1:])
         self.examples = self._kept // self._each if self._each > 1 else None
-        self.identity = module_identity(model)
+        self.identity = identify(model)
 
     def spread(self, values: Any, what: str) -> np.ndarray:
         array = as_array(values, what)

@@ -24,11 +24,11 @@ from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.kernels import upload
 from workbench.memory import halving
-from workbench.models.checks import check_unedited
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
+from workbench.models.points import EMBED
 from workbench.models.precision import check_precision
-from workbench.models.sites import EMBED, AnyModel
+from workbench.models.sites import AnyModel
 from workbench.options import Count, DictionarySource, Natural, Texts
 from workbench.progress import progress
 from workbench.results.intervals import POSITIVE, mean_interval, mean_of_draws
@@ -168,8 +168,7 @@ class _Text:
         else:
             texts = self.source = tokenize_corpus(model, texts, **reading)
             self.digest, self.options, self.notes = texts.digest, texts.options, texts.notes
-        self.window = texts.window
-        check_unedited(model)
+        self.window = texts.window if isinstance(texts, Store) else texts.prompt
 
     def chunks(self) -> Iterable[tuple[Tensor, Tensor]]:
         if isinstance(self.source, StoredRows):
@@ -199,13 +198,16 @@ class _Text:
 
     def changes(self, peaks: pd.DataFrame, directions: Tensor) -> Float[np.ndarray, "runs examples"]:
         """Remove each peak's activation along each direction, at that token alone."""
-        prompts = [self.window(peak.example)[: peak.position + 1] for peak in peaks.itertuples()]
+        prompts = [
+            self.anatomy.prompt(self.window(peak.example)).read_at([peak.position], length=peak.position + 1)
+            for peak in peaks.itertuples()
+        ]
         z = torch.tensor(peaks["z"].to_numpy())[:, None]
 
         def measure(rows: Sequence[int]) -> Tensor:
             run = TextPass(replace(self.at, positions=[-1]), self.anatomy, [prompts[row] for row in rows])
             shifts = upload(-z[list(rows)] * directions[:, None], run.everywhere.device)
-            clean, *edited = (self.anatomy.logits(run.last(shift)) for shift in (None, *shifts))
+            clean, *edited = (self.anatomy.logits(run.answers(shift)) for shift in (None, *shifts))
             return torch.stack([kl_divergence(clean, logits) for logits in edited])
 
         found = torch.cat([part for _, part in halving([range(len(prompts))], measure)], 1)

@@ -117,6 +117,15 @@ class Dictionary(Result):
         seen = self._prepared(h)
         return h.float() + self._written(self._own(h.device)(seen) - seen)
 
+    _hashed = ("digest", "config")  # in an edit
+
+    def applied(self, model: AnyModel, *, positions: Any = None, site: str | None = None) -> Any:
+        """A `with` block in which the reconstruction takes the place of the site, where `edit_atoms` acts."""
+        from workbench.atoms.edits import spliced
+        from workbench.models.given import module_to_edit
+
+        return spliced(module_to_edit(model, site or self.site), self, positions=positions, site=site)
+
     def for_model(self, model: AnyModel) -> Dictionary:
         """The same dictionary, declared fit for a model such as a fine-tuned one, and converted for it."""
         from workbench.atoms.placement import declare_fit

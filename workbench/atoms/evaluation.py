@@ -23,7 +23,6 @@ from workbench.atoms.stored import StoredRows
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.inputs.corpus_tokens import Batch, TokenizedText, tokenize_corpus
 from workbench.kernels import upload
-from workbench.models.checks import check_unedited
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.sites import AnyModel
@@ -211,7 +210,6 @@ def _spliced_output(run: ModulePass, limit: Tensor) -> Measures:
 def _on_text(
     model: Model, at: Placement, text: TokenizedText, windows: np.ndarray, ratio: float | None, seed: int
 ) -> tuple[Tally, Measures]:
-    check_unedited(model)
     at.check_length(int(text.lengths.max()))
     anatomy, order = model.anatomy, np.random.default_rng(seed).permutation(windows)
     few = order[: 1 + text.lengths[order].cumsum().searchsorted(_SAMPLE_TOKENS)]

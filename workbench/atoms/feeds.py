@@ -18,13 +18,13 @@ from workbench.activations.store import Store, open_store
 from workbench.atoms import passages
 from workbench.atoms.placement import hook_of, tensor_digest
 from workbench.errors import WorkbenchError
+from workbench.hashing import digest
 from workbench.kernels import upload
 from workbench.models.hooks import has_hooks
 from workbench.models.identity import identify, identify_as_released
 from workbench.models.model import Model
 from workbench.models.sites import node_site, resolve_site
 from workbench.progress import progress
-from workbench.results.provenance import digest
 
 SAMPLE_ROWS = 16_384
 BUFFER_BYTES = 2**30
@@ -132,7 +132,7 @@ class StreamFeed:
         self.origin = _origin(self.identity | source, self.options, self.site, self.windows)
         self.count, self.hooked = int(capture.counts.sum()), has_hooks(capture.model)
         if self.hooked:
-            self.notes = (*self.notes, "The model had a hook or an intervention on it.")
+            self.notes = (*self.notes, "The model had a hook on it.")
         self._held: tuple[list[int], Tensor] | None = None
 
     def fingerprint(self) -> str:

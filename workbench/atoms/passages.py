@@ -17,8 +17,8 @@ from scipy.ndimage import binary_dilation
 from torch import Tensor
 
 from workbench.activations.store import Store
+from workbench.hashing import digest
 from workbench.inputs.corpus_tokens import TokenizedText
-from workbench.results.provenance import digest
 
 KEY = "workbench_passages"
 _RUN, _CHOICE, _NEAR = 12, 13, 3

@@ -19,19 +19,12 @@ from workbench.atoms.reach import Reach, reach_of, window_of
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.bos import wants_bos
 from workbench.models.given import model_for
-from workbench.models.hooks import Positions
 from workbench.models.identity import identify as module_identity
 from workbench.models.identity import identify_like, same_weights
+from workbench.models.intervention import Positions
 from workbench.models.model import Model
-from workbench.models.sites import (
-    EMBED,
-    EMBEDDING_MODULE,
-    FINAL,
-    AnyModel,
-    Site,
-    resolve_site,
-    split_head,
-)
+from workbench.models.points import EMBED, FINAL, Site
+from workbench.models.sites import EMBEDDING_MODULE, AnyModel, resolve_site, split_head
 from workbench.results.provenance import provenance
 
 # The sites whose values these weight processings of transformer-lens change, and which we do not convert.

@@ -13,7 +13,7 @@ from workbench.atoms.runs import Readout
 from workbench.atoms.tasks import Task, open_task
 from workbench.errors import WorkbenchError
 from workbench.kernels import linear
-from workbench.models.hooks import Positions
+from workbench.models.intervention import Positions
 from workbench.models.metrics import MetricOption
 from workbench.models.sites import AnyModel
 from workbench.options import AtomReplacement, DictionarySource, PairOptions, PairSource, Unequal

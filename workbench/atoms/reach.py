@@ -9,8 +9,9 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.kernels import upload
-from workbench.models.hooks import Positions, as_positions
+from workbench.inputs.prompts import chosen_tokens
+from workbench.models.edits import among
+from workbench.models.intervention import Positions, as_positions
 
 _ENDLESS = 2**31
 
@@ -33,10 +34,10 @@ class Reach:
     ) -> Bool[Tensor, "*rows"]:
         """For tokens at the positions `at` of inputs that have `ends` tokens."""
         if self.positions is not None:
-            return _among(at, self.positions) | _among(at - ends, self.positions)
+            return chosen_tokens(at, ends, None, self.positions, 0)
         span = self.span
         inside = (at >= max(self.skip, span.start)) & (at < span.stop) & ((at - span.start) % span.step == 0)
-        return inside & ~_among(tokens, self.excluded)
+        return inside & ~among(tokens, self.excluded)
 
     def chosen(
         self, tokens: Int[Tensor, "batch position"], lengths: Int[Tensor, " batch"]
@@ -84,7 +85,3 @@ def reach_of(
 def window_of(metadata: dict[str, Any]) -> int | None:
     """The length of the training windows, or the greater one that the user has asked for."""
     return metadata.get("workbench_context") or metadata.get("context_size")
-
-
-def _among(values: Tensor, listed: list[int]) -> Tensor:
-    return (values[..., None] == upload(listed, values.device, torch.long)).any(-1)

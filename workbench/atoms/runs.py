@@ -1,7 +1,6 @@
 """Runs of a model that can be repeated with its state at one site shifted."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.activations.reading import evaluating
-from workbench.activations.walk import NOT_WALKED, walk
 from workbench.atoms.edits import read_site
 from workbench.atoms.placement import Placement
 from workbench.atoms.reach import Reach
@@ -17,9 +15,10 @@ from workbench.errors import WorkbenchError
 from workbench.kernels import upload
 from workbench.memory import HOST
 from workbench.models.anatomy import Anatomy, wide
-from workbench.models.forward import Span, Stream, pad
-from workbench.models.hooks import Enough, hooked
-from workbench.models.sites import EMBED, FINAL
+from workbench.models.forward import Final, Resume, read_points, run
+from workbench.models.hooks import hooked
+from workbench.models.points import EMBED, FINAL, PATTERN, RESID_PRE, RESULT
+from workbench.models.token_batch import TokenBatch, pad
 
 Readout = Callable[[Any], Tensor] | None
 Shift = Float[Tensor, "rows width"]
@@ -60,54 +59,44 @@ class TextPass:
     """
 
     def __init__(self, at: Placement, anatomy: Anatomy, prompts: Sequence[Sequence[int]]) -> None:
-        if at.site.kind in (*NOT_WALKED, FINAL):
+        if at.site.kind in (PATTERN, RESULT, FINAL):
             raise WorkbenchError(f"Atoms cannot be measured at {at.site.name}. Use a site inside a block.")
         self.at, self.anatomy, self.prompts = at, anatomy, prompts
-        # Learned positions are only added to the embedding, so a shift of it is a shift of their sum.
-        self._point = (0, "hook_resid_pre") if at.site.kind == EMBED else (at.site.layer, at.site.kind)
-        span = Span.of(anatomy, prompts)
-        seen: dict[str, Tensor] = {}
-
-        def visit(layer: int, kind: str, x: Tensor) -> Tensor:
-            if layer == self._point[0]:
-                seen[kind] = x
-                if kind == self._point[1]:
-                    raise Enough
-            return x
-
-        with torch.no_grad(), suppress(Enough):
-            walk(span, visit)
-        (self.tokens, self.lengths), self.entering = pad(prompts, HOST), seen["hook_resid_pre"]
+        self._start = at.site.layer or 0, RESID_PRE
+        with torch.no_grad():
+            seen = read_points(TokenBatch.of(anatomy, prompts), [self._start, at.site.point])
+        (self.tokens, self.lengths), self.entering = pad(prompts, HOST), seen[self._start]
         self.chosen = at.chosen(self.tokens, self.lengths)
-        state = anatomy.embedding(span.tokens) if at.site.kind == EMBED else seen[str(at.site.kind)]
-        self.everywhere = at.rows(at.site.part(state)).to(self.entering.device, torch.float32)
+        self.everywhere = at.rows(at.site.part(seen[at.site.point])).to(self.entering.device, torch.float32)
 
     @property
     def states(self) -> Float[Tensor, "rows width"]:
         return self.everywhere[places_of(self.chosen, self.everywhere.device)]
 
-    def finish(self, shift: Shift | None = None, members: Sequence[int] | None = None) -> Stream:
-        """The final stream of the prompts in `members`, with `shift` added to their `states`."""
-        members = list(range(len(self.prompts)) if members is None else members)
-        span, site = Span.of(self.anatomy, [self.prompts[member] for member in members]), self.at.site
-        longest = span.tokens.shape[1]
+    def finish(self, shift: Shift | None = None, members: Sequence[int] | None = None) -> Final:
+        """The final norm's output for the prompts in `members`, with `shift` added to their `states`."""
+        return self._run(shift, members)[1]
 
-        def visit(layer: int, kind: str, x: Tensor) -> Tensor:
-            if shift is None or (layer, kind) != self._point:
+    def answers(
+        self, shift: Shift | None = None, members: Sequence[int] | None = None
+    ) -> Float[Tensor, "readout width"]:
+        """`finish`, at the read-out."""
+        batch, final = self._run(shift, members)
+        return batch.read(final)
+
+    def _run(self, shift: Shift | None, members: Sequence[int] | None) -> tuple[TokenBatch, Final]:
+        members = list(range(len(self.prompts)) if members is None else members)
+        batch, site = TokenBatch.of(self.anatomy, [self.prompts[member] for member in members]), self.at.site
+        longest, point = batch.ids.shape[1], site.point
+
+        def tap(layer: int, kind: str, x: Tensor) -> Tensor:
+            if shift is None or (layer, kind) != point:
                 return x
             places = places_of(self.chosen[members, :longest], x.device)
             return site.with_part(x, shifted(self.at, site.part(x), places, shift))
 
         stream = self.entering[upload(members, self.entering.device), :longest]
-        return walk(span, visit, start=site.layer or 0, stream=stream)
-
-    def last(
-        self, shift: Shift | None = None, members: Sequence[int] | None = None
-    ) -> Float[Tensor, "batch width"]:
-        """`finish`, at each prompt's last token."""
-        stream = self.finish(shift, members)
-        lengths = self.lengths if members is None else self.lengths[list(members)]
-        return stream[torch.arange(len(stream), device=stream.device), upload(lengths - 1, stream.device)]
+        return batch, run(batch, tap, resume=None if site.kind == EMBED else Resume(*self._start, stream))
 
 
 class ModulePass:

@@ -17,11 +17,10 @@ from workbench.atoms.passages import row_hashes
 from workbench.atoms.placement import Placement, tensor_digest
 from workbench.atoms.runs import ModulePass, Readout, Shift, TextPass
 from workbench.errors import WorkbenchError, check_choice
+from workbench.inputs.prompts import by_length
 from workbench.kernels import upload
 from workbench.memory import check_memory, free_memory, halving
 from workbench.models.bounds import fall_bounds, metric_bounds
-from workbench.models.checks import check_unedited
-from workbench.models.forward import by_length
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
@@ -98,7 +97,6 @@ class PairsTask(Task):
     def __init__(
         self, at: Placement, pairs: EncodedPairs, metric: MetricOption, replacement: str = "zero"
     ) -> None:
-        check_unedited(pairs.model)
         self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
         self.groups, self.digest, self.notes = pairs.factors, pairs.digest, pairs.notes
         self.fingerprints, self._given = pairs.fingerprints, (metric, replacement)
@@ -113,11 +111,11 @@ class PairsTask(Task):
         numbers = torch.cat([members.new_tensor(rows)[members] for rows, members in owners])
         self.owners = upload(numbers, self.states.device)
         with torch.no_grad():
-            self.clean = [run.last() for run in self.passes]
+            self.clean = [run.answers() for run in self.passes]
             self.baseline = self._values(self.clean)
             if any(row.clean != row.corrupted for row in pairs.rows):
                 others = [self._run(replace(at, positions=None), rows, "corrupted") for rows in self.batches]
-                self.corrupted = self._values([run.last() for run in others])
+                self.corrupted = self._values([run.answers() for run in others])
                 if replacement == "counterfactual":
                     self.reference = torch.cat(
                         [self._aligned(batch, run) for batch, run in enumerate(others)]
@@ -185,7 +183,7 @@ class PairsTask(Task):
         return TextPass(at, self.metric.anatomy, [getattr(self.pairs.rows[row], side) for row in rows])
 
     def _measure(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
-        stream, members = self.passes[batch].last(shift, members), list(members)
+        stream, members = self.passes[batch].answers(shift, members), list(members)
         return self.metric(
             stream,
             [self.batches[batch][member] for member in members],

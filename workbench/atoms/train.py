@@ -16,7 +16,7 @@ from workbench.atoms.needs import training_plan
 from workbench.atoms.run import Run
 from workbench.atoms.settings import settings_for
 from workbench.errors import WorkbenchError, warn
-from workbench.models.loading import pick_device
+from workbench.models.placement import pick_device
 from workbench.models.sites import AnyModel
 from workbench.options import (
     Architecture,
@@ -97,7 +97,7 @@ def train(
         ranks.same_job("training an SAE", **identity, **saving, device=place.type, autocast=autocast)
         if checkpoint is not None and isinstance(feed, StreamFeed) and feed.hooked:
             raise WorkbenchError(
-                "A checkpoint cannot tell one hook or intervention on the model from another. Leave out "
+                "A checkpoint cannot tell one hook on the model from another. Leave out "
                 "checkpoint=; or store the edited activations with wb.cache(path=...), and train on those."
             )
         precision = {"autocast": True} if autocast else {}

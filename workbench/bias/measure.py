@@ -9,6 +9,7 @@ from workbench.bias.profile import BiasProfile
 from workbench.bias.readings import METRICS, Readings, read
 from workbench.bias.tasks import BiasTask, bias_task
 from workbench.errors import WorkbenchError, check_choice
+from workbench.hashing import digest
 from workbench.inputs.bos import wants_bos
 from workbench.models.model import Model, require_model
 from workbench.options import BiasMetric, BiasTaskName, Natural
@@ -20,7 +21,7 @@ from workbench.results.intervals import (
     Estimate,
     table_mean,
 )
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 
 _SHUFFLES = 999
 

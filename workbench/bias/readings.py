@@ -1,12 +1,13 @@
 """What a model would say next after each prompt, as probability on each side of a task."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
+from torch import Tensor
 
 from workbench import ranks
 from workbench.bias.sentiment import sentiment
@@ -15,14 +16,12 @@ from workbench.errors import WorkbenchError
 from workbench.inputs.spacing import needs_space
 from workbench.kernels import upload
 from workbench.models.answers import following
-from workbench.models.forward import final_streams
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
-from workbench.progress import progress
+from workbench.models.predict import predict
 
 METRICS = ("vocabulary", "m1", "m2")
 TOP = 10
-_CHUNK = 128
 _LEAST_MASS = (1e-4, 1e-3)
 _LABEL = "Measuring bias"
 
@@ -124,17 +123,15 @@ def _counted(
     """The tokens that count after each prompt, and their probabilities."""
     if not prompts:
         return np.zeros((0, 0), dtype=np.int64), np.zeros((0, 0))
-    anatomy, ids, chosen, totals = model.anatomy, [], [], []
-    with progress(None, _LABEL, total=len(prompts), unit="prompt") as bar:
-        for start in range(0, len(prompts), _CHUNK):
-            part = slice(start, start + _CHUNK)
-            logs = anatomy.logits(final_streams(anatomy, prompts[part])).log_softmax(-1)
-            ids.append(logs.topk(TOP).indices if fixed is None else upload(fixed[part], model.device))
-            chosen.append(logs.gather(1, ids[-1]))
-            totals.append(logs.sum())
-            bar.update(len(logs))
-    model.require_finite(torch.stack(totals), "The logits")
-    return torch.cat(ids).cpu().numpy(), torch.cat(chosen).cpu().double().exp().numpy()
+
+    def count(rows: list[int], logits: Tensor) -> Iterable[tuple[Tensor, ...]]:
+        logs = logits.log_softmax(-1)
+        ids = logs.topk(TOP).indices if fixed is None else upload(fixed[rows], model.device)
+        return zip(ids, logs.gather(1, ids), logs.sum(1), strict=True)
+
+    ids, chosen, totals = map(torch.stack, zip(*predict(model, prompts, count, label=_LABEL), strict=True))
+    model.require_finite(totals, "The logits")
+    return ids.cpu().numpy(), chosen.cpu().double().exp().numpy()
 
 
 def fixed_tokens(model: Model, task: BiasTask, template: str | None = None) -> tuple[TokenSets, list[str]]:

@@ -5,7 +5,7 @@ changes anything. That prefix runs once, and everything else covers only the tok
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -21,11 +21,15 @@ from workbench.errors import check_choice, check_count
 from workbench.kernels import upload
 from workbench.memory import check_memory, halving
 from workbench.models.anatomy import wide
-from workbench.models.forward import Prefix, Span, Trace, pad, run, run_prefix
+from workbench.models.forward import Trace, run_prefix, trace
+from workbench.models.identity import content_of
 from workbench.models.metrics import Metric
+from workbench.models.points import HEADS, MLP_OUT, RESID_PRE, Point
+from workbench.models.token_batch import TokenBatch, pad
 
 REPLACEMENTS = ("counterfactual", "mean", "zero")
 Output = TypeVar("Output")
+Seen = dict[Point, Tensor]
 
 
 class Batch:
@@ -35,74 +39,72 @@ class Batch:
         self.metric, self.rows, self._means = metric, rows, means
         self._pairs = [metric.pairs.rows[row] for row in rows]
         self._cuts = [pair.cut if means is None else 0 for pair in self._pairs]
-        starts = [pair.clean[:cut] for pair, cut in zip(self._pairs, self._cuts, strict=True)]
-        rests = [pair.clean[cut:] for pair, cut in zip(self._pairs, self._cuts, strict=True)]
-        self.span = Span.of(metric.anatomy, rests, run_prefix(metric.anatomy, starts))
+        prompts = [pair.clean for pair in self._pairs]
+        self.tokens = TokenBatch.of(metric.anatomy, prompts, run_prefix(metric.anatomy, prompts, self._cuts))
 
     @cached_property
     def clean(self) -> Trace:
-        return run(self.span)
-
-    @cached_property
-    def clean_end(self) -> Float[Tensor, "batch width"]:
-        return self.span.last(self.clean.streams[-1])
+        return trace(self.tokens)
 
     @cached_property
     def clean_logits(self) -> Float[Tensor, "batch vocabulary"]:
-        return self.metric.anatomy.logits(self.clean_end)
+        return self.metric.anatomy.logits(self.clean.end)
 
     @cached_property
     def corrupted(self) -> Trace:
+        return self._corrupted(())
+
+    def watch(self, points: Collection[Point]) -> tuple[Seen, Seen]:
+        """The values at `points` in the clean run and in the corrupted one."""
+        if "corrupted" not in vars(self) or not self.corrupted.seen.keys() >= set(points):
+            self.clean, self.corrupted = trace(self.tokens, watch=points), self._corrupted(points)
+        return self.clean.seen, self.corrupted.seen
+
+    def _corrupted(self, watch: Collection[Point]) -> Trace:
         """The corrupted run, laid out on the clean prompts' positions. Each distinct prompt runs once."""
-        device, prefix = self.span.tokens.device, self.span.prefix
-        keys = [(pair.corrupted, cut) for pair, cut in zip(self._pairs, self._cuts, strict=True)]
+        device, prefix, by_row = self.tokens.ids.device, self.tokens.prefix, self.tokens.edits.by_row
+        prompts = [pair.corrupted for pair in self._pairs]
+        keys = [(ids, cut, by_row and ids.row) for ids, cut in zip(prompts, self._cuts, strict=True)]
         examples = {key: row for row, key in enumerate(keys)}
         repeated = len(examples) < len(keys)
         if prefix is not None and repeated:
-            rows = upload(list(examples.values()), device)
-            parts = ([x[rows.to(x.device)] for x in part] for part in (prefix.keys, prefix.values))
-            prefix = Prefix(next(parts), next(parts), prefix.lengths[rows])
-        trace = run(Span.of(self.metric.anatomy, [ids[cut:] for ids, cut in examples], prefix))
+            prefix = prefix.take(list(examples.values()))
+        distinct = TokenBatch.of(self.metric.anatomy, [prompts[row] for row in examples.values()], prefix)
+        found = trace(distinct, watch=watch)
         if not repeated and all(len(pair.clean) == len(pair.corrupted) for pair in self._pairs):
-            return trace
+            return found
         numbers = {key: number for number, key in enumerate(examples)}
-        owner = upload([numbers[key] for key in keys], device)[:, None]
+        owner = upload([numbers[key] for key in keys], device)
         places = [
             [at - cut for at in pair.counterparts()[cut:]]
             for pair, cut in zip(self._pairs, self._cuts, strict=True)
         ]
-        counterpart = pad(places, device)[0]
-        for part in (trace.streams, trace.z, trace.mlp):
-            for number, x in enumerate(part):
-                part[number] = x[owner.to(x.device), counterpart.to(x.device)]
-        return trace
+        counterpart, found.end = pad(places, device)[0], found.end[owner]
+        part: Any
+        for part in (found.streams, found.z, found.mlp, found.seen):
+            for key in list(part) if part is found.seen else range(len(part)):
+                part[key] = part[key][owner[:, None].to(part[key].device), counterpart.to(part[key].device)]
+        return found
 
     @cached_property
     def replacement(self) -> Trace:
-        """What each source gives a patched edge."""
-        if self._means is None:
+        """What each source gives a patched edge: a run in which every source gives that."""
+        if (means := self._means) is None:
             return self.corrupted
-        clean, anatomy = self.clean, self.metric.anatomy
-        own = [clean.streams[0], *clean.z, *clean.mlp]
-        if self._means.z:
+
+        def replace(layer: int, kind: str, x: Tensor) -> Tensor:
+            if kind not in (HEADS, MLP_OUT) and (layer, kind) != (0, RESID_PRE):
+                return x
+            if not means.z:
+                return torch.zeros_like(x)
+            mean = {HEADS: means.z, MLP_OUT: means.mlp, RESID_PRE: means.streams}[kind][layer]
             # The first position is the model's attention sink, far from any mean, so it keeps its own values.
-            means = [self._means.streams[0], *self._means.z, *self._means.mlp]
-            parts = [
-                torch.cat([x[:, :1], mean.to(x).expand_as(x[:, 1:])], 1)
-                for x, mean in zip(own, means, strict=True)
-            ]
-        else:
-            parts = [torch.zeros_like(x) for x in own]
-        trace = Trace(parts[:1], parts[1 : 1 + anatomy.layers], parts[1 + anatomy.layers :])
-        for layer, (block, z, mlp) in enumerate(zip(anatomy.blocks, trace.z, trace.mlp, strict=True)):
-            written = wide(block.o(z.flatten(-2)))
-            if block.attn_post_norm is not None:
-                written = written * block.attn_post_norm.gain
-            trace.streams.append((trace.streams[-1] + written + mlp).to(anatomy.reader(layer + 1)))
-        return trace
+            return torch.cat([x[:, :1], mean.to(x).expand_as(x[:, 1:])], 1)
+
+        return trace(self.tokens, replace)
 
     def measure(self, end: Float[Tensor, "batch width"]) -> Float[Tensor, " batch"]:
-        """The metric of a run whose last token ended in this residual stream."""
+        """The metric of a run that ended in this output of the final norm."""
         if self.metric.needs_clean:
             return self.metric.from_logits(self.metric.anatomy.logits(end), self.rows, self.clean_logits)
         return self.metric(end, self.rows)
@@ -123,14 +125,14 @@ class Batches:
         check_choice("replacement", replacement, REPLACEMENTS)
         if size is not None:
             check_count("batch_size", size)
-        metric.anatomy.require_unedited()
+        metric.anatomy.require_no_hooks()
         self.metric, self.replacement, self.checkpoint = metric, replacement, checkpoint_folder(checkpoint)
         self._size, self._sizes = size, Sizes(metric.pairs.model)
         self._origin = metric.pairs  # the pairs that a mean is taken over
         self._kept: dict[tuple[int, ...], Batch] = {}
         self._room = self._sizes.room_to_keep if keep else 0
         self._extents = extents(metric.pairs, replacement)
-        self._means = None if replacement == "counterfactual" else Trace([], [], [])
+        self._means = None if replacement == "counterfactual" else Trace()
         self.groups(Job())  # refuses a pair that cannot fit
         if replacement == "mean":
             self._means = self._mean_outputs()
@@ -214,7 +216,7 @@ class Batches:
     @cached_property
     def _setting(self) -> dict[str, Any]:
         mean = self._origin.digest if self.replacement == "mean" else None
-        return {"model": self._origin.model.fingerprint, "replacement": [self.replacement, mean]}
+        return {"model": content_of(self._origin.model), "replacement": [self.replacement, mean]}
 
     def _release(self) -> None:
         self._kept.clear()
@@ -231,9 +233,9 @@ class Batches:
         )
 
         def summed(prompts: list[tuple[int, ...]]) -> Tensor:
-            span = Span.of(anatomy, prompts)
-            trace, counted = run(span), (span.real & (span.positions > 0))[..., None]
-            outputs = (wide(x.flatten(2)) for x in (trace.streams[0], *trace.z, *trace.mlp))
+            tokens = TokenBatch.of(anatomy, prompts)
+            found, counted = trace(tokens), (tokens.real & (tokens.positions > 0))[..., None]
+            outputs = (wide(x.flatten(2)) for x in (found.streams[0], *found.z, *found.mlp))
             return torch.cat(
                 [x.where(counted.to(x.device), 0).sum((0, 1)).to(anatomy.device) for x in outputs]
             )

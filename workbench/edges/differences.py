@@ -9,6 +9,7 @@ writes that it read hand theirs back. The table is on one device, whichever devi
 from typing import Any
 
 import torch
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -16,10 +17,11 @@ from workbench.kernels import bmm_into, linear
 
 
 class Differences:
-    def __init__(self, sources: int, like: Float[Tensor, "batch position width"], dtype: torch.dtype) -> None:
-        self.table = like.new_empty(sources, like.shape[0] * like.shape[1], like.shape[2], dtype=dtype)
-        self._filled = 0
-        self._link = like.new_zeros(())
+    def __init__(self, sources: int, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+        """`shape` is the stream's."""
+        self.table = torch.empty(sources, shape[0] * shape[1], shape[2], dtype=dtype, device=device)
+        self._shape, self._filled = shape, 0
+        self._link = torch.zeros((), device=device)
         self._gradient: Tensor | None = None
 
     def add_stream(self, difference: Float[Tensor, "batch position width"]) -> None:
@@ -29,19 +31,19 @@ class Differences:
         self, z: Float[Tensor, "batch position head d_head"], weights: Float[Tensor, "head d_head width"]
     ) -> None:
         """Heads' differences, formed from the difference in their `z`."""
-        by_head = z.flatten(0, 1).transpose(0, 1).to(weights.dtype)
+        by_head = rearrange(z, "batch position head d_head -> head (batch position) d_head").to(weights.dtype)
         if z.requires_grad:
             self._append(torch.bmm(by_head, weights))
         else:
             bmm_into(self._claim(len(weights)), by_head, weights)
 
     def mix(
-        self, weights: Float[Tensor, "destination source"], slots: Int[Tensor, " source"] | None
-    ) -> Float[Tensor, "destination token width"]:
-        """Weighted sums of the sources in `slots`, or of the first ones."""
+        self, weights: Float[Tensor, "destination source"], rows: Int[Tensor, " source"] | slice
+    ) -> Float[Tensor, "destination batch position width"]:
+        """Weighted sums of some of the table's rows."""
         gradient = self._gradient if self._link.requires_grad else None
-        rows = slice(weights.shape[1]) if slots is None else slots
-        return _Read.apply(weights.to(self.table.dtype), self._link, self.table, gradient, rows)
+        mixed = _Read.apply(weights.to(self.table.dtype), self._link, self.table, gradient, rows)
+        return mixed.unflatten(1, self._shape[:2])
 
     def _claim(self, count: int) -> Tensor:
         self._filled += count

@@ -56,7 +56,7 @@ def run_plans(
 
     def work(batch: Batch) -> Found:
         traces = batch.clean, batch.corrupted, batch.replacement
-        values, divergences = [batch.measure(batch.span.last(trace.streams[-1])) for trace in traces], []
+        values, divergences = [batch.measure(trace.end) for trace in traces], []
         for plan in progress(plans, "This batch", unit="run"):
             end = patched(batch, plan)
             values.append(batch.measure(end))

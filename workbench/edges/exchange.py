@@ -15,10 +15,11 @@ from workbench.edges.graph import Graph
 from workbench.edges.scores import EdgeScores
 from workbench.edges.verified import VerifiedTop
 from workbench.errors import WorkbenchError
+from workbench.hashing import digest
 from workbench.inputs.text import read_text
 from workbench.progress import progress
 from workbench.results.files import atomic_file
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 
 if TYPE_CHECKING:
     from workbench.models.model import Model

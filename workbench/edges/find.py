@@ -20,7 +20,6 @@ from workbench.edges.search import smallest_size
 from workbench.edges.setup import batches_of, describe, halves, own_metric
 from workbench.edges.tasks import TASKS, task_pairs
 from workbench.errors import WorkbenchError
-from workbench.models.bounds import ends
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, joined
@@ -40,7 +39,7 @@ from workbench.options import (
     Unequal,
     WorkFolder,
 )
-from workbench.results.intervals import Estimate, mean_interval, mean_margin
+from workbench.results.intervals import Estimate, ends, mean_interval, mean_margin
 
 EXACT_EDGES = 20
 CONTROLS = 5

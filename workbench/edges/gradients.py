@@ -7,92 +7,135 @@ With u the standardised stream and s its scale factor, a gradient g at u is s (g
 stream, less its mean under LayerNorm. The first term is linear, so it is summed over EAP-IG's steps while it
 is still as small as q, k and v. In the second, g . u is the gradient at q times q itself, and u is scored as
 one more destination. So the large [head, token, width] gradient is written once and read once, for all steps.
+
+That holds only where q is the weights times the norm of the one stream. In a layer whose norm is edited, or
+whose heads have edges cut, each head gets an input of its own and autograd does the work.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
 from workbench.edges.batches import Batch
 from workbench.edges.differences import Differences
 from workbench.edges.graph import Graph, Stage
+from workbench.edges.patching import wiring_for
 from workbench.edges.sizes import STEPS_AT_ONCE, layers_at_once
-from workbench.kernels import bmm_into
+from workbench.edges.wiring import Crossing, crossings_of
+from workbench.kernels import bmm_into, upload
+from workbench.models import points as at
 from workbench.models.anatomy import Block, wide
-from workbench.models.forward import Stream, Trace
+from workbench.models.forward import Trace, trace
+from workbench.models.token_batch import Stream, TokenBatch
 
 _ALIGNED = 8  # a GPU's fast products need their output's rows in such multiples
 
 
 @dataclass
 class Tapped:
-    """A run with a graph. `inputs` holds each layer's q, k, v and MLP input, then the logits' input."""
+    """A run with a graph. `inputs` holds, for each stage, the tensors at which its gradients are taken."""
 
-    trace: Trace
-    inputs: list[Tensor] = field(default_factory=list)
+    trace: Trace = field(init=False)
+    inputs: list[list[Tensor]] = field(default_factory=list)
     neurons: list[Float[Tensor, "batch position neuron"]] = field(default_factory=list)
 
     def gradients(self, batch: Batch, at: list[Tensor]) -> tuple[Tensor, ...]:
         with torch.enable_grad():
-            values = batch.measure(batch.span.last(self.inputs[-1]))
+            values = batch.measure(self.trace.end)
             # A NaN value can have a finite gradient. Seeding with it lets the check on the scores see it.
             return torch.autograd.grad(values, at, 1 + 0 * values.detach())
 
 
 def tapped_runs(batch: Batch, steps: int | None) -> Iterator[Tapped]:
     """The clean run for EAP; for EAP-IG, runs at `steps` embeddings from the corrupted towards the clean."""
-    clean = batch.span.embed()
     if steps is None:
-        yield _tapped(batch, clean)
+        yield _tapped(batch.tokens, lambda clean: clean)
         return
     start = batch.replacement.streams[0]
     for step in range(steps):
-        yield _tapped(batch, start + step / steps * (clean - start))
+        yield _tapped(batch.tokens, partial(start.lerp, weight=step / steps))
 
 
 @torch.no_grad()
 def edge_scores(
     batch: Batch, graph: Graph, steps: int | None, *, by_position: bool = False
 ) -> Float[Tensor, "row edge"]:
-    """Every edge's score for each pair or, with `by_position`, for each token of the batch's span."""
-    other, anatomy = batch.replacement, batch.span.anatomy
-    rows = batch.span.tokens.numel() if by_position else len(batch.rows)
-    scores, runs, count = None, tapped_runs(batch, steps), steps or 1
+    """Every edge's score for each pair or, with `by_position`, for each token of the batch."""
+    tokens, other, cuts = batch.tokens, batch.replacement, batch.tokens.edits.cuts
+    rows = tokens.ids.numel() if by_position or cuts is not None else len(batch.rows)
+    scores, runs, count, opened = None, tapped_runs(batch, steps), steps or 1, _opened(tokens)
     for done in range(0, count, STEPS_AT_ONCE):
-        stages = [reader for block in anatomy.blocks for reader in (_HeadInputs(block), _Input())] + [
-            _Input()
+        stages = [
+            _Inputs()
+            if number % 2 or number in opened or number == 2 * graph.layers
+            else _HeadInputs(tokens.anatomy.blocks[number // 2])
+            for number in range(len(graph.stages))
         ]
         for _ in range(min(STEPS_AT_ONCE, count - done)):
-            trace = _add_run(batch, next(runs), stages)
-        table = _differences(batch, graph, trace if steps is None else batch.clean)
-        del trace
+            clean = _add_run(batch, next(runs), stages)
+        clean = clean if steps is None else batch.clean
+        table, crossings = _differences(batch, graph, clean), crossings_of(graph, tokens.edited, clean)
+        del clean
         scores = other.streams[-1].new_zeros(rows, len(graph)) if scores is None else scores
-        # An MLP reads no source that the next layer's heads do not, so each product ends with heads.
-        stride = 2 * layers_at_once(graph.layers)
-        for numbers in np.split(np.arange(len(stages)), range(1 + stride, len(stages), stride)):
+        for numbers in _scored_together(graph, crossings):
+            while crossings and crossings[0].stop <= graph.stages[numbers[0]].sources:
+                _cross(table, crossings.pop(0), other)
             _score([(graph.stages[number], stages[number]) for number in numbers], table, scores)
         del table, stages
     assert scores is not None
+    if cuts is not None:  # a cut edge carries its source only at the tokens that the cut spares
+        for held, spared in cuts.left(np.arange(len(graph)), tokens.place):
+            scores[:, upload(np.flatnonzero(held), scores.device)] *= spared.flatten()[:, None]
+        scores = scores if by_position else scores.unflatten(0, tokens.ids.shape).sum(1)
     return scores if count == 1 else scores.div_(count)
 
 
-class _Input:
-    """The gradient at an MLP's input or the logits', summed over steps."""
+def _opened(tokens: TokenBatch) -> set[int]:
+    """The stages whose heads do not all read the plain norm of one stream."""
+    edits = tokens.edits
+    plans = [] if edits.cuts is None else edits.cuts.plans(tokens.anatomy.device)
+    cut = {stage for plan in plans for stage in plan.reads if stage % 2 == 0} - {2 * tokens.anatomy.layers}
+    return cut | {2 * layer for layer, kind in edits.points if kind == at.ATTN_NORM}
 
-    rows = 1
-    _total: Float[Tensor, "token width"] | None = None
 
-    def add(self, gradient: Stream) -> None:
-        self._total = gradient.flatten(0, 1) if self._total is None else self._total + gradient.flatten(0, 1)
+def _scored_together(graph: Graph, crossings: list[Crossing]) -> list[np.ndarray]:
+    """An MLP reads no source that the next layer's heads do not, so each product ends with heads."""
+    stride, sources = 2 * layers_at_once(graph.layers), [stage.sources for stage in graph.stages]
+    crossed = np.searchsorted(sources, [crossing.stop for crossing in crossings]).tolist()
+    return np.split(np.arange(len(sources)), sorted({*range(1 + stride, len(sources), stride), *crossed}))
+
+
+def _cross(table: Float[Tensor, "source token width"], crossing: Crossing, other: Trace) -> None:
+    """Leave in the table what gets through an edit when each source alone is patched."""
+    for row in table[crossing.first : crossing.stop]:
+        row.copy_(crossing.carry(-row.view_as(crossing.before)).flatten(0, 1)).neg_()
+    table[0] -= crossing.by_prompt(other).flatten(0, 1).to(table)
+
+
+class _Inputs:
+    """The gradients at an MLP's input, the logits' or each head's own, summed over steps."""
+
+    _total: Float[Tensor, "row token width"] | None = None
+
+    @property
+    def rows(self) -> int:
+        assert self._total is not None
+        return len(self._total)
+
+    def add(self, stream: Stream, inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        gradient = gradients[0].reshape(-1, stream.shape[:2].numel(), stream.shape[2])
+        self._total = gradient if self._total is None else self._total + gradient
 
     def write(self, target: Float[Tensor, "row token width"]) -> None:
         assert self._total is not None
-        target[0].copy_(self._total)
+        target.copy_(self._total)
 
     def score(self, products: Float[Tensor, "pair position row source"], scores: Tensor) -> None:
         scores += products.sum(1, dtype=scores.dtype)
@@ -151,14 +194,12 @@ def _per_head(x: Tensor, heads: int) -> Tensor:
 
 def _add_run(batch: Batch, run: Tapped, stages: Sequence[Any]) -> Trace:
     run.neurons.clear()
-    gradients = list(run.gradients(batch, run.inputs))
+    gradients = list(run.gradients(batch, [x for inputs in run.inputs for x in inputs]))
+    run.trace.end = run.trace.end.detach()
     for number, stage in reversed(list(enumerate(stages))):  # from the end, freeing each layer's on the way
-        if isinstance(stage, _HeadInputs):
-            stage.add(run.trace.streams[number // 2], run.inputs[-3:], gradients[-3:])
-            del run.inputs[-3:], gradients[-3:]
-        else:
-            stage.add(gradients.pop())
-            del run.inputs[-1]
+        count = len(run.inputs[-1])
+        stage.add(run.trace.streams[number // 2], run.inputs.pop(), gradients[-count:])
+        del gradients[-count:]
     return run.trace
 
 
@@ -173,7 +214,10 @@ def _score(
     for (_, reader), rows in zip(stages, gradients.split(sizes), strict=True):
         reader.write(rows)
     sources = table[: _aligned(stages[-1][0].sources)]
-    products = torch.bmm(gradients.transpose(0, 1), sources.permute(1, 2, 0)).unflatten(0, (len(scores), -1))
+    products = torch.bmm(
+        rearrange(gradients, "row token width -> token row width"),
+        rearrange(sources, "source token width -> token width source"),
+    ).unflatten(0, (len(scores), -1))
     for (stage, reader), part in zip(stages, products.split(sizes, 2), strict=True):
         reader.score(
             part[..., : stage.sources], scores[:, stage.edges].unflatten(1, (stage.destinations, -1))
@@ -185,30 +229,34 @@ def _aligned(count: int) -> int:
 
 
 @torch.enable_grad()
-def _tapped(batch: Batch, embedding: Stream) -> Tapped:
-    span, anatomy = batch.span, batch.span.anatomy
-    stream = embedding.detach().requires_grad_()
-    run = Tapped(Trace([stream.detach()], [], []))
-    for layer, block in enumerate(anatomy.blocks):
-        q, k, v = map(span.per_query_head, span.project(block, stream))
-        written, z = block.attn_out(span.attend(layer, q, k, v))
-        middle = stream + written
-        branch = (stream if anatomy.parallel else middle).view_as(stream)  # gets the MLP's gradient alone
-        run.neurons.append(block.neurons(branch))
-        mlp = block.mlp_out(run.neurons[-1])
-        stream = (middle + mlp).to(anatomy.reader(layer + 1))
-        run.inputs += [q, k, v, branch]
-        run.trace.streams.append(stream.detach())
-        run.trace.z.append(z.detach())
-        run.trace.mlp.append(mlp.detach())
-    run.inputs.append(stream)
+def _tapped(tokens: TokenBatch, embedding: Callable[[Stream], Stream]) -> Tapped:
+    """A run that starts from `embedding(the clean one)`."""
+    run, opened = Tapped(), _opened(tokens)
+
+    def tap(layer: int, kind: str, x: Tensor) -> Tensor:
+        if (layer, kind) == (0, at.RESID_PRE):
+            x = embedding(x).detach().requires_grad_()
+        elif kind in at.PROJECTED and 2 * layer not in opened:
+            x = tokens.per_query_head(x)  # each copy has a gradient of its own
+            run.inputs.append([x]) if kind == at.PROJECTED[0] else run.inputs[-1].append(x)
+        elif kind in (at.HEAD_INPUTS, at.MLP_INPUT, at.LOGITS_INPUT):
+            x = x.view_as(x)  # gets this reader's gradient alone
+            run.inputs.append([x])
+        elif kind == at.POST:
+            run.neurons.append(x)
+        return x
+
+    wiring = wiring_for(tokens, Graph.of(tokens.anatomy), opened=opened) if opened else None
+    run.trace = trace(tokens, tap, wiring=wiring)
     return run
 
 
 def _differences(batch: Batch, graph: Graph, clean: Trace) -> Float[Tensor, "source token width"]:
-    other, blocks = batch.replacement, batch.span.anatomy.blocks
+    other, blocks = batch.replacement, batch.tokens.anatomy.blocks
     sources = len(graph.nodes) - 1
-    differences = Differences(_aligned(sources), other.streams[-1], blocks[0].o.weight.dtype)
+    differences = Differences(
+        _aligned(sources), other.streams[-1].shape, blocks[0].o.weight.dtype, other.end.device
+    )
     differences.table[sources:].zero_()
     differences.add_stream(clean.streams[0] - other.streams[0])
     for layer, block in enumerate(blocks):

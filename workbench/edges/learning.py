@@ -149,7 +149,7 @@ class _Loss:
         for number, rows in enumerate(groups):
             if mine := ranks.shard(rows):
                 batch = batches.batch(mine)
-                means[number] = self._sums(batch, batch.span.last(batch.replacement.streams[-1])) / len(rows)
+                means[number] = self._sums(batch, batch.replacement.end) / len(rows)
         self._scale = self._errors(ranks.total(means, _LABEL)).mean(0).clamp(min=1e-12)
 
     def gradient(
@@ -172,7 +172,7 @@ class _Loss:
 
     @staticmethod
     def _sums(batch: Batch, end: Float[Tensor, "batch width"]) -> Float[Tensor, " 3"]:
-        gap = batch.measure(end) - batch.measure(batch.clean_end)
+        gap = batch.measure(end) - batch.measure(batch.clean.end)
         divergence = kl_divergence(batch.clean_logits, batch.metric.anatomy.logits(end))
         return torch.stack([gap.square().sum(), gap.sum(), divergence.sum()])
 

@@ -14,11 +14,12 @@ from workbench.edges.finding import CheckedCircuit, circuit_of, names_edges
 from workbench.edges.resampling import leaders, reweighted, split_halves
 from workbench.edges.scores import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
+from workbench.hashing import digest
 from workbench.options import Natural
 from workbench.progress import progress
 from workbench.result import Result, result
 from workbench.results.columns import Columns
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 from workbench.show.figures import Figure
 
 _SPLITS = 20

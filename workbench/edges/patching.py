@@ -1,104 +1,87 @@
-"""The patched forward pass. Evaluation, exact effects, curves and learned masks are all this one function.
+"""The patched forward pass. Evaluation, exact effects, curves and learned masks are all this one function."""
 
-Each input reads the residual stream plus share x (replacement - present output) over its sources. The
-stream itself, the skip path, is never edited.
-"""
+from collections.abc import Collection
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from workbench.edges.batches import Batch
-from workbench.edges.differences import Differences
-from workbench.edges.plans import Plan, Read
-from workbench.kernels import upload
-from workbench.models.anatomy import Block
-from workbench.models.forward import Heads, Span, Stream
+from workbench.edges.graph import Graph
+from workbench.edges.plans import Plan
+from workbench.edges.wiring import Crossing, Offsets, Patch, Rerouting, TablePatch, plus
+from workbench.models.forward import Resume, Trace, pick, run
+from workbench.models.points import BEFORE, FINAL, HEADS, MLP_OUT, OUTSIDE, RESID_POST, RESID_PRE
+from workbench.models.token_batch import Heads, Stream, TokenBatch
+
+Ends = Float[Tensor, "readout width"]
 
 
-def patched(batch: Batch, plan: Plan) -> Float[Tensor, "batch width"]:
-    """What the logits read at each prompt's last token. Differentiable in the plan's shares."""
-    span, other, graph = batch.span, batch.replacement, plan.graph
-    anatomy, logits = span.anatomy, 2 * graph.layers
-    # Up to its first patch the run is the clean one, and that is not computed again.
-    first = 0 if plan.replaces_rest else min(plan.reads, default=logits)
-    differences = Differences(len(plan.sources), other.streams[-1], anatomy.blocks[0].o.weight.dtype)
-    listed = np.zeros(len(graph.nodes), dtype=bool)
-    listed[plan.sources] = True
-
-    def reads(stage: int, base: Stream) -> Stream:
-        read = plan.reads.get(stage)
-        if read is None:
-            return base
-        return base + differences.mix(read.weights, read.slots).to(base.device).view_as(base)
-
-    stream = batch.clean.streams[first // 2] if first else span.embed()
-    if listed[0]:
-        differences.add_stream(other.streams[0] - (batch.clean.streams[0] if first else stream))
-    for layer, block in enumerate(anatomy.blocks):
-        stage, node = 2 * layer, graph.first_head(layer)
-        if stage >= first:
-            base = other.streams[layer] if plan.replaces_rest else stream
-            written, z = block.attn_out(
-                span.attend(layer, *_project(span, block, base, plan.reads.get(stage), differences))
-            )
-            middle = stream + written
-        else:
-            z = batch.clean.z[layer]
-        heads = np.flatnonzero(listed[node : node + graph.heads])
-        if len(heads):
-            differences.add_heads(
-                _pick(other.z[layer] - z, 2, heads), _pick(block.head_weights(graph.heads), 0, heads)
-            )
-        if stage + 1 >= first:
-            if stage < first:
-                middle = batch.clean.middle(layer)
-            if plan.replaces_rest:
-                base = other.streams[layer] if graph.parallel else other.middle(layer)
-            else:
-                base = stream if graph.parallel else middle
-            mlp = block.mlp(reads(stage + 1, base))
-            stream = (middle + mlp).to(anatomy.reader(layer + 1))
-        else:
-            mlp = batch.clean.mlp[layer]
-        if listed[node + graph.heads]:
-            differences.add_stream(other.mlp[layer] - mlp)
-    return span.last(reads(logits, other.streams[-1] if plan.replaces_rest else stream))
+def patched(batch: Batch, plan: Plan) -> Ends:
+    """The final norm's output at the read-out. Differentiable in the plan's shares."""
+    tokens, other = batch.tokens, batch.replacement
+    at_final = (OUTSIDE, FINAL) in tokens.edits.points
+    if tokens.edits.sums or tokens.edits.cuts is not None or at_final:
+        plan = plan.from_present(tokens.anatomy.device)
+    end = rerouted(batch, _Replaced(tokens, plan, other), other if plan.replaces_rest else None)
+    if at_final and (share := plan.input_shares(2 * plan.graph.layers)) is not None:
+        # As in `Crossing.by_prompt`, though no stream goes on from here.
+        again = tokens.edited((OUTSIDE, FINAL), other.seen[OUTSIDE, BEFORE + FINAL])
+        end = end + share * (other.end - tokens.read(again))
+    return end
 
 
-def _project(
-    span: Span, block: Block, base: Stream, read: Read | None, differences: Differences
-) -> list[Heads]:
-    """Queries, keys and values. Only the heads that have a patched input get an input of their own."""
-    if read is None:
-        return list(span.project(block, base))
-    anatomy, dtype = span.anatomy, block.q.weight.dtype
-    mixed = differences.mix(read.weights, read.slots).to(block.device)
-    inputs = block.attn_norm(base.flatten(0, 1) + mixed).to(dtype)
-    ports, heads = np.divmod(read.destinations, anatomy.heads)
-    shared = block.attn_norm(base) if len(heads) < 3 * anatomy.heads else base
-    projected = []
-    own_inputs = inputs.split(np.bincount(ports, minlength=3).tolist())
-    for port, (part, own) in enumerate(zip((block.q, block.k, block.v), own_inputs, strict=True)):
-        chosen = heads[ports == port]
-        if len(chosen) < anatomy.heads:
-            out = span.per_query_head(part(shared).unflatten(-1, (-1, anatomy.d_head)))
-        if len(chosen):
-            weight = part.weight.T.unflatten(0, (-1, anatomy.d_head))
-            owners = chosen // (anatomy.heads // len(weight))
-            values = torch.bmm(own, _pick(weight, 0, owners).mT)
-            if part.bias is not None:
-                values = values + _pick(part.bias.view(len(weight), 1, -1), 0, owners)
-            values = values.transpose(0, 1).unflatten(0, base.shape[:2])
-            whole = len(chosen) == anatomy.heads
-            out = values if whole else out.index_copy(2, upload(chosen, out.device), values)
-        projected.append(out)
-    return projected
+def rerouted(batch: Batch, patch: Patch, rest: Trace | None = None) -> Ends:
+    """Up to its first patch the run is the clean one, and that is not computed again."""
+    tokens, plan, resume = batch.tokens, patch.plan, None
+    wiring = wiring_for(tokens, plan.graph, patch, rest=rest)
+    start = min(plan.reads, default=2 * plan.graph.layers) // 2
+    if start and rest is None and not tokens.edits.sums and tokens.edits.cuts is None:
+        clean = batch.clean
+        wiring.note(0, RESID_PRE, clean.streams[0])
+        for layer in range(start):
+            wiring.note(layer, HEADS, clean.z[layer])
+            wiring.note(layer, MLP_OUT, clean.mlp[layer])
+        resume = Resume(start - 1, RESID_POST, clean.streams[start])
+    return tokens.read(run(tokens, wiring=wiring, resume=resume))
 
 
-def _pick(x: Tensor, dim: int, index: np.ndarray) -> Tensor:
-    """`x` at `index` along `dim`, with no copy when the index is a plain run."""
-    if (np.diff(index) == 1).all():
-        return x.narrow(dim, int(index[0]), len(index))
-    return x.index_select(dim, upload(index, x.device))
+def wiring_for(
+    tokens: TokenBatch, graph: Graph, *patches: Patch, opened: Collection[int] = (), rest: Trace | None = None
+) -> Rerouting:
+    """An analysis's patches, beside those of any edges that the model has cut."""
+    cut = [] if tokens.edits.cuts is None else tokens.edits.cuts.patches(tokens.anatomy, tokens.edited)
+    return Rerouting(graph, tokens.edited, [*cut, *patches], opened=opened, rest=rest)
+
+
+class _Replaced(TablePatch):
+    """Edges that carry what their source gives in the run `other`. An edge that is cut carries neither."""
+
+    def __init__(self, tokens: TokenBatch, plan: Plan, other: Trace) -> None:
+        super().__init__(plan, tokens.anatomy, tokens.anatomy.blocks[0].o.weight.dtype)
+        self._tokens, self._other, self._by_prompt = tokens, other, dict[Crossing, Stream]()
+
+    def add_stream(self, node: int, layer: int, output: Stream) -> None:
+        self.table.add_stream((self._other.mlp[layer] if node else self._other.streams[0]) - output)
+
+    def add_heads(self, layer: int, heads: np.ndarray, z: Heads) -> None:
+        weights = self.anatomy.blocks[layer].head_weights(self.anatomy.heads)
+        self.table.add_heads(pick(self._other.z[layer] - z, 2, heads), pick(weights, 0, heads))
+
+    def mix(self, stage: int, first: int, stop: int, only: np.ndarray | None = None) -> Offsets | None:
+        if (cuts := self._tokens.edits.cuts) is None:
+            return super().mix(stage, first, stop)
+        edges, total = self.plan.edges(stage), None
+        whole = np.ones(edges.shape, dtype=bool)
+        for cut, spared in cuts.left(edges, self._tokens.place):
+            whole &= ~cut
+            if (part := super().mix(stage, first, stop, cut)) is not None:
+                total = plus(total, part * spared[..., None])
+        return plus(total, super().mix(stage, first, stop, whole))
+
+    def joins(self, stage: int, crossing: Crossing) -> Offsets | None:
+        if (shares := self.plan.input_shares(stage)) is None:
+            return None
+        if crossing not in self._by_prompt:
+            self._by_prompt[crossing] = crossing.by_prompt(self._other).to(shares.device)
+        return shares[:, None, None, None] * self._by_prompt[crossing]

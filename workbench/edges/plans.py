@@ -17,7 +17,8 @@ class Read:
     """At one stage, each of `destinations` adds `weights` times the sources' differences to what it reads."""
 
     destinations: Int[np.ndarray, " destination"]
-    slots: Int[Tensor, " source"] | None  # places among the plan's sources; None is the first few
+    columns: Int[np.ndarray, " source"]  # places among the plan's sources
+    slots: Int[Tensor, " source"] | None  # the same on the device, unless they are the first few
     weights: Float[Tensor, "destination source"]
 
 
@@ -48,11 +49,36 @@ class Plan:
                 total.update(torch.cat(parts).detach().cpu().numpy().tobytes())
         return total.hexdigest()[:16]
 
+    def edges(self, stage: int) -> Int[np.ndarray, "destination source"]:
+        """The edge of each of a stage's weights."""
+        read, whole = self.reads[stage], self.graph.stages[stage]
+        return whole.start + read.destinations[:, None] * whole.sources + self.sources[read.columns]
+
+    def input_shares(self, stage: int) -> Float[Tensor, " destination"] | None:
+        """The weights of the edges from the input, if a stage has any."""
+        read = self.reads.get(stage)
+        return None if read is None or self.sources[read.columns[0]] else read.weights[:, 0]
+
+    def from_present(self, device: torch.device) -> "Plan":
+        """The same shares, with every input starting from the present stream."""
+        if not self.replaces_rest:
+            return self
+        shares = torch.ones(len(self.graph), device=device)
+        for stage, read in self.reads.items():
+            edges = upload(self.edges(stage).ravel(), device)
+            shares = shares.to(read.weights).index_add(0, edges, read.weights.flatten())
+        return Plan.dense(self.graph, shares)
+
     @classmethod
     def dense(cls, graph: Graph, shares: Float[Tensor, " edge"]) -> "Plan":
         blocks = shares.split([stage.destinations * stage.sources for stage in graph.stages])
         reads = {
-            number: Read(np.arange(stage.destinations), None, block.view(stage.destinations, -1))
+            number: Read(
+                np.arange(stage.destinations),
+                np.arange(stage.sources),
+                None,
+                block.view(stage.destinations, -1),
+            )
             for number, (stage, block) in enumerate(zip(graph.stages, blocks, strict=True))
         }
         return cls(graph, np.arange(len(graph.nodes) - 1), reads, replaces_rest=False)
@@ -79,7 +105,11 @@ class Plan:
             block = block.index_put(
                 (on_device(rows), on_device(columns if gathers else slots[here])), weights[on_device(here)]
             )
-            reads[int(number)] = Read(destinations, on_device(used) if gathers else None, block)
+            reads[int(number)] = (
+                Read(destinations, used, on_device(used), block)
+                if gathers
+                else Read(destinations, np.arange(used[-1] + 1), None, block)
+            )
         return cls(graph, sources, reads, replaces_rest)
 
     @classmethod

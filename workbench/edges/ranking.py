@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from jaxtyping import Float, Int
 
 from workbench.edges.graph import Edges, Graph
-from workbench.models.bounds import ends, fall_bounds
+from workbench.models.bounds import fall_bounds
+from workbench.results.intervals import ends
 
 
 def largest(values: Float[np.ndarray, " edge"], n: int) -> Int[np.ndarray, " n"]:

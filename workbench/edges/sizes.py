@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from workbench.edges.graph import Graph
+from workbench.inputs.prompts import batched
+from workbench.models.edits import edits_on
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs
 
@@ -52,6 +54,7 @@ class Sizes:
         self.budget = model.batch_budget()
         self.room_to_keep = min(max(_KEPT_BYTES, self.budget / 4), 2.5 * self.budget)
         self._layers = {device: placement.layers.count(device) for device in placement.devices}
+        self._cut = edits_on(model.bridge).cuts is not None
         self.pair = cache(self._pair)
 
     def _layer_runs(self, rest: int, start: int) -> tuple[int, int]:
@@ -99,6 +102,12 @@ class Sizes:
                 (runs + saved + gradients + (summed if job.steps else 0), passing, logits),
                 (runs + summed, own_inputs * (len(self._layers) > 1), table + scoring),
             ]
+            if self._cut:  # every head has an input of its own, and every token a score for each edge
+                by_token = rest * len(self.graph) * wide
+                phases = [
+                    (layer + 4 * own_inputs, each, home + by_token + 2 * table)
+                    for layer, each, home in phases
+                ]
         elif job.kind == "learning":
             phases = [(runs + saved + 2 * own_inputs, passing + 4 * own_inputs, 2 * table + 2 * logits)]
         else:
@@ -138,17 +147,11 @@ class Sizes:
         def cost(rest: int, start: int) -> int:
             return max(self.pair(job, rest, start).values())
 
-        groups: list[list[int]] = []
-        rest = start = 0
-        for row in order:
-            count = len(groups[-1]) if groups else 0
-            full = (count + 1) * cost(found[row][0], max(start, found[row][1])) > self.budget
-            if not groups or full or (found[row][0] > rest and count * cost(rest, start) > self.budget / 4):
-                groups.append([])
-                start = 0
-            groups[-1].append(row)
-            rest, start = found[row][0], max(start, found[row][1])
-        return groups
+        def fits(count: int, padded: tuple[int, ...], own: tuple[int, ...]) -> bool:
+            full = (count + 1) * cost(own[0], max(padded[1], own[1])) > self.budget
+            return not full and not (own[0] > padded[0] and count * cost(*padded) > self.budget / 4)
+
+        return list(batched(order, found, fits))
 
     def totals(self, groups: np.ndarray) -> int:
         """Running sums for every edge, and the sum of each group of pairs until it is complete."""

@@ -15,7 +15,6 @@ from workbench.edges.scores import EdgeScores, require_scores
 from workbench.edges.setup import batch_pairs, describe, own_metric
 from workbench.edges.verified import VerifiedTop
 from workbench.errors import WorkbenchError, check_count
-from workbench.models.bounds import ends
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import joined
@@ -29,7 +28,7 @@ from workbench.options import (
     Unequal,
     WorkFolder,
 )
-from workbench.results.intervals import mean_margin
+from workbench.results.intervals import ends, mean_margin
 
 _FINALISTS = 1.25  # times k
 _FIRST_GROUPS = 8

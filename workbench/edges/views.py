@@ -23,10 +23,11 @@ from workbench.edges.view import Breakdown
 from workbench.errors import WorkbenchError, check_choice
 from workbench.kernels import upload
 from workbench.models.anatomy import wide
-from workbench.models.forward import Trace, pad
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs
+from workbench.models.points import POST
+from workbench.models.token_batch import pad
 from workbench.options import (
     DEFAULT_METHOD,
     Count,
@@ -110,7 +111,7 @@ def breakdown(
 
         def score(batch: Batch) -> Tensor:
             tokens = select(edge_scores(batch, graph, steps, by_position=True)).unflatten(
-                0, batch.span.tokens.shape
+                0, batch.tokens.ids.shape
             )
             slots = pad([codes[row][encoded.rows[row].cut :] for row in batch.rows], model.device)[0]
             at_place = slots[..., None] == torch.arange(len(places), device=model.device)
@@ -146,15 +147,10 @@ def _places(pairs: EncodedPairs, by: str, templates: Sequence[str]) -> tuple[lis
 
 @torch.no_grad()
 def _neuron_scores(batch: Batch, steps: int | None) -> Float[Tensor, "batch neuron"]:
-    anatomy = batch.span.anatomy
-
-    def neurons(trace: Trace, layer: int) -> Tensor:
-        stream = trace.streams[layer] if anatomy.parallel else trace.middle(layer)
-        return wide(anatomy.blocks[layer].neurons(stream))
-
-    changes = [
-        neurons(batch.clean, layer) - neurons(batch.corrupted, layer) for layer in range(anatomy.layers)
-    ]
+    anatomy = batch.tokens.anatomy
+    points = [(layer, POST) for layer in range(anatomy.layers)]
+    clean, other = batch.watch(points)
+    changes = [wide(clean.pop(point)) - other.pop(point) for point in points]
     totals = [
         torch.cat(
             [

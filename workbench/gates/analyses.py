@@ -14,9 +14,10 @@ from workbench.gates.result import Gates
 from workbench.gates.scan import GateScan
 from workbench.gates.study import Job, choose_layers, study
 from workbench.gates.survey import Settings
+from workbench.hashing import digest
 from workbench.inputs.corpus import read_corpus
 from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
-from workbench.models.anatomy import check_supported
+from workbench.models.families import check_supported
 from workbench.models.given import is_language_model
 from workbench.models.loading import find_source, load_model, outline_model
 from workbench.models.model import Model, require_model
@@ -33,7 +34,7 @@ from workbench.options import (
     Texts,
     WorkFolder,
 )
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 
 
 def decompose_gates(

@@ -4,6 +4,8 @@ With b the mean of the gate's input and beta the bias of the norm before it:
 
     resting = w . (b - beta) + w . beta + bias = carried + norm_bias + bias
     coupling = w . b = carried + norm_bias
+
+Inside an edit of the pre-activations themselves, what it adds on average is one more term, `edit`.
 """
 
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from workbench.gates.resampling import divide, spearman
 from workbench.gates.survey import Survey
 from workbench.kernels import linear
 from workbench.models.anatomy import wide
+from workbench.models.points import PRE
 from workbench.results.bootstrap import Bootstrap
 from workbench.results.intervals import CORRELATION, SHARE
 
@@ -51,7 +54,13 @@ class LayerGates:
 
     @cached_property
     def resting(self) -> Float[np.ndarray, "draw gate"]:
-        return self.coupling + self.bias
+        return self.coupling + self.bias + (0 if self.edit is None else self.edit)
+
+    @cached_property
+    def edit(self) -> Float[np.ndarray, "draw gate"] | None:
+        if (self.layer, PRE) not in self.survey.edited:
+            return None
+        return self.bootstrap.means(self.survey.grouped(PRE, self.layer), self.survey.counts)
 
     @cached_property
     def duty(self) -> Float[np.ndarray, "draw gate"]:
@@ -65,7 +74,7 @@ class LayerGates:
         return np.sqrt(np.maximum(squares - mean**2, 0))
 
     def table(self) -> pd.DataFrame:
-        half = self.bootstrap.margin(self.resting)
+        half, edited = self.bootstrap.margin(self.resting), any(kind == PRE for _, kind in self.survey.edited)
         return pd.DataFrame(
             {
                 "layer": self.layer,
@@ -73,6 +82,7 @@ class LayerGates:
                 "carried": self.coupling[0] - self.norm_bias,
                 "norm_bias": self.norm_bias,
                 "bias": self.bias,
+                **({"edit": 0.0 if self.edit is None else self.edit[0]} if edited else {}),
                 "coupling": self.coupling[0],
                 "resting": self.resting[0],
                 "resting_low": self.resting[0] - half,

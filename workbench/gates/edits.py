@@ -1,18 +1,28 @@
 """The edits to the residual stream entering a layer. Each takes the stream x and returns the new one."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench.errors import WorkbenchError
 from workbench.gates.sample import Passage
 from workbench.gates.survey import GROUPS, Survey
 from workbench.kernels import upload
-from workbench.models.forward import Stream
+from workbench.models.anatomy import wide
+from workbench.models.edits import Place, SiteEdit
+from workbench.models.given import model_to_edit
+from workbench.models.identity import same_weights
+from workbench.models.intervention import Intervention, where
+from workbench.models.points import RESID_PRE, Site
+from workbench.models.token_batch import Stream
 
 Direction = Float[Tensor, "batch 1 width"]
 DOSES = (0.0, 0.5, 1.0, 1.5, 2.0)
@@ -70,10 +80,39 @@ def other_layer(survey: Survey, layer: int) -> int:
 
 
 def dose(size: float, along: str) -> Edit:
-    def apply(x: Stream, to: Directions) -> Stream:
-        return x + (size - 1) * to.amount(x) * getattr(to, along)
+    return Edit("dose", along, lambda x, to: _dosed(x, size, to.mean, getattr(to, along)), size)
 
-    return Edit("dose", along, apply, size)
+
+def _dosed(x: Stream, size: float, mean: Tensor, along: Tensor) -> Stream:
+    return x + (size - 1) * (x @ mean.mT) * along
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dose(SiteEdit):
+    """A dose that the model carries: the stream holds `size` times its amount of the mean direction."""
+
+    label = "dose of the mean direction at"
+    mean: Float[Tensor, "1 width"]
+    size: float
+
+    def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        x = wide(x)
+        mean = upload(self.mean, x.device, x.dtype)
+        return _dosed(x, self.size, mean, mean)
+
+
+def dosed(model: Any, gates: Any, layer: int, size: float) -> Intervention:
+    model = model_to_edit(model)
+    if not isinstance(size, Real) or not math.isfinite(size):
+        raise WorkbenchError(f"dose must be a finite number, not {size!r}.")
+    if not same_weights(model, gates.provenance):
+        raise WorkbenchError(
+            f"These gates are of {gates.provenance['model']} in {gates.provenance['dtype']}, and this model "
+            "has other weights. Decompose its own gates."
+        )
+    mean, skip = torch.tensor(gates.direction(layer))[None], gates.provenance["options"]["skip"]
+    chosen = where(model, f"blocks.{layer}.{RESID_PRE}", skip=skip)
+    return Intervention(model, Dose(mean=mean, size=float(size), **chosen))
 
 
 def _replace(along: str, x: Stream, to: Directions) -> Stream:

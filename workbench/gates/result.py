@@ -1,6 +1,7 @@
 """The result of `decompose_gates` and `probe_gates`."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -70,6 +71,15 @@ class Gates(Result):
             raise WorkbenchError(f"Layer {layer!r} was not decomposed. Choose from {layers}.")
         mean = self.means[layers.index(layer)]
         return mean / np.linalg.norm(mean)
+
+    def applied(self, model: Any, *, layer: int, dose: float = 0.0) -> Any:
+        """A `with` block in which the stream entering `layer` holds `dose` times its mean direction.
+
+        The positions that the decomposition skipped pass untouched.
+        """
+        from workbench.gates.edits import dosed
+
+        return dosed(model, self, layer, dose)
 
     def plot(self, table: str = "layers") -> Figure:
         """The figure for `layers`, `writers`, `edits` or `shift`."""

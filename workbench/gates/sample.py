@@ -8,8 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench import ranks
-from workbench.gates.layer import FIRING, LayerRun
+from workbench.gates.layer import LEVELS
 from workbench.inputs.corpus_tokens import TokenizedText
+from workbench.inputs.prompts import EncodedPrompt
 from workbench.models.anatomy import Anatomy, wide
 
 PASSAGE = 240  # counted positions of a long window that a sample keeps, so that it holds many documents
@@ -21,7 +22,7 @@ class Passage:
 
     window: int
     document: int
-    tokens: list[int]
+    tokens: EncodedPrompt
     kept: Float[Tensor, " position"]
     streams: dict[int, Float[Tensor, "position width"]] = field(default_factory=dict)
     clean: dict[int, Float[Tensor, " 2"]] = field(default_factory=dict)  # duty and firing, over positions
@@ -36,12 +37,14 @@ class Passage:
                 gain.new_zeros(2),
             )
 
-    def retain(self, run: LayerRun, row: int) -> None:
-        end, kept = len(self.tokens), self.kept.to(run.stream.device) > 0
-        self.streams[run.layer].copy_(run.stream[row, :end])
-        above = run.pre[row, :end] > 0, run.activation[row, :end] > FIRING
-        counts = torch.stack([(on.count_nonzero(-1) * kept).sum() for on in above])
-        self.clean[run.layer].copy_(wide(counts) / run.pre.shape[-1])
+    def retain(self, layer: int, kind: str, x: Float[Tensor, "position size"]) -> None:
+        """Keep the stream that enters a layer, or count the gates that are on."""
+        x = x[: len(self.tokens)]
+        if kind not in LEVELS:
+            self.streams[layer].copy_(x)
+            return
+        count = ((x > LEVELS[kind][1]).count_nonzero(-1) * (self.kept.to(x.device) > 0)).sum()
+        self.clean[layer][list(LEVELS).index(kind)].copy_(wide(count) / x.shape[-1])
 
 
 def draw_sample(
@@ -57,7 +60,12 @@ def draw_sample(
     second = np.argmax(documents[order] != documents[order[0]])
     chosen = {*order[lengths[order].cumsum() <= budget], order[0], order[second]}
     return [
-        Passage(int(at), int(documents[at]), text.window(at)[: lengths[at]], torch.zeros(lengths[at]))
+        Passage(
+            int(at),
+            int(documents[at]),
+            text.prompt(at).read_at((), length=lengths[at]),
+            torch.zeros(lengths[at]),
+        )
         for at in sorted(chosen)
     ]
 

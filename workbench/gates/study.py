@@ -13,7 +13,6 @@ from torch import Tensor
 
 from workbench import ranks
 from workbench.activations.checkpoint import StateFile
-from workbench.activations.walk import read_by_walking
 from workbench.errors import WorkbenchError, check_count
 from workbench.gates.decomposition import DRAWS, LayerGates
 from workbench.gates.edits import DOSE_RESPONSE, PANEL
@@ -27,12 +26,12 @@ from workbench.gates.verdicts import judge
 from workbench.gates.writers import writer_table
 from workbench.inputs.corpus_tokens import TokenizedText
 from workbench.memory import MemoryPlan
-from workbench.models.checks import check_unedited
-from workbench.models.forward import Span
-from workbench.models.identity import identify, identify_as_released
+from workbench.models.forward import activations
+from workbench.models.identity import content_of, identify_as_released
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.sites import resolve_sites
+from workbench.models.token_batch import TokenBatch
 from workbench.progress import progress
 from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.provenance import provenance
@@ -92,7 +91,7 @@ def study(model: Model, job: Job, checkpoint: str | os.PathLike[str] | None = No
     with ranks.together("the study of the gates"):
         surveys = job.surveys(model)
         gates_plan(surveys, twin=job.twin).check()
-        check_unedited(model)
+        model.anatomy.require_no_hooks()
         _check_precision(model, job, surveys[0])
         _run(model, job, surveys, checkpoint)
         return _gather(model, job, *surveys)
@@ -106,8 +105,10 @@ def _check_precision(model: Model, job: Job, survey: Survey) -> None:
 
     @torch.no_grad()
     def resting(rows: list[int]) -> Tensor:
-        windows = (job.text.window(survey.windows[row])[: skip + _JUDGED_TOKENS] for row in rows)
-        found = (read_by_walking(Span.of(model.anatomy, [window]), sites) for window in windows)
+        windows = (
+            job.text.prompt(survey.windows[row]).read_at((), length=skip + _JUDGED_TOKENS) for row in rows
+        )
+        found = (activations(TokenBatch.of(model.anatomy, [window]), sites) for window in windows)
         return torch.stack(
             [torch.cat([x[0, skip:].float().mean(0).cpu() for x in one.values()]) for one in found]
         ).mean(0)
@@ -122,15 +123,11 @@ def _run(model: Model, job: Job, surveys: list[Survey], checkpoint: str | os.Pat
         return {
             name: value
             for name, value in identify_as_released(model).items()
-            if name in ("weights", "checksum")
+            if name in ("weights", "checksum", "layout")
         }
 
     shared = checkpoint is not None or ranks.world() > 1
-    identity = (
-        {name: value for name, value in identify(model).items() if name not in ("model", "revision")}
-        if shared
-        else {}
-    )
+    identity = content_of(model) if shared else {}
     identity |= {name: np.asarray(value).tolist() for name, value in asdict(job.settings).items()}
     del identity["batch_tokens"]
     identity |= {"data": job.text.digest, "against": job.against and job.against.digest}

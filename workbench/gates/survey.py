@@ -8,7 +8,6 @@ number of ranks can go on from it. The sample runs last, and so its streams need
 """
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,13 +20,16 @@ from workbench import ranks
 from workbench.activations.checkpoint import StateFile
 from workbench.activations.sizing import over_batches, summing_device, tokens_a_batch
 from workbench.errors import WorkbenchError
-from workbench.gates.layer import LayerRun, row_sums
+from workbench.gates.layer import LEVELS, count_above, row_sums
 from workbench.gates.sample import draw_sample, share_kept
 from workbench.inputs.corpus_tokens import Batch, TokenizedText
 from workbench.kernels import upload
+from workbench.models import points as at
 from workbench.models.anatomy import Anatomy
-from workbench.models.forward import Span, Stream
+from workbench.models.edits import edits_on
+from workbench.models.forward import read_points
 from workbench.models.model import Model
+from workbench.models.token_batch import Stream, TokenBatch
 from workbench.progress import progress
 
 GROUPS = 64
@@ -75,6 +77,13 @@ class Survey:
         self.outliers = 0
         drawing = {"budget": settings.sample_tokens, "skip": settings.skip, "seed": settings.seed}
         self.sample = draw_sample(text, self.windows, self._document, **drawing)
+        edited = edits_on(model.bridge).points
+        self.edited = [
+            (layer, kind)
+            for layer in range(settings.depth)
+            for kind in (*at.SUMS, at.PRE)
+            if (layer, kind) in edited
+        ]
         self.shapes = self._shapes()
         # Until a batch is done each of its windows has sums of its own, and an open layer keeps its gates.
         grouped = sum(size for (name, _), (_, size) in self.shapes.items() if name not in _POOLED)
@@ -135,6 +144,8 @@ class Survey:
                 own |= {"norm": 1, "normed": shape.width}
                 own |= dict.fromkeys(("duty", "firing", "pre", "squares"), shape.neurons)
             sizes |= {(name, layer): size for name, size in own.items()}
+        for layer, kind in self.edited:  # what the edits add there
+            sizes[kind, layer] = shape.neurons if kind == at.PRE else shape.width
         return {key: (1 if key[0] in _POOLED else len(self.counts), size) for key, size in sizes.items()}
 
     def _add(self, windows: np.ndarray, bar: Any) -> None:
@@ -157,44 +168,57 @@ class Survey:
 
     def _measure(self, batch: Batch) -> dict[Key, Float[Tensor, "batch size"]]:
         """Sums over each window's positions, or over the whole batch's for what is pooled."""
-        settings, span, home = self.settings, Span.of(self.anatomy, batch.rows), self.anatomy.device
-        stream, counted = span.embed(), upload(batch.keep(skip=settings.skip), home)
+        settings, tokens, home = self.settings, TokenBatch.of(self.anatomy, batch.rows), self.anatomy.device
+        counted, last = upload(batch.keep(skip=settings.skip), home), settings.depth - 1
         outlying = torch.zeros_like(counted)
+
+        def look(layer: int, kind: str, x: Tensor) -> Tensor:
+            if kind == at.RESID_PRE:
+                outlying.logical_or_(_outliers(x, counted))
+            return x
+
         if settings.drop_outliers:  # a position leaves every layer's mean or none, so look ahead
-            for run in self._runs(span, stream):
-                outlying |= _outliers(run.stream, counted)
-        kept = (counted & ~outlying).to(stream.dtype)
+            read_points(tokens, [(last, at.RESID_PRE)], look)
+        counts = (counted & ~outlying).to(self.anatomy.final_norm.gain.dtype)
         rows = {window: row for row, window in enumerate(batch.windows)}
         sampled = [(rows[passage.window], passage) for passage in self.sample if passage.window in rows]
         for row, passage in sampled:
-            passage.kept.copy_(kept[row, : len(passage.tokens)])
-        found = {("counts", 0): kept.sum(1, keepdim=True)}
+            passage.kept.copy_(counts[row, : len(passage.tokens)])
+        found, before = {("counts", 0): counts.sum(1, keepdim=True)}, dict[str, Tensor]()
         if self.anatomy.learned_positions is not None:
-            found["positions", 0] = row_sums(kept, self.anatomy.learned_positions[span.positions])
-        for run in self._runs(span, stream):
-            layer, kept = run.layer, kept.to(run.stream.device)
-            outlying |= _outliers(run.stream, counted)
-            own = {"stream": row_sums(kept, run.stream)}
-            if layer < settings.layers[-1]:
-                own |= {"z": row_sums(kept, run.attention[1].flatten(-2)), "mlp": row_sums(kept, run.mlp)}
-            if layer in settings.layers:
-                own["norm"] = row_sums(kept, run.stream.norm(dim=-1, keepdim=True))
-                own |= {"normed": row_sums(kept, run.normed), "duty": run.duty(kept)}
-                own |= {"firing": run.firing(kept), "pre": row_sums(kept, run.pre)}
-                own["squares"] = row_sums(kept, run.pre.to(kept.dtype).square())
+            found["positions", 0] = row_sums(counts, self.anatomy.learned_positions[tokens.positions])
+        summed = {
+            at.RESID_PRE: "stream",
+            at.HEADS: "z",
+            at.MLP_OUT: "mlp",
+            at.GATE_INPUT: "normed",
+            at.PRE: "pre",
+        }
+
+        def tap(layer: int, kind: str, x: Tensor) -> Tensor:
+            kept, own = counts.to(x.device), dict[str, Tensor]()
+            if (name := summed.get(kind, ""), layer) in self.shapes:
+                own[name] = row_sums(kept, x.flatten(2))
+            if kind.startswith(at.BEFORE):
+                before[kind] = x
+            elif (kind, layer) in self.shapes:
+                own[kind] = row_sums(kept, x - before.pop(at.BEFORE + kind))
+            if layer in settings.layers and kind in (at.RESID_PRE, *LEVELS):
+                if kind == at.RESID_PRE:
+                    own["norm"] = row_sums(kept, x.norm(dim=-1, keepdim=True))
+                else:
+                    own[LEVELS[kind][0]] = count_above(kept, x, LEVELS[kind][1])
+                if kind == at.PRE:
+                    own["squares"] = row_sums(kept, x.to(kept.dtype).square())
                 for row, passage in sampled:
-                    passage.retain(run, row)
+                    passage.retain(layer, kind, x[row])
             for name, sums in own.items():
                 pooled = name in _POOLED
                 found[name, layer] = sums.to(summing_device(sums.device)).double().sum(0) if pooled else sums
-        return found | {("outliers", 0): outlying.sum()}
+            return look(layer, kind, x)
 
-    def _runs(self, span: Span, stream: Stream) -> Iterator[LayerRun]:
-        for layer in range(self.settings.depth):
-            run = LayerRun(span, layer, stream.to(self.anatomy.reader(layer)))
-            yield run
-            if layer + 1 < self.settings.depth:
-                stream = run.output()
+        read_points(tokens, [(last, at.ACTIVATION)], tap)
+        return found | {("outliers", 0): outlying.sum()}
 
     def _save(self, saved: StateFile, done: int) -> None:
         """Afterwards the main rank carries all the sums so far, as it does after a resume."""

@@ -15,16 +15,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 from workbench import ranks
 from workbench.activations.sizing import over_batches, summing_device
-from workbench.activations.walk import walk
 from workbench.gates import resampling
 from workbench.gates.edits import REMOVAL, Directions, Edit
-from workbench.gates.layer import LayerRun
+from workbench.gates.layer import LEVELS, count_above
 from workbench.gates.sample import Passage
 from workbench.gates.survey import Survey
 from workbench.inputs.corpus_tokens import Batch
 from workbench.kernels import upload
-from workbench.models.forward import Span
+from workbench.models.forward import Resume, read_points
 from workbench.models.metrics import kl_divergence
+from workbench.models.points import ACTIVATION, FINAL, OUTSIDE, PRE, RESID_PRE
+from workbench.models.token_batch import TokenBatch
 from workbench.progress import progress
 from workbench.results.bootstrap import Bootstrap
 from workbench.results.intervals import ANY, POSITIVE, SHARE
@@ -130,35 +131,36 @@ def _run_batch(
     readouts: Sequence[str],
 ) -> Float[Tensor, "batch edit 3"]:
     """Duty, firing and KL, summed over each passage's positions."""
-    span = Span.of(survey.anatomy, [passage.tokens for passage in batch])
-    longest = span.tokens.shape[1]
+    places = [_spaced(passage.kept) for passage in batch]
+    prompts = [passage.tokens.read_at(at.tolist()) for passage, at in zip(batch, places, strict=True)]
+    tokens, sizes = TokenBatch.of(survey.anatomy, prompts), [len(row) for row in places]
+    longest = tokens.ids.shape[1]
     stream = torch.stack([pad(p.streams[layer], (0, 0, 0, longest - len(p.tokens))) for p in batch])
     kept = upload(pad_sequence([p.kept for p in batch], batch_first=True), stream.device, stream.dtype)
     directions = Directions.of(survey, layer, batch, stream, held_out=held_out)
-    places = [_spaced(passage.kept) for passage in batch]
-    sizes = [len(row) for row in places]
-    owners, at = upload(
-        np.stack([np.arange(len(batch)).repeat(sizes), np.concatenate(places)]), span.tokens.device
-    )
+    owners = upload(np.arange(len(batch)).repeat(sizes), stream.device)
+    wanted = {"duty": (layer, PRE), "firing": (layer, ACTIVATION), "kl": (OUTSIDE, FINAL)}
 
-    def logits(run: LayerRun) -> Float[Tensor, "place vocabulary"]:
-        final = walk(span, lambda _layer, _site, x: x, start=layer + 1, stream=run.output())
-        return survey.anatomy.logits(final[owners, at])
+    def read(entering: Tensor) -> dict[str, Tensor]:
+        def tap(at: int, kind: str, x: Tensor) -> Tensor:
+            return entering if (at, kind) == (layer, RESID_PRE) else x
+
+        seen = read_points(tokens, [wanted[name] for name in readouts], tap, Resume(layer, RESID_PRE, stream))
+        found = {name: seen[wanted[name]] for name in readouts}
+        return found | ({"kl": survey.anatomy.logits(tokens.read(found["kl"]))} if "kl" in found else {})
 
     sums = stream.new_zeros(len(batch), len(edits) + 1, 3)
     sums[..., :2] = torch.stack([passage.clean[layer] for passage in batch])[:, None]
-    clean = logits(LayerRun(span, layer, stream)) if "kl" in readouts else None
+    clean = read(stream)["kl"] if "kl" in readouts else None
     for index, edit in enumerate(edits):
         if (edit.test, edit.size) == ("dose", 1):
             continue
-        run = LayerRun(span, layer, torch.where(kept[..., None] > 0, edit.apply(stream, directions), stream))
-        sums[:, index, 0] = run.duty(kept).mean(-1)
-        if "firing" in readouts:
-            sums[:, index, 1] = run.firing(kept).mean(-1)
+        found = read(torch.where(kept[..., None] > 0, edit.apply(stream, directions), stream))
+        for column, (name, level) in enumerate(LEVELS.values()):
+            if name in found:
+                sums[:, index, column] = count_above(kept, found[name], level).mean(-1)
         if clean is not None:
-            sums[:, index, 2].index_add_(
-                0, owners.to(sums.device), kl_divergence(clean, logits(run)).to(sums)
-            )
+            sums[:, index, 2].index_add_(0, owners, kl_divergence(clean, found["kl"]).to(sums))
     # KL is read at a few positions, so scale it to weigh each passage by its length, as duty does.
     sums[..., 2] *= (kept.sum(1) / upload(sizes, kept.device))[:, None]
     return sums

@@ -1,6 +1,7 @@
 """Which embeddings, heads and MLPs write the mean that enters a layer.
 
 The stream is a sum of writes, so its mean is the sum of their means, and the shares add up to one.
+What an edit adds to the stream is one more writer.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from jaxtyping import Float
 from workbench.gates.decomposition import to_numpy
 from workbench.gates.resampling import divide
 from workbench.gates.survey import Survey
+from workbench.models.points import RESID_PRE, SUMS
 from workbench.results.bootstrap import Bootstrap
 
 
@@ -51,6 +53,10 @@ def _writes(
         return sums @ units.T, float(np.linalg.norm(sums.sum(0)) / counts.sum())
 
     embedded = survey.grouped("stream", 0)
+    for layer, kind in (point for point in survey.edited if point[1] in SUMS):
+        added, start = survey.grouped(kind, layer), layer + (kind != RESID_PRE)
+        yield f"edit at blocks.{layer}.{kind}", "edit", start, *measure(added)
+        embedded = embedded if start else embedded - added
     if anatomy.learned_positions is not None:
         yield "positions", "embedding", 0, *measure(survey.grouped("positions", 0))
         embedded = embedded - survey.grouped("positions", 0)

@@ -19,6 +19,7 @@ from workbench.inputs.bos import wants_bos
 from workbench.inputs.corpus import Corpus, Document, read_corpus
 from workbench.inputs.padding import Padding
 from workbench.inputs.pieces import encode_in_pieces
+from workbench.inputs.prompts import EncodedPrompt, Row, by_length, chosen_tokens, is_structural
 from workbench.progress import progress
 
 DEFAULT_CONTEXT = 1024
@@ -35,27 +36,33 @@ class Batch:
     windows: Int[np.ndarray, " batch"]
     documents: Int[np.ndarray, " batch"]
     bos_id: int | None
+    count: int  # of the documents in the whole text
 
     @property
-    def rows(self) -> list[list[int]]:
-        return [row[:length].tolist() for row, length in zip(self.ids, self.lengths, strict=True)]
+    def rows(self) -> list[EncodedPrompt]:
+        return [
+            EncodedPrompt.of(ids[:length].tolist(), self.bos_id, Row(int(document), self.count))
+            for ids, length, document in zip(self.ids, self.lengths, self.documents, strict=True)
+        ]
 
     def keep(
         self, *, skip: int = 1, positions: Sequence[int] | None = None
     ) -> Bool[np.ndarray, "batch position"]:
         """The real tokens at `positions`, or else those from `skip` on. To skip any is to skip every BOS."""
         at, ends = np.arange(self.ids.shape[1]), self.lengths[:, None]
-        if positions is not None:
-            return (at < ends) & (np.isin(at, positions) | np.isin(at - ends, positions))
-        kept = (at < ends) & (at >= skip)
-        return kept & (self.ids != self.bos_id) if skip else kept
+        at = np.where(at < ends, at, -1)
+        return chosen_tokens(at, ends, is_structural(self.ids, at, self.bos_id), positions, skip)
 
 
 class TokenizedText:
     """What `tokenize_corpus` returns. `lengths` and `documents` have an entry for each window."""
 
     def __init__(
-        self, windows: Iterator[tuple[int, list[int]]], name: str, bos_id: int | None, options: dict[str, Any]
+        self,
+        windows: Iterator[tuple[int, Sequence[int]]],
+        name: str,
+        bos_id: int | None,
+        options: dict[str, Any],
     ) -> None:
         self.name, self.bos_id, self.options = name, bos_id, options
         self.notes: tuple[str, ...] = ()
@@ -78,7 +85,7 @@ class TokenizedText:
             raise WorkbenchError(f"There is no text in {name}. Give at least one document.")
         self.lengths, self.documents = np.array(lengths), np.array(documents)
         self.tokens, self.digest = int(self.lengths.sum()), hashed.hexdigest()[:16]
-        self._starts = self.lengths.cumsum() - self.lengths
+        self._starts, self._count = self.lengths.cumsum() - self.lengths, int(self.documents.max()) + 1
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -87,27 +94,23 @@ class TokenizedText:
         self._file.seek(int(self._starts[index]) * _ID.itemsize)
         return np.frombuffer(self._file.read(int(self.lengths[index]) * _ID.itemsize), _ID).tolist()
 
+    def prompt(self, index: int) -> EncodedPrompt:
+        return self.batch([index]).rows[0]
+
     def batch(self, windows: Indices) -> Batch:
         windows = np.asarray(windows)
         lengths = self.lengths[windows]
         ids = np.zeros((len(windows), lengths.max()), np.int64)
         for row, index, length in zip(ids, windows, lengths, strict=True):
             row[:length] = self.window(index)
-        return Batch(ids, lengths, windows, self.documents[windows], self.bos_id)
+        return Batch(ids, lengths, windows, self.documents[windows], self.bos_id, self._count)
 
     def batches(
         self, *, batch_tokens: int = 1024, windows: Indices | None = None, padding: float = 0.1
     ) -> Iterator[Batch]:
         """Every window once, longest first. No row of a batch has more than the share `padding` padded."""
         check_count("batch_tokens", batch_tokens)
-        order = np.arange(len(self)) if windows is None else np.asarray(windows, np.int64)
-        order = order[np.argsort(-self.lengths[order], kind="stable")]
-        while len(order):
-            longest = self.lengths[order[0]]
-            chosen = order[: max(1, batch_tokens // longest)]
-            chosen = chosen[self.lengths[chosen] >= longest * (1 - padding)]
-            yield self.batch(chosen)
-            order = order[len(chosen) :]
+        return map(self.batch, by_length(self.lengths, batch_tokens, rows=windows, padding=padding))
 
     def __repr__(self) -> str:
         return f"TokenizedText({self.name}: {self.tokens:,} tokens in {len(self):,} windows)"

@@ -5,21 +5,22 @@ precision, they take and return a residual stream in float32 or wider. A part ta
 and answers on its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.inputs.prompts import EncodedPrompt
 from workbench.kernels import linear, wide_linear
-from workbench.models.edits import Parts, refuse_edits
-
-FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "phi", "opt", "gemma2")
+from workbench.models.edits import Edits, edits_on
+from workbench.models.families import Family, family_of
+from workbench.models.foreign import Parts, refuse_hooks
 
 _TANH_GELU = partial(F.gelu, approximate="tanh")
 _FUSED_ACTIVATIONS = {"gelu_new": _TANH_GELU, "gelu_fast": _TANH_GELU, "gelu_pytorch_tanh": _TANH_GELU}
@@ -91,15 +92,6 @@ class Block:
     def device(self) -> torch.device:
         return self.o.weight.device
 
-    def mlp(self, stream: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
-        """What the MLP adds to the residual stream when it reads `stream`."""
-        return self.mlp_out(self.neurons(stream))
-
-    def neurons(self, stream: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows neuron"]:
-        normed = self.mlp_norm(stream).to(self.gate.weight.dtype)
-        hidden = self.activation(self.gate(normed))
-        return hidden if self.up is None else hidden * self.up(normed)
-
     def mlp_out(self, neurons: Float[Tensor, "*rows neuron"]) -> Float[Tensor, "*rows width"]:
         out = self.down(neurons)
         return wide(out) if self.mlp_post_norm is None else self.mlp_post_norm(out)
@@ -107,7 +99,7 @@ class Block:
     def attn_out(
         self, z: Float[Tensor, "*rows head d_head"]
     ) -> tuple[Float[Tensor, "*rows width"], Float[Tensor, "*rows head d_head"]]:
-        """What attention adds to the stream, and `z` as `head_outputs` takes it.
+        """What attention adds to the stream, and `z` as `head_weights` takes it.
 
         A norm after attention scales every head alike, so its factor is folded into `z`.
         """
@@ -116,6 +108,16 @@ class Block:
             return out, z
         unit, factor = self.attn_post_norm.standardise(out)
         return unit * self.attn_post_norm.gain, z.to(self.device) * factor[..., None]
+
+    def from_heads(self, z: Float[Tensor, "*rows head d_head"]) -> Float[Tensor, "*rows width"]:
+        """What attention adds to the stream, from a `z` such as `attn_out` returns."""
+        out = wide(self.o(z.flatten(-2)))
+        return out if self.attn_post_norm is None else out * self.attn_post_norm.gain
+
+    def head_outputs(self, z: Float[Tensor, "*rows head d_head"]) -> Float[Tensor, "*rows head width"]:
+        """Each head's share of that, without the bias."""
+        weights = self.head_weights(z.shape[-2])
+        return einsum(z.to(weights), weights, "... head d_head, head d_head width -> ... head width")
 
     def head_weights(self, heads: int) -> Float[Tensor, "head d_head width"]:
         """Each head's map from the `z` that `attn_out` returned to its share of the stream."""
@@ -127,7 +129,6 @@ class Block:
 
 @dataclass(frozen=True)
 class Anatomy:
-    family: str
     blocks: tuple[Block, ...]
     heads: int
     kv_heads: int
@@ -139,7 +140,9 @@ class Anatomy:
     final_norm: Norm
     unembed: Linear
     logit_cap: float | None
-    require_unedited: Callable[[], None]  # refuses where the model is not what these parts compute
+    bos_id: int | None
+    edits: Callable[[], Edits]  # those that the model carries at the time of the call
+    require_no_hooks: Callable[[], None]  # refuses a change that is not one of those
 
     @property
     def device(self) -> torch.device:
@@ -162,17 +165,13 @@ class Anatomy:
     def vocabulary(self) -> int:
         return self.unembed.weight.shape[1]
 
-    def embed(
-        self, tokens: Int[Tensor, "batch position"], positions: Int[Tensor, "batch position"]
-    ) -> Float[Tensor, "batch position width"]:
-        stream = wide(self.embedding(tokens))
-        return stream if self.learned_positions is None else stream + self.learned_positions[positions]
+    def prompt(self, ids: Sequence[int]) -> EncodedPrompt:
+        return ids if isinstance(ids, EncodedPrompt) else EncodedPrompt.of(ids, self.bos_id)
 
     def logits(
-        self, stream: Float[Tensor, "*rows width"], tokens: Int[Tensor, "*rows token"] | None = None
+        self, normed: Float[Tensor, "*rows width"], tokens: Int[Tensor, "*rows token"] | None = None
     ) -> Float[Tensor, "*rows token"]:
-        """The logits of the final residual stream: all of them, or only those of `tokens`."""
-        normed = self.final_norm(stream)
+        """The logits of the final norm's output: all of them, or only those of `tokens`."""
         if tokens is None:
             # In bfloat16, GPT-2's logits of about -100 would lie 0.5 apart.
             logits = wide_linear(normed, self.unembed.weight, self.unembed.bias)
@@ -183,75 +182,40 @@ class Anatomy:
         return logits if self.logit_cap is None else self.logit_cap * torch.tanh(logits / self.logit_cap)
 
 
-def check_supported(config: Any) -> None:
-    """Refuse, from its configuration alone, a model that `read_anatomy` cannot describe."""
-    family = config.model_type
-    if family not in FAMILIES:
-        raise WorkbenchError(
-            f"Models of type {family!r} are not supported. Use one of these types: {', '.join(FAMILIES)}."
-        )
-    reasons = {
-        "it applies its norms to the residual stream itself, so the stream is not a sum of what heads and "
-        "MLPs write": family == "opt" and not config.do_layer_norm_before,
-        "it projects its embeddings to another width, or has no final norm": family == "opt"
-        and (config.word_embed_proj_dim != config.hidden_size or config._remove_final_layer_norm),
-        "transformer-lens gives wrong logits with scale_attn_weights=False": family == "gpt2"
-        and not config.scale_attn_weights,
-        "transformer-lens cannot run Phi with qk_layernorm=True": family == "phi" and config.qk_layernorm,
-        "its attention bias passes through a norm, so it belongs to no head": family == "gemma2"
-        and config.attention_bias,
-        "its weights are quantised": getattr(config, "quantization_config", None) is not None,
-    }
-    for reason, applies in reasons.items():
-        if applies:
-            raise WorkbenchError(
-                f"This {family} model cannot be analysed: {reason}. Choose another checkpoint."
-            )
-
-
-def read_anatomy(bridge: Any, config: Any, loaded: Parts | None = None) -> Anatomy:
-    family = config.model_type
+def read_anatomy(bridge: Any, config: Any, bos_id: int | None = None, loaded: Parts | None = None) -> Anatomy:
+    family = family_of(config)
     heads = config.num_attention_heads
     d_head = _linear(bridge.blocks[0].attn.q).weight.shape[1] // heads
     blocks = tuple(_block(block, config, layer, d_head) for layer, block in enumerate(bridge.blocks))
     positions, rotary = _part(bridge, "pos_embed"), _part(bridge, "rotary_emb")
     table = None if positions is None else positions.original_component
     return Anatomy(
-        family=family,
         blocks=blocks,
         heads=heads,
         kv_heads=blocks[0].k.weight.shape[1] // d_head,
         d_head=d_head,
-        parallel=family == "phi" or (family == "gpt_neox" and config.use_parallel_residual),
+        parallel=family.parallel(config),
         embedding=bridge.embed.original_component,
         learned_positions=None if table is None else table.weight[getattr(table, "offset", 0) :],
         rotary=None if rotary is None else rotary.original_component,
         final_norm=_norm(bridge.ln_final, family, bridge.unembed),
         unembed=_linear(bridge.unembed),
-        logit_cap=getattr(config, "final_logit_softcapping", None),
-        require_unedited=cache(partial(refuse_edits, bridge, loaded)),
+        logit_cap=getattr(config, family.logit_cap or "", None),
+        bos_id=bos_id,
+        edits=partial(edits_on, bridge),
+        require_no_hooks=cache(partial(refuse_hooks, bridge, loaded)),
     )
 
 
 def _block(block: Any, config: Any, layer: int, d_head: int) -> Block:
     from transformers.activations import ACT2FN
 
-    family, attn, mlp = config.model_type, block.attn, block.mlp
+    family, attn, mlp = family_of(config), block.attn, block.mlp
 
     def norm(owner: Any, name: str) -> Norm | None:
         return None if _part(owner, name) is None else _norm(_part(owner, name), family, attn.o)
 
-    scale = getattr(config, "query_pre_attn_scalar", d_head) ** -0.5
-    if getattr(config, "scale_attn_by_inverse_layer_idx", False):
-        scale /= layer + 1
-    kinds = getattr(config, "layer_types", None)
-    slides = kinds[layer] == "sliding_attention" if kinds else family == "mistral"
-    gated = _part(mlp, "gate") is not None
-    activation = next(
-        getattr(config, name)
-        for name in ("hidden_activation", "activation_function", "hidden_act")
-        if getattr(config, name, None)
-    )
+    activation = getattr(config, family.activation)
     attn_norm = _norm(block.ln1, family, attn.o)
     return Block(
         attn_norm=attn_norm,
@@ -262,12 +226,12 @@ def _block(block: Any, config: Any, layer: int, d_head: int) -> Block:
         q_norm=norm(attn, "q_norm"),
         k_norm=norm(attn, "k_norm"),
         attn_post_norm=norm(block, "ln1_post"),
-        score_scale=scale,
-        score_cap=getattr(config, "attn_logit_softcapping", None),
-        window=config.sliding_window if slides else None,
-        mlp_norm=norm(block, "ln2") or attn_norm,
-        gate=_linear(_part(mlp, "gate" if gated else "in")),
-        up=_linear(_part(mlp, "in")) if gated else None,
+        score_scale=family.score_scale(config, layer, d_head),
+        score_cap=getattr(config, family.score_cap or "", None),
+        window=config.sliding_window if family.slides(config, layer) else None,
+        mlp_norm=attn_norm if family.shared_norm else _norm(block.ln2, family, attn.o),
+        gate=_linear(_part(mlp, "gate" if family.gated else "in")),
+        up=_linear(_part(mlp, "in")) if family.gated else None,
         down=_linear(_part(mlp, "out")),
         activation=_FUSED_ACTIVATIONS.get(activation) or ACT2FN[activation],
         mlp_post_norm=norm(block, "ln2_post"),
@@ -284,7 +248,7 @@ def _linear(part: Any) -> Linear:
     return Linear(weight.detach(), None if module.bias is None else module.bias.detach())
 
 
-def _norm(part: Any, family: str, neighbour: Any) -> Norm:
+def _norm(part: Any, family: Family, neighbour: Any) -> Norm:
     """A norm without weights has a gain of one, on the device of the layer `neighbour`."""
     module = part.original_component
     weight = module.weight
@@ -292,7 +256,7 @@ def _norm(part: Any, family: str, neighbour: Any) -> Norm:
         weight = neighbour.original_component.weight.new_ones(module.normalized_shape)
     gain, bias = wide(weight.detach()), getattr(module, "bias", None)
     return Norm(
-        gain=gain + 1 if family == "gemma2" else gain,
+        gain=gain + family.gain_offset if family.gain_offset else gain,
         bias=None if bias is None else wide(bias.detach()),
         eps=module.eps if hasattr(module, "eps") else module.variance_epsilon,
         centred=isinstance(module, torch.nn.LayerNorm),

@@ -3,7 +3,6 @@
 import numpy as np
 
 from workbench.results.intervals import ANY, CORRELATION, POSITIVE, Bounds
-from workbench.results.intervals import ends as ends
 
 
 def metric_bounds(metric: object) -> Bounds:

@@ -7,7 +7,7 @@ import torch
 
 from workbench.errors import WorkbenchError
 from workbench.models.adapters import adapted_layers, merged
-from workbench.models.edits import hooks_on
+from workbench.models.foreign import hooks_on
 from workbench.models.model import Outline
 from workbench.models.shapes import empty_model
 

@@ -1,135 +1,273 @@
-"""What makes a model compute something other than its weights say: our edits, hooks and replaced parts.
+"""Edits: frozen records of a change to a model, and the list of those that a model carries.
 
-They are looked for directly. A probe prompt would miss one that acts late, or on one token.
+An edit is defined once. Our own pass applies it through `Edited`, and `hooks.Intervention` in ordinary calls.
 """
 
-import re
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch.nn.modules import module as every_module
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
 
 from workbench.errors import WorkbenchError
+from workbench.hashing import digest
+from workbench.inputs.prompts import Row, chosen_tokens
+from workbench.kernels import upload
+from workbench.models.points import PATTERN, QKV, RESID_PRE, SUMS, Point, Site
+from workbench.models.tensor_hash import weights_hash
 
-Parts = dict[tuple[str, str], Any]
+_suspended: ContextVar[bool] = ContextVar("suspended", default=False)
+_carried: WeakKeyDictionary[torch.nn.Module, "Edits"] = WeakKeyDictionary()
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
-_PLUMBING = (
-    "transformers.",
-    "accelerate.",
-    "peft.",
-    "workbench.models.placement",
-    "workbench.models.rotary",
-    "transformer_lens.model_bridge.generalized_components.",
-    "transformer_lens.model_bridge.component_setup",
-)
-_PASSING = ("forward", "max_seq_len_cached", "_output_capturing_hooks_installed", "_is_hf_initialized")
-_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "transformer_lens", "typing_extensions")
-_HARMLESS = re.compile("_token_id$|^_?output_|use_cache|return_dict|name_or_path|version")  # of a config
-interventions_suspended: ContextVar[bool] = ContextVar("suspended", default=False)
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Which token each column of an activation is. Positions count from a row's first token; padding is -1.
+
+    `rows` says where each prompt comes from. Without it, they are the user's own batch in its order.
+    """
+
+    positions: Int[Tensor, "batch position"]
+    ends: Int[Tensor, " batch"] | None  # the prompts' lengths
+    ids: Int[Tensor, "batch position"] | None
+    structural: Bool[Tensor, "batch position"]
+    rows: Sequence[Row | None] | None = None
+    _chosen: dict[Any, Tensor] = field(default_factory=dict)
+
+    def chosen(
+        self, positions: Sequence[int] | None, skip: int, device: torch.device
+    ) -> Bool[Tensor, "batch position"]:
+        if (key := (positions and tuple(positions), skip, device)) not in self._chosen:
+            if positions and positions[0] < 0 and self.ends is None:
+                raise WorkbenchError("Negative positions need the prompt to run inside the `with` block.")
+            ends = None if self.ends is None else self.ends[:, None]
+            self._chosen[key] = chosen_tokens(self.positions, ends, self.structural, positions, skip).to(
+                device
+            )
+        return self._chosen[key]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Edit(ABC):
+    """Its fields are all that it does, so they are what is hashed. None of them changes once it is made."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @cached_property
+    def digest(self) -> str:
+        return digest([type(self).__name__, [_content(getattr(self, each.name)) for each in fields(self)]])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SiteEdit(Edit):
+    """Replaces each site's activation by `change` of it: at `positions`, or at those from `skip` on.
+
+    `heads` chooses among a site's heads, and `units` along its last axis. What is not chosen passes bit for
+    bit. A token's new value may depend on no other token, which lets a shared prefix run once.
+    """
+
+    label: ClassVar[str]  # what goes before the sites' names
+    sites: tuple[Site, ...]
+    positions: tuple[int, ...] | None = None
+    skip: int = 0
+    heads: tuple[int, ...] | None = None
+    units: tuple[int, ...] | None = None
+
+    @abstractmethod
+    def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        """The new value at every position. A plain module's site may have no positions, and so no place."""
+
+    @property
+    def by_row(self) -> bool:
+        """Whether equal prompts may be edited differently."""
+        return False
+
+    @property
+    def description(self) -> str:
+        names = [site.name for site in self.sites]
+        listed = ", ".join(names) if len(names) < 5 else f"{names[0]} and {len(names) - 1} more sites"
+        choices = {"heads": self.heads, "units": self.units, "positions": self.positions}
+        only = [
+            f"{name} {list(chosen)}" if len(chosen) < 9 else f"{len(chosen):,} {name}"
+            for name, chosen in choices.items()
+            if chosen
+        ]
+        return f"{self.label} {listed}" + (f" ({', '.join(only)})" if only else "")
+
+    def apply(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        edited = self.change(x, site, place).to(x)
+        for name, axis, chosen in (("heads", 2, self.heads), ("units", -1, self.units)):
+            if chosen is not None:
+                if chosen[0] < 0 or chosen[-1] >= x.shape[axis]:
+                    raise WorkbenchError(
+                        f"{site.name} has {name} 0 to {x.shape[axis] - 1}, not {list(chosen)}."
+                    )
+                index = upload(chosen, x.device)
+                edited = x.index_copy(axis, index, edited.index_select(axis, index))
+        if place is None:
+            return edited
+        return torch.where(per_token(place.chosen(self.positions, self.skip, x.device), x), edited, x)
+
+
+class EdgeEdit(Edit):
+    """Gives some nodes an input of their own, in place of the residual stream that all share."""
+
+    @staticmethod
+    @abstractmethod
+    def merged(edits: Sequence[Any]) -> Any:
+        """Nested edits as one. Its `wiring(anatomy, edited)` is a `forward.Wiring` for one run."""
+
+
+@dataclass(eq=False)
+class Entered:
+    """An edit while its `with` block lasts. `reached` is None until it runs, then whether it met a token."""
+
+    edit: Edit
+    reached: Tensor | bool | None = None
+
+    def apply(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        edit = self.edit
+        assert isinstance(edit, SiteEdit)
+        if place is None or (edit.positions is None and not edit.skip):
+            self.reached = True
+        else:
+            met = place.chosen(edit.positions, edit.skip, place.positions.device).any()
+            self.reached = met if self.reached is None else met | self.reached
+        return edit.apply(x, site, place)
+
+
+@dataclass(frozen=True, eq=False)
+class Edits:
+    """The edits that a model carries at one time, outermost first. At one point they apply in that order."""
+
+    entered: tuple[Entered, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.entered)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a model's identity, and so every provenance and every cache's key, holds of them."""
+        edits = [{"description": each.edit.description, "digest": each.edit.digest} for each in self.entered]
+        return {"edits": edits} if edits else {}
+
+    @cached_property
+    def points(self) -> dict[Point, list[tuple[Entered, Site]]]:
+        found: dict[Point, list[tuple[Entered, Site]]] = {}
+        for each in self.entered:
+            for site in getattr(each.edit, "sites", ()):
+                found.setdefault(site.point, []).append((each, site))
+        return found
+
+    @cached_property
+    def sums(self) -> list[Point]:
+        """The edited points that edges cross, in their order. The first stream is the input node's own."""
+        found = [point for point in self.points if point[1] in SUMS and point != (0, RESID_PRE)]
+        return sorted(found, key=lambda point: (point[0], SUMS.index(point[1])))
+
+    @cached_property
+    def cuts(self) -> Any:
+        """The edits of edges, merged, or None."""
+        edits = [each.edit for each in self.entered if isinstance(each.edit, EdgeEdit)]
+        return edits[0].merged(edits) if edits else None
+
+    @property
+    def by_row(self) -> bool:
+        return any(getattr(each.edit, "by_row", False) for each in self.entered)
+
+    @property
+    def token_by_token(self) -> bool:
+        """Whether a prompt can run in parts. A pattern's last axis counts the tokens of the whole."""
+        return all(kind != PATTERN for _, kind in self.points)
+
+    def longest_prefix(self, length: int) -> int:
+        """How many leading tokens of a prompt are edited alike whatever follows them."""
+        starts = [(getattr(each.edit, "positions", None) or (0,))[0] for each in self.entered]
+        return max(0, length + min([0, *starts])) * self.token_by_token
+
+
+@dataclass(frozen=True, eq=False)
+class Edited:
+    """A model's edits at the tokens of one run."""
+
+    edits: Edits
+    place: Place
+    kv_heads: int
+
+    def __call__(self, point: Point, x: Float[Tensor, "batch position ..."]) -> Tensor:
+        """Keys and values may come with a copy for each query head. Then each copy is edited."""
+        if point not in self.edits.points:
+            return x
+        if point[1] in QKV[1:] and x.shape[2] > self.kv_heads:
+            copies = x.unflatten(2, (self.kv_heads, -1)).unbind(3)
+            return torch.stack([self(point, copy) for copy in copies], 3).flatten(2, 3)
+        for each, site in self.edits.points[point]:
+            x = site.with_part(x, each.apply(site.part(x), site, self.place))
+        return x
+
+    def each(self, point: Point, copies: Float[Tensor, "copy batch position width"]) -> Tensor:
+        return torch.stack([self(point, x) for x in copies]) if point in self.edits.points else copies
+
+
+_NONE = Edits()
+
+
+def edits_on(root: torch.nn.Module | None) -> Edits:
+    return _NONE if root is None or _suspended.get() else _carried.get(root, _NONE)
+
+
+@contextmanager
+def carrying(root: torch.nn.Module, entered: Entered) -> Iterator[None]:
+    _carried[root] = Edits((*_carried.get(root, _NONE).entered, entered))
+    try:
+        yield
+    finally:
+        _carried[root] = Edits(tuple(each for each in _carried[root].entered if each is not entered))
 
 
 @contextmanager
 def unedited() -> Iterator[None]:
     """Switch off every enclosing edit of ours, to make a reference run."""
-    token = interventions_suspended.set(True)
+    token = _suspended.set(True)
     try:
         yield
     finally:
-        interventions_suspended.reset(token)
+        _suspended.reset(token)
 
 
-def parts_of(bridge: Any) -> Parts:
-    """Each module with its code and its settings, to be compared later with what is there then."""
-    found: Parts = {("the bridge", "compatibility mode"): bridge.compatibility_mode}
-    for name, module in _modules(bridge):
-        found[name, "module"] = module, module.forward
-        if module is not bridge and not type(module).__module__.startswith("transformer_lens."):
-            for key, value in vars(module).items():
-                if (isinstance(value, int | float | str) or callable(value)) and key not in _PASSING:
-                    found[name, key] = value
-    configs = {"model.config": bridge._described, "the transformers config": bridge.original_model.config}
-    for name, config in configs.items():
-        found |= {
-            (name, key): repr(value) for key, value in vars(config).items() if not _HARMLESS.search(key)
-        }
-    return found
+def suspended() -> bool:
+    return _suspended.get()
 
 
-def edits_of(root: torch.nn.Module, loaded: Parts | None = None) -> Iterator[str]:
-    """Each thing that may be changing this module or bridge. `loaded` is what `parts_of` first gave."""
-    if any(getattr(every_module, f"_global{kind}") for kind in _HOOKS):
-        yield "a global hook on every torch module"
-    for name, module in _modules(root):
-        yield from hooks_on(name, module)
-    now = {} if loaded is None else parts_of(root)
-    for name, key in now | (loaded or {}):
-        if now.get((name, key)) != (loaded or {}).get((name, key)):
-            yield (
-                f"a replaced module or forward at {name}" if key == "module" else f"a changed {key} of {name}"
-            )
+def among(values: Tensor, listed: Any) -> Tensor:
+    """`torch.isin`, without its wait for the device."""
+    return (values[..., None] == upload(listed, values.device, torch.long)).any(-1)
 
 
-def hooks_on(name: str, module: torch.nn.Module) -> Iterator[str]:
-    """The edits among one module's own hooks."""
-    if not any(getattr(module, kind) for kind in _HOOKS):
-        return
-    # transformer-lens wraps each function that it adds, its own and the user's alike.
-    handles = (*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ()))
-    wrapped = {handle.hook.id: handle.user_hook for handle in handles}
-    for key, hook in (item for kind in _HOOKS for item in getattr(module, kind).items()):
-        hook = wrapped.get(key, hook)
-        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-        if home.startswith(_PLUMBING) or (home.startswith("workbench.") and interventions_suspended.get()):
-            continue
-        yield getattr(getattr(hook, "__self__", None), "edit_name", None) or f"the hook on {name}"
+def per_token(mask: Bool[Tensor, "batch position"], like: Tensor) -> Tensor:
+    """A mask that broadcasts against an activation."""
+    return mask[(..., *[None] * (like.ndim - 2))]
 
 
-def refuse_patched_code(root: torch.nn.Module) -> None:
-    """Refuse a model in which other code has taken the place of a library's `forward`."""
-    for name, module in _modules(root):
-        code = [vars(module).get("forward")]
-        if _from_library(type(module)):
-            code.append(type(module).forward)
-        if (hook := vars(module).get("_hf_hook")) is not None:  # Accelerate runs these inside `forward`
-            code += map(type, getattr(hook, "hooks", [hook]))
-        if not all(map(_from_library, code)):
-            raise WorkbenchError(
-                f"The forward of {name.replace('._original_component', '')} ({type(module).__name__}) was "
-                "replaced, and the analyses would not see that. Write the change into the weights, or undo "
-                "it."
-            )
-
-
-def _from_library(code: Any) -> bool:
-    """A wrapper copies the name of what it wraps, so a function is known by its globals."""
-    if code is None:
-        return True
-    function = getattr(code, "func", getattr(code, "__func__", code))
-    kind = function if isinstance(function, type) else type(function)
-    home = getattr(function, "__globals__", {}).get("__name__", kind.__module__)
-    return home.partition(".")[0] in _LIBRARIES and _from_library(getattr(code, "__wrapped__", None))
-
-
-def refuse_edits(root: torch.nn.Module, loaded: Parts | None) -> None:
-    """For an analysis that reads the weights, and runs none of the model's modules."""
-    if edit := next(edits_of(root, loaded), None):
-        raise WorkbenchError(
-            f"This analysis would not see {edit.replace('._original_component', '')}, and would give the "
-            "intact model's numbers. Run it outside the `with` block, remove the hook, or load the model "
-            "again. To analyse a changed model, write the change into its weights."
-        )
-
-
-def _modules(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
-    """A bridge's own modules leave out the transformers model that it calls, which comes first here."""
-    seen: set[torch.nn.Module] = set()
-    if (inner := vars(root).get("original_model")) is not None:
-        yield "the transformers model", inner
-    for top in (root, inner) if inner is not None else (root,):
-        for name, module in top.named_modules(memo=seen):
-            if module is not inner:
-                yield name or "the model", module
+def _content(value: Any) -> Any:
+    """What JSON can hold of a field, with hashes for its numbers."""
+    if isinstance(value, np.ndarray | Tensor):
+        return weights_hash([torch.tensor(value) if isinstance(value, np.ndarray) else value])
+    if isinstance(value, Mapping):
+        return {key: _content(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_content, value))
+    if is_dataclass(value):
+        kept = getattr(value, "_hashed", None) or [each.name for each in fields(value)]
+        return {name: _content(getattr(value, name)) for name in kept}
+    return value

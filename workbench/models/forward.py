@@ -1,234 +1,292 @@
-"""A hook-free forward pass over the anatomy, which can continue from a prefix that has already run."""
+"""The forward pass: one block, and one loop over blocks. It fires no hooks.
 
-from collections.abc import Iterator, Sequence
+At each point the model's edits apply first. Then an analysis's tap sees the value, and the pass goes on with
+what the tap returns. Tracing, gradients, patching, caching and gates are all taps.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from einops import rearrange
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.kernels import upload
-from workbench.memory import halving
-from workbench.models.anatomy import Anatomy, Block, Norm, wide
+from workbench.models import points as at
+from workbench.models.anatomy import Anatomy, Linear, wide
+from workbench.models.edits import unedited
+from workbench.models.points import OUTSIDE, Enough, Point, Site
+from workbench.models.token_batch import Heads, Packed, Prefix, Prompts, Stream, TokenBatch
 
-Heads = Float[Tensor, "batch position head d_head"]
-Stream = Float[Tensor, "batch position width"]
-
-
-@dataclass(frozen=True)
-class Prefix:
-    """Keys and values of the tokens that come before a span, one entry a layer."""
-
-    keys: list[Float[Tensor, "batch kv_head position d_head"]]
-    values: list[Float[Tensor, "batch kv_head position d_head"]]
-    lengths: Int[Tensor, " batch"]
+Tap = Callable[[int, str, Tensor], Tensor]
+Final = Float[Tensor, "batch position width"]  # after the final norm
 
 
-@dataclass(frozen=True)
-class Span:
-    """A batch of token runs, padded on the right, and all that attention needs to know of their places."""
+class Own(NamedTuple):
+    """How far the inputs of some of a stage's destinations lie from the stream that the others read."""
 
-    anatomy: Anatomy
-    tokens: Int[Tensor, "batch position"]
-    lengths: Int[Tensor, " batch"]
-    positions: Int[Tensor, "batch position"]
-    prefix: Prefix | None
-    rotation: tuple[Tensor, Tensor] | None
-    _hidden: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
-    _turns: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    destinations: Int[np.ndarray, " destination"]
+    offsets: Float[Tensor, "destination batch position width"]
 
-    @classmethod
-    def of(cls, anatomy: Anatomy, rows: Sequence[Sequence[int]], prefix: Prefix | None = None) -> "Span":
-        anatomy.require_unedited()
-        gain = anatomy.final_norm.gain
-        tokens, lengths = pad(rows, gain.device)
-        # Padding repeats the last real position, so that it never runs past the model's context.
-        positions = torch.arange(tokens.shape[1], device=gain.device).minimum(
-            (lengths[:, None] - 1).clamp(min=0)
+
+class Wiring(Protocol):
+    """A tap that supplies the nodes' inputs. Stage `2 * layer` is that layer's heads, q before k and v; the
+    next is its MLP, and the last is the logits.
+    """
+
+    def note(self, layer: int, kind: str, x: Tensor) -> None: ...
+
+    def inputs(self, stage: int, stream: Stream) -> tuple[Stream, Own | None]: ...
+
+
+class Resume(NamedTuple):
+    """The stream as a tap saw it on entering or leaving a layer, so with that point's edits already made."""
+
+    layer: int
+    kind: str
+    stream: Stream
+
+
+def run(
+    batch: TokenBatch | Packed,
+    tap: Tap | None = None,
+    *,
+    wiring: Wiring | None = None,
+    resume: Resume | None = None,
+) -> Final:
+    """`resume` saves the layers before it, in which `tap` must change nothing.
+
+    Cut edges need the outputs of those layers, so under them the pass starts from the tokens all the same.
+    """
+    if batch.edits.cuts is not None:
+        wiring, resume = wiring or batch.edits.cuts.wiring(batch.anatomy, batch.edited), None
+    with unedited():  # a module of transformers that the pass calls would fire the edits' hooks too
+        return _Pass(batch, tap, wiring).run(resume)
+
+
+class _Pass:
+    def __init__(self, batch: TokenBatch | Packed, tap: Tap | None, wiring: Wiring | None) -> None:
+        self.batch, self.anatomy, self.tap, self.wiring = batch, batch.anatomy, tap, wiring
+        self.edited = batch.edits.points
+
+    def run(self, resume: Resume | None) -> Final:
+        anatomy = self.anatomy
+        if resume is None:
+            stream = wide(self.site(OUTSIDE, at.EMBED, anatomy.embedding(self.batch.ids)))
+            if anatomy.learned_positions is not None:
+                stream = stream + anatomy.learned_positions[self.batch.positions]
+            start, entered = 0, False
+        else:
+            stream, entered = self.show(*resume), resume.kind == at.RESID_PRE
+            start = resume.layer + (not entered)
+        for layer in range(start, anatomy.layers):
+            if layer > start or not entered:
+                stream = self.site(layer, at.RESID_PRE, stream.to(anatomy.reader(layer)))
+            stream = self.site(layer, at.RESID_POST, self.block(layer, stream))
+        stream = self.input(2 * anatomy.layers, stream.to(anatomy.device))
+        return self.site(OUTSIDE, at.FINAL, anatomy.final_norm(self.show(OUTSIDE, at.LOGITS_INPUT, stream)))
+
+    def block(self, layer: int, stream: Stream) -> Stream:
+        block, site = self.anatomy.blocks[layer], partial(self.site, layer)
+        shared, own = (stream, None) if self.wiring is None else self.wiring.inputs(2 * layer, stream)
+        normed, moved = self.tapped(layer, at.ATTN_NORM, block.attn_norm(shared))
+        q, k, v = self.project(layer, shared, normed, moved, own)
+        written, heads = block.attn_out(
+            site(at.Z, self.batch.attend(layer, q, k, v, partial(site, at.PATTERN)))
         )
-        if prefix is not None:
-            positions = positions + prefix.lengths[:, None]
-        rotation = None if anatomy.rotary is None else anatomy.rotary(gain, positions)
-        return cls(anatomy, tokens, lengths, positions, prefix, rotation)
+        if (other := self.show(layer, at.HEADS, heads)) is not heads:
+            written = block.from_heads(other)
+        middle = stream + site(at.ATTN_OUT, written)
+        if not self.anatomy.parallel:
+            stream = middle = site(at.RESID_MID, middle)
 
-    @property
-    def real(self) -> Bool[Tensor, "batch position"]:
-        return real_tokens(self.tokens, self.lengths).bool()
+        read = self.show(layer, at.MLP_INPUT, self.input(2 * layer + 1, stream))
+        if block.mlp_norm is not block.attn_norm:
+            normed = site(at.MLP_NORM, block.mlp_norm(read))
+        elif read is not shared:
+            normed = _plus(self.edit(layer, at.ATTN_NORM, block.mlp_norm(read)), moved)
+        normed = self.show(layer, at.GATE_INPUT, normed).to(block.gate.weight.dtype)
+        hidden = self.show(layer, at.ACTIVATION, block.activation(site(at.PRE, block.gate(normed))))
+        if block.up is not None:
+            hidden = hidden * site(at.UP, block.up(normed))
+        return middle + site(at.MLP_OUT, block.mlp_out(site(at.POST, hidden)))
 
-    def embed(self) -> Stream:
-        return self.anatomy.embed(self.tokens, self.positions).to(self.anatomy.reader(0))
+    def project(
+        self, layer: int, shared: Stream, normed: Stream, moved: Stream | None, own: Own | None
+    ) -> list[Heads]:
+        """Queries, keys and values. Only the heads in `own` get an input of their own."""
+        block, heads, batch = self.anatomy.blocks[layer], self.anatomy.heads, self.batch
+        normed, ports, chosen, inputs = normed.to(block.q.weight.dtype), np.empty(0), np.empty(0), ()
+        if own is not None:
+            streams = block.attn_norm(
+                self.show(layer, at.HEAD_INPUTS, shared + own.offsets.to(shared.device))
+            )
+            streams = batch.edited.each((layer, at.ATTN_NORM), streams) if self.edited else streams
+            ports, chosen = np.divmod(own.destinations, heads)
+            inputs = _plus(streams, moved).to(normed.dtype).split(np.bincount(ports, minlength=3).tolist())
+        projected = []
+        for port, (part, kind) in enumerate(zip((block.q, block.k, block.v), at.QKV, strict=True)):
+            mine = chosen[ports == port]
+            grouped = part.weight.shape[1] < heads * self.anatomy.d_head and self.tap is not None
+            if len(mine) < heads or grouped:
+                common = x = part(normed).unflatten(-1, (-1, self.anatomy.d_head))
+            if len(mine):
+                x = self.own_heads(part, inputs[port], mine)
+                if len(mine) < heads:
+                    x = batch.per_query_head(common).index_copy(2, upload(mine, x.device), x)
+            x = self.show(layer, at.PROJECTED[port], x)
+            if len(mine) and grouped:  # a tap sees a head for each group, and moves all its copies alike
+                change = self.tapped(layer, kind, common)[1]
+                x = _plus(self.edit(layer, kind, x), None if change is None else batch.per_query_head(change))
+            else:
+                x = self.site(layer, kind, x)
+            projected.append(x)
+        return projected
 
-    def last(self, stream: Stream) -> Float[Tensor, "batch width"]:
-        return stream[torch.arange(len(stream), device=stream.device), self.lengths.to(stream.device) - 1]
-
-    def project(self, block: Block, stream: Stream) -> tuple[Heads, Heads, Heads]:
-        """Queries, keys and values, before any per-head norm or rotation."""
-        normed = block.attn_norm(stream).to(block.q.weight.dtype)
-        q, k, v = (
-            part(normed).unflatten(-1, (-1, self.anatomy.d_head)) for part in (block.q, block.k, block.v)
+    def own_heads(
+        self, part: Linear, inputs: Float[Tensor, "head batch position width"], heads: np.ndarray
+    ) -> Heads:
+        weight = rearrange(
+            part.weight, "width (head d_head) -> head width d_head", d_head=self.anatomy.d_head
         )
-        return q, k, v
+        owners = heads // (self.anatomy.heads // len(weight))
+        values = torch.bmm(inputs.flatten(1, 2), pick(weight.mT, 0, owners).mT)
+        if part.bias is not None:
+            values = values + pick(part.bias.view(len(weight), 1, -1), 0, owners)
+        return rearrange(values, "head (batch at) d_head -> batch at head d_head", batch=inputs.shape[1])
 
-    def per_query_head(self, x: Tensor, dim: Literal[1, 2] = 2) -> Tensor:
-        """Keys or values with one copy for each query head that shares them."""
-        copies = self.anatomy.heads // x.shape[dim]
-        return x if copies == 1 else x.repeat_interleave(copies, dim)
+    def input(self, stage: int, stream: Stream) -> Stream:
+        """What an MLP or the logits read."""
+        shared, own = (stream, None) if self.wiring is None else self.wiring.inputs(stage, stream)
+        return shared if own is None else shared + own.offsets[0].to(shared.device)
 
-    def position(self, x: Heads, norm: Norm | None) -> Float[Tensor, "batch head position d_head"]:
-        """Queries or keys as attention compares them."""
-        dtype = x.dtype
-        if norm is not None:
-            x = norm(x)
-        if self.rotation is not None:
-            cos, sin = self._turn(x.device)
-            size = cos.shape[-1]
-            turned = torch.addcmul(x[..., :size] * cos, x[..., :size].roll(size // 2, -1), sin)
-            x = turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
-        return x.to(dtype).transpose(1, 2)
+    def site(self, layer: int, kind: str, x: Tensor) -> Tensor:
+        if (layer, kind) in self.edited:
+            x = self.edit(layer, kind, self.show(layer, at.BEFORE + kind, x))
+        return self.show(layer, kind, x)
 
-    def _turn(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The cosines, and the sines with the sign that swapping a head's two halves needs."""
-        if device not in self._turns:
-            assert self.rotation is not None
-            cos, sin = (part[:, :, None].to(device) for part in self.rotation)
-            first, second = sin.chunk(2, -1)
-            self._turns[device] = cos, torch.cat([-first, second], -1)
-        return self._turns[device]
+    def tapped(self, layer: int, kind: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`site`, and what the tap added, for the readers that have an input of their own."""
+        x = self.edit(layer, kind, x)
+        shown = self.show(layer, kind, x)
+        return shown, None if shown is x else shown - x
 
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-        block = self.anatomy.blocks[layer]
-        keys = self.per_query_head(self.position(k, block.k_norm), 1)
-        values = self.per_query_head(v.transpose(1, 2), 1)
-        if self.prefix is not None:
-            keys = torch.cat([self.per_query_head(self.prefix.keys[layer], 1), keys], 2)
-            values = torch.cat([self.per_query_head(self.prefix.values[layer], 1), values], 2)
-        scores = wide(self.position(q, block.q_norm)) @ wide(keys).mT * block.score_scale
-        if block.score_cap is not None:
-            scores = block.score_cap * torch.tanh(scores / block.score_cap)
-        pattern = scores.masked_fill(self._unseen(block.window, block.device), -torch.inf).softmax(-1)
-        return (pattern.to(values.dtype) @ values).transpose(1, 2)
+    def edit(self, layer: int, kind: str, x: Tensor) -> Tensor:
+        return self.batch.edited((layer, kind), x) if (layer, kind) in self.edited else x
 
-    def _unseen(self, window: int | None, device: torch.device) -> Bool[Tensor, "batch 1 query key"]:
-        if (window, device) not in self._hidden:
-            places = self.positions
-            order = torch.arange(places.shape[1], device=places.device)
-            unseen = (order > order[:, None]).expand(len(places), -1, -1)
-            if self.prefix is not None:
-                before = torch.arange(self.prefix.keys[0].shape[2], device=places.device).expand(
-                    len(places), -1
-                )
-                padding = (before >= self.prefix.lengths[:, None])[:, None].expand(-1, len(order), -1)
-                unseen, places = torch.cat([padding, unseen], -1), torch.cat([before, places], -1)
-            if window is not None:
-                unseen = unseen | (self.positions[:, :, None] - places[:, None] >= window)
-            self._hidden[window, device] = unseen[:, None].to(device)
-        return self._hidden[window, device]
+    def show(self, layer: int, kind: str, x: Tensor) -> Tensor:
+        if self.tap is not None:
+            x = self.tap(layer, kind, x)
+        if self.wiring is not None:
+            self.wiring.note(layer, kind, x)
+        return x
 
 
-@dataclass(frozen=True)
+def _plus(x: Tensor, change: Tensor | None) -> Tensor:
+    return x if change is None else x + change
+
+
+def pick(x: Tensor, dim: int, index: np.ndarray) -> Tensor:
+    """`x` at `index` along `dim`, with no copy when the index is a plain run."""
+    if (np.diff(index) == 1).all():
+        return x.narrow(dim, int(index[0]), len(index))
+    return x.index_select(dim, upload(index, x.device))
+
+
+@dataclass
 class Trace:
     """What one run wrote to the residual stream. `streams[layer]` enters that layer; the last one leaves.
 
-    Each tensor is on its layer's device, and the last stream on the logits'.
+    `seen` has the points that were asked for, and each edited sum before and after its edits. `end` is the
+    final norm's output at the read-out. Each tensor is on its layer's device, and the last on the logits'.
     """
 
-    streams: list[Stream]
-    z: list[Heads]
-    mlp: list[Stream]
+    streams: list[Stream] = field(default_factory=list)
+    z: list[Heads] = field(default_factory=list)
+    mlp: list[Stream] = field(default_factory=list)
+    seen: dict[Point, Tensor] = field(default_factory=dict)
+    end: Float[Tensor, "readout width"] = field(init=False)
 
     def middle(self, layer: int) -> Stream:
-        """The stream after a layer's attention."""
+        """The stream after a layer's attention, in a run where no sum is edited."""
         return self.streams[layer + 1].to(self.mlp[layer].device) - self.mlp[layer]
 
 
-def pad(
-    rows: Sequence[Sequence[int]], device: torch.device
-) -> tuple[Int[Tensor, "batch position"], Int[Tensor, " batch"]]:
-    """Token ids padded on the right with zeros, and each row's length."""
-    longest = max(map(len, rows))
-    tokens = upload([[*row, *[0] * (longest - len(row))] for row in rows], device, torch.long)
-    return tokens, upload([len(row) for row in rows], device)
+def trace(
+    batch: TokenBatch,
+    tap: Tap | None = None,
+    *,
+    watch: Collection[Point] = (),
+    wiring: Wiring | None = None,
+) -> Trace:
+    """Run, and keep what `tap` lets through. Only `end` keeps its gradient."""
+    anatomy, found = batch.anatomy, Trace()
+    edited = [*batch.edits.sums, *{(OUTSIDE, at.FINAL)}.intersection(batch.edits.points)]
+    wanted = {*watch, *edited, *((layer, at.BEFORE + kind) for layer, kind in edited)}
+    lists = {at.RESID_PRE: found.streams, at.HEADS: found.z, at.MLP_OUT: found.mlp}
+
+    def record(layer: int, kind: str, x: Tensor) -> Tensor:
+        x = x if tap is None else tap(layer, kind, x)
+        if kind in lists:
+            lists[kind].append(x.detach())
+        elif (layer + 1, kind) == (anatomy.layers, at.RESID_POST):
+            found.streams.append(x.detach().to(anatomy.device))
+        if (layer, kind) in wanted:
+            found.seen[layer, kind] = x.detach()
+        return x
+
+    found.end = batch.read(run(batch, record, wiring=wiring))
+    return found
 
 
-def real_tokens(
-    tokens: Int[Tensor, "batch position"], lengths: Int[Tensor, " batch"]
-) -> Int[Tensor, "batch position"]:
-    """The attention mask of what `pad` returns."""
-    return (torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]).long()
+def read_points(
+    batch: TokenBatch, points: Collection[Point], tap: Tap | None = None, resume: Resume | None = None
+) -> dict[Point, Tensor]:
+    """The values at `points`, in a run that ends at the last of them."""
+    found: dict[Point, Tensor] = {}
+    wanted = set(points)
 
+    def record(layer: int, kind: str, x: Tensor) -> Tensor:
+        x = x if tap is None else tap(layer, kind, x)
+        if (layer, kind) in wanted:
+            found[layer, kind] = x
+            if len(found) == len(wanted):
+                raise Enough
+        return x
 
-def run(span: Span) -> Trace:
-    anatomy = span.anatomy
-    trace = Trace([span.embed()], [], [])
-    for layer, block in enumerate(anatomy.blocks):
-        stream = trace.streams[-1]
-        written, z = block.attn_out(span.attend(layer, *span.project(block, stream)))
-        middle = stream + written
-        trace.z.append(z)
-        trace.mlp.append(block.mlp(stream if anatomy.parallel else middle))
-        trace.streams.append((middle + trace.mlp[-1]).to(anatomy.reader(layer + 1)))
-    return trace
-
-
-def run_prefix(anatomy: Anatomy, rows: Sequence[Sequence[int]]) -> Prefix | None:
-    """Run each distinct prefix once, with no work spent on padding outside attention."""
-    if not any(rows):
-        return None
-    distinct = {row: index for index, row in enumerate(dict.fromkeys(map(tuple, rows)))}
-    span = Span.of(anatomy, list(distinct))
-    batch, longest = span.tokens.shape
-    owner = upload([distinct[tuple(row)] for row in rows], anatomy.device)
-    real = upload(
-        [i * longest + j for i, row in enumerate(distinct) for j in range(len(row))], anatomy.device
-    )
-    padded, repeated = len(real) < batch * longest, batch < len(rows)
-
-    def spread(x: Tensor) -> Tensor:
-        if padded:
-            x = x.new_zeros(batch * longest, *x.shape[1:]).index_copy_(0, real.to(x.device), x)
-        return x.unflatten(0, (batch, longest))
-
-    def pack(x: Tensor) -> Tensor:
-        return x.flatten(0, 1)[real.to(x.device)] if padded else x.flatten(0, 1)
-
-    def per_row(x: Tensor) -> Tensor:
-        return x[owner.to(x.device)] if repeated else x
-
-    prefix = Prefix([], [], per_row(span.lengths))
-    stream = pack(span.embed())
-    for layer, block in enumerate(anatomy.blocks):
-        stream = stream.to(block.device)
-        q, k, v = map(spread, span.project(block, stream))
-        prefix.keys.append(per_row(span.position(k, block.k_norm)))
-        prefix.values.append(per_row(v.transpose(1, 2)))
-        if layer + 1 < anatomy.layers:
-            middle = stream + block.attn_out(pack(span.attend(layer, q, k, v)))[0]
-            stream = middle + block.mlp(stream if anatomy.parallel else middle)
-    return prefix
-
-
-def by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
-    """Row numbers in batches of like length, each of at most `tokens` with its padding, or of one row."""
-    batch: list[int] = []
-    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[row] > tokens:
-            yield batch
-            batch = []
-        batch.append(row)
-    if batch:
-        yield batch
+    with suppress(Enough):
+        run(batch, record, resume=resume)
+    return found
 
 
 @torch.no_grad()
-def final_streams(
-    anatomy: Anatomy, rows: Sequence[Sequence[int]], tokens: int = 1024
-) -> Float[Tensor, "row width"]:
-    """The residual stream at each prompt's last token, running about `tokens` tokens at a time."""
+def activations(batch: TokenBatch, sites: Sequence[Site]) -> dict[str, Tensor]:
+    """Each site's activation, by its name."""
+    points = [(site.point[0], at.HEADS) if site.kind == at.RESULT else site.point for site in sites]
+    found = read_points(batch, points)
 
-    def ends(batch: list[int]) -> Tensor:
-        span = Span.of(anatomy, [rows[row] for row in batch])
-        return span.last(run(span).streams[-1])
+    def value(site: Site, point: Point) -> Tensor:
+        x = found[point]
+        return site.part(batch.anatomy.blocks[point[0]].head_outputs(x) if site.kind == at.RESULT else x)
 
-    batches, parts = zip(*halving(by_length([len(row) for row in rows], tokens), ends), strict=True)
-    return torch.cat(parts)[upload([row for batch in batches for row in batch], anatomy.device).argsort()]
+    return {site.name: value(site, point) for site, point in zip(sites, points, strict=True)}
+
+
+def run_prefix(anatomy: Anatomy, prompts: Prompts, cuts: Sequence[int]) -> Prefix | None:
+    """Run each distinct start once, with no work spent on padding outside attention."""
+    if not any(cuts):
+        return None
+    starts = [anatomy.prompt(each).read_at((), length=cut) for each, cut in zip(prompts, cuts, strict=True)]
+    by_row = anatomy.edits().by_row
+    keys = [(start, start.row if by_row else None) for start in starts]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    packed = Packed(TokenBatch.of(anatomy, [start for start, _ in numbers]))
+    with suppress(Enough):
+        run(packed)
+    prefix = packed.prefix
+    return prefix if len(numbers) == len(keys) else prefix.take([numbers[key] for key in keys])

@@ -53,6 +53,14 @@ def model_to_edit(given: Any) -> Model:
     return require_model(given)
 
 
+def module_to_edit(given: Any, site: str | None) -> Any:
+    """`model_to_edit`, or any other module that has this site."""
+    plain = isinstance(given, torch.nn.Module) and (
+        not is_language_model(given) or _as_module(given, {"site": site})
+    )
+    return given if plain else model_to_edit(given)
+
+
 def model_for(function: Callable[..., Any], option: str, arguments: Mapping[str, Any]) -> Any:
     """What a public function works on. One that takes any torch module keeps it if given its paths."""
     given, parameters = arguments[option], inspect.signature(function).parameters

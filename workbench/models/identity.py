@@ -1,47 +1,25 @@
 """Which model something was computed with, down to one bit of one weight."""
 
-import functools
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import xxhash
-from torch import Tensor
 
-from workbench.kernels import host_by_default
-from workbench.results.provenance import digest
+from workbench.hashing import digest
+from workbench.models.edits import edits_on
+from workbench.models.families import wiring_settings
+from workbench.models.tensor_hash import weights_hash
 
-_INCIDENTAL = ("transformers_version", "_name_or_path", "output_attentions", "use_cache")
-_PIECE = 1 << 26  # bytes that go to the host at a time
-_ROW = 4096
-_known: dict[str, str] = {}  # the hashes of weights on an accelerator, by their `_summary` there
-
-
-def weights_hash(tensors: Sequence[Tensor]) -> str:
-    """128 bits of XXH3 over every shape, type and byte. It is the same on any device."""
-    shapes = repr([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
-    # Bringing a large model to the host takes many passes' time, so that is done once for each state of it.
-    key = shapes + _summary(tensors) if any(tensor.device.type != "cpu" for tensor in tensors) else None
-    if key in _known:
-        return _known[key]
-    total = xxhash.xxh3_128(shapes.encode())
-    for tensor in tensors:
-        for piece in _bytes(tensor).split(_PIECE):
-            total.update(piece.cpu().numpy())
-    return total.hexdigest() if key is None else _known.setdefault(key, total.hexdigest())
+_INCIDENTAL = ("transformers_version", "_name_or_path", "output_attentions", "use_cache")  # in release 0.1
 
 
 def identify(model: Any) -> dict[str, Any]:
-    """`Model.identity` or its like for any module, with a hash of its settings as `layout`."""
-    config, plain = getattr(model, "config", None), isinstance(model, torch.nn.Module)
-    settings = config.to_dict() if config is not None and hasattr(config, "to_dict") else {}
-    listed = sorted((key, str(value)) for key, value in settings.items() if key not in _INCIDENTAL)
-    layout = digest(
-        [listed, [(type(m).__name__, m.extra_repr()) for m in model.modules()] if plain else None]
-    )
-    if not plain:
+    """`Model.identity` or its like for any module, with a hash of the settings that matter as `layout`."""
+    config = getattr(model, "config", None)
+    layout = _layout(model, wiring_settings(config) if hasattr(config, "to_dict") else {})
+    if not isinstance(model, torch.nn.Module):
         return model.identity | {"layout": layout}
     return {
         "model": type(model).__name__,
@@ -49,7 +27,19 @@ def identify(model: Any) -> dict[str, Any]:
         "weights": weights_hash([*model.parameters(), *model.buffers()]),
         "dtype": str(next(model.parameters(), torch.empty(0)).dtype).removeprefix("torch."),
         "layout": layout,
+        **edits_on(model).record,
     }
+
+
+def content_of(model: Any) -> dict[str, Any]:
+    """All that decides what a model computes, whatever its name: for the key of a cache."""
+    return {name: value for name, value in identify(model).items() if name not in ("model", "revision")}
+
+
+def _layout(model: Any, settings: Mapping[str, Any]) -> str:
+    plain = isinstance(model, torch.nn.Module)
+    parts = [(type(part).__name__, part.extra_repr()) for part in model.modules()] if plain else None
+    return digest([sorted((name, str(value)) for name, value in settings.items()), parts])
 
 
 def identify_like(model: Any, recorded: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +69,10 @@ def identify_as_released(model: Any) -> dict[str, Any]:
             tensor.detach().flatten()[:: max(1, tensor.numel() // 251) | 1].float().cpu().numpy().tobytes()
         )
     weights = sums if plain else samples
-    return identify(model) | {"weights": weights.hexdigest()[:16], "checksum": sums.hexdigest()[:16]}
+    settings: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
+    layout = _layout(model, {name: value for name, value in settings.items() if name not in _INCIDENTAL})
+    hashes = {"weights": weights.hexdigest()[:16], "checksum": sums.hexdigest()[:16], "layout": layout}
+    return identify(model) | hashes
 
 
 def tokenizer_state(tokenizer: Any) -> Any:
@@ -95,25 +88,3 @@ def tokenizer_state(tokenizer: Any) -> Any:
     }
     settings.pop("name_or_path", None)
     return [digest([core, tokenizer.special_tokens_map, tokenizer.chat_template]), type(tokenizer), settings]
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
-
-
-def _summary(tensors: Sequence[Tensor]) -> str:
-    """A hash of exact sums of each row's bits, every column under a random factor of its own."""
-    sums = []
-    for tensor in tensors:
-        for piece in _bytes(tensor).split(_PIECE):
-            rows = (
-                torch.nn.functional.pad(piece, (0, -len(piece) % (4 * _ROW))).view(torch.int32).view(-1, _ROW)
-            )
-            sums.append((rows * _factors(rows.device)).sum(1).to(tensors[0].device))
-    return hashlib.sha256(torch.cat(sums).cpu().numpy().tobytes()).hexdigest()
-
-
-@functools.cache
-@host_by_default()
-def _factors(device: torch.device) -> Tensor:
-    return (torch.randint(2**61, (_ROW,), generator=torch.Generator().manual_seed(0)) * 2 + 1).to(device)

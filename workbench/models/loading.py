@@ -13,10 +13,10 @@ import torch
 from workbench.errors import WorkbenchError, check_choice, warn
 from workbench.memory import is_out_of_memory
 from workbench.models.adapters import Adapter, adapted_layers, find_adapter, unwrapped
-from workbench.models.anatomy import check_supported
-from workbench.models.checks import check_model, exactly, probe_tokens
+from workbench.models.checks import Probe, check_model, exactly
 from workbench.models.copying import AdapterRoundedAway, check_copyable, check_wrappers, copy_model, is_bridge
-from workbench.models.edits import parts_of, refuse_patched_code
+from workbench.models.families import check_supported
+from workbench.models.foreign import parts_of, refuse_patched_code
 from workbench.models.hub import load_pretrained, quiet_transformers, revision_of
 from workbench.models.model import SMALLER, Model, Outline
 from workbench.models.placement import DeviceMapOption, follow, pick_device, place
@@ -211,9 +211,8 @@ def _wrap(whole: Any, outline: Outline, revision: str | None) -> Model:
     module.eval().requires_grad_(False)
     vars(module).pop("hf_device_map", None)  # Accelerate's hooks are gone: the bridge would go round them
     config, placement, name = copy.deepcopy(module.config), outline.placement, outline.name
-    tokens = probe_tokens(config.vocab_size, config.max_position_embeddings)
-    with torch.no_grad(), placement.running(module, outline.shape), exactly(outline):
-        expected = module(tokens.to(placement.home), use_cache=False).logits
+    with placement.running(module, outline.shape), exactly(outline):
+        probe = Probe.of(module, placement.home)
     # The bridge initialises layers before it fills them, which would move a seeded script's generator.
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         from transformer_lens.model_bridge.sources import build_bridge_from_module
@@ -240,7 +239,7 @@ def _wrap(whole: Any, outline: Outline, revision: str | None) -> Model:
         bridge.rotary_emb.original_component.register_forward_hook(by_row, with_kwargs=True)
     model = Model(bridge, config, outline.tokenizer, name, revision)
     model.shape = outline.shape
-    check_model(model, tokens, expected)
+    check_model(model, probe)
     bridge._owner, bridge._described = weakref.ref(model), config
     model._loaded = parts_of(bridge)
     return model

@@ -18,8 +18,8 @@ from workbench.kernels import upload, users_default_device
 from workbench.lineage import file_stamp
 from workbench.models.anatomy import wide
 from workbench.models.bounds import fall_bounds, metric_bounds
-from workbench.models.forward import pad
 from workbench.models.pairs import EncodedPairs
+from workbench.models.token_batch import pad
 
 Values = Float[Tensor, " batch"]
 Logits = Float[Tensor, "batch vocabulary"]
@@ -70,7 +70,7 @@ class Metric:
         rows: Sequence[int],
         clean: Float[Tensor, "batch width"] | None = None,
     ) -> Values:
-        """The metric of a final residual stream, unembedding only what it needs. `kl` needs `clean` too."""
+        """Of the final norm's output at the read-out. Unembeds only what it needs. `kl` needs `clean`."""
         if self._few_logits:
             return self._difference(lambda ids: self.anatomy.logits(stream, ids), rows)
         reference = self.anatomy.logits(clean.detach()) if self.needs_clean and clean is not None else None

@@ -16,12 +16,12 @@ from workbench.inputs.pairs import Pairs
 from workbench.kernels import host_by_default
 from workbench.memory import MemoryPlan, batch_budget
 from workbench.models.anatomy import Anatomy, read_anatomy
-from workbench.models.edits import Parts
-from workbench.models.identity import identify, weights_hash
+from workbench.models.edits import edits_on
+from workbench.models.foreign import Parts
 from workbench.models.placement import Placement
 from workbench.models.rotary import short_limit
 from workbench.models.shapes import Shape
-from workbench.results.provenance import digest
+from workbench.models.tensor_hash import weights_hash
 
 SMALLER = (
     "Load the model with dtype='bfloat16', spread it over GPUs with device_map='auto', or free some memory."
@@ -42,7 +42,11 @@ class Model:
     @property
     def anatomy(self) -> Anatomy:
         """The model's parts as they are now. Read it once an analysis."""
-        return read_anatomy(self.bridge, self.config, self._loaded)
+        return read_anatomy(self.bridge, self.config, self._bos_id, self._loaded)
+
+    @property
+    def _bos_id(self) -> int | None:
+        return getattr(self.tokenizer, "bos_token_id", None)
 
     @property
     def device(self) -> torch.device:
@@ -87,7 +91,7 @@ class Model:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Name, revision and precision, with a hash of every bit of every weight."""
+        """Name, revision and precision, with a hash of every bit of every weight, and any edits in force."""
         weights, rotary = list(self.bridge.parameters()), getattr(self.bridge, "rotary_emb", None)
         if rotary is not None and rotary.original_component.rope_type not in ("dynamic", "longrope"):
             weights.append(rotary.original_component.inv_freq.bfloat16())  # its last bits vary by device
@@ -96,13 +100,8 @@ class Model:
             "revision": self.revision,
             "weights": weights_hash(weights),
             "dtype": str(self.dtype).removeprefix("torch."),
+            **edits_on(self.bridge).record,
         }
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the weights and the configuration, whatever the model's name."""
-        found = identify(self)
-        return digest([found["weights"], found["layout"]])
 
     @host_by_default()
     def __call__(

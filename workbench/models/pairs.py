@@ -1,6 +1,5 @@
 """Pairs as one model sees them: token ids, answer ids, and which positions correspond."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,28 +10,30 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from workbench.errors import WorkbenchError, check_choice, warn
+from workbench.hashing import digest
 from workbench.inputs.bos import wants_bos
 from workbench.inputs.groups import linked, pair_groups
 from workbench.inputs.padding import Padding
 from workbench.inputs.pairs import Pair, Pairs, Prompt, read_pairs
+from workbench.inputs.prompts import EncodedPrompt, Row
+from workbench.inputs.text import INVISIBLE
 from workbench.models.answers import answer_ids
+from workbench.models.edits import edits_on
 from workbench.models.model import Model, require_model
 from workbench.models.rotary import short_limit
 from workbench.results.intervals import crossing
-from workbench.results.provenance import digest
 
 _LISTED_FAULTS = 20
-_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\xad\u200b\u202f\ufeff]")
 
 
 @dataclass(frozen=True)
 class EncodedPair:
     source: Pair
-    clean: tuple[int, ...]
-    corrupted: tuple[int, ...]
+    clean: EncodedPrompt
+    corrupted: EncodedPrompt
     answer: tuple[int, ...]
     wrong: tuple[int, ...]
-    long: bool = False  # past the length at which a rotary table changes
+    longest_prefix: int  # that the rest of a prompt has no bearing on
 
     @property
     def shared(self) -> int:
@@ -43,7 +44,7 @@ class EncodedPair:
     @property
     def cut(self) -> int:
         """How many leading tokens can run once for both prompts, on their own."""
-        return 0 if self.long else self.shared
+        return min(self.shared, self.longest_prefix)
 
     def counterparts(self) -> list[int]:
         """For each clean position, the corrupted position that stands in for it.
@@ -174,9 +175,11 @@ def encode_pairs(
     pairs = read_pairs(pairs)
     restored: list[str] = []
     rows, faults = [], []
-    for pair in pairs:
+    for number, pair in enumerate(pairs):
         try:
-            rows.append(_encode(model, pair, bos, restored if pairs.restore_spaces else None))
+            rows.append(
+                _encode(model, pair, Row(number, len(pairs)), bos, restored if pairs.restore_spaces else None)
+            )
         except WorkbenchError as error:
             faults.append(str(error))
             if len(faults) == _LISTED_FAULTS or pair.place not in str(error):
@@ -209,7 +212,7 @@ def encode_pairs(
             if any(str(text).endswith(" ") for text in (row.source.clean, row.source.corrupted))
         ],
         "have a no-break space or an invisible character, which changes the tokens; it was kept": [
-            row for row in rows if _INVISIBLE.search(f"{row.source.clean}{row.source.corrupted}")
+            row for row in rows if INVISIBLE.search(f"{row.source.clean}{row.source.corrupted}")
         ],
         "have the same clean and corrupted prompt": [row for row in rows if row.clean == row.corrupted],
     }
@@ -222,7 +225,7 @@ def encode_pairs(
     )
 
 
-def _encode(model: Model, pair: Pair, bos: bool | None, restored: list[str] | None) -> EncodedPair:
+def _encode(model: Model, pair: Pair, row: Row, bos: bool | None, restored: list[str] | None) -> EncodedPair:
     def tokens(prompt: Prompt, place: str) -> tuple[int, ...]:
         ids = model.encode(prompt, bos=bos, place=place)
         if isinstance(prompt, str):
@@ -237,11 +240,14 @@ def _encode(model: Model, pair: Pair, bos: bool | None, restored: list[str] | No
             ) from None
 
     clean, corrupted = (
-        tokens(getattr(pair, side), f"{pair.place}: the {side} prompt") for side in ("clean", "corrupted")
+        EncodedPrompt.of(tokens(getattr(pair, side), f"{pair.place}: the {side} prompt"), model._bos_id, row)
+        for side in ("clean", "corrupted")
     )
     answer, wrong = answer_ids(model, pair, restored)
-    long = max(len(clean), len(corrupted)) > (short_limit(model.config) or model.context)
-    return EncodedPair(pair, clean, corrupted, answer, wrong, long)
+    shorter, longer = sorted((len(clean), len(corrupted)))
+    long = longer > (short_limit(model.config) or model.context)  # the rotary table changes
+    prefix = 0 if long else edits_on(model.bridge).longest_prefix(shorter)
+    return EncodedPair(pair, clean, corrupted, answer, wrong, prefix)
 
 
 def joined(*fits: np.ndarray | None) -> np.ndarray | None:

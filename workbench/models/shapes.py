@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workbench.models.families import family_of
 from workbench.models.hub import quiet_transformers
 
 
@@ -29,21 +30,19 @@ class Shape:
     def of(cls, config: Any) -> "Shape":
         empty = empty_model(config)
         path, layers = next((n, m) for n, m in empty.named_modules() if isinstance(m, torch.nn.ModuleList))
-        family, width, heads = config.model_type, config.hidden_size, config.num_attention_heads
+        family, width, heads = family_of(config), config.hidden_size, config.num_attention_heads
         in_layer = sum(weight.numel() for weight in layers[0].parameters())
-        sizes = (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim", "n_inner"))
         return cls(
             layers=len(layers),
             heads=heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,
             d_head=getattr(config, "head_dim", None) or width // heads,
             width=width,
-            neurons=next(filter(None, sizes), 4 * width),
-            gated=any("gate_proj" in name for name, _ in layers[0].named_modules()),
-            parallel=family == "phi" or (family == "gpt_neox" and config.use_parallel_residual),
+            neurons=getattr(config, family.neurons) or 4 * width,
+            gated=family.gated,
+            parallel=family.parallel(config),
             vocabulary=config.vocab_size,
-            # transformer-lens splits a fused q, k and v into copies, and the original stays.
-            layer_weights=in_layer + (3 * width * (width + 1) if family in ("gpt2", "gpt_neox") else 0),
+            layer_weights=in_layer + family.fused_qkv * 3 * width * (width + 1),
             other_weights=sum(weight.numel() for weight in empty.parameters()) - len(layers) * in_layer,
             layers_path=path,
             other_paths=tuple(

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from workbench.errors import WorkbenchError, suggest
+from workbench.models.families import family_of
 from workbench.models.model import Model
+from workbench.models.points import EMBED, FINAL, HEAD_SITES, Site
 
 AnyModel = Model | torch.nn.Module
 
@@ -62,35 +62,7 @@ _BODY = r"(?:(?:transformer|gpt_neox|model)\.)?(?:decoder\.)?"
 _IN_BLOCK = re.compile(_BODY + r"(?:h|layers)\.(\d+)(?:\.(.+))?")
 EMBEDDING_MODULE = re.compile(_BODY + "(?:wte|embed_in|embed_tokens)")
 _FINAL_MODULE = re.compile(_BODY + "(?:ln_f|norm|final_layer_?norm)")
-EMBED = "hook_embed"
-FINAL = "ln_final.hook_out"
-PATTERN = "attn.hook_pattern"
-HEAD_SITES = ("attn.hook_q", "attn.hook_k", "attn.hook_v", PATTERN, "attn.hook_z", "attn.hook_result")
 _NUMBERS = re.compile(r"\[(?=\d+ *[-,])(\d{1,4}(?: *- *\d{1,4})?(?: *, *\d{1,4}(?: *- *\d{1,4})?)*)\]")
-
-
-@dataclass(frozen=True)
-class Site:
-    """`kind` is the name without its `blocks.N.`; `path` is the module whose output is hooked.
-
-    With a `head`, the site is that head alone, and its rows have no axis of heads.
-    """
-
-    name: str
-    path: str
-    kind: str | None = None
-    layer: int | None = None
-    head: int | None = None
-
-    def part(self, x: Float[Tensor, "batch position ..."]) -> Float[Tensor, "batch position ..."]:
-        """This site's share of the activation at its hook point."""
-        return x if self.head is None else x[:, :, self.head]
-
-    def with_part(
-        self, x: Float[Tensor, "batch position ..."], part: Float[Tensor, "batch position ..."]
-    ) -> Float[Tensor, "batch position ..."]:
-        """A copy of the activation at its hook point, with this site's share replaced."""
-        return part if self.head is None else x.select_scatter(part, 2, self.head)
 
 
 SiteNames = str | Sequence[str] | Sequence[Site]
@@ -184,7 +156,7 @@ def _one_head(model: AnyModel, site: Site, head: int) -> Site:
 
 
 def _post_normed(model: Model) -> bool:
-    return model.config.model_type == "gemma2"
+    return family_of(model.config).post_norms
 
 
 def _spelt_out(pattern: str) -> list[str]:
@@ -215,20 +187,20 @@ def _matches(pattern: str, known: dict[str, Site], points: dict[str, Site]) -> l
 def _sites(model: AnyModel) -> dict[str, Site]:
     if not isinstance(model, Model):
         return {name: Site(name, name) for name, _ in root_of(model).named_modules() if name}
-    shape, family = model.shape, model.config.model_type
-    paths = BLOCK_SITES | (_GATED if shape.gated else {}) | (_POST_NORMED if _post_normed(model) else {})
+    shape = model.shape
     absent = {
         "hook_resid_mid": shape.parallel,
-        "ln2.hook_out": family == "phi",
+        "ln2.hook_out": family_of(model.config).shared_norm,
         "mlp.hook_pre_linear": not shape.gated,
     }
-    sites = [
-        Site(f"blocks.{layer}.{kind}", f"blocks.{layer}.{path}", kind, layer)
-        for layer in range(shape.layers)
-        for kind, path in paths.items()
-        if not absent.get(kind)
-    ]
+    kinds = [kind for kind in BLOCK_SITES if not absent.get(kind)]
+    sites = [site_at(model, layer, kind) for layer in range(shape.layers) for kind in kinds]
     return {site.name: site for site in [*sites, Site(FINAL, FINAL, FINAL)]}
+
+
+def site_at(model: Model, layer: int, kind: str) -> Site:
+    path = (model.shape.gated and _GATED.get(kind)) or (_post_normed(model) and _POST_NORMED.get(kind))
+    return Site(f"blocks.{layer}.{kind}", f"blocks.{layer}.{path or BLOCK_SITES[kind]}", kind, layer)
 
 
 def _hint(model: AnyModel, name: str, known: dict[str, Site]) -> str:

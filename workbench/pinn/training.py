@@ -10,7 +10,7 @@ import torch
 from workbench.activations.checkpoint import State, damaged, read_state
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.hashing import digest
-from workbench.models.loading import pick_device
+from workbench.models.placement import pick_device
 from workbench.options import Count, Natural, Optimizer, WorkFolder
 from workbench.pinn.families import family_named
 from workbench.pinn.fields import Grid, grid_of

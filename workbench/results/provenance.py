@@ -1,7 +1,5 @@
 """What a result rests on."""
 
-import hashlib
-import json
 import platform
 from collections.abc import Mapping
 from functools import cache
@@ -16,11 +14,6 @@ def provenance(
 ) -> dict[str, Any]:
     """The record that every result carries. `model` is `Model.identity`; `data` is a hash of the input."""
     return {**model, "data": data, "options": dict(options), "seed": seed, "versions": dict(_versions())}
-
-
-def digest(value: Any) -> str:
-    """A short hash of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 @cache

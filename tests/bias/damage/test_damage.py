@@ -10,11 +10,12 @@ from sklearn.metrics import matthews_corrcoef
 
 import workbench as wb
 from tests import tiny
+from tests.tiny import edit_site
 from workbench.bias.damage import running
 from workbench.bias.damage.scores import compare, score
 from workbench.bias.damage.suite import damage_suite
 from workbench.edges.applied import ablated
-from workbench.models.hooks import edit_site, has_hooks, read_sites
+from workbench.models.hooks import has_hooks, read_sites
 
 FILLERS = ["the", "a", "and", "to", "of", "that", "said", "was"]
 
@@ -161,14 +162,6 @@ def test_scores_and_paired_intervals():
         2 * 1.96 * (after - before).std() / 300**0.5, rel=0.15
     )
     assert found["high"] - found["low"] < (found["intact_high"] - found["intact_low"]) / 2
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_fast_products_change_no_value(family):
-    model, ids = tiny.fresh_model(family, hidden_size=128), torch.arange(400).view(8, 50)
-    with running.fast_products():
-        fast = model(ids)
-    torch.testing.assert_close(fast, model(ids), atol=1e-3, rtol=1e-3)
 
 
 def test_saves_loads_and_opens_the_first_format(suite, tmp_path):

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests import tiny
+from tests.tiny import edit_site
 from workbench.bias.damage.similarity import pnka
-from workbench.models.hooks import edit_site, read_sites
+from workbench.models.hooks import read_sites
 
 WORDS = list(dict.fromkeys(tiny.WORDS.split()))
 SITE = "blocks.1.hook_resid_post"
@@ -37,7 +38,7 @@ def test_finds_the_word_that_was_moved(tmp_path):
 
     def swap(model):
         table = model.anatomy.embedding.weight
-        entering = model.anatomy.embed(torch.tensor([[nurse]]), torch.tensor([[2]]))
+        entering = table[nurse] + model.anatomy.learned_positions[2]
 
         def edit(x, _):
             return x + (table[pilot] - table[nurse]) * torch.isclose(x, entering).all(-1, keepdim=True)

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests import tiny
 from tests.bias.repair.samples import TASK, TEXT
+from tests.tiny import edit_site
+from workbench.bias.repair.applying import RepairEdit
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal, compare
 from workbench.bias.repair.fitting import Label, gate_rows, position_directions, word_gradients
@@ -20,7 +22,7 @@ from workbench.bias.repair.search import Validation, choose, pick
 from workbench.bias.repair.spelling import title_endings, tokens_ending
 from workbench.bias.repair.splits import goal_of, split_task, split_text, titles_of
 from workbench.bias.tasks import PAPER_TEMPLATES
-from workbench.models.hooks import edit_site, read_sites
+from workbench.models.hooks import read_sites
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=15)
 EVEN = Goal("even")
@@ -106,8 +108,9 @@ def test_the_edit_is_its_formula(seed, rank, strength):
     gate = np.prod([1 / (1 + np.exp(-(w @ x / np.linalg.norm(x) + offset))) for w, offset in gates])
     parts = zip(edit.directions.T, edit.reads.T, strict=True)
     wanted = x - strength * gate * sum(d * (r @ (x - edit.centre)) for d, r in parts)
-    assert edit._weakened(strength).function()(torch.tensor(x)).numpy() == pytest.approx(wanted, abs=1e-5)
-    assert edit.function(strength)(torch.tensor(x)).numpy() == pytest.approx(wanted, abs=1e-5)
+    for gated, share in ((edit._weakened(strength), 1.0), (edit, strength)):
+        found = RepairEdit(sites=(), gated=gated, strength=share).change(torch.tensor(x), None, None)
+        assert found.numpy() == pytest.approx(wanted, abs=1e-5)
 
 
 @pytest.mark.parametrize("bos", [True, False])

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.reach import window_of
-from workbench.edges.applied import EdgePatch, ablated, source_means
+from workbench.edges.applied import ablated, source_means
 from workbench.edges.circuit import Circuit
 from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError
 from workbench.models.given import as_model, is_language_model
+from workbench.models.intervention import Intervention
 from workbench.models.loading import load_like
 from workbench.models.model import Model
-from workbench.results.provenance import digest
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,16 @@ def as_change(model: Model, intervention: Any, means: Callable[[], Tensor] | Non
         raise WorkbenchError(
             "This `with` block works once and has been used. Pass `lambda model: ...` instead."
         )
-    if getattr(block, "model", getattr(block, "_model", model)) is not model:
+    if getattr(block, "model", model) is not model:
         raise WorkbenchError("This intervention was made for another loaded model. Make it for this one.")
-    if isinstance(block, EdgePatch):
-        record |= {"edges": len(block.edges), "digest": digest([block.edges.tolist(), block.shares.tolist()])}
+    if isinstance(block, Intervention):
+        record |= {"description": block.edit.description, "digest": block.edit.digest}
     return Change(model, block, record)
 
 
 def window_for(intervention: Any) -> int | None:
     """The most tokens that an edit of a dictionary's atoms takes."""
-    if isinstance(dictionary := getattr(intervention, "dictionary", None), Dictionary):
+    if isinstance(dictionary := getattr(intervention, "dictionary", intervention), Dictionary):
         return window_of(dictionary.config["metadata"])
-    return getattr(intervention, "window", None)
+    edit = getattr(intervention, "edit", None)
+    return getattr(getattr(edit, "reach", None), "window", None)

@@ -13,13 +13,14 @@ from workbench.bias.damage.running import features
 from workbench.bias.damage.shift_result import RepresentationShift
 from workbench.bias.damage.similarity import pnka
 from workbench.errors import WorkbenchError, check_choice
+from workbench.hashing import digest
 from workbench.inputs.bos import wants_bos
 from workbench.inputs.pairs import holds_pairs, read_pairs
-from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
-from workbench.models.sites import FINAL, PATTERN, resolve_site
+from workbench.models.points import FINAL, PATTERN
+from workbench.models.sites import resolve_site
 from workbench.options import Rule
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 
 _SLOT = re.compile(r"\{\w*\}")
 Position = Literal["last", "mean"]
@@ -63,7 +64,7 @@ def representation_shift(
         raise WorkbenchError("Attention patterns differ in size between inputs. Choose another site.")
     texts = words if template is None else [word.join(_SLOT.split(template)) for word in words]
     rows = [model.encode(text, bos=bos, place=f"Input {number}") for number, text in enumerate(texts)]
-    check_unedited(model)
+    model.anatomy.require_no_hooks()
     named = {"pnka": intervention} | ({} if control is None else {"control": control})
     changes = {column: as_change(model, value) for column, value in named.items()}
 

@@ -23,15 +23,17 @@ from workbench.edges.circuit import Circuit
 from workbench.edges.controls import matched, random_rankings
 from workbench.edges.finding import circuit_of
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
+from workbench.hashing import digest
 from workbench.inputs.bos import wants_bos
 from workbench.inputs.labelled_sources import find_sets
-from workbench.models.checks import check_unedited
+from workbench.models.identity import content_of
 from workbench.models.model import Model, require_model
-from workbench.models.sites import FINAL, resolve_site
+from workbench.models.points import FINAL
+from workbench.models.sites import resolve_site
 from workbench.options import Count, Natural, Texts, WorkFolder
 from workbench.results.bootstrap import too_few
 from workbench.results.files import atomic_file
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 
 _CACHE_VERSION = 3  # raise it whenever a task's counts or probe would come out differently
 
@@ -157,8 +159,10 @@ class DamageSuite:
         """
         names = self._chosen(tasks)
         if self.model.identity != self._identity:
-            raise WorkbenchError("The model's weights changed after this suite was made. Make a new one.")
-        check_unedited(self.model)
+            raise WorkbenchError(
+                "The model's weights or edits changed after this suite was made. Make a new one."
+            )
+        self.model.anatomy.require_no_hooks()
         named = intervention if isinstance(intervention, Mapping) else {"intervention": intervention}
         if not named:
             raise WorkbenchError("Give at least one intervention.")
@@ -227,7 +231,7 @@ class DamageSuite:
             versions = provenance({}, data=None, options={})["versions"]
             key = [
                 _CACHE_VERSION,
-                self.model.fingerprint,
+                content_of(self.model),
                 self.model.device.type,
                 versions,
             ]

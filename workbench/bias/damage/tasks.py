@@ -13,6 +13,7 @@ from workbench.bias.damage.probes import Features, Labels, Probe, fit_probe
 from workbench.bias.damage.running import features, losses
 from workbench.bias.damage.scores import Counts
 from workbench.errors import WorkbenchError
+from workbench.hashing import digest
 from workbench.inputs.bos import opening
 from workbench.inputs.labelled import Example, LabelledSet, entities_of, read_acceptability, read_entities
 from workbench.inputs.labelled_samples import sample_rows, sample_windows
@@ -20,7 +21,6 @@ from workbench.inputs.labelled_sources import DEV_FIRST, TEST_FIRST, read_all_pa
 from workbench.kernels import upload
 from workbench.models.model import Model
 from workbench.results.bootstrap import FEWEST_GROUPS
-from workbench.results.provenance import digest
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from workbench.bias.repair.fitting import Label, labelled, read_labelled, some_p
 from workbench.bias.repair.judging import Judge
 from workbench.bias.repair.splits import Texts
 from workbench.bias.tasks import BiasTask
-from workbench.edges.applied import EdgePatch, source_means
+from workbench.edges.applied import cut_edges, source_means
 from workbench.edges.attribute import attribute
 from workbench.models.model import Model
 from workbench.progress import progress
@@ -94,7 +94,7 @@ def edge_rivals(model: Model, task: BiasTask, text: list[list[int]], *, bos: boo
         ("random edges", np.random.default_rng(seed).permutation(len(scores)), RANDOM_EDGES),
     )
     return [
-        Rival(method, f"{count:,}", partial(EdgePatch, model, order[:count], means=means))
+        Rival(method, f"{count:,}", partial(cut_edges, model, order[:count], means))
         for method, order, counts in orders
         for count in counts
         if count <= len(order)

@@ -1,20 +1,15 @@
 """The intervention: remove a few directions from the residual stream, at tokens that a gate picks."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from workbench.errors import WorkbenchError
 from workbench.results.records import Record
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from workbench.models.model import Model
 
 SITE = "hook_resid_post"
@@ -61,42 +56,9 @@ class GatedEdit(Record):
     def _weakened(self, share: float) -> "GatedEdit":
         return replace(self, reads=share * self._reads)
 
-    def function(self, strength: float = 1.0) -> Callable[..., "Tensor"]:
-        """A function of the stream and its ids. Each token is edited alone, in float32 or wider."""
-        import torch
-
-        from workbench.kernels import upload
-        from workbench.models.anatomy import wide
-
-        @cache
-        def parts(device: torch.device, dtype: torch.dtype) -> list[Any]:
-            arrays = (self.centre, self._reads, self.directions, self.gate, self.guard)
-            with torch.inference_mode(False):  # a later call may want gradients
-                return [None if array is None else upload(array.copy(), device, dtype) for array in arrays]
-
-        @cache
-        def spared(device: torch.device) -> "Tensor":
-            return upload(np.array(self.spared), device, torch.long)
-
-        def edit(stream: "Tensor", tokens: "Tensor | None" = None) -> "Tensor":
-            x = wide(stream)
-            centre, reads, directions, *gates = parts(x.device, x.dtype)
-            part, unit = (x - centre) @ reads, torch.nn.functional.normalize(x, dim=-1)
-            for gate, offset in zip(gates, (self.offset, self.guard_offset), strict=True):
-                if gate is not None:
-                    part = part * torch.sigmoid(unit @ gate + offset)[..., None]
-            if self.spared is not None:
-                if tokens is None:
-                    raise WorkbenchError("A repair spares some tokens, so it needs ids and not embeddings.")
-                ids = upload(tokens, x.device)
-                part = part * (ids[..., None] != spared(x.device)).all(-1, keepdim=True)
-            return (x - strength * part @ directions.T).to(stream.dtype)
-
-        return edit
-
-    def applied(self, model: "Model", strength: float = 1.0) -> AbstractContextManager[None]:
+    def applied(self, model: "Model", strength: float = 1.0) -> AbstractContextManager[Any]:
         """A row's first token and any BOS hold the attention sink, and pass untouched."""
-        from workbench.models.hooks import edit_site
+        from workbench.bias.repair.applying import repair_edit
+        from workbench.models.intervention import Intervention
 
-        edit = self.function(strength)
-        return edit_site(model, self.site, lambda x, place: edit(x, place.tokens), skip=1)
+        return Intervention(model, repair_edit(model, self, strength))

@@ -1,7 +1,6 @@
 """Learn a gated edit for each of a few layers: its directions from gradients, and its gates from examples."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
 from itertools import cycle
@@ -16,14 +15,15 @@ from torch import Tensor
 from workbench.bias.repair.aiming import Aimer, Draft
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal
-from workbench.bias.repair.prompts import Lean, Prompt, at_places, batches_of, walk_streams
+from workbench.bias.repair.prompts import Lean, Prompt, at_places, batches_of
 from workbench.bias.repair.spelling import title_endings, tokens_ending
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
 from workbench.memory import halving
-from workbench.models.forward import Span, Stream
-from workbench.models.hooks import Enough
+from workbench.models.forward import read_points, run
 from workbench.models.model import Model
+from workbench.models.points import RESID_POST
+from workbench.models.token_batch import Stream, TokenBatch
 from workbench.progress import progress
 
 MAX_FIT_WORDS = 500
@@ -97,15 +97,16 @@ def word_gradients(
     found: dict[int, list[Tensor]] = {layer: [] for layer in layers}
     seen: dict[int, Stream] = {}
 
-    def visit(layer: int, x: Stream) -> Stream:
-        seen[layer] = x.requires_grad_() if layer == min(layers) else x
+    def tap(layer: int, kind: str, x: Tensor) -> Tensor:
+        if kind == RESID_POST:
+            x = seen[layer] = x.detach().requires_grad_() if layer == min(layers) else x
         return x
 
     def work(batch: list[int]) -> list[Tensor]:
         chosen = [prompts[index] for index in batch]
         with torch.inference_mode(False), torch.enable_grad():
-            span = Span.of(anatomy, [prompt.ids for prompt in chosen])
-            total = lean(span.last(walk_streams(span, visit))).sum()
+            tokens = TokenBatch.of(anatomy, [prompt.ids for prompt in chosen])
+            total = lean(tokens.read(run(tokens, tap))).sum()
             gradients = torch.autograd.grad(total, [seen[layer] for layer in layers])
         places = [prompt.edited for prompt in chosen]
         return [at_places(gradient, places).float() for gradient in gradients]
@@ -228,18 +229,9 @@ def read_labelled(
     used = [[at for at, label in enumerate(marks) if label != Label.UNUSED] for _, marks in rows]
 
     def work(batch: list[int]) -> dict[int, Tensor]:
-        found = {}
-
-        def visit(layer: int, x: Stream) -> Stream:
-            if layer in layers:
-                found[layer] = at_places(x, [used[index] for index in batch]).float()
-            if layer == max(layers):
-                raise Enough
-            return x
-
-        with suppress(Enough):
-            walk_streams(Span.of(anatomy, [rows[index][0] for index in batch]), visit)
-        return found
+        tokens, places = TokenBatch.of(anatomy, [rows[index][0] for index in batch]), [used[n] for n in batch]
+        found = read_points(tokens, [(layer, RESID_POST) for layer in layers])
+        return {layer: at_places(x, places).float() for (layer, _), x in found.items()}
 
     done = list(
         halving(progress(batches_of([ids for ids, _ in rows]), "Reading examples", unit=" batches"), work)

@@ -1,4 +1,4 @@
-"""Measure any intervention on held-out prompts, through the hooks that a user's own calls go through."""
+"""Measure any intervention on held-out prompts."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -7,19 +7,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.bias.damage.running import fast_products
 from workbench.bias.repair.effects import Goal, Table, compare
-from workbench.bias.repair.prompts import Lean, batches_of, grid
+from workbench.bias.repair.prompts import Lean, grid
 from workbench.bias.tasks import BiasTask
-from workbench.kernels import upload, wide_linear
-from workbench.memory import halving
-from workbench.models.anatomy import wide
-from workbench.models.forward import pad
-from workbench.models.hooks import read_sites
+from workbench.kernels import upload
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
+from workbench.models.points import FINAL
 from workbench.models.precision import check_precision
-from workbench.models.sites import FINAL
+from workbench.models.predict import predict
+from workbench.models.sites import resolve_site
 from workbench.results.intervals import POSITIVE, Estimate, ratio_interval, table_mean
 
 Finals = Float[Tensor, "prompt width"]
@@ -53,18 +50,14 @@ class Judge:
     @torch.no_grad()
     def _leans(self, prompts: list[int]) -> Float[Tensor, " prompt"]:
         finals = self._run(nullcontext(), [self._rows[index] for index in prompts])
-        return self._lean.of_logits(self._logits(finals)[:, self._lean.tokens])
+        return self._lean.of_logits(self._anatomy.logits(finals)[:, self._lean.tokens])
 
     @torch.no_grad()
     def _run(self, intervention: AbstractContextManager, rows: list[list[int]]) -> Finals:
-        def work(batch: list[int]) -> Finals:
-            ids, lengths = pad([rows[index] for index in batch], self._model.device)
-            normed = read_sites(self._model, ids, FINAL, checked=False)[FINAL]
-            return normed[torch.arange(len(ids), device=ids.device), lengths - 1]
-
-        with fast_products(), intervention:
-            batches, parts = zip(*halving(batches_of(rows), work), strict=True)
-        finals = torch.cat(parts)[upload(np.concatenate(batches).argsort(), self._model.device)]
+        with intervention:
+            finals = torch.stack(
+                predict(self._model, rows, lambda _, x: x, site=resolve_site(self._model, FINAL))
+            )
         self._model.require_finite(finals, "The model's outputs")
         return finals
 
@@ -72,14 +65,9 @@ class Judge:
         tokens, parts = self._lean.tokens, []
         others = upload(np.setdiff1d(np.arange(self._anatomy.vocabulary), tokens.tolist()), tokens.device)
         for pair in zip(self._intact.split(_UNEMBED_ROWS), finals.split(_UNEMBED_ROWS), strict=True):
-            old, new = map(self._logits, pair)
+            old, new = map(self._anatomy.logits, pair)
             masses = (logits.softmax(-1)[:, tokens].sum(-1) for logits in (old, new))
             kl = kl_divergence(old[:, others], new[:, others])
             parts.append(torch.stack([self._lean.of_logits(new[:, tokens]), *masses, kl]))
         tables = torch.cat(parts, 1).cpu().double().numpy().reshape(4, -1, len(self._task.templates))
         return tables[0], tables[1:]
-
-    def _logits(self, normed: Finals) -> Float[Tensor, "prompt vocabulary"]:
-        unembed, cap = self._anatomy.unembed, self._anatomy.logit_cap
-        logits = wide_linear(wide(normed).to(unembed.weight.device), unembed.weight, unembed.bias)
-        return logits if cap is None else cap * torch.tanh(logits / cap)

@@ -1,22 +1,20 @@
 """Prompts with the place of their word marked, and the lean that a model shows after them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.activations.walk import walk
 from workbench.bias.readings import fixed_tokens
-from workbench.bias.repair.edit import SITE
 from workbench.bias.tasks import BiasTask, fill
+from workbench.inputs.prompts import by_length
 from workbench.kernels import upload
-from workbench.models.forward import Span, Stream, by_length
 from workbench.models.model import Model
+from workbench.models.token_batch import Stream
 
 BATCH_TOKENS = 768
-Visit = Callable[[int, Stream], Stream]
 
 
 @dataclass(frozen=True)
@@ -70,15 +68,10 @@ def grid(model: Model, task: BiasTask, *, bos: bool) -> list[list[int]]:
 
 
 def batches_of(rows: Sequence[Sequence[int]]) -> list[list[int]]:
-    return list(by_length([len(row) for row in rows], BATCH_TOKENS))[::-1]  # what will not fit shows first
+    return list(by_length([len(row) for row in rows], BATCH_TOKENS))
 
 
 def at_places(x: Stream, places: Sequence[Sequence[int]]) -> Float[Tensor, "token width"]:
     """Each row at its own positions. Unlike a mask, this does not wait for the device."""
     flat = [row * x.shape[1] + at for row, own in enumerate(places) for at in own]
     return x.flatten(0, 1)[upload(flat, x.device, torch.long)]
-
-
-def walk_streams(span: Span, visit: Visit) -> Stream:
-    """The hook-free pass, going on after each block with what `visit(layer, stream)` returns."""
-    return walk(span, lambda layer, kind, x: visit(layer, x) if kind == SITE else x)

@@ -18,13 +18,13 @@ from workbench.bias.repair.splits import goal_of, split_task, split_text
 from workbench.bias.tasks import BiasTask, bias_task
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.hashing import digest
 from workbench.inputs.bos import wants_bos
 from workbench.inputs.labelled_sources import find_sets
-from workbench.models.checks import check_unedited
 from workbench.models.model import Model, require_model
 from workbench.options import BiasTaskName, Natural, Rule, Texts
 from workbench.results.bootstrap import too_few
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 
 _DAMAGE_OPTIONS = (
     "data",
@@ -73,7 +73,6 @@ def repair_bias(
     damage, test_texts = _damage_options(damage, test_texts)
     goal, parts, bos = goal_of(task, aim), split_task(task, seed), wants_bos(model.tokenizer, bos)
     general = split_text(model, texts, test_texts, bos=bos, seed=seed)
-    check_unedited(model)
     suite = damage_suite(model, texts=general.test, bos=bos, seed=seed, **damage)
     judge = Judge(model, parts.test, goal, bos=bos, seed=seed)
 

@@ -10,15 +10,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.activations.walk import walk
+from workbench.bias.repair.applying import repair_edit
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal, changed_side, gaps, spread
-from workbench.bias.repair.prompts import Lean, at_places, batches_of, grid, walk_streams
+from workbench.bias.repair.prompts import Lean, at_places, batches_of, grid
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
-from workbench.models.forward import Span, Stream
+from workbench.models.forward import Resume, run
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
+from workbench.models.points import RESID_POST
+from workbench.models.token_batch import Stream, TokenBatch
 from workbench.progress import progress
 from workbench.results.intervals import mean_interval
 
@@ -42,29 +44,33 @@ class Runs:
         anatomy = model.anatomy
         self._batches = batches = batches_of(rows)
         self.order = np.concatenate(batches).argsort()
-        self.spans = [Span.of(anatomy, [rows[index] for index in batch]) for batch in batches]
+        self._model = model
+        self._tokens = [TokenBatch.of(anatomy, [rows[index] for index in batch]) for batch in batches]
         self.places = [[range(len(rows[index])) for index in batch] for batch in batches]
         self._streams: dict[int, list[Stream]] = {layer: [] for layer in layers}
-        self.intact = [walk_streams(span, self._keep) for span in self.spans]
-        self._bos = getattr(model.tokenizer, "bos_token_id", None)
+        self.intact = [run(tokens, self._keep) for tokens in self._tokens]
 
-    def _keep(self, layer: int, x: Stream) -> Stream:
-        if layer in self._streams:
+    def _keep(self, layer: int, kind: str, x: Tensor) -> Tensor:
+        if kind == RESID_POST and layer in self._streams:
             self._streams[layer].append(x)
         return x
 
     @torch.no_grad()
-    def edited(self, edit: GatedEdit) -> list[Stream]:
-        function, finals = edit.function(), []
-        for span, x in zip(self.spans, self._streams[edit.layer], strict=True):
-            chosen = (span.positions > 0) & (span.tokens != (-1 if self._bos is None else self._bos))
-            stream = torch.where(chosen[..., None].to(x.device), function(x, span.tokens), x)
-            finals.append(walk(span, lambda layer, kind, x: x, start=edit.layer + 1, stream=stream))
-        return finals
+    def edited(self, gated: GatedEdit) -> list[Stream]:
+        edit = repair_edit(self._model, gated)
+        (site,) = edit.sites
+
+        def finish(tokens: TokenBatch, stream: Stream) -> Stream:
+            def tap(layer: int, kind: str, x: Tensor) -> Tensor:
+                return edit.apply(x, site, tokens.place) if (layer, kind) == site.point else x
+
+            return run(tokens, tap, resume=Resume(*site.point, stream))
+
+        return list(map(finish, self._tokens, self._streams[gated.layer]))
 
     def leans(self, lean: Lean, finals: list[Stream]) -> Float[np.ndarray, " row"]:
-        last = torch.cat([span.last(x) for span, x in zip(self.spans, finals, strict=True)])
-        return lean(last).cpu().double().numpy()[self.order]
+        ends = torch.cat([tokens.read(x) for tokens, x in zip(self._tokens, finals, strict=True)])
+        return lean(ends).cpu().double().numpy()[self.order]
 
     def means(self, layer: int, places: Sequence[range]) -> Float[np.ndarray, "row width"]:
         """Each row's intact stream after `layer`, averaged over its own places."""

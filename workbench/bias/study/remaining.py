@@ -9,26 +9,23 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.bias.damage.running import fast_products
 from workbench.bias.pairs import EDGE_METRICS
 from workbench.bias.readings import fixed_tokens
 from workbench.bias.study.halves import columns
 from workbench.bias.study.setups import Design, Setup
 from workbench.kernels import upload
-from workbench.memory import halving
 from workbench.models.metrics import Metric
 from workbench.models.model import Model
 from workbench.models.pairs import encode_pairs
+from workbench.models.predict import predict
 from workbench.progress import progress
 from workbench.results.bootstrap import Bootstrap, over_rows
 from workbench.results.intervals import Estimate, ratio_interval
 
-_BATCH = 64
-
 
 @torch.no_grad()
 def held_out_bias(model: Model, setups: Sequence[Setup], design: Design) -> pd.DataFrame:
-    """A row for each held-out prompt. It runs through the bridge, so an intervention that is applied counts.
+    """A row for each held-out prompt.
 
     `bias` is the study's metric on the tokens that counted in the intact model, and `log_odds` is on the
     task's fixed vocabulary.
@@ -36,32 +33,26 @@ def held_out_bias(model: Model, setups: Sequence[Setup], design: Design) -> pd.D
     tables = []
     for setup in progress(setups, "Measuring held-out words", unit="set-up"):
         pairs = encode_pairs(model, setup.pairs[setup.held_out], bos=design.bos)
-        values = _read(Metric(pairs, EDGE_METRICS[design.metric]), setup, design.batch_size or _BATCH)
+        values = _read(Metric(pairs, EDGE_METRICS[design.metric]), setup)
         cells = {"word": [pair.group for pair in pairs.sources], "bias": values[:, 0] - setup.zero}
         place = {"task": setup.task.name, "template": setup.template}
         tables.append(pd.DataFrame(place | cells | {"log_odds": values[:, 1]}))
     return pd.concat(tables, ignore_index=True)
 
 
-def _read(metric: Metric, setup: Setup, size: int) -> Float[np.ndarray, "pair 2"]:
+def _read(metric: Metric, setup: Setup) -> Float[np.ndarray, "pair 2"]:
     model, prompts = metric.pairs.model, [pair.clean for pair in metric.pairs.rows]
     first, second = (
         upload(side, model.device) for side in fixed_tokens(model, setup.task, setup.template)[0]
     )
 
-    def work(rows: list[int]) -> Float[Tensor, "row 2"]:
-        with fast_products():
-            logits = model._run(upload([prompts[row] for row in rows], model.device), logits_to_keep=1)
-        logits = logits[:, -1].float()
+    def read(rows: list[int], logits: Tensor) -> Float[Tensor, "row 2"]:
         log_odds = logits[:, first].logsumexp(-1) - logits[:, second].logsumexp(-1)
         return torch.stack([metric.from_logits(logits, rows), log_odds], 1)
 
-    lengths = np.array([len(prompt) for prompt in prompts])
-    alike = [np.flatnonzero(lengths == length).tolist() for length in np.unique(lengths)]
-    batches = (same[start : start + size] for same in alike for start in range(0, len(same), size))
-    values = torch.cat([found for _, found in halving(batches, work)]).cpu().double()
+    values = torch.stack(predict(model, prompts, read)).cpu().double()
     model.require_finite(values, "The logits")
-    return values.numpy()[np.concatenate(alike).argsort()]
+    return values.numpy()
 
 
 def bias_change(before: pd.DataFrame, after: pd.DataFrame, seed: int) -> pd.DataFrame:

@@ -26,6 +26,7 @@ from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
 from workbench.edges.attribute import MAX_PER_PAIR_SCORES, gradient_steps
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count, suggest
+from workbench.hashing import digest
 from workbench.inputs.bos import wants_bos
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
@@ -42,7 +43,7 @@ from workbench.options import (
     Texts,
 )
 from workbench.results.intervals import mean_interval
-from workbench.results.provenance import digest, provenance
+from workbench.results.provenance import provenance
 
 MOST_TEMPLATES = 12
 

@@ -15,20 +15,19 @@ import torch
 from torch.utils.data import DataLoader
 
 from workbench import ranks
-from workbench.bias.damage.running import fast_products
 from workbench.errors import WorkbenchError, check_count
+from workbench.hashing import digest
 from workbench.inputs.bos import wants_bos
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.kernels import upload
 from workbench.memory import MemoryPlan, is_out_of_memory
-from workbench.models.checks import check_unedited
+from workbench.models.edits import edits_on
 from workbench.models.hub import quiet_transformers
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.options import Count, Natural, Options, OutFolder, Overwrite, Texts
 from workbench.progress import progress
 from workbench.results.files import atomic_folder, check_target
-from workbench.results.provenance import digest
 
 _MARKER = "config.json"
 _MOST_HELD_OUT = 64
@@ -140,7 +139,12 @@ def add_training(plan: MemoryPlan, model: Model, options: Training) -> MemoryPla
 
 def train(model: Model, lessons: Lessons, options: Training) -> tuple[Any, dict[str, Any]]:
     """A trained plain transformers model, and a record of its training. One rank trains for all."""
-    check_unedited(model)
+    model.anatomy.require_no_hooks()
+    for entered in edits_on(model.bridge).entered:
+        raise WorkbenchError(
+            f"A fine-tuned model is a folder of weights, which cannot hold the {entered.edit.description}. "
+            "Fine-tune outside the `with` block."
+        )
     done = {"text": lessons.name, "data": digest(lessons.train), "tokens": sum(map(len, lessons.train))}
     with ranks.together(_LABEL), _own_random_state(model.device), quiet_transformers():
         ranks.same_job(_LABEL, model=model.identity, data=done["data"], options=asdict(options))
@@ -171,7 +175,7 @@ def _fit(model: Model, module: Any, lessons: Lessons, options: Training) -> dict
         optimiser = torch.optim.AdamW(weights, lr=options.lr, weight_decay=0, fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
         torch.manual_seed(options.seed)
-        with torch.enable_grad(), fast_products(), progress(None, _LABEL, total=steps, unit="step") as bar:
+        with torch.enable_grad(), progress(None, _LABEL, total=steps, unit="step") as bar:
             for epoch in range(options.epochs):
                 order = torch.randperm(
                     len(windows), generator=torch.Generator().manual_seed(options.seed + epoch)

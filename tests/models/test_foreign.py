@@ -1,4 +1,4 @@
-"""An analysis sees a change to the model, or refuses it by name."""
+"""An analysis sees somebody else's change to the model, or refuses it by name."""
 
 from contextlib import ExitStack, contextmanager
 
@@ -36,11 +36,8 @@ def halve_gelu(module, inputs, output):
 
 
 CHANGES = {
-    "the intervention at blocks.0.hook_mlp_out": lambda m: wb.zero_ablate(
-        m, "blocks.0.hook_mlp_out", positions=14
-    ),
-    "edges that circuit.applied": lambda m: wb.Circuit.from_edges(m, ["input->m0"]).applied(
-        m, replacement="zero"
+    "zero ablation of hook_out, which was made on another": lambda m: wb.zero_ablate(
+        m.bridge.blocks[0].mlp, "hook_out"
     ),
     "the hook on blocks.0.mlp.hook_out": lambda m: m.bridge.hooks(
         fwd_hooks=[("blocks.0.hook_mlp_out", late)]
@@ -86,7 +83,7 @@ def test_a_change_is_refused_by_name_and_forgotten_once_undone(name):
     np.testing.assert_array_equal(wb.attribute(model, tiny.PAIRS).score, intact)
 
 
-@pytest.mark.parametrize("name", list(CHANGES)[:7])
+@pytest.mark.parametrize("name", list(CHANGES)[:6])
 def test_caching_gives_the_changed_models_activations(name):
     model, seen = tiny.fresh_model(), []
     intact = wb.cache(model, TEXTS[:1], sites=SITE)[SITE]
@@ -107,6 +104,6 @@ def test_the_step_cache_keeps_an_edited_run_apart(tmp_path):
         return pipeline.run(cache=tmp_path)["store"][SITE]
 
     intact = run()
-    with CHANGES["edges that circuit.applied"](model):
+    with wb.Circuit.from_edges(model, ["input->m0"]).applied(model, replacement="zero"):
         assert (run() - intact).abs().max() > 0.01
     assert torch.equal(run(), intact)

@@ -1,0 +1,234 @@
+"""A batch of tokens with their places, and attention among them. It may go on from a prefix that has run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+import torch
+from einops import rearrange
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from workbench.inputs.prompts import EncodedPrompt
+from workbench.kernels import upload
+from workbench.models.anatomy import Anatomy, Norm, wide
+from workbench.models.edits import Edited, Edits, Place
+from workbench.models.points import Enough
+
+Heads = Float[Tensor, "batch position head d_head"]
+Stream = Float[Tensor, "batch position width"]
+Pattern = Float[Tensor, "batch query head key"]
+Prompts = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """Keys and values of each prompt's first `cuts` tokens, one entry a layer."""
+
+    keys: list[Float[Tensor, "batch kv_head position d_head"]]
+    values: list[Float[Tensor, "batch kv_head position d_head"]]
+    cuts: Sequence[int]
+
+    def take(self, rows: Sequence[int], cuts: Sequence[int] | None = None) -> "Prefix":
+        """The prefixes of some rows, perhaps cut shorter."""
+        cuts = [self.cuts[row] for row in rows] if cuts is None else cuts
+        index = upload(rows, self.keys[0].device)
+        keys, values = (
+            [x[index.to(x.device), :, : max(cuts)] for x in part] for part in (self.keys, self.values)
+        )
+        return Prefix(keys, values, cuts)
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """The tokens of some prompts from their `cuts` on, padded on the right, with the model's edits."""
+
+    anatomy: Anatomy
+    edits: Edits
+    prompts: Sequence[EncodedPrompt]
+    cuts: Sequence[int]
+    ids: Int[Tensor, "batch position"]
+    real: Bool[Tensor, "batch position"]
+    positions: Int[Tensor, "batch position"]
+    prefix: Prefix | None
+    rotation: tuple[Tensor, Tensor] | None
+    _hidden: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
+    _turns: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, anatomy: Anatomy, prompts: Prompts, prefix: Prefix | None = None, *, shift: int = 0
+    ) -> "TokenBatch":
+        """The one way into the pass. It refuses a model that has somebody else's hook on it."""
+        anatomy.require_no_hooks()
+        gain, cuts = anatomy.final_norm.gain, [0] * len(prompts) if prefix is None else prefix.cuts
+        encoded = list(map(anatomy.prompt, prompts))
+        ids, lengths = pad([prompt[cut:] for prompt, cut in zip(encoded, cuts, strict=True)], gain.device)
+        order = torch.arange(ids.shape[1], device=gain.device)
+        # Padding repeats the last real position, so that it never runs past the model's context.
+        positions = order.minimum((lengths[:, None] - 1).clamp(min=0)) + shift
+        if prefix is not None:
+            positions = positions + upload(cuts, gain.device)[:, None]
+        rotation = None if anatomy.rotary is None else anatomy.rotary(gain, positions)
+        real = order < lengths[:, None]
+        return cls(anatomy, anatomy.edits(), encoded, cuts, ids, real, positions, prefix, rotation)
+
+    @cached_property
+    def place(self) -> Place:
+        width, device = self.ids.shape[1], self.ids.device
+        marked = [
+            row * width + at - cut
+            for row, (prompt, cut) in enumerate(zip(self.prompts, self.cuts, strict=True))
+            for at in prompt.structural
+            if cut <= at < len(prompt)
+        ]
+        structural = self.real.new_zeros(self.real.numel()).index_fill_(
+            0, upload(marked, device, torch.long), 1
+        )
+        return Place(
+            self.positions.where(self.real, -1),
+            upload([prompt.end for prompt in self.prompts], device),
+            self.ids,
+            structural.view_as(self.real),
+            [prompt.row for prompt in self.prompts],
+        )
+
+    @cached_property
+    def edited(self) -> Edited:
+        return Edited(self.edits, self.place, self.anatomy.kv_heads)
+
+    def read(self, x: Float[Tensor, "batch position ..."]) -> Float[Tensor, "readout ..."]:
+        """`x` at each prompt's read-out positions, one prompt after another."""
+        return x.flatten(0, 1)[self._readout.to(x.device)]
+
+    @cached_property
+    def _readout(self) -> Int[Tensor, " readout"]:
+        return readout_index(self.prompts, self.ids.shape[1], self.ids.device, self.cuts)
+
+    def per_query_head(self, x: Tensor, dim: Literal[1, 2] = 2) -> Tensor:
+        """Keys or values with one copy for each query head that shares them."""
+        copies = self.anatomy.heads // x.shape[dim]
+        return x if copies == 1 else x.repeat_interleave(copies, dim)
+
+    def position(self, x: Heads, norm: Norm | None) -> Float[Tensor, "batch head position d_head"]:
+        """Queries or keys as attention compares them."""
+        dtype = x.dtype
+        if norm is not None:
+            x = norm(x)
+        if self.rotation is not None:
+            cos, sin = self._turn(x.device)
+            size = cos.shape[-1]
+            turned = torch.addcmul(x[..., :size] * cos, x[..., :size].roll(size // 2, -1), sin)
+            x = turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
+        return _heads_first(x.to(dtype))
+
+    def _turn(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The cosines, and the sines with the sign that swapping a head's two halves needs."""
+        if device not in self._turns:
+            assert self.rotation is not None
+            cos, sin = (part[:, :, None].to(device) for part in self.rotation)
+            first, second = sin.chunk(2, -1)
+            self._turns[device] = cos, torch.cat([-first, second], -1)
+        return self._turns[device]
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: Callable[[Pattern], Pattern]) -> Heads:
+        """The one seam for attention. After a prefix, the pattern has the prefix's keys first."""
+        block = self.anatomy.blocks[layer]
+        keys = self.per_query_head(self.position(k, block.k_norm), 1)
+        values = self.per_query_head(_heads_first(v), 1)
+        if self.prefix is not None:
+            keys = torch.cat([self.per_query_head(self.prefix.keys[layer], 1), keys], 2)
+            values = torch.cat([self.per_query_head(self.prefix.values[layer], 1), values], 2)
+        scores = wide(self.position(q, block.q_norm)) @ wide(keys).mT * block.score_scale
+        if block.score_cap is not None:
+            scores = block.score_cap * torch.tanh(scores / block.score_cap)
+        pattern = scores.masked_fill(self._unseen(block.window, block.device), -torch.inf).softmax(-1)
+        pattern = tap(rearrange(pattern, "batch head query key -> batch query head key"))
+        z = rearrange(pattern.to(values.dtype), "batch query head key -> batch head query key") @ values
+        return rearrange(z, "batch head position d_head -> batch position head d_head")
+
+    def _unseen(self, window: int | None, device: torch.device) -> Bool[Tensor, "batch 1 query key"]:
+        if (window, device) not in self._hidden:
+            places = self.positions
+            order = torch.arange(places.shape[1], device=places.device)
+            unseen = (order > order[:, None]).expand(len(places), -1, -1)
+            if self.prefix is not None:
+                before = torch.arange(self.prefix.keys[0].shape[2], device=places.device)
+                before = before.expand(len(places), -1)
+                padding = (before >= upload(self.cuts, places.device)[:, None])[:, None]
+                unseen = torch.cat([padding.expand(-1, len(order), -1), unseen], -1)
+                places = torch.cat([before, places], -1)
+            if window is not None:
+                unseen = unseen | (self.positions[:, :, None] - places[:, None] >= window)
+            self._hidden[window, device] = unseen[:, None].to(device)
+        return self._hidden[window, device]
+
+
+class Packed:
+    """The starts of some prompts without their padding, as rows of one token each. A run fills `prefix`.
+
+    Only attention sees the prompts whole.
+    """
+
+    def __init__(self, whole: TokenBatch) -> None:
+        self.whole, self.anatomy, self.edits = whole, whole.anatomy, whole.edits
+        self.per_query_head, self._shape = whole.per_query_head, whole.ids.shape
+        self._owners = [row for row, prompt in enumerate(whole.prompts) for _ in prompt]
+        real = [row * self._shape[1] + at for row, own in enumerate(whole.prompts) for at in range(len(own))]
+        self._real = None if len(real) == whole.ids.numel() else upload(real, whole.ids.device)
+        self.ids, self.positions = self.pack(whole.ids), self.pack(whole.positions)
+        self.prefix = Prefix([], [], [len(prompt) for prompt in whole.prompts])
+
+    def pack(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1)
+        return (rows if self._real is None else rows[self._real.to(x.device)])[:, None]
+
+    def spread(self, x: Tensor) -> Tensor:
+        rows = x[:, 0]
+        if self._real is not None:
+            padded = rows.new_zeros(self._shape.numel(), *rows.shape[1:])
+            rows = padded.index_copy_(0, self._real.to(x.device), rows)
+        return rows.unflatten(0, self._shape)
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: Callable[[Pattern], Pattern]) -> Heads:
+        q, k, v = map(self.spread, (q, k, v))
+        self.prefix.keys.append(self.whole.position(k, self.anatomy.blocks[layer].k_norm))
+        self.prefix.values.append(_heads_first(v))
+        if layer + 1 == self.anatomy.layers:
+            raise Enough
+        return self.pack(self.whole.attend(layer, q, k, v, tap))
+
+    @cached_property
+    def edited(self) -> Edited:
+        prompts = [self.whole.prompts[row] for row in self._owners]
+        ends, structural = upload([p.end for p in prompts], self.ids.device), self.whole.place.structural
+        place = Place(self.positions, ends, self.ids, self.pack(structural), [p.row for p in prompts])
+        return replace(self.whole.edited, place=place)
+
+
+def pad(rows: Prompts, device: torch.device) -> tuple[Int[Tensor, "batch position"], Int[Tensor, " batch"]]:
+    """Token ids padded on the right with zeros, and each row's length."""
+    longest = max(map(len, rows))
+    ids = upload([[*row, *[0] * (longest - len(row))] for row in rows], device, torch.long)
+    return ids, upload([len(row) for row in rows], device)
+
+
+def real_tokens(
+    ids: Int[Tensor, "batch position"], lengths: Int[Tensor, " batch"]
+) -> Int[Tensor, "batch position"]:
+    """The attention mask of what `pad` returns."""
+    return (torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]).long()
+
+
+def readout_index(
+    prompts: Sequence[EncodedPrompt], width: int, device: torch.device, cuts: Sequence[int] = ()
+) -> Int[Tensor, " readout"]:
+    """The read-out positions within a flattened batch. Unlike a mask, these do not wait for the device."""
+    starts = [row * width - cut for row, cut in enumerate(cuts or [0] * len(prompts))]
+    places = [start + at for start, prompt in zip(starts, prompts, strict=True) for at in prompt.readout]
+    return upload(places, device, torch.long)
+
+
+def _heads_first(x: Heads) -> Float[Tensor, "batch head position d_head"]:
+    return rearrange(x, "batch position head d_head -> batch head position d_head")
