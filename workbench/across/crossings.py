@@ -21,7 +21,7 @@ from workbench.errors import WorkbenchError
 from workbench.kernels import upload
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.forward import run
-from workbench.models.points import PRE, UP
+from workbench.models.points import BEFORE, POST, PRE, UP
 
 Gates = Float[Tensor, "batch position gate"]
 
@@ -61,6 +61,8 @@ class Crossings:
         self.sides, self._fit_sides = np.unique(fit_sides, return_inverse=True)
         kinds = [PRE] if anatomy.blocks[0].up is None else [PRE, UP]
         self._points = [(layer, kind) for layer in layers for kind in kinds]
+        edited = [layer for layer in layers if (layer, POST) in anatomy.edits().points]
+        self._points += [(layer, kind) for layer in edited for kind in (BEFORE + POST, POST)]
         self._reach = {n: wide(anatomy.blocks[n].down.weight).square().sum(1) for n in layers}
 
     def survey(self, batch: Batch) -> dict[Key, Tensor]:
@@ -71,6 +73,8 @@ class Crossings:
             change = wide(block.activation(other)) - block.activation(clean)
             if block.up is not None:
                 change = change * batch.clean.seen[layer, UP]
+            if (before := batch.clean.seen.get((layer, BEFORE + POST))) is not None:  # what its edits let by
+                change = batch.tokens.edited((layer, POST), before + change) - batch.clean.seen[layer, POST]
             real = batch.tokens.real[..., None].to(change.device)
             found[f"m{layer}", "energy"] = (change * real).square().sum(1) * self._reach[layer]
             crossings = _crossings(batch, clean, other)[:, None]

@@ -44,7 +44,8 @@ class Circuit(Result):
 
         model = as_model(model)
         graph = Graph.of(model.anatomy)
-        record = provenance(model.identity, data=None, options={"method": "named edges"})
+        intact = {name: value for name, value in model.identity.items() if name != "edits"}
+        record = provenance(intact, data=None, options={"method": "named edges"})
         return cls(provenance=record, graph=graph, edges=cls.unique(graph.index(names)))
 
     @staticmethod

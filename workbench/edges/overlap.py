@@ -114,7 +114,12 @@ def overlap(
     data = digest([item.provenance for item in named.values()])
     models = " and ".join(dict.fromkeys(str(item.provenance.get("model") or "") for item in named.values()))
     record = provenance({"model": models}, data=data, options={"n": n}, seed=seed)
-    return Overlap(provenance=record, table=pd.DataFrame(rows), ceilings=ceilings)
+    notes = tuple(
+        f"{name} was found inside: {'; '.join(edit['description'] for edit in item.provenance['edits'])}."
+        for name, item in named.items()
+        if "edits" in item.provenance
+    )
+    return Overlap(provenance=record, notes=notes, table=pd.DataFrame(rows), ceilings=ceilings)
 
 
 @dataclass(frozen=True)
