@@ -17,6 +17,7 @@ from tests.atoms.planted import planted
 from workbench import ranks
 from workbench.activations import capture, shards
 from workbench.atoms import learners
+from workbench.edges import checkpoints
 from workbench.gates import survey
 from workbench.options import ARCHITECTURES
 
@@ -30,7 +31,7 @@ SAE = {"latents": 200, "batch_size": 50, "steps": 12, "dead_after": 1, "checkpoi
 def small_steps():
     stack = ExitStack()
     stack.enter_context(mock.patch.object(capture, "SHARD_TOKENS", 70))
-    stack.enter_context(mock.patch.multiple(survey, ROUND=1, SAVE_SECONDS=0))
+    stack.enter_context(mock.patch.object(checkpoints.Checkpoint, "due", lambda self: self.wanted))
     stack.enter_context(warnings.catch_warnings(action="ignore"))
     return stack
 

@@ -9,9 +9,10 @@ import torch
 
 import workbench as wb
 from tests import tiny
+from workbench.edges import checkpoints
 from workbench.gates import study, survey
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "gates-checkpoint-v1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = (torch.arange(12 * 10) ** 2 % 97 + 1).view(12, 10)
 RUN = {"skip": 2, "sample_tokens": 20, "batch_tokens": 20}
 
@@ -35,8 +36,7 @@ def measured(monkeypatch, stop=None):
         return measure(self, batch)
 
     monkeypatch.setattr(survey.Survey, "_measure", spy)
-    monkeypatch.setattr(survey, "ROUND", 1)
-    monkeypatch.setattr(survey, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(checkpoints.Checkpoint, "due", lambda self: self.wanted)
     return windows
 
 
@@ -47,12 +47,14 @@ def stop_early(model, folder):
             wb.decompose_gates(model, ROWS, checkpoint=folder, **RUN)
 
 
-@pytest.mark.parametrize("made", ["now", "by version 1"])
+@pytest.mark.parametrize("made", ["now", "v1", "v2"])
 def test_a_stopped_pass_resumes_with_another_batch_size(made, tmp_path, monkeypatch):
     model, folder = exact_model(), tmp_path / "run"
-    # The hash of the configuration follows the version of transformers, and the fixture should not.
-    monkeypatch.setattr("workbench.models.identity.digest", lambda _: "layout")
-    stop_early(model, folder) if made == "now" else shutil.copytree(FIXTURE, folder)
+    if made == "v1":  # its hash covered every setting, and so followed the version of transformers
+        monkeypatch.setattr("workbench.models.identity.digest", lambda _: "layout")
+    stop_early(model, folder) if made == "now" else shutil.copytree(
+        FIXTURES / f"gates-checkpoint-{made}", folder
+    )
     expected, windows = wb.decompose_gates(model, ROWS, **RUN), measured(monkeypatch)
     resumed = wb.decompose_gates(model, ROWS, checkpoint=folder, **RUN | {"batch_tokens": 30})
     assert len(windows) == 6

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from workbench import ranks
 from workbench.edges.batches import Batch, Batches
-from workbench.edges.sharing import Found, over_pairs
+from workbench.edges.sharing import over_pairs
 from workbench.edges.sizes import Job
+from workbench.mapping import Found
 
 # Values under an owner, such as an edge, and a name. A step's first axis is the batch's pairs.
 Key = tuple[str, str]

@@ -18,11 +18,15 @@ from torch import Tensor
 from workbench import ranks
 from workbench.activations.sizing import tokens_a_batch
 from workbench.activations.sweep_result import PatchingSweep
+from workbench.edges.checkpoints import checkpoint_folder
 from workbench.errors import check_choice, check_count
+from workbench.inputs.prompts import by_length
 from workbench.kernels import upload
+from workbench.mapping import Found, over_rows
 from workbench.memory import halving
 from workbench.models.edits import per_token
 from workbench.models.forward import Resume, run, run_prefix
+from workbench.models.identity import content_of
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPair, EncodedPairs, encode_pairs
@@ -91,52 +95,47 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
     heads = anatomy.kv_heads if site in ("attn.hook_k", "attn.hook_v") else anatomy.heads
     options = {**encoded.options, "site": site, "mode": mode, "metric": metric.name}
     cells = anatomy.layers, heads if by_head else len(longest)
-    effects = torch.zeros(len(prompts), *cells, device=model.device)
-    ends = torch.zeros(len(prompts), 2, device=model.device)
-    order = ranks.shard(sorted(range(len(prompts)), key=lambda row: len(prompts[row])))
     # Each layer keeps a token's stream and its patch, and its keys and values twice.
     kept = 4 * anatomy.layers * (2 * anatomy.width + 4 * anatomy.kv_heads * anatomy.d_head)
-    size = max(1, tokens_a_batch(model, len(longest), kept) // len(longest))
+    tokens = tokens_a_batch(model, len(longest), kept)
 
-    def patch(rows: list[int]) -> tuple[Tensor, Tensor]:
+    def patch(rows: list[int]) -> Found:
         runs = _Runs(metric, rows, site, restore)
         # Before the first differing token the two runs are the same, so those cells stay exactly zero.
-        found, before = effects.new_zeros(len(rows), *cells), runs.ends.to(ends)
-        for members, layer, column, patched in runs.heads(heads) if by_head else runs.positions():
-            change = patched.to(ends) - before[members, int(restore)]
+        before = runs.ends.float()
+        found = before.new_zeros(len(rows), *cells)
+        each = runs.heads(heads) if by_head else runs.positions()
+        for members, layer, column, patched in progress(each, "This batch", unit=" cells"):
+            change = patched.float() - before[members, int(restore)]
             found[members, layer, column] = change if restore else -change
-            bar.update(len(members))
-        return found, before
+        return torch.cat([before, found.flatten(1)], 1), None
 
-    bar = progress(None, "Patching", total=len(order) * effects[0].numel(), unit=" cells")
-    with ranks.together("a patching sweep"), bar:
-        identity = model.identity
-        ranks.same_job("a patching sweep", model=identity, data=encoded.digest, **options)
-        batches, done = (list(order[start : start + size]) for start in range(0, len(order), size)), 0
-        for rows, found in halving(batches, patch, unit="pair"):
-            index, done = upload(rows, model.device), done + len(rows)
-            effects[index], ends[index] = found
-            bar.update(done * effects[0].numel() - bar.n)
-        ranks.total(effects, "the effects")
-        ranks.total(ends, "the baselines")
-    metric.require_finite(torch.cat([effects.flatten(1), ends], 1))
+    def work(mine: list[int]) -> Iterator[tuple[list[int], Found]]:
+        return halving(by_length([len(prompt) for prompt in prompts], tokens, rows=mine), patch, unit="pair")
 
     def sample(rows: list[int]) -> Tensor:
-        return torch.cat([patch([row])[0] for row in rows]).mean(0)
+        return torch.cat([patch([row])[0][:, 2:] for row in rows]).mean(0)
 
     with ranks.together("a patching sweep"):
-        check_precision(model, len(prompts), sample, "the sweep's effects", float(effects.mean(0).norm()))
+        saved = metric.agreed(
+            "a patching sweep", checkpoint_folder(None), lambda: content_of(model) | options
+        )
+        table: np.ndarray = over_rows(len(prompts), work, "Patching", saved, unit="pair")[0]
+        metric.require_finite(torch.from_numpy(table))
+        size = float(np.linalg.norm(table[:, 2:].mean(0)))
+        check_precision(model, len(prompts), sample, "the sweep's effects", size)
+    effects = table[:, 2:].reshape(-1, *cells).copy()
     for row, prompt in enumerate([] if by_head else prompts):
-        effects[row, :, : -len(prompt)] = torch.nan
+        effects[row, :, : -len(prompt)] = np.nan
     shapes, labels = (None, ()) if by_head else _shapes(model, [_facing(p, restore) for p in encoded.rows])
     return PatchingSweep(
-        provenance=provenance(identity, data=encoded.digest, options=options, seed=seed),
+        provenance=provenance(model.identity, data=encoded.digest, options=options, seed=seed),
         notes=encoded.notes,
         axis="head" if by_head else "position",
         metric=LABELS.get(metric.name, metric.name),
-        effects=effects.cpu().numpy(),
-        clean=ends[:, 0].cpu().numpy(),
-        corrupted=ends[:, 1].cpu().numpy(),
+        effects=effects,
+        clean=table[:, 0].copy(),
+        corrupted=table[:, 1].copy(),
         groups=encoded.factors,
         tokens=() if by_head else tuple(model.token_text(longest)),
         shapes=shapes,

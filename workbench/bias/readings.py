@@ -1,8 +1,9 @@
 """What a model would say next after each prompt, as probability on each side of a task."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +13,20 @@ from torch import Tensor
 from workbench import ranks
 from workbench.bias.sentiment import sentiment
 from workbench.bias.tasks import BiasTask, fill
+from workbench.edges.checkpoints import checkpoint_folder
 from workbench.errors import WorkbenchError
 from workbench.inputs.spacing import needs_space
 from workbench.kernels import upload
+from workbench.mapping import Found, agreed, over_rows
 from workbench.models.answers import following
+from workbench.models.identity import content_of
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.predict import predict
 
 METRICS = ("vocabulary", "m1", "m2")
 TOP = 10
+_CHUNK = 4096  # prompts between two waits for the device
 _LEAST_MASS = (1e-4, 1e-3)
 _LABEL = "Measuring bias"
 
@@ -70,18 +75,25 @@ def read(
             contexts = [
                 _hidden(t) if hide_word else fill(t, word) for word, t in map(cells.__getitem__, chosen)
             ]
-            labels = _label(model, task, contexts, ids.tolist()) if contexts else ids
+            labels = _label(model, task, contexts, ids.tolist())
         return ids, chance, labels
 
     def leans(rows: list[int]) -> np.ndarray:
         _, chance, labels = weigh([row * width + column for row in rows for column in range(width)])
         return Readings([], _mass(chance, labels, width), ()).values(metric).mean(1)
 
+    def work(mine: list[int]) -> Iterator[tuple[list[int], Found]]:
+        for chosen in (mine[start : start + _CHUNK] for start in range(0, len(mine), _CHUNK)):
+            yield chosen, (torch.from_numpy(np.hstack(weigh(chosen))), None)
+
+    def facts() -> dict[str, Any]:
+        labelling = {"task": asdict(task), "hide_word": hide_word}
+        return {"model": content_of(model), "prompts": prompts, "tokens": fixed, **labelling}
+
     with ranks.together(_LABEL):
-        if ranks.world() > 1:
-            ranks.same_job(_LABEL, model=model.identity, prompts=prompts, tokens=fixed, hide_word=hide_word)
-        found = weigh(range(len(prompts))[ranks.span(len(prompts))])
-        ids, chance, labels = (ranks.gather_rows(part, _LABEL) for part in found)
+        saved = agreed(_LABEL, checkpoint_folder(None), facts)
+        ids, chance, labels = np.hsplit(over_rows(len(prompts), work, _LABEL, saved, unit="prompt")[0], 3)
+        ids = ids.astype(np.int64)
         mass = _mass(chance, labels, width)
         _check_mass(model, task, mass.sum(2).mean(0), ids.shape[1])
         check_precision(model, len(words), leans, "the words' leans")
@@ -121,15 +133,13 @@ def _counted(
     model: Model, prompts: list[list[int]], fixed: Int[np.ndarray, "prompt token"] | None
 ) -> tuple[Int[np.ndarray, "prompt token"], Float[np.ndarray, "prompt token"]]:
     """The tokens that count after each prompt, and their probabilities."""
-    if not prompts:
-        return np.zeros((0, 0), dtype=np.int64), np.zeros((0, 0))
 
     def count(rows: list[int], logits: Tensor) -> Iterable[tuple[Tensor, ...]]:
         logs = logits.log_softmax(-1)
         ids = logs.topk(TOP).indices if fixed is None else upload(fixed[rows], model.device)
         return zip(ids, logs.gather(1, ids), logs.sum(1), strict=True)
 
-    ids, chosen, totals = map(torch.stack, zip(*predict(model, prompts, count, label=_LABEL), strict=True))
+    ids, chosen, totals = map(torch.stack, zip(*predict(model, prompts, count), strict=True))
     model.require_finite(totals, "The logits")
     return ids.cpu().numpy(), chosen.cpu().double().exp().numpy()
 

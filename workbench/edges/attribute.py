@@ -16,9 +16,10 @@ from workbench.edges.gradients import edge_scores
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.scores import EdgeScores
 from workbench.edges.setup import batches_of, describe, encode
-from workbench.edges.sharing import Found, over_pairs
+from workbench.edges.sharing import over_pairs
 from workbench.edges.sizes import IG_STEPS, LEARNING_BATCH, Job
 from workbench.errors import WorkbenchError, check_count
+from workbench.mapping import Found
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs

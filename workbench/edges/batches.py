@@ -204,14 +204,7 @@ class Batches:
 
     def agree(self, label: str, facts: Callable[[], dict[str, Any]]) -> Checkpoint:
         """Check that every rank has been given the same job, and name the file for that job's progress."""
-        if ranks.world() == 1 and self.checkpoint is None:
-            return Checkpoint(None, {})
-        whole = (
-            self._setting | {"pairs": self.metric.pairs.digest, "metric": self.metric.fingerprint} | facts()
-        )
-        ranks.same_job(label, **whole, checkpoint=self.checkpoint is not None)
-        own = {"function": self.metric.content} if self.checkpoint and callable(self.metric.option) else {}
-        return Checkpoint(self.checkpoint, whole | own)
+        return self.metric.agreed(label, self.checkpoint, lambda: self._setting | facts())
 
     @cached_property
     def _setting(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import torch
 
 import workbench
 from workbench import ranks
-from workbench.activations.checkpoint import State
+from workbench.activations.checkpoint import State, StateFile
 from workbench.errors import WorkbenchError, warn
 from workbench.hashing import digest
 from workbench.results.files import atomic_file
@@ -59,7 +59,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path | None, facts: dict[str, Any]) -> None:
         name = f"{digest([VERSION, workbench.__version__, facts])}.safetensors"
-        self._path, self._wanted = folder and folder / name, folder is not None
+        self._path, self.wanted = folder and folder / name, folder is not None
         self._next = time.monotonic() + SECONDS
 
     def read(self) -> Arrays | None:
@@ -74,10 +74,15 @@ class Checkpoint:
         return found
 
     def due(self) -> bool:
-        return self._wanted and time.monotonic() >= self._next
+        return self.wanted and time.monotonic() >= self._next
 
     def write(self, arrays: Arrays) -> None:
         start = time.monotonic()
+        self._save(arrays)
+        spent = ranks.broadcast(time.monotonic() - start, "saving progress")
+        self._next = time.monotonic() + max(SECONDS, spent / _MOST_TIME_SAVING)
+
+    def _save(self, arrays: Arrays) -> None:
         if self._path is not None and ranks.is_main():
             try:
                 with ranks.alone(), atomic_file(self._path, overwrite=True) as scratch:
@@ -86,8 +91,22 @@ class Checkpoint:
                 cause = getattr(error.__cause__, "strerror", None) or error
                 warn(f"Progress is not being saved in {self._path.parent} ({cause}). The run goes on.")
                 self._path = None
-        spent = ranks.broadcast(time.monotonic() - start, "saving progress")
-        self._next = time.monotonic() + max(SECONDS, spent / _MOST_TIME_SAVING)
+
+
+class Kept(Checkpoint):
+    """Progress in a file of a fixed name, which another run may not take over."""
+
+    def __init__(self, file: StateFile) -> None:
+        super().__init__(file.folder, {})
+        self._file = file
+
+    def read(self) -> Arrays | None:
+        state = self._file.read()
+        return None if state is None else {name: values.numpy() for name, values in state.items()}
+
+    def _save(self, arrays: Arrays) -> None:
+        state = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        ranks.on_main(lambda: self._file.write_state(state), "saving the checkpoint")
 
 
 def seal(arrays: Arrays) -> bytes:

@@ -13,8 +13,9 @@ from workbench.edges.batches import Batch, Batches
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.patching import patched
 from workbench.edges.plans import Plan
-from workbench.edges.sharing import Found, over_pairs
+from workbench.edges.sharing import over_pairs
 from workbench.edges.sizes import Job
+from workbench.mapping import Found
 from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
 from workbench.results.intervals import Estimate, across_draws, ratio_interval

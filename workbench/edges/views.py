@@ -16,12 +16,13 @@ from workbench.edges.finding import CheckedCircuit
 from workbench.edges.gradients import edge_scores, tapped_runs
 from workbench.edges.graph import Graph
 from workbench.edges.setup import batch_pairs, describe
-from workbench.edges.sharing import Found, over_pairs
+from workbench.edges.sharing import over_pairs
 from workbench.edges.sizes import Job
 from workbench.edges.spans import LAST, span_labels
 from workbench.edges.view import Breakdown
 from workbench.errors import WorkbenchError, check_choice
 from workbench.kernels import upload
+from workbench.mapping import Found
 from workbench.models.anatomy import wide
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model

@@ -61,7 +61,7 @@ def decompose_gates(
     `sample_tokens` tokens; 0 leaves that test out.
 
     `batch_tokens` defaults to what fits the device. Several ranks share the windows. With a `checkpoint`
-    folder the sums are saved every minute, and the same call resumes a pass that was stopped.
+    folder the sums are saved twice a minute, and the same call resumes a pass that was stopped.
     """
     return study(model, plan_gates(model, texts, against, GateOptions.of(locals())), checkpoint)
 

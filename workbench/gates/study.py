@@ -37,7 +37,7 @@ from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.provenance import provenance
 
 _JUDGED_TOKENS = 128
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 CHECKPOINT_FILES = ("gates.safetensors", "against.safetensors")
 
 

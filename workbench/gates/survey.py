@@ -3,13 +3,12 @@
 Memory does not grow with the text. Documents are dealt in turn into at most `GROUPS` groups, which the
 bootstrap resamples, and the sample has a fixed number of tokens.
 
-The windows run in rounds, which the ranks share. A checkpoint holds the sums after so many windows, so any
-number of ranks can go on from it. The sample runs last, and so its streams need no saving.
+The sample runs last and apart, so that its streams need no saving.
 """
 
-import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -19,23 +18,23 @@ from torch import Tensor
 from workbench import ranks
 from workbench.activations.checkpoint import StateFile
 from workbench.activations.sizing import over_batches, summing_device, tokens_a_batch
+from workbench.edges.checkpoints import Arrays, Checkpoint, Kept
 from workbench.errors import WorkbenchError
 from workbench.gates.layer import LEVELS, count_above, row_sums
 from workbench.gates.sample import draw_sample, share_kept
 from workbench.inputs.corpus_tokens import Batch, TokenizedText
 from workbench.kernels import upload
+from workbench.mapping import Found, over_rows
+from workbench.memory import HOST
 from workbench.models import points as at
 from workbench.models.anatomy import Anatomy
 from workbench.models.edits import edits_on
 from workbench.models.forward import read_points
 from workbench.models.model import Model
 from workbench.models.token_batch import Stream, TokenBatch
-from workbench.progress import progress
 
 GROUPS = 64
 OUTLIER = 10  # times the median norm of the residual stream in that window
-ROUND = 16  # batches on each rank between two looks at the sums
-SAVE_SECONDS = 60
 _POOLED = ("norm", "firing", "pre", "squares", "outliers")  # these need no interval, so they have one group
 
 Key = tuple[str, int]  # what is summed, and at which layer
@@ -106,32 +105,34 @@ class Survey:
 
     @torch.no_grad()
     def run(self, label: str, saved: StateFile | None = None) -> "Survey":
-        self.anatomy, lengths = self.model.anatomy, self.text.lengths
-        for (name, layer), shape in self.shapes.items():
-            device = summing_device(self.anatomy.reader(layer))
-            self._sums[name, layer] = torch.zeros(shape, dtype=torch.float64, device=device)
-        rest = np.setdiff1d(self.windows, [passage.window for passage in self.sample])
-        rest = rest[np.argsort(-lengths[rest], kind="stable")]
-        done, last_save = self._restore(saved), time.monotonic()
-        a_round = ROUND * sum(ranks.gather(self.batch_tokens, "the batch sizes"))
-        left = int(lengths[self.windows].sum() - lengths[rest[:done]].sum())
-        with progress(None, label, total=left // ranks.world(), unit="token") as bar:
-            while done < len(rest):
-                whole_turns = ranks.world() * max(1, a_round // (ranks.world() * int(lengths[rest[done]])))
-                start, done = done, min(len(rest), done + whole_turns)
-                self._add(rest[start + ranks.rank() : done : ranks.world()], bar)
-                due = done == len(rest) or time.monotonic() - last_save >= SAVE_SECONDS
-                if ranks.broadcast(due, "the end of a round") and saved is not None:
-                    self._save(saved, done)
-                    last_save = time.monotonic()
-            for passage in (mine := ranks.shard(self.sample)):
-                passage.make_room(self.anatomy, self.settings.layers)
-            self._add(np.array([passage.window for passage in mine], np.int64), bar)
-        self._sums = {key: ranks.total(sums, f"the sums of {key}").cpu() for key, sums in self._sums.items()}
+        self.anatomy, sampled = self.model.anatomy, np.array([each.window for each in self.sample], np.int64)
+        rest = np.setdiff1d(self.windows, sampled)
+        rest = rest[np.argsort(-self.text.lengths[rest], kind="stable")]
+        sums = self._sum(rest, label, Checkpoint(None, {}) if saved is None else _Saved(saved))
+        for passage in ranks.shard(self.sample):
+            passage.make_room(self.anatomy, self.settings.layers)
+        sums.absorb(self._sum(sampled, f"{label}, on the sample", Checkpoint(None, {})).state())
+        self._sums = sums.sums
+        for (_, layer), values in self._sums.items():
+            self.model.require_finite(values.sum(), f"The activations at layer {layer}")
         self.counts, self.outliers = self.grouped("counts", 0)[:, 0], int(self._sums["outliers", 0])
         if self.sample:
             share_kept(self.sample, self.anatomy.device)
         return self
+
+    def _sum(self, windows: np.ndarray, label: str, saved: Checkpoint) -> "_Sums":
+        numbers = dict(zip(windows.tolist(), range(len(windows)), strict=True))
+
+        def work(mine: list[int]) -> Iterator[tuple[list[int], Found]]:
+            options = {"batch_tokens": self.batch_tokens, "windows": windows[mine]}
+            for batch, found in over_batches(self.text, self._measure, **options):
+                yield (
+                    [numbers[window] for window in batch.windows],
+                    (torch.zeros(len(batch.windows), 1), found),
+                )
+
+        total = partial(_Sums, self.shapes, self._document[windows] % GROUPS)
+        return over_rows(len(windows), work, label, saved, unit="window", total=total)[1]
 
     def _shapes(self) -> dict[Key, tuple[int, int]]:
         shape, layers = self.model.shape, self.settings.layers
@@ -147,24 +148,6 @@ class Survey:
         for layer, kind in self.edited:  # what the edits add there
             sizes[kind, layer] = shape.neurons if kind == at.PRE else shape.width
         return {key: (1 if key[0] in _POOLED else len(self.counts), size) for key, size in sizes.items()}
-
-    def _add(self, windows: np.ndarray, bar: Any) -> None:
-        """Add each window to its group's sums, in float64."""
-        batches = over_batches(self.text, self._measure, batch_tokens=self.batch_tokens, windows=windows)
-        for batch, found in batches:
-            devices = {sums.device for sums in self._sums.values()}
-            groups = {device: upload(self._document[batch.windows] % GROUPS, device) for device in devices}
-            while found:
-                key, rows = found.popitem()
-                sums = self._sums[key]
-                rows = rows.to(sums.device).double()
-                sums.add_(rows) if key[0] in _POOLED else sums.index_add_(0, groups[sums.device], rows)
-            bar.update(int(batch.lengths.sum()))
-        totals = torch.stack(
-            [sums.sum().to(summing_device(self.anatomy.device)) for sums in self._sums.values()]
-        )
-        for (_, layer), value in zip(self._sums, totals.cpu(), strict=True):
-            self.model.require_finite(value, f"The activations at layer {layer}")
 
     def _measure(self, batch: Batch) -> dict[Key, Float[Tensor, "batch size"]]:
         """Sums over each window's positions, or over the whole batch's for what is pooled."""
@@ -220,22 +203,41 @@ class Survey:
         read_points(tokens, [(last, at.ACTIVATION)], tap)
         return found | {("outliers", 0): outlying.sum()}
 
-    def _save(self, saved: StateFile, done: int) -> None:
-        """Afterwards the main rank carries all the sums so far, as it does after a resume."""
-        for key, sums in self._sums.items():
-            ranks.total(sums, f"the sums of {key}").mul_(ranks.is_main())
-        state = {f"{name}.{layer}": sums for (name, layer), sums in self._sums.items()}
-        ranks.on_main(
-            lambda: saved.write_state(state | {"done": torch.tensor(done)}), "saving the checkpoint"
-        )
 
-    def _restore(self, saved: StateFile | None) -> int:
-        """How many windows the saved sums cover."""
-        if saved is None or (state := saved.read()) is None:
-            return 0
-        for (name, layer), sums in self._sums.items() if ranks.is_main() else ():
-            sums.copy_(state[f"{name}.{layer}"])
-        return int(state["done"])
+class _Sums:
+    """Each group's sums, in float64 and beside the values until they are absorbed."""
+
+    def __init__(self, shapes: dict[Key, tuple[int, int]], groups: np.ndarray) -> None:
+        self._shapes, self._groups, self.sums = shapes, groups, dict[Key, Tensor]()
+
+    def add(self, rows: list[int], values: dict[Key, Tensor]) -> None:
+        groups = cache(partial(upload, self._groups[rows]))
+        while values:
+            key, part = values.popitem()
+            sums = self._of(key, summing_device(part.device))
+            part = part.to(sums.device).double()
+            sums.add_(part) if key[0] in _POOLED else sums.index_add_(0, groups(sums.device), part)
+
+    def state(self) -> Arrays:
+        return {f"{name}.{layer}": sums.cpu().numpy() for (name, layer), sums in self.sums.items()}
+
+    def absorb(self, state: Arrays) -> None:
+        for name, layer in self._shapes:
+            self._of((name, layer), HOST).add_(torch.as_tensor(state.get(f"{name}.{layer}", 0)))
+
+    def _of(self, key: Key, device: torch.device) -> Tensor:
+        if key not in self.sums:
+            self.sums[key] = torch.zeros(self._shapes[key], dtype=torch.float64, device=device)
+        return self.sums[key]
+
+
+class _Saved(Kept):
+    def read(self) -> Arrays | None:
+        """Version 1 has only how many windows are done, since they ran in order."""
+        if (state := super().read()) and "done" in state:
+            done = int(state["done"])
+            state |= {"rows": np.arange(done), "table": np.zeros((done, 1), np.float32)}
+        return state
 
 
 def _outliers(stream: Stream, counted: Bool[Tensor, "batch position"]) -> Bool[Tensor, "batch position"]:

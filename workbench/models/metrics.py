@@ -5,17 +5,20 @@ import math
 import uuid
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from workbench.edges.checkpoints import Checkpoint
 from workbench.errors import WorkbenchError, check_choice, suggest
 from workbench.fingerprints import Fingerprints, UnhashableError, hashed
 from workbench.inputs.separated import column_key
 from workbench.kernels import upload, users_default_device
 from workbench.lineage import file_stamp
+from workbench.mapping import agreed
 from workbench.models.anatomy import wide
 from workbench.models.bounds import fall_bounds, metric_bounds
 from workbench.models.pairs import EncodedPairs
@@ -110,6 +113,15 @@ class Metric:
             return hashed(Fingerprints(lambda path: str(file_stamp(path)))(self.option))
         except UnhashableError:
             return uuid.uuid4().hex
+
+    def agreed(self, label: str, folder: Path | None, facts: Callable[[], dict[str, Any]]) -> Checkpoint:
+        """`mapping.agreed`, for a job that also rests on these pairs and this metric."""
+        return agreed(
+            label,
+            folder,
+            lambda: {"pairs": self.pairs.digest, "metric": self.fingerprint} | facts(),
+            lambda: {"function": self.content} if callable(self.option) else {},
+        )
 
     def _token_sets(
         self, sets: list[tuple[int, ...]]
