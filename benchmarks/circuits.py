@@ -20,7 +20,8 @@ from common import forward_seconds, random_pairs, random_plain
 import workbench as wb
 from workbench.edges.effects import keeping, run_plans
 from workbench.edges.search import smallest_size
-from workbench.edges.setup import prepare
+from workbench.edges.setup import batch_pairs, batches_of, encode
+from workbench.options import PairOptions, PatchOptions
 
 MODEL = "openai-community/gpt2"
 METRICS = {"ioi": "logit-diff", "greater-than": "prob-diff", "gender": "log-odds", "random": "logit-diff"}
@@ -106,8 +107,10 @@ def judge(model, fit, test, scores, metric: str, name: str, full: bool) -> None:
     print(curve.to_frame()[columns].round(3).to_string(), flush=True)
     if not full or name == "maximise":
         return
-    size = smallest_size(prepare(model, fit, metric, True, "align", keep=True), scores.order(), 0.9)
-    batches = prepare(model, test, metric, True, "align")
+    patching = PatchOptions(encoding=PairOptions(bos=True))
+    fitting = batches_of(encode(model, fit, patching.encoding), metric, patching, keep=True)
+    size = smallest_size(fitting, scores.order(), 0.9)
+    batches = batch_pairs(model, test, metric, patching)
     held_out = run_plans(batches, keeping(batches, [scores.top(size).edges]), "Evaluating").share(0)
     print(
         f"  smallest circuit at 0.9: top {size}, {len(scores.top(size))} after pruning, {held_out:.3f} held "

@@ -16,8 +16,9 @@ from planner import growth, report
 import workbench as wb
 from workbench.activations import capture
 from workbench.atoms.needs import study_plan
-from workbench.gates.analyses import prepare
+from workbench.gates.analyses import plan_gates
 from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.options import GateOptions, TrainOptions
 
 
 def main() -> None:
@@ -33,21 +34,18 @@ def main() -> None:
     print(model)
 
     sites = "blocks.*.mlp.hook_post"
-    gates = {"layers": None, "skip": 16, "drop_outliers": False, "sample_tokens": 256, "batch_tokens": None}
-    gates |= {"seed": 0, "context": None, "max_tokens": None, "bos": True}
-    sae = {"architecture": "topk", "steps": 3, "batch_size": 1024}
-    sae |= dict.fromkeys(("latents", "k", "sparsity", "lr"))
+    gates, sae = {"sample_tokens": 256, "bos": True}, {"steps": 3}
     jobs = {
         "caching every MLP's neurons": (
             capture.check_room(capture.plan(model, text, sites, {}), None),
             lambda: wb.cache(model, text, sites=sites),
         ),
         "every layer's gates": (
-            prepare(model, text, edits=False, **gates).plan(model),
+            plan_gates(model, text, None, GateOptions.of(gates)).plan(model),
             lambda: wb.decompose_gates(model, text, **gates),
         ),
         "training an SAE": (
-            study_plan(model, text, site, text, sae),
+            study_plan(model, text, site, text, TrainOptions(**sae)),
             lambda: wb.train_sae(model, text, site=site, **sae),
         ),
     }

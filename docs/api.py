@@ -25,16 +25,13 @@ import typer
 import workbench as wb
 from workbench import lineage, registry
 from workbench.across import setup as traces
-from workbench.across.setup import EdgeChoice
 from workbench.activations import shards
 from workbench.atoms import ablation, alignment, alignment_stats, alignment_text, cards, footprints
 from workbench.bias.repair import fitting
 from workbench.cli.app import COMMANDS
 from workbench.edges import attribute, diagram, drawing, exchange
-from workbench.edges.verified import VerifiedTop
 from workbench.inputs import labelled_sources, nesting, separated, tables, text, words
-from workbench.models.metrics import MetricOption
-from workbench.options import MetricName, Natural, Rule, Share, Texts
+from workbench.options import Rule
 from workbench.pipelines import pipeline, recipe
 from workbench.pipelines.catalog import SCHEMA
 from workbench.result import Result
@@ -107,14 +104,6 @@ CAPS = [
     ("An input that is copied into a finding", lineage, "MAX_COPIED_BYTES"),
     ("Items of a list that an exported recipe spells out", lineage, "MAX_ITEMS"),
 ]
-# Options whose own annotations say less than a recipe has to know.
-REFINED = {
-    "read_corpus": {"source": Texts, "unit": Literal["line", "paragraph", "file"] | None},
-    "Pairs.split": {"held_out": Share, "seed": Natural},
-    "EdgeScores.top": {"n": Natural},
-    "AtomRanking.top": {"n": Natural},
-}
-WIDENED = {MetricOption: MetricName, MetricOption | None: MetricName, EdgeChoice: VerifiedTop}
 _OPERATORS = ("__call__", "__getitem__")
 # What a recipe writes for each type. It can write none of torch's.
 _PLAIN = {
@@ -147,11 +136,11 @@ def schema() -> str:
         lines = ",\n".join(f"{' ' * (depth + 1)}{json.dumps(key)}: {text}" for key, text in items.items())
         return f"{{\n{lines}\n{' ' * depth}}}"
 
-    def signature(name: str, function: Any) -> str:
-        options = {option: json.dumps(facts) for option, facts in _options(name, function).items()}
+    def signature(function: Any) -> str:
+        options = {option: json.dumps(facts) for option, facts in _options(function).items()}
         return f'{{"returns": "{_gives(_hints(function)["return"])}", "options": {table(options, 2)}}}'
 
-    signatures = {name: signature(name, function) for name, function in functions.items()}
+    signatures = {name: signature(function) for name, function in functions.items()}
     classes = {owner.__name__: json.dumps(_class_facts(owner)) for owner in _step_classes()}
     about = json.dumps("Written by docs/api.py from the signatures.")
     return table({"about": about, "signatures": table(signatures, 1), "classes": table(classes, 1)}, 0) + "\n"
@@ -189,12 +178,12 @@ def _gives(hint: Any) -> str:
     return first.__name__ if first in _step_classes() else "Any"
 
 
-def _options(name: str, function: Any) -> dict[str, dict[str, Any]]:
-    hints, found = _hints(function) | REFINED.get(name, {}), {}
+def _options(function: Any) -> dict[str, dict[str, Any]]:
+    hints, found = _hints(function), {}
     for each in inspect.signature(function).parameters.values():
         facts = _option_facts(hints.get(each.name, Any))
         if each.kind is each.VAR_KEYWORD:
-            inner = _options(facts["options_of"], registry.find_name(facts["options_of"]))
+            inner = _options(registry.find_name(facts["options_of"]))
             return found | {key: one for key, one in inner.items() if not one.get("positional")} | found
         flags = {
             "positional": each.kind is each.POSITIONAL_OR_KEYWORD,
@@ -206,7 +195,7 @@ def _options(name: str, function: Any) -> dict[str, dict[str, Any]]:
 
 def _option_facts(hint: Any) -> dict[str, Any]:
     """The fields of a `catalog.Option` that its annotation sets."""
-    parts = [*_alternatives(hint | WIDENED[hint] if hint in WIDENED else hint)]
+    parts = [*_alternatives(hint)]
     kinds = [get_origin(part) or part for part in parts if not isinstance(part, Rule)]
     names = (_PLAIN.get(kind, _gives(kind)) for kind in kinds)
     facts: dict[str, Any] = {"types": list(dict.fromkeys(filter(None, names)))}

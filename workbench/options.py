@@ -50,6 +50,7 @@ OutFolder = Annotated[str | os.PathLike[str] | None, Rule(writes="output")]
 Overwrite = Annotated[bool, Rule(writes="output")]
 
 Precision = Literal["float32", "bfloat16", "float16", "float64"]
+Unit = Literal["line", "paragraph", "file"]
 Unequal = Literal["align", "drop", "error"]
 MetricName = Literal["logit-diff", "log-odds", "prob-diff", "kl"]
 

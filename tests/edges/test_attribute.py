@@ -8,8 +8,9 @@ from tests import tiny
 from tests.plain import counterfactual, plain_metric
 from workbench.edges.patching import patched
 from workbench.edges.plans import Plan
-from workbench.edges.setup import prepare
+from workbench.edges.setup import batch_pairs
 from workbench.models.pairs import encode_pairs
+from workbench.options import PatchOptions
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -29,7 +30,9 @@ def test_eap_matches_finite_differences_of_the_real_model(family):
 def test_eap_is_the_gradient_of_the_patched_pass_for_every_edge(family, replacement):
     model = tiny.model(family, "float64")
     scores = wb.attribute(model, tiny.PAIRS, method="eap", replacement=replacement)
-    batch = prepare(model, tiny.PAIRS, "logit-diff", True, "align", replacement=replacement).batch(range(5))
+    batch = batch_pairs(model, tiny.PAIRS, "logit-diff", PatchOptions(replacement=replacement)).batch(
+        range(5)
+    )
     shares = torch.zeros(len(scores), dtype=torch.float64, requires_grad=True)
     batch.measure(patched(batch, Plan.dense(scores.graph, shares))).mean().backward()
     assert np.abs(scores.score).max() > 0.01

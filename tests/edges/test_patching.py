@@ -8,13 +8,14 @@ from tests.plain import counterfactual, plain_metric, plain_run
 from workbench.edges.graph import Graph
 from workbench.edges.patching import patched
 from workbench.edges.plans import Plan
-from workbench.edges.setup import prepare
+from workbench.edges.setup import batch_pairs
+from workbench.options import PatchOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")
 
 
 def one_batch(model, pairs=tiny.PAIRS, **options):
-    batches = prepare(model, pairs, "logit-diff", True, "align", size=len(pairs), **options)
+    batches = batch_pairs(model, pairs, "logit-diff", PatchOptions(batch_size=len(pairs), **options))
     return batches.batch(range(len(pairs))), Graph.of(model.anatomy), batches.metric.pairs.rows
 
 

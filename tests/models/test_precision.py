@@ -13,6 +13,7 @@ from tests.bias.repair.samples import TASK
 from workbench.bias.repair.effects import Goal
 from workbench.bias.repair.judging import Judge
 from workbench.models.precision import in_float32
+from workbench.options import PatchOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
@@ -42,9 +43,9 @@ def test_widening_one_product_at_a_time_gives_the_float32_models_gradients(famil
 
     from workbench.edges.gradients import edge_scores
     from workbench.edges.graph import Graph
-    from workbench.edges.setup import prepare
+    from workbench.edges.setup import batch_pairs
 
-    batches = prepare(narrow, tiny.PAIRS, "logit-diff", True, "align")
+    batches = batch_pairs(narrow, tiny.PAIRS, "logit-diff", PatchOptions())
     with in_float32(), torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
         found = edge_scores(batches.batch(range(5)), Graph.of(narrow.anatomy), None).mean(0)
     expected = wb.attribute(wide, tiny.PAIRS, method="eap").score

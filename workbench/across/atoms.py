@@ -23,7 +23,7 @@ from workbench.kernels import linear, upload
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
 from workbench.models.token_batch import Stream
-from workbench.options import Count, DictionarySource, Natural, PairOptions, PairSource, Unequal
+from workbench.options import Count, DictionarySource, Natural, PairOptions, PairSource, PatchOptions, Unequal
 from workbench.results.intervals import mean_margin
 
 
@@ -61,7 +61,7 @@ def trace_atoms(
             f"n_atoms={n_atoms} leaves too few for the random control. Choose at most {most}."
         )
     chosen = choose_edges(model, edges, n_edges, lens.objection)
-    halves = Halves(model, pairs, test, chosen, metric, at.bos, unequal, batch_size, seed)
+    halves = Halves(model, pairs, test, chosen, metric, PatchOptions.of(locals(), bos=at.bos), seed)
     at.check_length(
         max(len(row.clean) for half in (halves.fit, halves.test) for row in half.metric.pairs.rows)
     )

@@ -14,7 +14,17 @@ from workbench.gates.study import choose_layers
 from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
-from workbench.options import Count, GateOptions, Layers, Natural, PairOptions, PairSource, Texts, Unequal
+from workbench.options import (
+    Count,
+    GateOptions,
+    Layers,
+    Natural,
+    PairOptions,
+    PairSource,
+    PatchOptions,
+    Texts,
+    Unequal,
+)
 from workbench.results.intervals import mean_margin
 
 
@@ -52,7 +62,7 @@ def trace_gates(
     check_count("skip", skip, 0)
     searched = choose_layers("layers", layers, require_model(model).anatomy.layers)
     chosen = choose_edges(model, edges, n_edges)
-    halves = Halves(model, pairs, test, chosen, metric, bos, unequal, batch_size, seed)
+    halves = Halves(model, pairs, test, chosen, metric, PatchOptions.of(locals()), seed)
     crossings = Crossings(model.anatomy, searched, halves.fit_sides, n_gates)
     text = tokenize_corpus(model, texts, context=context, max_tokens=max_tokens, bos=bos)
     source = {"text": text.name, "text_data": text.digest, "skip": skip, **text.options}

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from workbench.across.routes import Route
-from workbench.edges.batches import Batches
 from workbench.edges.caveats import selection_caveats
 from workbench.edges.circuit import Circuit
-from workbench.edges.find import fit_and_test
 from workbench.edges.finding import CheckedCircuit, circuit_of
 from workbench.edges.graph import Graph
-from workbench.edges.setup import describe, own_metric
+from workbench.edges.setup import batches_of, describe, halves, own_metric
+from workbench.edges.verified import VerifiedTop
 from workbench.errors import WorkbenchError, check_count
-from workbench.models.metrics import Metric, MetricOption
+from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
+from workbench.options import PatchOptions
 
-EdgeChoice = str | Iterable[str] | Circuit | CheckedCircuit
+EdgeChoice = str | Iterable[str] | Circuit | CheckedCircuit | VerifiedTop
 
 MAX_EDGES = 50
 MAX_SIDES = 8
@@ -98,16 +98,14 @@ class Halves:
         test: Any,
         chosen: Chosen,
         metric: MetricOption | None,
-        bos: bool | None,
-        unequal: str,
-        batch_size: int | None,
+        options: PatchOptions,
         seed: int,
     ) -> None:
         check_count("seed", seed, 0)
         metric = metric or ("logit-diff" if chosen.circuit is None else own_metric(chosen.circuit))
         earlier = None if chosen.circuit is None else chosen.circuit.prompts
-        fit, held_out, notes = fit_and_test(model, pairs, test, bos, unequal, seed, earlier)
-        self.fit, self.test = (Batches(Metric(part, metric), size=batch_size) for part in (fit, held_out))
+        fit, held_out, notes = halves(model, pairs, test, options.encoding, seed, earlier)
+        self.fit, self.test = (batches_of(part, metric, options) for part in (fit, held_out))
         self.groups, self.notes = held_out.factors, [*notes, *chosen.notes]
         self._chosen, self._seed = chosen, seed
 

@@ -70,7 +70,10 @@ def ablate_atoms(
         raise WorkbenchError(f"{len(targets)} atoms are over the limit of {MAX_ATOMS}. Use wb.edit_atoms.")
     if background is not None and getattr(background, "shape", ())[1:] != (at.dictionary.width,):
         raise WorkbenchError(f"background must be a tensor of activations, [rows, {at.dictionary.width}].")
-    opened = partial(open_task, at, metric=metric, readout=readout, replacement=replacement, unequal=unequal)
+    encoding = PairOptions.of(locals())
+    opened = partial(
+        open_task, at, metric=metric, readout=readout, replacement=replacement, encoding=encoding
+    )
     given = None if chosen_on is None else opened(chosen_on)
     task = opened(pairs, chooser=given)
     chooser = given if given and task.options.get("held_out", True) else task

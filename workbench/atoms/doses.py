@@ -60,7 +60,8 @@ def dose_atoms(
         raise WorkbenchError("Steering ablates nothing, so it takes no replacement=. Leave it out.")
     at = place(model, dictionary, site, positions, bos=bos)
     targets = as_atoms(atoms, at.dictionary.latents)
-    task = open_task(at, pairs, metric=metric, readout=readout, replacement=replacement, unequal=unequal)
+    encoding = PairOptions.of(locals())
+    task = open_task(at, pairs, metric=metric, readout=readout, replacement=replacement, encoding=encoding)
     notes = [*at.dictionary.caveats, *task.notes]
     if mode == "ablate":
         matcher = Matcher(task, targets, controls, seed)

@@ -11,11 +11,12 @@ from workbench.activations.sizing import add_batch, site_device, tokens_a_batch
 from workbench.activations.store import Store
 from workbench.atoms import feeds, topk
 from workbench.atoms.dictionary import Dictionary
-from workbench.atoms.settings import Settings, check_options, resolve
+from workbench.atoms.settings import Settings, settings_for
 from workbench.inputs.corpus_tokens import TokenizedText
 from workbench.memory import HOST, MemoryPlan
 from workbench.models.model import Model
 from workbench.models.sites import resolve_site
+from workbench.options import TrainOptions
 
 
 def training_plan(
@@ -48,7 +49,7 @@ def training_plan(
 
 
 def study_plan(
-    model: Model, source: Any, site: str | None, held_out: TokenizedText, training: dict[str, Any]
+    model: Model, source: Any, site: str | None, held_out: TokenizedText, options: TrainOptions
 ) -> MemoryPlan:
     """For `workbench sae`. `source` is a text or a store to train on, or a dictionary that is trained."""
     if isinstance(source, Dictionary):
@@ -56,11 +57,9 @@ def study_plan(
         plan.add("SAE weights and codes", 4 * source.latents * (2 * source.width + 3 * 1024), model.device)
         add_batch(plan, model, held_out, tokens_a_batch(model, int(held_out.lengths.max())))
         return plan
-    unset = dict.fromkeys(("dead_after", "outlier_ratio", "sae_options"))  # these take no memory
-    check_options(options := training | unset | {"normalize": "scale", "seed": 0})
     if isinstance(source, Store):
-        settings = resolve(math.prod(source.shape(site)), options)
+        settings = settings_for(math.prod(source.shape(site)), options)
         return training_plan(settings, model.device, len(source), None, model)
     capture = Capture(model, source, [resolve_site(model, str(site))])
-    settings = resolve(capture.row_bytes // capture.dtype.itemsize, options)
+    settings = settings_for(capture.row_bytes // capture.dtype.itemsize, options)
     return training_plan(settings, model.device, int(capture.counts.sum()), capture)

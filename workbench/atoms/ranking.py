@@ -45,7 +45,8 @@ def rank_atoms(
     if metric == "kl":
         raise WorkbenchError("The KL divergence has no gradient at the clean run. Rank with another metric.")
     at = place(model, dictionary, site, positions, bos=bos)
-    task = open_task(at, pairs, metric=metric, readout=readout, replacement=replacement, unequal=unequal)
+    encoding = PairOptions.of(locals())
+    task = open_task(at, pairs, metric=metric, readout=readout, replacement=replacement, encoding=encoding)
     table = attribution(task, at.dictionary, task.gradient())
     task.check_precision(
         lambda part: attribution(part, at.dictionary, part.gradient())["score"].tolist(), "the atoms' scores"

@@ -4,6 +4,7 @@ import pandas as pd
 
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.lineage import traced
+from workbench.options import Natural
 from workbench.result import Result, result
 from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
@@ -27,7 +28,7 @@ class AtomRanking(Result):
     _schema = (Columns("table", keys="atom", main="score", measures="activation active"),)
 
     @traced
-    def top(self, n: int = 10, *, sign: int = 1) -> list[int]:
+    def top(self, n: Natural = 10, *, sign: int = 1) -> list[int]:
         """The atoms that most support the behaviour; with `sign=-1` oppose it, and with `sign=0` either.
 
         Atoms of both signs cancel when they are ablated together.

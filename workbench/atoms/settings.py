@@ -33,14 +33,6 @@ class Settings:
         return self.lr * min(1.0, (step + 1) / (0.05 * self.steps), (self.steps - step) / (0.3 * self.steps))
 
 
-def check_options(options: dict[str, Any]) -> None:
-    TrainOptions(**options)
-
-
-def resolve(width: int, options: dict[str, Any]) -> Settings:
-    return settings_for(width, TrainOptions(**options))
-
-
 def settings_for(width: int, options: TrainOptions) -> Settings:
     """The settings for activations of this width."""
     given = {name: value.item() if hasattr(value, "item") else value for name, value in vars(options).items()}

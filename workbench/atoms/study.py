@@ -136,7 +136,7 @@ def plan_study(
     if dictionary is None and store is None:
         site = site or f"blocks.{model.shape.layers // 2}.hook_resid_pre"
     source = next(each for each in (dictionary, store, text) if each is not None)
-    plan = study_plan(model, source, site, test, options.training.keywords())
+    plan = study_plan(model, source, site, test, options.training)
     return Job(options, source, store, test, site, plan, context, bos)
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
 from workbench.models.precision import check_precision
+from workbench.options import AtomReplacement, PairOptions
 from workbench.results.intervals import Estimate, mean_interval, mean_of_draws
 
 Values = Float[np.ndarray, " examples"]
@@ -275,15 +276,15 @@ def open_task(
     metric: MetricOption,
     readout: Readout,
     replacement: str,
-    unequal: str,
+    encoding: PairOptions,
     chooser: Task | None = None,
 ) -> Task:
     """The task on `data`, less the examples that `chooser` has seen."""
-    check_choice("replacement", replacement, ("zero", "counterfactual"))
+    check_choice("replacement", replacement, get_args(AtomReplacement))
     if isinstance(at.model, Model):
         if readout is not None:
             raise WorkbenchError("readout= is for plain modules. For a language model, pass metric=.")
-        pairs = encode_pairs(at.model, data, bos=at.bos, unequal=unequal)
+        pairs = encode_pairs(at.model, data, **replace(encoding, bos=at.bos).keywords())
         return PairsTask(at, pairs.held_out(chooser.fingerprints) if chooser else pairs, metric, replacement)
     if metric != "logit-diff" or replacement != "zero":
         raise WorkbenchError(

@@ -12,9 +12,9 @@ from workbench.bias.tasks import BiasTask, fill
 from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.pairs import Pair, Pairs
 from workbench.models.model import Model
-from workbench.options import BiasMetric, BiasTaskName, Counterfactual, Natural
+from workbench.options import BiasMetric, BiasTaskName, Counterfactual, MetricName, Natural
 
-EDGE_METRICS = {"vocabulary": "log-odds", "m1": "prob-diff", "m2": "prob-diff"}
+EDGE_METRICS: dict[str, MetricName] = {"vocabulary": "log-odds", "m1": "prob-diff", "m2": "prob-diff"}
 _PAIRS_WANTED = 400
 
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -55,7 +55,7 @@ def checkpoint_beside(out: Path) -> Path | None:
     return target if writable else None
 
 
-def corpus_option(text: str | None, **options: str | None) -> "Corpus":
+def corpus_option(text: str | None, **options: Any) -> "Corpus":
     """The corpus that `--text` names. On the command line it is never a literal text."""
     return wb.read_corpus(text if text is None or text.startswith("hf:") else Path(text), **options)
 

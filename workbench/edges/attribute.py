@@ -46,7 +46,7 @@ def attribute(
     model: Model,
     pairs: PairSource,
     *,
-    method: ScoringMethod | str = DEFAULT_METHOD,
+    method: ScoringMethod = DEFAULT_METHOD,
     steps: Count | None = None,
     edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
     objective: Objective = ScoreOptions.objective,

@@ -171,12 +171,6 @@ def search_circuit(
     )
 
 
-def fit_and_test(
-    model: Model, pairs: Any, test: Any, bos: bool | None, unequal: str, seed: int, *fits: np.ndarray | None
-) -> tuple[EncodedPairs, EncodedPairs, tuple[str, ...]]:
-    return halves(model, pairs, test, PairOptions.of(locals()), seed, *fits)
-
-
 class _Rival(NamedTuple):
     name: str
     metric: MetricOption

@@ -26,7 +26,6 @@ from workbench.memory import is_out_of_memory
 from workbench.models.metrics import kl_divergence
 from workbench.progress import progress
 
-OBJECTIVES = ("match", "maximise")
 STEPS = 400
 _TEMPERATURE = 0.5
 _RATE = 0.1

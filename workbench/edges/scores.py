@@ -12,6 +12,7 @@ from workbench.edges.graph import Edges, Graph
 from workbench.edges.ranking import largest, name_column, score_ends
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.lineage import traced
+from workbench.options import Natural
 from workbench.result import Result, result
 from workbench.results.columns import FRAME, Columns
 from workbench.show.figures import Figure
@@ -66,7 +67,7 @@ class EdgeScores(Result):
         return largest(np.abs(self.score) if by == "absolute" else self.score, n)
 
     @traced
-    def top(self, n: int, *, by: str | None = None, prune: bool = True) -> Circuit:
+    def top(self, n: Natural, *, by: str | None = None, prune: bool = True) -> Circuit:
         """The circuit of the `n` edges with the largest `absolute` or `signed` score.
 
         The default is `absolute`, except for scores that were learned to maximise the metric.

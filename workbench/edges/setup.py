@@ -8,7 +8,7 @@ from workbench.edges.batches import Batches
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
-from workbench.options import PairOptions, PatchOptions
+from workbench.options import MetricName, PairOptions, PatchOptions
 from workbench.result import Result
 from workbench.results.provenance import provenance
 
@@ -36,12 +36,6 @@ def batch_pairs(
     return batches_of(encode(model, pairs, options.encoding).held_out(*fits), metric, options)
 
 
-def prepare(
-    model: Model, pairs: Any, metric: MetricOption, bos: bool | None, unequal: str, **batching: Any
-) -> Batches:
-    return Batches(Metric(encode_pairs(model, pairs, bos=bos, unequal=unequal), metric), **batching)
-
-
 def halves(
     model: Model, pairs: Any, test: Any, options: PairOptions, seed: int, *fits: np.ndarray | None
 ) -> tuple[EncodedPairs, EncodedPairs, tuple[str, ...]]:
@@ -53,7 +47,7 @@ def halves(
     return fit, held_out, (*whole.notes, *own)
 
 
-def own_metric(source: Result) -> str:
+def own_metric(source: Result) -> MetricName:
     """The built-in metric that scored these edges, or the default one."""
     used = source.provenance["options"].get("metric")
     return used if used in LABELS else "logit-diff"

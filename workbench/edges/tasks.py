@@ -7,7 +7,7 @@ import numpy as np
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.pairs import Pair, Pairs
 from workbench.models.model import Model, require_model
-from workbench.options import Natural, PairTask
+from workbench.options import MetricName, Natural, PairTask
 
 _NAMES = (
     "Adam Alice Amy Anna Ben Carl Carol Chris Claire Daniel David Emily Emma Eric Frank George Grace Hannah "
@@ -29,7 +29,7 @@ _YEAR_TEMPLATES = (
     "The {event} lasted from the year {century}{year} to the year {century}",
     "The {event} went on from the year {century}{year} until the year {century}",
 )
-TASKS = {"ioi": "logit-diff", "greater-than": "prob-diff"}  # each with its metric
+TASKS: dict[str, MetricName] = {"ioi": "logit-diff", "greater-than": "prob-diff"}  # each with its metric
 
 
 def task_pairs(model: Model, task: PairTask, *, n: Natural = 200, seed: Natural = 0) -> Pairs:

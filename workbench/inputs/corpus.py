@@ -27,6 +27,7 @@ from workbench.inputs.hub_datasets import HubDataset, dataset_errors, hub_datase
 from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.inputs.tables import is_blank
 from workbench.lineage import traced
+from workbench.options import Texts, Unit
 
 Document = str | list[int] | np.ndarray
 
@@ -76,10 +77,10 @@ class Corpus:
 
 @traced
 def read_corpus(
-    source: Any = None,
+    source: Texts = None,
     *,
     column: str | None = None,
-    unit: str | None = None,
+    unit: Unit | None = None,
     subset: str | None = None,
     split: str | None = None,
 ) -> Corpus:

@@ -29,6 +29,7 @@ from workbench.inputs.tables import (
 )
 from workbench.inputs.text import hidden_characters
 from workbench.lineage import traced
+from workbench.options import Natural, Share
 
 Prompt = str | tuple[int, ...]
 Tokens = tuple[str | int, ...]
@@ -109,7 +110,7 @@ class Pairs:
         return replace(self, rows=tuple(self.rows[index] for index in chosen))
 
     @traced
-    def split(self, held_out: float = 0.5, *, seed: int = 0) -> tuple["Pairs", "Pairs"]:
+    def split(self, held_out: Share = 0.5, *, seed: Natural = 0) -> tuple["Pairs", "Pairs"]:
         """Shuffle into pairs to fit and pairs to test.
 
         No group, clean prompt or mirror image of a pair lands on both sides.

@@ -23,10 +23,11 @@ from workbench.models.anatomy import wide
 from workbench.models.bounds import fall_bounds, metric_bounds
 from workbench.models.pairs import EncodedPairs
 from workbench.models.token_batch import pad
+from workbench.options import MetricName
 
 Values = Float[Tensor, " batch"]
 Logits = Float[Tensor, "batch vocabulary"]
-MetricOption = str | Callable[[Logits, dict[str, Any]], Values]
+MetricOption = MetricName | Callable[[Logits, dict[str, Any]], Values]
 
 LABELS = {
     "logit-diff": "logit difference",

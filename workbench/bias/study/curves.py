@@ -8,8 +8,9 @@ from workbench.bias.study.halves import Scored, columns
 from workbench.bias.study.setups import Design, Setup
 from workbench.edges.controls import matched, random_rankings
 from workbench.edges.effects import Runs, removing, run_plans
-from workbench.edges.setup import prepare
+from workbench.edges.setup import batch_pairs
 from workbench.models.model import Model
+from workbench.options import PatchOptions
 from workbench.results.intervals import POSITIVE, Estimate, across_draws, ratio_interval
 
 SIZES = (3, 10, 30, 100, 1000)
@@ -25,9 +26,8 @@ def ablate(model: Model, setup: Setup, scored: Scored, design: Design) -> Runs:
     """For each size in turn, one run without the top edges and one for each random and each matched draw."""
     graph = scored.scores.graph
     rows = np.random.default_rng(design.seed).permutation(np.flatnonzero(setup.held_out))[:MOST_WORDS]
-    batches = prepare(
-        model, setup.pairs[rows], EDGE_METRICS[design.metric], design.bos, "error", size=design.batch_size
-    )
+    options = PatchOptions.of(vars(design), unequal="error")
+    batches = batch_pairs(model, setup.pairs[rows], EDGE_METRICS[design.metric], options)
     best = np.argsort(-scored.fitted, kind="stable")
     rankings = [
         best,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast, get_args
 import pandas as pd
 
 from workbench.bias.damage.suite import damage_suite
-from workbench.bias.pairs import checked_counterfactual
+from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual
 from workbench.bias.readings import METRICS, fixed_tokens
 from workbench.bias.study.claims import is_paper_model
 from workbench.bias.study.comparisons import by_layer, localisation, overlaps
@@ -97,7 +97,7 @@ def bias_study(
         raise WorkbenchError(
             f"damage is True, False or options such as {{'data': 'FOLDER'}}, not {damage!r}."
         )
-    steps = gradient_steps(method, steps, metric, "counterfactual")
+    steps = gradient_steps(method, steps, EDGE_METRICS[metric], "counterfactual")
     counterfactual = checked_counterfactual(counterfactual)
     bos = wants_bos(model.tokenizer, bos)
     design = Design(metric, counterfactual, method, steps, top, hide_word, bos, batch_size, seed)

@@ -10,6 +10,7 @@ from workbench.bias.readings import Readings, read
 from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, fill
 from workbench.inputs.pairs import Pair, Pairs
 from workbench.models.model import Model
+from workbench.options import GradientMethod
 
 FOLDS = 32
 LEAST_WORDS = 2  # in each half of a set-up
@@ -21,7 +22,7 @@ class Design:
 
     metric: str
     counterfactual: str
-    method: str
+    method: GradientMethod
     steps: int | None
     top: int
     hide_word: bool
