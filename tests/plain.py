@@ -93,7 +93,9 @@ class Run:
             ids, sites, {at + "attn.hook_z": z * present[:, None, :, None]}, len(present)
         )
         for head in heads:
-            self.outputs[f"a{layer}.h{head}"] = ((raw[2 + head] - raw[1]) * written[0] / raw[0])[None]
+            self.outputs[f"a{layer}.h{head}"] = (
+                (raw[2 + head] - raw[1]) * (written[0] / raw[0]).nan_to_num()
+            )[None]
         self.biases.append(written[1:2])
 
     def mlp(self, layer):

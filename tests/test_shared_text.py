@@ -198,12 +198,17 @@ def different_jobs(folder):
         with wb.zero_ablate(model, "blocks.0.attn.hook_z", heads=rank):
             wb.cache(model, ROWS, sites=SITE)
 
+    def hooked():
+        with model.bridge.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: rank * x)]):
+            wb.cache(model, ROWS, sites=SITE)
+
     for work in (
         lambda: wb.cache(model, ROWS[rank::2], sites=SITE),
         lambda: wb.cache(model, ROWS, sites=SITE, path=folder / str(rank)),
         lambda: wb.decompose_gates(model, ROWS, skip=2 + rank),
         lambda: wb.train_sae(planted_rows(), seed=rank),
         edited,
+        hooked,
     ):
         with pytest.raises(wb.WorkbenchError, match=r"wb\.alone") as error:
             work()
@@ -214,6 +219,6 @@ def different_jobs(folder):
 
 def test_different_jobs_are_refused_unless_each_rank_works_alone(tmp_path):
     for rank, (errors, rows) in enumerate(processes.run(different_jobs, 2, tmp_path)):
-        causes = ["differ in data", "differ in path", "differ in skip", "differ in seed", "hooks"]
+        causes = ["differ in data", "differ in path", "differ in skip", "differ in seed", "edits", "hooks"]
         assert all(cause in error for cause, error in zip(causes, errors, strict=True))
         assert rows == len(wb.open_store(tmp_path / str(rank))) == sum(len(row) - 1 for row in ROWS[rank::2])

@@ -17,7 +17,9 @@ from workbench.fingerprints import file_hash
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_ITEMS = 20_000  # of a list that a recipe spells out
+_MOST_MODELS = 100  # a longer list is data
 MAX_COPIED_BYTES = 2 * 2**20  # of an input that goes into a finding
+INSIDE = "inside"  # the argument of a step that lists the edits in which it runs
 _ORIGIN = "_origin"
 _inside = ContextVar("inside", default=False)
 
@@ -79,6 +81,8 @@ def traced(function: F) -> F:
                 arguments |= given
             elif not (_is_plain(given) and _is_plain(parameter.default) and given == parameter.default):
                 arguments[name] = given
+        if not hasattr(value, "__enter__") and (blocks := _enclosing(list(arguments.values()))):
+            arguments[INSIDE] = blocks  # an edit is made with all others off, so it is inside none
         paths = [str(given) for given in arguments.values() if isinstance(given, str | os.PathLike)]
         files = {path: stamp for path in paths if (stamp := file_stamp(path))}
         frozen = {name: freeze(given) for name, given in arguments.items()}
@@ -135,6 +139,14 @@ def freeze(value: Any) -> Any:
     if isinstance(origin, Call | Part):
         return origin
     return Unrecorded(f"a {kind} from memory")
+
+
+def _enclosing(given: Any) -> list[Any]:
+    """The `with` blocks that the models among these arguments are inside, outermost first."""
+    if isinstance(given, list | tuple | dict) and len(given) <= _MOST_MODELS:
+        items = given.values() if isinstance(given, dict) else given
+        return list(dict.fromkeys(block for item in items for block in _enclosing(item)))
+    return given._blocks_entered if hasattr(type(given), "_blocks_entered") else []
 
 
 def _mark(value: Any, call: Call) -> None:

@@ -36,7 +36,7 @@ NAMES = {
     "align_atoms": Public("workbench.atoms.alignment"),
     "atom_cards": Public("workbench.atoms.cards"),
     "dose_atoms": Public("workbench.atoms.doses"),
-    "edit_atoms": Public("workbench.atoms.edits", step=False),
+    "edit_atoms": Public("workbench.atoms.edits", transient=True),
     "evaluate_sae": Public("workbench.atoms.evaluation"),
     "atom_footprints": Public("workbench.atoms.footprints"),
     "load_sae": Public("workbench.atoms.lens"),
@@ -85,7 +85,7 @@ NAMES = {
     "Result": Public("workbench.result", step=False),
 }
 # The methods of a step's value that a recipe may call.
-METHODS = ("direction", "for_model", "pruned", "split", "top", "without_dictionary")
+METHODS = ("applied", "direction", "for_model", "pruned", "split", "top", "without_dictionary")
 
 # A saved file can name no other class than those of these kinds.
 KINDS = {

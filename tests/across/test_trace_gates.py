@@ -156,9 +156,3 @@ def test_other_precisions_agree(dtype):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         trace_gates(planted.model(), FIT, edges=planted.EDGE, **TEXT | options)
-
-
-def test_an_active_intervention_is_refused():
-    model = planted.model()
-    with wb.zero_ablate(model, "blocks.0.hook_mlp_out"), pytest.raises(wb.WorkbenchError, match="with"):
-        trace_gates(model, FIT, edges=planted.EDGE, **TEXT)

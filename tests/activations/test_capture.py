@@ -91,14 +91,18 @@ def test_chosen_positions():
         wb.cache(tiny.model(), ["the " * 100], sites=SITE, positions=-1)
 
 
-def test_an_intervention_is_captured_at_each_rows_own_end_and_never_reused(tmp_path):
+def test_an_intervention_is_captured_at_each_rows_own_end_and_a_hook_is_never_reused(tmp_path):
     model, rows = tiny.model(), [list(range(1, 21)), list(range(1, 20))]
     with wb.zero_ablate(model, SITE, positions=-1):
         store = wb.cache(model, rows, sites=SITE, path=tmp_path / "acts")
     assert store.index(store.norms() == 0)["position"].tolist() == [19, 18]
-    assert "interventions" in store.summary()
-    with pytest.raises(wb.WorkbenchError, match="hooks on the model"):
+    assert "zero ablation" in store.summary()
+    with pytest.raises(wb.WorkbenchError, match="edits"):
         wb.cache(model, rows, sites=SITE, path=tmp_path / "acts")
+    with model.bridge.hooks(fwd_hooks=[(SITE, lambda x, hook: 2 * x)]):
+        assert "Hooks were on" in wb.cache(model, rows, sites=SITE, path=tmp_path / "hooked").summary()
+        with pytest.raises(wb.WorkbenchError, match="hooks on the model"):
+            wb.cache(model, rows, sites=SITE, path=tmp_path / "hooked")
 
 
 def test_a_plain_module_is_cached_by_path_and_left_as_it_was():

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import workbench as wb
 from tests import tiny
@@ -85,20 +84,6 @@ def test_a_sweep_saves_and_opens_with_intervals(tmp_path):
     assert last["pairs"] == 3
     assert last["low"] < last["effect"] < last["high"]
     assert wb.load_result(Path(__file__).parents[1] / "fixtures/patching-sweep-v1").effects.shape == (5, 2, 4)
-
-
-def test_a_sweep_refuses_to_ignore_an_intervention():
-    model = tiny.model()
-    with wb.add_direction(model, "blocks.0.hook_mlp_out", torch.arange(32.0)):  # noqa: SIM117
-        with pytest.raises(wb.WorkbenchError, match="would not see the"):
-            wb.sweep_heads(model, tiny.PAIRS)
-
-
-def test_a_sweep_in_half_precision_refuses_a_small_intervention_too():
-    model = tiny.model("gpt2", "bfloat16")
-    with wb.zero_ablate(model, "blocks.1.mlp.hook_post", units=0):  # noqa: SIM117
-        with pytest.raises(wb.WorkbenchError, match="would not see the"):
-            wb.sweep_heads(model, tiny.PAIRS)
 
 
 def test_templates_of_different_shapes_are_averaged_and_drawn_apart():

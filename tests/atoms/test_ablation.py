@@ -165,8 +165,6 @@ def test_a_saved_ablation_applies_with_its_own_dictionary_only(tmp_path):
         light.applied(model)
     with pytest.raises(wb.WorkbenchError, match="another dictionary"):
         light.applied(model, dictionary=dictionary(seed=1))
-    with result.applied(model), pytest.raises(wb.WorkbenchError, match="would not see"):
-        wb.rank_atoms(model, found, tiny.PAIRS)
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_a_checkpoint_is_not_read_under_a_hook_or_at_another_precision(tmp_path)
     options = {"site": "blocks.1.hook_resid_pre", "latents": 16, "k": 2, "steps": 3, "batch_size": 32}
     options |= {"max_tokens": 300, "checkpoint": tmp_path / "progress"}
     plain = wb.train_sae(model, **options)
-    with wb.zero_ablate(model, "blocks.0.hook_mlp_out"):
+    with model.bridge.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: 0 * x)]):
         with pytest.raises(wb.WorkbenchError, match="Leave out checkpoint="):
             wb.train_sae(model, **options)
         hooked = wb.train_sae(model, **options | {"checkpoint": None})

@@ -54,6 +54,7 @@ def test_measuring_bias_and_damage_waits_for_no_batch(monkeypatch):
     with gpus.simulated() as simulation:
         model = spread()
         means = model.anatomy.unembed.weight.T[:11]
+        waits(2, TEXT[:2])  # the weights are hashed once
         few = waits(2, TEXT[:2])
         assert few
         assert waits(6, [TEXT[0], TEXT[1][:30], TEXT[2][:10]]) == few

@@ -234,7 +234,7 @@ def test_running_out_of_memory_half_way_through_a_batch_counts_no_pair_twice(mon
         return {"scores": numbers(scores), "value": [value.value, value.low]}
 
     def limited(self, layer, *arguments):
-        if layer == 1 and len(self.tokens) > 2:
+        if layer == 1 and len(self.ids) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return attend(self, layer, *arguments)
 

@@ -2,16 +2,15 @@
 
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import torch
 
 import workbench as wb
 from tests.analyses import SITE, TEXTS, dictionary
 from tests.plain import Plain, content
 from workbench.bias.repair.edit import GatedEdit
-from workbench.edges.graph import Graph
 
 SOURCE = "The king gave the book to"
+CUT = ["input->a0.h2<q>", "m0->a1.h1<k>", "m0->a1.h2<v>", "a0.h2->a1.h1<q>", "m0->m1", "a1.h0->logits"]
 
 
 def direction(size, seed=0):
@@ -71,10 +70,9 @@ def unattended(model):
     return [wb.zero_ablate(model, site, units=1)], [plain], {}
 
 
-def cut(replacement, seed):
+def cut(replacement, names):
     def make(model):
-        graph, runs = Graph.of(model.anatomy), intact_runs(model)
-        names = graph.names(np.random.default_rng(seed).permutation(len(graph))[:25])
+        runs = intact_runs(model)
         block = wb.Circuit.from_edges(model, names).applied(model, replacement=replacement, texts=TEXTS[:2])
         share = replacement == "mean"
         return [block], [], {name: share * mean_output(runs, name.split("->")[0]) for name in names}
@@ -86,7 +84,7 @@ def plain_repair(gated):
     centre, along, reads = map(torch.tensor, (gated.centre, gated.directions, gated._reads))
 
     def plain(x, ids):
-        part, unit = (x - centre) @ reads.to(x), x / x.norm(dim=-1, keepdim=True)
+        part, unit = (x - centre) @ reads.to(x), torch.nn.functional.normalize(x, dim=-1)
         for gate, offset in ((gated.gate, gated.offset), (gated.guard, gated.guard_offset)):
             if gate is not None:
                 part = part * torch.sigmoid(unit @ torch.tensor(gate).to(x) + offset)[..., None]
@@ -106,13 +104,14 @@ def atoms(model):
     sae = dictionary()
 
     def plain(h, ids):
-        return h - content(ids) * sae.encode(h)[..., [5, 15]] @ sae.directions[[5, 15]]
+        return h - 3 * content(ids) * sae.encode(h)[..., [5, 15]] @ sae.directions[[5, 15]]
 
-    return [wb.edit_atoms(model, sae, atoms=[5, 15])], [(SITE, plain)], {}
+    return [wb.edit_atoms(model, sae, atoms=[5, 15], alpha=3)], [(SITE, plain)], {}
 
 
 def spliced(model):
     sae = dictionary()
+    sae.sae.requires_grad_(False)
     return [sae.applied(model)], [(SITE, lambda h, ids: torch.where(content(ids), sae.sae(h.float()), h))], {}
 
 
@@ -132,7 +131,15 @@ def nested(model):
     ]
     first, *others = (projected(site, seed) for seed, site in enumerate(sites))
     blocks, edits, cuts = [], [], {}
-    for ours, plain, carried in (make(model) for make in (first, cut("mean", 1), *others, cut("zero", 2))):
+    for ours, plain, carried in (
+        make(model)
+        for make in (
+            first,
+            cut("mean", CUT),
+            *others,
+            cut("zero", ["m0->a1.h1<k>", "a0.h3->logits", "input->m1"]),
+        )
+    ):
         blocks, edits, cuts = blocks + ours, edits + plain, cuts | carried
     return blocks, edits, cuts
 
@@ -148,7 +155,7 @@ KINDS = {
     "stream": projected("blocks.0.hook_resid_post"),
     "final": projected("ln_final.hook_out"),
     "pattern": unattended,
-    "circuit": cut("mean", 0),
+    "circuit": cut("mean", CUT),
     "repair": repaired,
     "atoms": atoms,
     "splice": spliced,

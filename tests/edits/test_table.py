@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarni
 FIT, TEXTS, FINAL = MANY[2:8], MORE[:2], "ln_final.hook_out"
 WORDS = ["The nurse said that", "The king said that", "The clerk gave the book"]
 PUSH = ("blocks.0.hook_attn_out", direction(32, 7))
-EDGE = "m0->m1"
+EDGE = "a0.h0->logits"
 ROWS = {}
 
 
@@ -97,7 +97,7 @@ def by_position(m):
 
 @row("breakdown")
 def by_neuron(m):
-    site, table = "blocks.0.mlp.hook_post", wb.breakdown(m, PAIRS, by="neuron", method="eap").to_frame()
+    site, table = "blocks.1.mlp.hook_post", wb.breakdown(m, PAIRS, by="neuron", method="eap").to_frame()
 
     def plain(o, pair):
         clean, other = (
@@ -105,7 +105,7 @@ def by_neuron(m):
         )
         return ((clean - other) * o.gradients(pair, [site])[site]).sum((0, 1))
 
-    return table["score"][: m.shape.neurons], lambda o: np.mean([plain(o, pair) for pair in o.pairs], 0)
+    return table["score"][m.shape.neurons :], lambda o: np.mean([plain(o, pair) for pair in o.pairs], 0)
 
 
 @row()
@@ -123,7 +123,7 @@ def evaluate(m):
 def faithfulness_curve(m):
     ranked = wb.attribute(m, FIT, method="eap")
     point = wb.faithfulness_curve(m, PAIRS, ranked, controls=1).points.iloc[-2]
-    top = list(ranked.top(int(point["edges"])).pruned().to_frame()["edge"])
+    top = list(ranked.top(int(point["fraction"] * len(ranked))).pruned().to_frame()["edge"])
     return point[
         "faithfulness"
     ], lambda o: (o.keeping(top) - o.keeping(())) / (float(o.metric()) - o.keeping(()))
@@ -239,15 +239,14 @@ def atom_footprints(m):
         m, dictionary(), TEXTS, atoms=[atom], controls=1, readout=lambda logits: logits[..., :5]
     )
 
-    def change(o, run):
-        shift = (
-            content(run.ids)
-            * dictionary().encode(run.sites[SITE])[..., [atom]]
-            * dictionary().directions[atom]
-        )
-        return (o.plain.run(run.ids, change={SITE: adding(-shift)}).logits - run.logits)[1:, :5].norm(dim=1)
+    def ablated(h, ids):
+        return h - content(ids) * dictionary().encode(h)[..., [atom]] * dictionary().directions[atom]
 
-    return found.table["mean_change"][0], lambda o: torch.cat([change(o, o.on_text(t)) for t in TEXTS]).mean()
+    def plain(o):
+        changes = [o.within((SITE, ablated)).on_text(text).logits - o.on_text(text).logits for text in TEXTS]
+        return torch.cat([change[1:, :5] for change in changes]).norm(dim=1).mean()
+
+    return found.table["mean_change"][0], plain
 
 
 def whole(trace):
@@ -310,10 +309,11 @@ def bias_circuit(m):
 @row()
 def bias_study(m):
     task = replace(TASK, words=TASK.words, templates=TASK.templates[:1])
-    first = wb.bias_study(
+    leans = wb.bias_study(
         m, task, metric="vocabulary", method="eap", n_edges=3, removed=2, damage=False
-    ).words.iloc[0]
-    return first["lean"], lambda o: o.lean(task, first["word"])
+    ).words
+    first, second = task.words[:2]
+    return leans["lean"][0] - leans["lean"][1], lambda o: o.lean(task, first) - o.lean(task, second)
 
 
 @row()
@@ -359,7 +359,8 @@ def check(family, kind, name):
     with inside(blocks):
         found, plain = ROWS[name](model)
     expected = np.array([float(x) for x in np.ravel(torch.as_tensor(plain(oracle)).detach())])
-    np.testing.assert_allclose(np.ravel(np.array(found, float)), expected, atol=2e-4, rtol=1e-3)
+    found = found.numpy() if isinstance(found, torch.Tensor) else np.array(found, float)
+    np.testing.assert_allclose(found.ravel(), expected, atol=2e-5, rtol=1e-3)
     return expected
 
 

@@ -139,13 +139,6 @@ def test_an_active_hook_and_a_nan_are_refused():
         wb.decompose_gates(model, ROWS, skip=SKIP)
 
 
-def test_an_intervention_late_in_the_text_is_refused():
-    model, rows = tiny.model("gpt2"), [list(range(1, 50)), list(range(50, 99))]
-    with wb.zero_ablate(model, "blocks.0.hook_mlp_out", skip=40):  # noqa: SIM117
-        with pytest.raises(wb.WorkbenchError, match="would not see the"):
-            wb.decompose_gates(model, rows)
-
-
 @pytest.mark.filterwarnings("ignore:The finding can be read")
 def test_exporting_over_a_result_leaves_none_of_its_tables(scan, tmp_path):
     scan.results["llama"].export(tmp_path)

@@ -265,7 +265,10 @@ def test_a_users_arguments_and_files_are_keyed_by_content(project, monkeypatch):
 
 def test_what_cannot_be_hashed_is_never_served_from_the_cache(project):
     step, model = own("def step(x): return 0"), tiny.fresh_model()
-    with wb.zero_ablate(model, "blocks.0.hook_mlp_out"), pytest.warns(wb.WorkbenchWarning, match="hooks"):
+    with (
+        model.bridge.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: 0 * x)]),
+        pytest.warns(wb.WorkbenchWarning, match="hooks"),
+    ):
         assert [ran(step, model), ran(step, model)] == [True, True]
     with pytest.warns(wb.WorkbenchWarning, match="runs every time"):
         assert [ran(step, iter([1])), ran(step, iter([1]))] == [True, True]

@@ -12,7 +12,7 @@ import workbench as wb
 from tests import tiny
 from tests.models.test_sources import adapted
 from workbench.fingerprints import Fingerprints, hashed
-from workbench.models import identity
+from workbench.models import tensor_hash
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
@@ -79,7 +79,7 @@ def test_the_summary_that_spares_a_gpu_the_copy_shows_signs_and_swaps():
     values = torch.randn(64, 4096, generator=torch.Generator().manual_seed(0))
     variants = [values, -values, values.flip(0), values.flip(1), values.T, values[:, :-1], values.bfloat16()]
     variants.append(torch.cat([-values[:, :2], values[:, 2:]], 1))
-    for summarise in (identity._summary, identity.weights_hash):
+    for summarise in (tensor_hash._summary, tensor_hash.weights_hash):
         assert len({summarise([variant]) for variant in variants}) == len(variants)
         assert summarise([values.clone()]) == summarise([values])
 

@@ -10,6 +10,7 @@ import pandas as pd
 from workbench.atoms.dictionary import Dictionary
 from workbench.atoms.wording import movement
 from workbench.errors import WorkbenchError
+from workbench.lineage import traced
 from workbench.result import Result, result
 from workbench.results.columns import Columns
 from workbench.results.intervals import Estimate
@@ -64,7 +65,8 @@ class AtomAblation(Result):
         how = how if options["alpha"] == 1 else f"{options['alpha']:g} times the way {how}"
         return how if options["positions"] is None else f"{how} at positions {options['positions']}"
 
-    def applied(self, model: Any, *, dictionary: Any = None) -> AbstractContextManager[None]:
+    @traced
+    def applied(self, model: Any, *, dictionary: Any = None) -> AbstractContextManager[Any]:
         """Within a `with` block, ablate these atoms in ordinary calls and in generation."""
         from workbench.atoms.edits import edit_atoms
         from workbench.atoms.lens import load_sae

@@ -17,6 +17,7 @@ from jaxtyping import Float
 
 from workbench.atoms.releases import PROCESSING
 from workbench.errors import WorkbenchError
+from workbench.lineage import traced
 from workbench.result import Result, result
 from workbench.results.columns import Columns
 from workbench.show.charts import band
@@ -119,6 +120,7 @@ class Dictionary(Result):
 
     _hashed = ("digest", "config")  # in an edit
 
+    @traced
     def applied(self, model: AnyModel, *, positions: Any = None, site: str | None = None) -> Any:
         """A `with` block in which the reconstruction takes the place of the site, where `edit_atoms` acts."""
         from workbench.atoms.edits import spliced

@@ -14,6 +14,7 @@ from workbench.atoms.doses_result import AtomDoses
 from workbench.atoms.evaluation_result import SaeEvaluation
 from workbench.atoms.ranking_result import AtomRanking
 from workbench.errors import WorkbenchError
+from workbench.lineage import traced
 from workbench.result import Result, result
 from workbench.results.columns import FRAME
 from workbench.show.figures import Figure
@@ -38,7 +39,8 @@ class SaeStudy(Result):
         """The `sae_lens.SAE`."""
         return self.dictionary.sae
 
-    def applied(self, model: Any) -> AbstractContextManager[None]:
+    @traced
+    def applied(self, model: Any) -> AbstractContextManager[Any]:
         """Within a `with` block, ablate the task's leading atoms in ordinary calls and in generation."""
         if self.ablation is None:
             raise WorkbenchError(

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from workbench.edges.drawing import draw_circuit
 from workbench.edges.graph import Edges, Graph
 from workbench.edges.ranking import name_column, score_ends
+from workbench.lineage import traced
 from workbench.result import Result, result
 from workbench.results.columns import FRAME, Columns
 from workbench.results.provenance import provenance
@@ -74,6 +75,7 @@ class Circuit(Result):
         score, margin = (None if values is None else values[kept] for values in (self.score, self.margin))
         return replace(self, edges=self.edges[kept], score=score, margin=margin)
 
+    @traced
     def applied(
         self, model: "Model", *, replacement: str = "mean", texts: Any = None, skip: int = 1
     ) -> AbstractContextManager[Any]:

@@ -13,6 +13,7 @@ from workbench.edges.diagram import MAX_EDGES, circuit_diagram
 from workbench.edges.scores import EdgeScores
 from workbench.edges.verdicts import MATCHED, against_contrast, against_matched
 from workbench.edges.verified import VerifiedTop
+from workbench.lineage import traced
 from workbench.result import Result, result
 from workbench.results.columns import FRAME, Columns
 from workbench.results.intervals import Estimate
@@ -60,6 +61,7 @@ class CheckedCircuit(Result):
         """The share of the behaviour that the circuit alone reproduces on held-out pairs."""
         return self.estimates["kept"].value
 
+    @traced
     def applied(
         self, model: "Model", *, replacement: str = "mean", texts: Any = None
     ) -> AbstractContextManager[Any]:

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from workbench.errors import WorkbenchError, check_choice
 from workbench.gates import report
 from workbench.gates.figures import FIGURES
+from workbench.lineage import traced
 from workbench.result import Result, result
 from workbench.results.columns import Columns
 from workbench.show.figures import Figure
@@ -72,6 +73,7 @@ class Gates(Result):
         mean = self.means[layers.index(layer)]
         return mean / np.linalg.norm(mean)
 
+    @traced
     def applied(self, model: Any, *, layer: int, dose: float = 0.0) -> Any:
         """A `with` block in which the stream entering `layer` holds `dose` times its mean direction.
 

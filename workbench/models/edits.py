@@ -133,6 +133,7 @@ class Entered:
     """An edit while its `with` block lasts. `reached` is None until it runs, then whether it met a token."""
 
     edit: Edit
+    block: Any
     reached: Tensor | bool | None = None
 
     def apply(self, x: Tensor, site: Site, place: Place | None) -> Tensor:

@@ -32,7 +32,7 @@ class Intervention:
         self._open: list[tuple[ExitStack, Entered]] = []
 
     def __enter__(self) -> Self:
-        entered = Entered(self.edit)
+        entered = Entered(self.edit, self)
         with ExitStack() as stack:
             self._attach(stack, entered)
             stack.enter_context(carrying(root_of(self.model), entered))

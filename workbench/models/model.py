@@ -45,6 +45,10 @@ class Model:
         return read_anatomy(self.bridge, self.config, self._bos_id, self._loaded)
 
     @property
+    def _blocks_entered(self) -> list[Any]:
+        return [each.block for each in edits_on(self.bridge).entered]
+
+    @property
     def _bos_id(self) -> int | None:
         return getattr(self.tokenizer, "bos_token_id", None)
 

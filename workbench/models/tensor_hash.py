@@ -30,7 +30,7 @@ def weights_hash(tensors: Sequence[Tensor]) -> str:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _summary(tensors: Sequence[Tensor]) -> str:

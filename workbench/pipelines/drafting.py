@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.lineage import Call, Held, Part, Unrecorded, freeze, origin_of
+from workbench.lineage import INSIDE, Call, Held, Part, Unrecorded, freeze, origin_of
 from workbench.pipelines import catalog
 from workbench.pipelines.comparison import compare
 from workbench.pipelines.copying import Inputs
@@ -137,7 +137,7 @@ class Draft:
         key = id(value.value if isinstance(value, Held) else value)
         if key not in self._refs:
             usual = _NAMES.get(value.function) if isinstance(value, Call) and role != "result" else None
-            name = self._name(usual or role)
+            name = self._name(usual or ("edit" if role == INSIDE else role))
             self._refs[key] = self._add(self._step(name, value)), value
         return self._refs[key][0]
 

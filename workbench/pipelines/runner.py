@@ -13,6 +13,7 @@ import workbench
 from workbench import ranks
 from workbench.errors import WorkbenchError, suggest
 from workbench.fingerprints import Fingerprints, UnhashableError, hashed, named_paths
+from workbench.lineage import INSIDE
 from workbench.pipelines import catalog
 from workbench.pipelines.cache import Entry
 from workbench.pipelines.planning import Plan
@@ -129,12 +130,13 @@ class Runner:
             if callable(step.function):
                 with self._guarding(at, step):
                     return step.function(*positional, **arguments)
-            if "self" in arguments:
-                return _member(arguments.pop("self"), str(step.function))(*positional, **arguments)
             name = str(step.function)
             if isinstance(damage := arguments.get("damage"), dict) and "cache" in damage:
                 raise WorkbenchError("A step writes only to the step cache. Leave out damage's cache.")
-            return getattr(workbench, name)(**arguments, **self._places(name, key))
+            with _inside(arguments.pop(INSIDE, []), arguments):
+                if "self" in arguments:
+                    return _member(arguments.pop("self"), name)(*positional, **arguments)
+                return getattr(workbench, name)(**arguments, **self._places(name, key))
         except (_StepError, _DamagedEntryError):
             raise
         except WorkbenchError as error:
@@ -204,6 +206,20 @@ class Runner:
     def _label(self, at: int, name: str) -> str:
         point = ", ".join(f"{sweep}={value}" for sweep, value in self.plan.points[at].items())
         return f"{name} ({point})" if point else name
+
+
+@contextmanager
+def _inside(edits: Any, arguments: dict[Any, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for edit in leaves(edits):
+            if not hasattr(edit, "__enter__") or not any(
+                getattr(edit, "model", None) is x for x in leaves(arguments)
+            ):
+                raise WorkbenchError(
+                    f"{INSIDE} takes edits of this step's model, such as a zero_ablate step."
+                )
+            stack.enter_context(edit)
+        yield
 
 
 def _state(value: Any) -> str | None:

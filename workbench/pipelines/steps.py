@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.lineage import INSIDE
 
 HALVES = ("fit", "test")
 
@@ -89,6 +90,11 @@ class Step:
         return sorted(
             ((str(name), value) for name, value in self.arguments.items()), key=lambda pair: pair[0]
         )
+
+    @property
+    def inside(self) -> list[Any]:
+        """The edits in which one of our functions runs. To a user's function, `inside` is its own option."""
+        return list(leaves(self.arguments.get(INSIDE, []))) if isinstance(self.function, str) else []
 
     @property
     def refs(self) -> list[Ref]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from workbench.errors import WorkbenchError, suggest
+from workbench.lineage import INSIDE
 from workbench.pipelines import catalog
 from workbench.pipelines.catalog import Option, Signature, classes
 from workbench.pipelines.steps import Ref, Step, leaves
@@ -86,6 +87,8 @@ def check_step(step: Step, types: Types, sweeps: Sweeps) -> str:
                 type_of(ref, types, f"{key}.{option}")
             elif ref._name not in sweeps:
                 unknown(f"{key}.{option}", "sweep", ref._name, sweeps)
+    if not all(isinstance(edit, Ref) and not edit._swept for edit in step.inside):
+        raise WorkbenchError(f'{key}.{INSIDE}: list the steps that make the edits, as in ["@ablation"].')
     if not isinstance(step.function, str):
         _check_own(step)
     if signature is None:
@@ -95,7 +98,7 @@ def check_step(step: Step, types: Types, sweeps: Sweeps) -> str:
     for name, value in step.arguments.items():
         if name in signature.options and signature.options[name].writes:
             raise WorkbenchError(f"{key}.{name}: a step writes only to the step cache. Leave this out.")
-        if name == "self":
+        if name in ("self", INSIDE):
             continue
         if name not in offered:
             unknown(f"{key}.{name}", f"option of {function}", name, offered)

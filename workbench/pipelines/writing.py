@@ -2,11 +2,14 @@
 
 import json
 import math
+import textwrap
 import tomllib
+from dataclasses import replace
 from typing import Any
 
 import tomli_w
 
+from workbench.lineage import INSIDE
 from workbench.pipelines import catalog
 from workbench.pipelines.drafting import Draft
 from workbench.pipelines.recipe import NONE, REFERENCE, VERSION
@@ -78,6 +81,10 @@ def as_python(draft: Draft) -> str:
 
 def _statement(step: Step, draft: Draft) -> str:
     arguments = dict(step.arguments)
+    if step.inside:
+        del arguments[INSIDE]
+        body = textwrap.indent(_statement(replace(step, arguments=arguments), draft), "    ")
+        return f"with {', '.join(map(_literal, step.inside))}:\n{body}"
     if isinstance(step.function, Python):
         if not step.function.source.startswith("def "):
             return f"{step.name} = ...  # {' '.join(step.function.description.split())}"

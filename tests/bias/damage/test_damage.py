@@ -137,8 +137,8 @@ def test_words_are_read_at_their_last_token(suite):
 def test_the_intact_model_runs_once(tmp_path, monkeypatch):
     model = tiny.model()
     first = damage_suite(model, **sets(), cache=tmp_path).measure(flipped)
-    labels, batches = [], running._batches
-    monkeypatch.setattr(running, "_batches", lambda *args: labels.append(args[2]) or batches(*args))
+    labels, run = [], running._everywhere
+    monkeypatch.setattr(running, "_everywhere", lambda *args: labels.append(args[-1]) or run(*args))
     again = damage_suite(model, **sets(), cache=tmp_path).measure(flipped)
     assert labels == ["Perplexity", "Minimal pairs", "Probing", "Probing"]
     assert again.to_frame().equals(first.to_frame())
@@ -176,8 +176,11 @@ def test_saves_loads_and_opens_the_first_format(suite, tmp_path):
 
 
 def test_bad_input(suite):
-    model, used = suite.model, flipped(suite.model)
+    model = suite.model
+    used = model.bridge.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: -x)])
     with used, pytest.raises(wb.WorkbenchError, match="outside the `with` block"):
+        suite.measure(nullcontext())
+    with flipped(model), pytest.raises(wb.WorkbenchError, match="edits changed"):
         suite.measure(nullcontext())
     for intervention, message in [
         (used, "works once"),

@@ -156,7 +156,7 @@ def test_gradients_match_finite_differences_through_the_bridge(family):
     model = tiny.model(family, dtype="float64")
     lean, prompt = Lean(model, TASK), Prompt.of(model, "The {word} said that", "nurse", bos=True)
     longer = Prompt.of(model, "When the other {word} gave a book to", "pilot", bos=True)
-    gradient = word_gradients(model, lean, [prompt, longer], [0])[0][0]
+    gradient = word_gradients(model, lean, [prompt, longer], [0])[0][-1]  # the longer one runs first
     step = torch.tensor(gradient, dtype=torch.float64)
 
     def moved(size):

@@ -273,14 +273,6 @@ def test_bad_options_are_refused(options, message):
         wb.repair_bias(tiny.model(), TASK, **QUICK, **options)
 
 
-def test_fitting_inside_another_intervention_is_refused(repair):
-    with (
-        replace(repair.edit, gate=None).applied(tiny.model()),
-        pytest.raises(wb.WorkbenchError, match="outside the `with`"),
-    ):
-        wb.repair_bias(tiny.model(), TASK, **QUICK)
-
-
 def test_the_first_stored_format_opens_without_torch(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "bias-repair-v1", tmp_path / "copy")
     script = (

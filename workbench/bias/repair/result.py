@@ -3,7 +3,7 @@
 import math
 from contextlib import AbstractContextManager
 from numbers import Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from workbench.bias.repair.effects import Table as Leans
 from workbench.bias.tasks import BiasTask
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError
+from workbench.lineage import traced
 from workbench.result import Result, result
 from workbench.results.columns import FRAME, Columns
 from workbench.results.intervals import Estimate, percent
@@ -83,9 +84,10 @@ class BiasRepair(Result):
     )
     _unmeasured = ("graph",)
 
+    @traced
     def applied(
         self, model: "Model", *, strength: float = 1.0, transfer: bool = False
-    ) -> AbstractContextManager[None]:
+    ) -> AbstractContextManager[Any]:
         """Within a `with` block, the repair holds for ordinary calls and for generation.
 
         A model with other weights is refused unless you ask to `transfer` the repair to it.
