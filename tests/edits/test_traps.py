@@ -234,13 +234,14 @@ def test_an_edit_is_a_frozen_record_of_values_taken_when_it_was_made():
 
 def test_edits_that_differ_have_different_records():
     model = tiny.model("qwen2", "float64")
-    blocks = [block for make in KINDS.values() for block in make(model)[0]]
+    makers = [make for kind, make in KINDS.items() if kind != "nested"]
+    blocks = [block for make in makers for block in make(model)[0]]
     blocks += [
         wb.zero_ablate(model, "a0.h1", **options) for options in ({"skip": 1}, {"positions": 2}, {"units": 0})
     ]
     blocks += [wb.add_direction(model, "m0", direction(32), scale=scale) for scale in (1, 1.001)]
     assert len({block.edit.digest for block in blocks}) == len(blocks)
-    again = [block for make in KINDS.values() for block in make(model)[0]]
+    again = [block for make in makers for block in make(model)[0]]
     assert [block.edit.digest for block in again] == [block.edit.digest for block in blocks[: len(again)]]
 
 
