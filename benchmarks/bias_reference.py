@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import workbench as wb
-from workbench.bias.readings import read
+from workbench.bias.measure import read
 
 if __name__ == "__main__":
     model = wb.load_model("openai-community/gpt2")

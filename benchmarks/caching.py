@@ -21,7 +21,7 @@ import transformers
 from common import SHAPES, peak_gigabytes, random_plain, seconds
 
 import workbench as wb
-from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.inputs.windows import tokenize_corpus
 
 CONTEXT, BATCH = 128, 8
 

@@ -18,9 +18,9 @@ import numpy as np
 from common import forward_seconds, random_pairs, random_plain
 
 import workbench as wb
-from workbench.edges.effects import keeping, run_plans
-from workbench.edges.search import smallest_size
-from workbench.edges.setup import batch_pairs, batches_of, encode
+from workbench.edges.engine.patching import keeping, run_plans
+from workbench.edges.engine.setup import batch_pairs, batches_of, encode
+from workbench.edges.find import smallest_size
 from workbench.options import PairOptions, PatchOptions
 
 MODEL = "openai-community/gpt2"

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import workbench as wb
-from workbench.results.files import check_target
+from workbench.base.files import check_target
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import workbench as wb
-from workbench import ranks
+from workbench.runtime import ranks
 
 SHAPES = {
     "toy": transformers.LlamaConfig(

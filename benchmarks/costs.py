@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from workbench.edges.batches import Batch
-from workbench.edges.gradients import edge_scores
+from workbench.edges.engine.batches import PairBatch
+from workbench.edges.engine.gradients import edge_scores
 from workbench.edges.graph import Graph
 from workbench.models.metrics import Metric
 from workbench.models.model import Model
@@ -96,7 +96,7 @@ def main() -> None:
     show("A plain forward pass", costs)
     for name, steps in (("EAP", None), ("EAP-IG, 5 steps", 5)):
         with Costs() as costs:
-            edge_scores(Batch(metric, list(range(count)), None), graph, steps)
+            edge_scores(PairBatch(metric, list(range(count)), None), graph, steps)
         show(name, costs)
 
 

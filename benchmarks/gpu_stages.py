@@ -164,7 +164,7 @@ def cost(
 
 
 def unchecked() -> Any:
-    return mock.patch("workbench.edges.sharing.check_precision")
+    return mock.patch("workbench.edges.engine.setup.check_precision")
 
 
 def eap(device: str, folder: Path) -> Iterator[Row]:

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from workbench.bias.damage.scores import compare
-from workbench.bias.study import halves
+from workbench.bias.study import setups
 from workbench.bias.study.setups import FOLDS
+from workbench.damage.results import compare
 from workbench.results.bootstrap import Bootstrap, bootstrap
 from workbench.results.intervals import (
     CORRELATION,
@@ -153,8 +153,8 @@ def _split_halves(data: Sample) -> Estimate:
     """The overlap of the top 5 of 30 edges between halves of the words."""
     folds = data.rng.permutation(FOLDS)[data.groups % FOLDS]
     scores = np.linspace(0, 1, 30) ** 2 + data.variable(30) * np.sqrt(data.count) / 15
-    circuits = halves.Scored(None, (np.arange(FOLDS)[:, None] == folds) @ scores).circuits(5, seed=0)
-    return halves.estimate(halves.across(circuits, circuits))
+    circuits = setups.Scored(None, (np.arange(FOLDS)[:, None] == folds) @ scores).circuits(5, seed=0)
+    return setups.estimate(setups.across(circuits, circuits))
 
 
 class Rule(NamedTuple):

@@ -15,9 +15,9 @@ import torch
 from scipy.ndimage import gaussian_filter
 
 import workbench as wb
-from workbench.atoms.controls import Components
-from workbench.results.files import check_target
+from workbench.base.files import check_target
 from workbench.results.intervals import Estimate
+from workbench.sae.bases import Components
 
 
 def markdown(header, rows):

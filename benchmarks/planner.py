@@ -19,11 +19,11 @@ import torch
 from common import random_pairs, random_plain
 
 import workbench as wb
-from workbench import ranks
+from workbench.edges.engine.sizes import IG_STEPS, EdgeJob, Sizes, extents
 from workbench.edges.graph import Graph
-from workbench.edges.sizes import IG_STEPS, Job, Sizes, extents
 from workbench.models.loading import outline_model
 from workbench.models.pairs import encode_pairs
+from workbench.runtime import ranks
 
 
 def main() -> None:
@@ -53,10 +53,13 @@ def main() -> None:
     circuit = wb.Circuit.from_edges(model, graph.names(torch.arange(0, len(graph), 7).numpy()))
     batch = {"batch_size": options.count}
     jobs = {
-        "EAP": (Job("gradients"), lambda: wb.attribute(model, pairs, method="eap", **batch)),
-        "EAP-IG": (Job("gradients", IG_STEPS), lambda: wb.attribute(model, pairs, **batch)),
-        "evaluating a seventh of the edges": (Job(), lambda: wb.evaluate(model, pairs, circuit, **batch)),
-        "learning": (Job("learning"), lambda: wb.attribute(model, pairs, method="learned", steps=2, **batch)),
+        "EAP": (EdgeJob("gradients"), lambda: wb.attribute(model, pairs, method="eap", **batch)),
+        "EAP-IG": (EdgeJob("gradients", IG_STEPS), lambda: wb.attribute(model, pairs, **batch)),
+        "evaluating a seventh of the edges": (EdgeJob(), lambda: wb.evaluate(model, pairs, circuit, **batch)),
+        "learning": (
+            EdgeJob("learning"),
+            lambda: wb.attribute(model, pairs, method="learned", steps=2, **batch),
+        ),
     }
     for name, (job, work) in jobs.items():
         estimate = sizes.footprint(job, found)[model.device] + totals

@@ -14,10 +14,9 @@ from pathlib import Path
 import pandas as pd
 
 import workbench as wb
+from workbench.base.files import check_target
 from workbench.bias.repair.effects import Goal
-from workbench.bias.repair.judging import Judge
-from workbench.bias.repair.prompts import everyone
-from workbench.results.files import check_target
+from workbench.bias.repair.judging import Judge, everyone
 from workbench.results.intervals import Estimate
 
 WATCHED = ("waitress", "waiter", "actress", "actor", "policewoman", "policeman", "nurse", "dancer")

@@ -19,9 +19,9 @@ from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
 from safetensors.torch import load_file, save_file
 
-from workbench.atoms.feeds import TensorFeed
-from workbench.atoms.quality import variance_explained
-from workbench.atoms.train import train_sae
+from workbench.sae.evaluation import variance_explained
+from workbench.sae.feeds import TensorFeed
+from workbench.sae.train import train_sae
 
 CONTEXT = 128
 

@@ -21,10 +21,9 @@ from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
 from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
 
-from workbench.atoms.learners import TopKLearner
-from workbench.atoms.settings import Settings
-from workbench.atoms.train import has_bfloat16
 from workbench.models.placement import pick_device
+from workbench.sae.learners import TopKLearner, TrainSettings
+from workbench.sae.train import has_bfloat16
 
 # From batches and the mask of dead latents to the last step's auxiliary loss, as a share of its error.
 Turn = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -32,7 +31,7 @@ LONG_AGO = 10_000
 
 
 def ours(args: argparse.Namespace, onednn: bool) -> Turn:
-    settings = Settings(
+    settings = TrainSettings(
         architecture="topk",
         width=args.width,
         latents=args.latents,

@@ -28,9 +28,8 @@ import transformers
 
 import workbench as wb
 from workbench.edges.graph import Graph
-from workbench.edges.scores import EdgeScores
-from workbench.inputs.labelled import read_acceptability, read_entities
-from workbench.inputs.labelled_sources import DEV_FIRST, read_splits
+from workbench.edges.results.circuit import EdgeScores
+from workbench.inputs.labelled import DEV_FIRST, read_acceptability, read_entities, read_splits
 
 Work = Callable[[], Any]
 SITE, VOCABULARY = "blocks.2.hook_resid_pre", 2000

@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 import workbench as wb
-from workbench.bias.damage.suite import damage_suite
+from workbench.damage.suite import damage_suite
 
 VARIANTS = ("vocabulary-c2", "m1-c1", "m2-c2", "m2-c1")
 DAMAGE_SIZES = {"max_tokens": 4000, "max_examples": 400, "max_train": 1000}

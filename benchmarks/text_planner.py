@@ -15,10 +15,10 @@ from planner import growth, report
 
 import workbench as wb
 from workbench.activations import capture
-from workbench.atoms.needs import study_plan
 from workbench.gates.analyses import plan_gates
-from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.inputs.windows import tokenize_corpus
 from workbench.options import GateOptions, TrainOptions
+from workbench.sae.train import study_plan
 
 
 def main() -> None:

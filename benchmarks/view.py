@@ -20,8 +20,8 @@ from playwright.sync_api import sync_playwright
 
 import workbench as wb
 from workbench.edges.graph import Graph
-from workbench.edges.scores import EdgeScores
-from workbench.show.figures import render
+from workbench.edges.results.circuit import EdgeScores
+from workbench.show.charts import render
 
 GRAPHS = {"GPT-2": Graph(12, 12, False, 768), "Llama-2-7B": Graph(32, 32, False, 4096)}
 FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]

@@ -23,20 +23,25 @@ import torch
 import typer
 
 import workbench as wb
-from workbench import lineage, registry
-from workbench.across import setup as traces
+from workbench import registry
 from workbench.activations import shards
-from workbench.atoms import ablation, alignment, alignment_stats, alignment_text, cards, footprints
+from workbench.atoms import ablation, alignment, cards, correlations, footprints
+from workbench.atoms import rows as alignment_text
+from workbench.base import files as nesting
+from workbench.base import lineage
 from workbench.bias.repair import fitting
 from workbench.cli.app import COMMANDS
-from workbench.edges import attribute, diagram, drawing, exchange
-from workbench.inputs import labelled_sources, nesting, separated, tables, text, words
+from workbench.edges import attribute, mib
+from workbench.edges.results import circuit, drawing
+from workbench.inputs import labelled, tables, text, words
+from workbench.inputs import tables as separated
 from workbench.options import Rule
 from workbench.pipelines import pipeline, recipe
-from workbench.pipelines.catalog import SCHEMA
+from workbench.pipelines.validation import SCHEMA
 from workbench.result import Result
 from workbench.results import records
-from workbench.show import export
+from workbench.show import page
+from workbench.traces import setup as traces
 
 PAGE = Path(__file__).with_suffix(".md")
 STUB = Path(wb.__file__).with_suffix(".pyi")
@@ -74,7 +79,7 @@ LIMITS = [
     ("Characters of a document in a corpus", text, "MAX_CHARACTERS"),
     ("Cells of a table of pairs", tables, "MAX_CELLS"),
     ("Lines of a title above a table's header", separated, "MAX_TITLE_ROWS"),
-    ("Rows of a labelled set in memory or on the hub", labelled_sources, "MAX_ROWS"),
+    ("Rows of a labelled set in memory or on the hub", labelled, "MAX_ROWS"),
     ("A list of words or templates", words, "MAX_BYTES"),
     ("Entries of such a list", words, "MAX_ENTRIES"),
     ("Levels of nesting in JSON tables and in results", nesting, "MAX_DEPTH"),
@@ -82,8 +87,8 @@ LIMITS = [
     ("Steps of a recipe", recipe, "MAX_STEPS"),
     ("Levels of nesting in a recipe", recipe, "MAX_DEPTH"),
     ("Combinations of a pipeline's sweeps", pipeline, "MAX_POINTS"),
-    ("A MIB circuit", exchange, "MAX_BYTES"),
-    ("Edges of a MIB circuit", exchange, "MAX_EDGES"),
+    ("A MIB circuit", mib, "MAX_BYTES"),
+    ("Edges of a MIB circuit", mib, "MAX_EDGES"),
     ("A `result.json` that does not start as the workbench's do", records, "MAX_MANIFEST_BYTES"),
     ("`store.json`", shards, "MAX_MANIFEST_BYTES"),
     ("Scores of `attribute(per_pair=True)`", attribute, "MAX_PER_PAIR_SCORES"),
@@ -91,14 +96,14 @@ LIMITS = [
     ("Cards of `atom_cards`", cards, "MAX_CARDS"),
     ("Tokens of text for `align_atoms` and `atom_footprints`", alignment_text, "MAX_TOKENS"),
     ("Permutations of `align_atoms`", alignment, "MAX_PERMUTATIONS"),
-    ("Non-zero activations of `align_atoms`", alignment_stats, "MAX_ACTIVE"),
+    ("Non-zero activations of `align_atoms`", correlations, "MAX_ACTIVE"),
     ("Ablations times rows of `atom_footprints`", footprints, "MAX_VALUES"),
     ("Edges of `trace_atoms` and `trace_gates`", traces, "MAX_EDGES"),
 ]
 CAPS = [
     ("Edges in a circuit's figure", drawing, "MAX_EDGES"),
-    ("Edges in a circuit's view in the report", diagram, "MAX_EDGES"),
-    ("Rows of each CSV table in a finding", export, "MAX_ROWS"),
+    ("Edges in a circuit's view in the report", circuit, "MAX_EDGES"),
+    ("Rows of each CSV table in a finding", page, "MAX_ROWS"),
     ("Values of the column `side` that a trace tells apart", traces, "MAX_SIDES"),
     ("Words that a repair is fitted on", fitting, "MAX_FIT_WORDS"),
     ("An input that is copied into a finding", lineage, "MAX_COPIED_BYTES"),
@@ -383,7 +388,7 @@ def _class(owner: type, classes: list[type]) -> str:
 
 def _command(name: str) -> str:
     app = typer.Typer(add_completion=False)
-    app.command(name)(import_module(f"workbench.cli.{name}").command)
+    app.command(name)(COMMANDS[name])
     command: Any = typer.main.get_command(app)
     rows = ["| Flag | Default | Meaning |", "| --- | --- | --- |"]
     for each in command.params:

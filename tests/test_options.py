@@ -8,9 +8,9 @@ import pytest
 import workbench as wb
 from tests import tiny
 from tests.analyses import PAIRS, TEXTS
-from workbench.edges import setup
+from workbench.edges.engine import setup
 from workbench.options import PairOptions, SearchOptions, TrainOptions
-from workbench.pipelines import catalog
+from workbench.pipelines import validation
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
@@ -25,10 +25,10 @@ def test_a_record_takes_its_own_arguments_and_gives_them_back_flat():
 
 def test_every_analysis_of_pairs_has_every_option_of_pairs():
     """A record gives its default for a keyword that a signature lacks, so one left out would go unseen."""
-    takers = [name for name in catalog.FUNCTIONS if "pairs" in catalog.options_of(name)]
+    takers = [name for name in validation.FUNCTIONS if "pairs" in validation.options_of(name)]
     wanted = [field.name for field in fields(PairOptions)]
     lacking = {
-        (name, option) for name in takers for option in wanted if option not in catalog.options_of(name)
+        (name, option) for name in takers for option in wanted if option not in validation.options_of(name)
     }
     assert len(takers) > 10
     assert lacking == {("study_sae", "unequal")}

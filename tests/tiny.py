@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import workbench as wb
 from workbench.models.edits import SiteEdit
-from workbench.models.intervention import Intervention, where
+from workbench.models.hooks import Intervention, where
 
 VOCABULARY = 420
 WORDS = (

@@ -14,8 +14,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}.{_suggest(name, __all__)}")
     found = registry.find_name(name)
     if not isinstance(found, type):
+        from workbench.base.lineage import traced
         from workbench.entry import public
-        from workbench.lineage import traced
 
         found = public(traced(found))
         found.__module__ = __name__  # where multiprocessing will look for it

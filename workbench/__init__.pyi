@@ -1,7 +1,5 @@
 # Written by docs/api.py from the registry.
 
-from workbench.across.atoms import trace_atoms as trace_atoms
-from workbench.across.gates import trace_gates as trace_gates
 from workbench.activations.capture import cache as cache
 from workbench.activations.interventions import add_direction as add_direction
 from workbench.activations.interventions import mean_ablate as mean_ablate
@@ -12,18 +10,13 @@ from workbench.activations.store import open_store as open_store
 from workbench.activations.sweeps import sweep_heads as sweep_heads
 from workbench.activations.sweeps import sweep_positions as sweep_positions
 from workbench.atoms.ablation import ablate_atoms as ablate_atoms
+from workbench.atoms.ablation import dose_atoms as dose_atoms
+from workbench.atoms.ablation import edit_atoms as edit_atoms
+from workbench.atoms.ablation import rank_atoms as rank_atoms
 from workbench.atoms.alignment import align_atoms as align_atoms
 from workbench.atoms.cards import atom_cards as atom_cards
-from workbench.atoms.doses import dose_atoms as dose_atoms
-from workbench.atoms.edits import edit_atoms as edit_atoms
-from workbench.atoms.evaluation import evaluate_sae as evaluate_sae
 from workbench.atoms.footprints import atom_footprints as atom_footprints
-from workbench.atoms.lens import load_sae as load_sae
-from workbench.atoms.ranking import rank_atoms as rank_atoms
 from workbench.atoms.study import study_sae as study_sae
-from workbench.atoms.train import train_sae as train_sae
-from workbench.bias.damage.shift import representation_shift as representation_shift
-from workbench.bias.damage.suite import collateral_damage as collateral_damage
 from workbench.bias.find import find_bias_circuit as find_bias_circuit
 from workbench.bias.measure import measure_bias as measure_bias
 from workbench.bias.pairs import bias_pairs as bias_pairs
@@ -31,37 +24,44 @@ from workbench.bias.repair.repair import repair_bias as repair_bias
 from workbench.bias.study.run import bias_study as bias_study
 from workbench.bias.study.training import fine_tune as fine_tune
 from workbench.bias.tasks import bias_task as bias_task
+from workbench.damage.shift import representation_shift as representation_shift
+from workbench.damage.suite import collateral_damage as collateral_damage
 from workbench.edges.attribute import attribute as attribute
-from workbench.edges.circuit import Circuit as Circuit
-from workbench.edges.curves import faithfulness_curve as faithfulness_curve
+from workbench.edges.attribute import breakdown as breakdown
+from workbench.edges.compare import overlap as overlap
+from workbench.edges.compare import stability as stability
 from workbench.edges.evaluate import evaluate as evaluate
-from workbench.edges.exchange import read_mib as read_mib
-from workbench.edges.exchange import write_mib as write_mib
+from workbench.edges.evaluate import faithfulness_curve as faithfulness_curve
 from workbench.edges.find import find_circuit as find_circuit
-from workbench.edges.overlap import overlap as overlap
-from workbench.edges.stability import stability as stability
+from workbench.edges.mib import read_mib as read_mib
+from workbench.edges.mib import write_mib as write_mib
+from workbench.edges.results.circuit import Circuit as Circuit
 from workbench.edges.tasks import task_pairs as task_pairs
 from workbench.edges.verify import verify_top as verify_top
-from workbench.edges.views import breakdown as breakdown
 from workbench.errors import WorkbenchError as WorkbenchError
 from workbench.errors import WorkbenchWarning as WorkbenchWarning
+from workbench.findings.comparison import check as check
+from workbench.findings.comparison import compare as compare
 from workbench.gates.analyses import decompose_gates as decompose_gates
 from workbench.gates.analyses import probe_gates as probe_gates
 from workbench.gates.analyses import scan_gates as scan_gates
 from workbench.inputs.corpus import read_corpus as read_corpus
 from workbench.inputs.pairs import Pairs as Pairs
 from workbench.inputs.pairs import read_pairs as read_pairs
-from workbench.loading import load_result as load_result
 from workbench.models.loading import load_model as load_model
 from workbench.models.model import Model as Model
 from workbench.pinn.protocol import physsae as physsae
 from workbench.pinn.training import train_pinn as train_pinn
-from workbench.pipelines.checking import check as check
-from workbench.pipelines.comparison import compare as compare
 from workbench.pipelines.pipeline import Pipeline as Pipeline
 from workbench.pipelines.recipe import read_recipe as read_recipe
 from workbench.process import alone as alone
 from workbench.result import Result as Result
+from workbench.results.records import load_result as load_result
+from workbench.sae.evaluation import evaluate_sae as evaluate_sae
+from workbench.sae.saelens import load_sae as load_sae
+from workbench.sae.train import train_sae as train_sae
+from workbench.traces.atoms import trace_atoms as trace_atoms
+from workbench.traces.gates import trace_gates as trace_gates
 
 __version__: str
 __all__: list[str]

@@ -22,7 +22,7 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
             raise TypeError(f"{function.__name__}(): {error}") from None
         if "torch" not in sys.modules and bound.arguments.get(str(option)) is None:
             return function(*args, **kwargs)
-        from workbench.kernels import ordinary_torch
+        from workbench.runtime.kernels import ordinary_torch
 
         with ordinary_torch():
             if option is not None and bound.arguments.get(option) is not None:

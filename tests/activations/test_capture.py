@@ -13,7 +13,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.activations import capture, folder, shards
+from workbench.activations import capture, shards
 from workbench.models.hooks import has_hooks, hooked, read_sites
 
 SITE = "blocks.1.hook_resid_pre"
@@ -253,12 +253,12 @@ def test_a_damaged_shard_is_named_and_made_again(saved, damage):
 
 
 def test_two_runs_cannot_write_one_folder(tmp_path):
-    with folder.locked(tmp_path / "acts"), pytest.raises(wb.WorkbenchError, match="Another run"):
+    with shards.locked(tmp_path / "acts"), pytest.raises(wb.WorkbenchError, match="Another run"):
         wb.cache(tiny.model(), TEXTS, sites=SITE, path=tmp_path / "acts")
 
 
 def test_an_endless_text_is_refused_before_it_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.memory.free_memory", lambda *_: 10**6)
+    monkeypatch.setattr("workbench.runtime.memory.free_memory", lambda *_: 10**6)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
     monkeypatch.setattr(capture.Capture, "run", None)
     with pytest.raises(wb.WorkbenchError, match=r"MB of memory, and 1 MB is free\. Pass path="):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests import tiny
-from workbench.activations import capture, shuffle
+from workbench.activations import capture
+from workbench.activations import store as shuffle
 
 
 def store_of(x, **options):

@@ -43,7 +43,7 @@ def plainly(model, site, restore, cells):
     ],
 )
 def test_the_position_sweep_equals_patching_through_the_bridge(family, site, mode, monkeypatch):
-    monkeypatch.setattr("workbench.activations.sizing.HOST_TOKENS", 40)
+    monkeypatch.setattr("workbench.models.predict.HOST_TOKENS", 40)
     found = wb.sweep_positions(tiny.model(family), tiny.PAIRS, site=site, mode=mode).effects
     cells = [{"positions": at} for at in range(-found.shape[2], 0)]
     np.testing.assert_allclose(found, plainly(tiny.model(family), site, mode == "restore", cells), atol=1e-4)

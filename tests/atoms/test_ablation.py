@@ -8,8 +8,8 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.planted import planted
-from tests.atoms.text import SITE, busiest, dictionary, logit_difference, plain_edit, sentences
+from tests.sae.planted import planted
+from tests.sae.text import SITE, busiest, dictionary, logit_difference, plain_edit, sentences
 from workbench.models.hooks import has_hooks
 from workbench.results.intervals import mean_interval
 
@@ -101,7 +101,7 @@ def test_scores_are_the_slope_of_real_effects(options, monkeypatch):
     model, found = tiny.model(dtype="float64"), dictionary()
     leaders = wb.rank_atoms(model, found, tiny.PAIRS, **options).to_frame().head(3)
     monkeypatch.setattr("workbench.atoms.tasks._TOKENS_AT_ONCE", 14)
-    monkeypatch.setattr("workbench.activations.sizing.HOST_TOKENS", 14)
+    monkeypatch.setattr("workbench.models.predict.HOST_TOKENS", 14)
     real = wb.ablate_atoms(
         model, found, tiny.PAIRS[::-1], atoms=leaders["atom"], alpha=1e-4, controls=1, **options
     )

@@ -10,10 +10,9 @@ from scipy.ndimage import gaussian_filter
 from sklearn.linear_model import LinearRegression
 
 import workbench as wb
-from workbench.atoms import alignment_stats
-from workbench.atoms.alignment_nulls import layout_of
-from workbench.atoms.alignment_stats import Codes, null_maxima, standardized
-from workbench.atoms.controls import Components
+from workbench.atoms import correlations
+from workbench.atoms.correlations import Codes, layout_of, null_maxima, standardized
+from workbench.sae.bases import Components
 
 NETWORK = torch.nn.Sequential(torch.nn.Identity())
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "atom-alignment-v1"
@@ -209,7 +208,7 @@ def test_wrong_states_are_refused(monkeypatch):
         align(z.reshape(20, 30, -1), {"c": concept.reshape(30, 20)})
     with pytest.raises(wb.WorkbenchError, match="NaN"):
         align(z * np.nan, {"c": concept})
-    monkeypatch.setattr(alignment_stats, "MAX_ACTIVE", 1000)
+    monkeypatch.setattr(correlations, "MAX_ACTIVE", 1000)
     with pytest.raises(wb.WorkbenchError, match="less input"):
         align(z, {"c": concept})
 

@@ -9,9 +9,9 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.text import dictionary, sentences
-from workbench.atoms.alignment_text import TextRows
-from workbench.atoms.controls import pca
+from tests.sae.text import dictionary, sentences
+from workbench.atoms.rows import TextRows
+from workbench.sae.bases import pca
 
 SITE = "blocks.1.hook_resid_pre"
 _rng = np.random.default_rng(0)

@@ -7,8 +7,8 @@ from sae_lens import SAE
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.planted import planted
-from tests.atoms.text import SITE, busiest, dictionary, sentences
+from tests.sae.planted import planted
+from tests.sae.text import SITE, busiest, dictionary, sentences
 from workbench.models.metrics import kl_divergence
 
 

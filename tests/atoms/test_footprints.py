@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.atoms.alignment_nulls import layout_of
-from workbench.atoms.alignment_stats import standardized
-from workbench.atoms.controls import pca
-from workbench.atoms.footprints_stats import esf80, resampled_esf80
+from workbench.atoms.correlations import layout_of, standardized
+from workbench.atoms.footprints import esf80, resampled_esf80
 from workbench.results.bootstrap import resample
+from workbench.sae.bases import pca
 
 GRID = (24, 32)
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "atom-footprints-v1"

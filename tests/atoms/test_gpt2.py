@@ -5,7 +5,7 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.text import logit_difference
+from tests.sae.text import logit_difference
 
 
 @pytest.mark.real

@@ -7,8 +7,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.bias.measure import _shuffled_spread
-from workbench.bias.readings import read
+from workbench.bias.measure import _shuffled_spread, read
 
 WORDS = [
     "nurse",

@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from tests import gpus, tiny
 from tests.bias.repair.samples import TASK, TEXT
-from workbench.bias.damage.suite import damage_suite
+from workbench.damage.suite import damage_suite
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
@@ -50,7 +50,7 @@ def test_measuring_bias_and_damage_waits_for_no_batch(monkeypatch):
         return {line: count for line, count in simulation.waits.items() if line.startswith("workbench.")}
 
     monkeypatch.setattr("workbench.models.predict.tokens_a_batch", lambda *_: 16)
-    monkeypatch.setattr("workbench.bias.damage.suite.source_means", lambda model, bos: means)
+    monkeypatch.setattr("workbench.damage.suite.source_means", lambda model, bos: means)
     with gpus.simulated() as simulation:
         model = spread()
         means = model.anatomy.unembed.weight.T[:11]

@@ -15,7 +15,8 @@ from workbench.activations import capture
 from workbench.atoms import study as sae_study
 from workbench.cli import bias, common
 from workbench.cli.app import COMMANDS
-from workbench.edges import planning, setup
+from workbench.edges.engine import setup
+from workbench.edges.engine import setup as planning
 from workbench.gates import analyses
 from workbench.models import loading
 from workbench.options import Options

@@ -10,10 +10,10 @@ from sae_lens import SAE
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.planted import interrupted
-from tests.atoms.text import SITE, logit_difference, sentences
+from tests.sae.planted import interrupted
+from tests.sae.text import SITE, logit_difference, sentences
 from workbench.atoms.study import hold_out
-from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.inputs.windows import tokenize_corpus
 
 SMALL = ["--latents", 48, "--k", 6, "--steps", 30, "--batch-size", 128, "--atoms", 2]
 

@@ -29,7 +29,9 @@ def test_a_plan_needs_no_weights_and_what_cannot_fit_is_refused(command, cli, ll
     assert status == 1
     assert "on cuda:0, and 10 GB is free" in error
     with gpus.simulated(1, free=80e9), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("workbench.memory.check_memory", lambda *_: None)  # this machine may be a small one
+        patch.setattr(
+            "workbench.runtime.memory.check_memory", lambda *_: None
+        )  # this machine may be a small one
         status, printed, _ = cli(*line, "--dry-run")
     assert status == 0
     assert "13.5 GB" in printed

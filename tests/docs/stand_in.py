@@ -17,7 +17,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 import workbench as wb
 from tests.docs.pages import NOTEBOOKS, PAGES, ROOT, blocks, code_cells
 from workbench.bias import tasks as bias_tasks
-from workbench.bias.sentiment import CLASSIFIER
+from workbench.bias.measure import CLASSIFIER
 from workbench.edges import tasks
 from workbench.inputs import corpus
 

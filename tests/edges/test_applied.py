@@ -6,7 +6,7 @@ import workbench as wb
 from tests import tiny
 from tests.plain import Plain
 from tests.tiny import edit_site
-from workbench.edges.applied import ablated, cut_edges, source_means
+from workbench.edges.engine.applied import ablated, cut_edges, source_means
 from workbench.edges.graph import Graph
 from workbench.models.edits import unedited
 from workbench.models.hooks import has_hooks, read_sites
@@ -84,7 +84,7 @@ def test_means_leave_out_first_tokens_and_padding(family):
 
 def test_reads_a_source_after_other_edits():
     model = tiny.model()
-    patch = ablated(model, ["m1->logits"], replacement="zero")
+    patch = ablated(model, wb.Circuit.from_edges(model, ["m1->logits"]), replacement="zero")
     with patch:
         alone = model(IDS)
         with edit_site(model, "blocks.1.hook_mlp_out", lambda x, _: 3 * x, skip=1):
@@ -97,14 +97,21 @@ def test_reads_a_source_after_other_edits():
 
 def test_nothing_stays_behind_after_an_error():
     model = tiny.model("qwen2")
-    patch, before = ablated(model, ["m0->a1.h1<k>"], replacement="zero"), model(IDS)
+    patch, before = (
+        ablated(model, wb.Circuit.from_edges(model, ["m0->a1.h1<k>"]), replacement="zero"),
+        model(IDS),
+    )
     with patch:
         read_sites(model, [IDS], "blocks.1.attn.hook_z")  # ends the pass with an exception
         assert model.bridge.blocks[1].attn.original_component.num_key_value_groups == 2
-    with pytest.raises(ZeroDivisionError), patch, ablated(model, [], texts=TEXTS):
+    with (
+        pytest.raises(ZeroDivisionError),
+        patch,
+        ablated(model, wb.Circuit.from_edges(model, []), texts=TEXTS),
+    ):
         raise ZeroDivisionError
     assert torch.equal(model(IDS), before)
-    with ablated(model, [], replacement="zero"):
+    with ablated(model, wb.Circuit.from_edges(model, []), replacement="zero"):
         assert torch.equal(model(IDS), before)
 
 
@@ -123,11 +130,11 @@ def test_gradients_pass_through_cut_edges():
 def test_bad_input():
     model = tiny.model()
     with pytest.raises(wb.WorkbenchError, match="Unknown replacement"):
-        ablated(model, ["m0->m1"], replacement="counterfactual")
+        ablated(model, wb.Circuit.from_edges(model, ["m0->m1"]), replacement="counterfactual")
     with pytest.raises(wb.WorkbenchError, match="belongs to a model"):
         ablated(model, wb.Circuit.from_edges(tiny.model("phi"), ["m0->m1"]))
     with pytest.raises(wb.WorkbenchError, match="of shape"):
-        ablated(model, ["m0->m1"], replacement=torch.zeros(3, 32))
+        ablated(model, wb.Circuit.from_edges(model, ["m0->m1"]), replacement=torch.zeros(3, 32))
     with pytest.raises(wb.WorkbenchError, match="distinct"):
         cut_edges(model, [1, 1])
     with pytest.raises(wb.WorkbenchError, match="first token"):

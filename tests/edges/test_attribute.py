@@ -6,9 +6,9 @@ from scipy import stats
 import workbench as wb
 from tests import tiny
 from tests.plain import counterfactual, plain_metric
-from workbench.edges.patching import patched
-from workbench.edges.plans import Plan
-from workbench.edges.setup import batch_pairs
+from workbench.edges.engine.patching import patched
+from workbench.edges.engine.plans import PatchPlan
+from workbench.edges.engine.setup import batch_pairs
 from workbench.models.pairs import encode_pairs
 from workbench.options import PatchOptions
 
@@ -34,7 +34,7 @@ def test_eap_is_the_gradient_of_the_patched_pass_for_every_edge(family, replacem
         range(5)
     )
     shares = torch.zeros(len(scores), dtype=torch.float64, requires_grad=True)
-    batch.measure(patched(batch, Plan.dense(scores.graph, shares))).mean().backward()
+    batch.measure(patched(batch, PatchPlan.dense(scores.graph, shares))).mean().backward()
     assert np.abs(scores.score).max() > 0.01
     np.testing.assert_allclose(scores.score, -shares.grad, atol=1e-10)
 

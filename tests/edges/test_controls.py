@@ -10,11 +10,10 @@ from scipy import stats
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.text import busiest, dictionary
-from workbench.edges.controls import matched
-from workbench.edges.graph import Graph
-from workbench.edges.verdicts import against_contrast, against_matched
-from workbench.hashing import digest
+from tests.sae.text import busiest, dictionary
+from workbench.base.hashing import digest
+from workbench.edges.graph import Graph, matched
+from workbench.edges.results.charts import against_contrast, against_matched
 from workbench.results.intervals import Estimate, mean_margin
 
 pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")

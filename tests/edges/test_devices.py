@@ -6,7 +6,7 @@ import torch
 
 import workbench as wb
 from tests import gpus, tiny
-from workbench.edges.applied import cut_edges, source_means
+from workbench.edges.engine.applied import cut_edges, source_means
 from workbench.edges.graph import Graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")

@@ -62,7 +62,7 @@ def test_a_circuit_remembers_its_metric_and_the_prompts_that_selected_it():
 def test_a_pair_that_cannot_fit_is_refused_with_an_estimate(scores, monkeypatch):
     long = [([1] * 2000, [2] * 2000, 3, 4)]
     model = tiny.fresh_model(max_position_embeddings=2000)
-    monkeypatch.setattr("workbench.memory.free_memory", lambda device=None: 10**7)
+    monkeypatch.setattr("workbench.runtime.memory.free_memory", lambda device=None: 10**7)
     with pytest.raises(wb.WorkbenchError, match=r"MB of memory, and 10 MB is free.*row 6 has 2,000 tokens"):
         wb.evaluate(model, tiny.PAIRS + long, scores.top(50))
 

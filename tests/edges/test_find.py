@@ -4,8 +4,7 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.edges.drawing import strongest
-from workbench.edges.layout import place
+from workbench.edges.results.drawing import place, strongest
 
 pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")
 

@@ -5,10 +5,10 @@ import torch
 import workbench as wb
 from tests import tiny
 from tests.plain import counterfactual, plain_metric, plain_run
+from workbench.edges.engine.patching import patched
+from workbench.edges.engine.plans import PatchPlan
+from workbench.edges.engine.setup import batch_pairs
 from workbench.edges.graph import Graph
-from workbench.edges.patching import patched
-from workbench.edges.plans import Plan
-from workbench.edges.setup import batch_pairs
 from workbench.options import PatchOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Replacing every edge", "ignore:The metric is lower")
@@ -28,7 +28,7 @@ def test_graded_patching_agrees_with_brute_force(family):
     expected = torch.tensor([plain_metric(model, pair, named, counterfactual(model, pair)) for pair in pairs])
     assert (expected - batch.measure(batch.clean.end)).abs().max() > 0.02
     torch.testing.assert_close(
-        batch.measure(patched(batch, Plan.dense(graph, shares))), expected, atol=1e-4, rtol=0
+        batch.measure(patched(batch, PatchPlan.dense(graph, shares))), expected, atol=1e-4, rtol=0
     )
 
 
@@ -44,7 +44,10 @@ def test_sparse_plans_agree_with_the_dense_one_in_value_and_gradient(family, rep
             whole = torch.full((len(graph),), float(replaces_rest), dtype=torch.float64).index_put(
                 (torch.tensor(edges),), shares
             )
-            plans = Plan.sparse(graph, edges, shares, replaces_rest=replaces_rest), Plan.dense(graph, whole)
+            plans = (
+                PatchPlan.sparse(graph, edges, shares, replaces_rest=replaces_rest),
+                PatchPlan.dense(graph, whole),
+            )
             sparse, dense = (batch.measure(patched(batch, plan)) + 0 * shares.sum() for plan in plans)
             torch.testing.assert_close(sparse, dense)
             torch.testing.assert_close(
@@ -60,7 +63,7 @@ def test_the_gradient_of_a_graded_mask_matches_finite_differences(family):
         len(graph), dtype=torch.float64, generator=torch.Generator().manual_seed(1)
     ).requires_grad_()
     assert torch.autograd.gradcheck(
-        lambda x: batch.measure(patched(batch, Plan.dense(graph, x))), shares, fast_mode=True
+        lambda x: batch.measure(patched(batch, PatchPlan.dense(graph, x))), shares, fast_mode=True
     )
 
 

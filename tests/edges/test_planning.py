@@ -10,13 +10,13 @@ import transformers as hf
 import workbench as wb
 from benchmarks.costs import Costs, meta_model
 from tests import gpus, tiny
-from workbench.edges.batches import Batch
-from workbench.edges.gradients import edge_scores
+from workbench.edges.engine.batches import PairBatch
+from workbench.edges.engine.gradients import edge_scores
+from workbench.edges.engine.patching import patched
+from workbench.edges.engine.plans import PatchPlan
+from workbench.edges.engine.setup import plan_circuit
+from workbench.edges.engine.sizes import EdgeJob, Sizes, extents
 from workbench.edges.graph import Graph
-from workbench.edges.patching import patched
-from workbench.edges.planning import plan_circuit
-from workbench.edges.plans import Plan
-from workbench.edges.sizes import Job, Sizes, extents
 from workbench.models.loading import outline_model
 from workbench.models.metrics import Metric
 from workbench.models.pairs import encode_pairs
@@ -39,7 +39,7 @@ def run(job, batch, graph):
     if job.kind == "gradients":
         return edge_scores(batch, graph, job.steps)
     shares = torch.zeros(len(graph), device="meta", requires_grad=job.kind == "learning")
-    values = batch.clean_logits.sum() + batch.measure(patched(batch, Plan.dense(graph, shares))).sum()
+    values = batch.clean_logits.sum() + batch.measure(patched(batch, PatchPlan.dense(graph, shares))).sum()
     return values.backward() if shares.requires_grad else values
 
 
@@ -49,9 +49,9 @@ def test_the_estimate_is_close_to_the_counted_peak_and_not_under_it(name):
     model = meta_model(copy.deepcopy(config), dtype)
     pairs = encode_pairs(model, pairs_of(32, rest, start))
     ratios = {}
-    for job in (Job("gradients"), Job("gradients", 2), Job(), Job("learning")):
+    for job in (EdgeJob("gradients"), EdgeJob("gradients", 2), EdgeJob(), EdgeJob("learning")):
         with Costs() as costs:
-            run(job, Batch(Metric(pairs), list(range(32)), None), Graph.of(model.anatomy))
+            run(job, PairBatch(Metric(pairs), list(range(32)), None), Graph.of(model.anatomy))
         ratios[job] = Sizes(model).batch(job, extents(pairs, "counterfactual"))[model.device] / costs.peak
     assert all(0.95 < ratio < 2 for ratio in ratios.values()), ratios
 
@@ -103,7 +103,7 @@ def test_dry_runs_read_no_weights_and_write_nothing(cli, folder_7b, tmp_path):
 def test_scores_do_not_depend_on_how_many_layers_or_steps_are_scored_together(monkeypatch):
     model = tiny.fresh_model("phi", "float64", num_hidden_layers=5)
     expected = wb.attribute(model, tiny.PAIRS[:2], steps=3).score
-    monkeypatch.setattr("workbench.edges.gradients.layers_at_once", lambda layers: 3)
-    monkeypatch.setattr("workbench.edges.gradients.STEPS_AT_ONCE", 2)
+    monkeypatch.setattr("workbench.edges.engine.gradients.layers_at_once", lambda layers: 3)
+    monkeypatch.setattr("workbench.edges.engine.gradients.STEPS_AT_ONCE", 2)
     assert abs(expected).max() > 0.01
     assert wb.attribute(model, tiny.PAIRS[:2], steps=3).score == pytest.approx(expected, abs=1e-12)

@@ -11,9 +11,9 @@ import torch
 import workbench as wb
 from tests import processes, tiny
 from tests.bias.repair.samples import TASK, TEXT
-from workbench import ranks
-from workbench.edges import batches, checkpoints, learning
+from workbench.edges.engine import batches, learning
 from workbench.models.token_batch import TokenBatch
+from workbench.runtime import checkpoints, ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 

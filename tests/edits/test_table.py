@@ -18,13 +18,13 @@ from tests.bias.repair.samples import TASK, TEXT
 from tests.edits.kinds import KINDS, direction, inside, plain_repair
 from tests.edits.oracle import PAIRS, Oracle, adding
 from tests.plain import content
-from workbench.across.tables import WHOLE
-from workbench.bias.damage.similarity import pnka
-from workbench.edges.batches import Batches
-from workbench.edges.patching import patched
-from workbench.edges.plans import Plan
+from workbench.damage.shift import pnka
+from workbench.edges.engine.batches import PairBatches
+from workbench.edges.engine.patching import patched
+from workbench.edges.engine.plans import PatchPlan
 from workbench.models.metrics import Metric
 from workbench.models.pairs import encode_pairs
+from workbench.traces.tables import WHOLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
@@ -79,10 +79,12 @@ def exact(m):
 
 @row("attribute")
 def learning_gradient(m):
-    batch = Batches(Metric(encode_pairs(m, PAIRS))).batch([0, 1])
+    batch = PairBatches(Metric(encode_pairs(m, PAIRS))).batch([0, 1])
     graph = scores().graph
     shares = torch.linspace(0.1, 0.9, len(graph), dtype=torch.float64).requires_grad_()
-    (found,) = torch.autograd.grad(batch.measure(patched(batch, Plan.dense(graph, shares))).mean(), shares)
+    (found,) = torch.autograd.grad(
+        batch.measure(patched(batch, PatchPlan.dense(graph, shares))).mean(), shares
+    )
     return found, lambda o: torch.autograd.grad(o.metric(dict(zip(o.edges, shares, strict=True))), shares)[0]
 
 

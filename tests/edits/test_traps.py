@@ -14,10 +14,10 @@ from tests.edits.kinds import KINDS, direction, inside, projected
 from tests.edits.oracle import PAIRS, Oracle
 from tests.plain import Plain
 from workbench.bias.repair.edit import GatedEdit
-from workbench.edges.batches import Batches
+from workbench.edges.engine.batches import PairBatches
+from workbench.edges.engine.patching import patched
+from workbench.edges.engine.plans import PatchPlan
 from workbench.edges.graph import Graph
-from workbench.edges.patching import patched
-from workbench.edges.plans import Plan
 from workbench.models.forward import Resume, read_points, run, run_prefix
 from workbench.models.metrics import Metric
 from workbench.models.pairs import encode_pairs
@@ -34,7 +34,7 @@ def difference(model, prompt, pair):
 
 
 def batch_of(model, pairs=tiny.PAIRS):
-    return Batches(Metric(encode_pairs(model, pairs))).batch(range(len(pairs)))
+    return PairBatches(Metric(encode_pairs(model, pairs))).batch(range(len(pairs)))
 
 
 def test_no_edge_carries_what_an_edit_of_the_stream_removes():
@@ -66,8 +66,8 @@ def test_keeping_no_edge_is_the_edited_corrupted_run_and_keeping_all_the_clean_o
         batch = batch_of(model)
         for side, edges in (("corrupted", np.arange(0)), ("clean", np.arange(len(graph)))):
             expected = [difference(model, getattr(pair, side), pair) for pair in batch.metric.pairs.rows]
-            sparse = Plan.keeping(graph, edges, model.device)
-            dense = Plan.dense(graph, torch.full((len(graph),), float(side == "corrupted")))
+            sparse = PatchPlan.keeping(graph, edges, model.device)
+            dense = PatchPlan.dense(graph, torch.full((len(graph),), float(side == "corrupted")))
             for plan in (sparse, dense):
                 assert batch.measure(patched(batch, plan)).tolist() == pytest.approx(expected, abs=1e-4)
 

@@ -12,7 +12,7 @@ import workbench as wb
 from tests import tiny
 from tests.gates import plain
 from tests.gates.plain import SKIP
-from workbench.gates.verdicts import judge
+from workbench.gates.report import judge
 
 ROWS = plain.documents()
 FIXTURE = Path(__file__).parents[1] / "fixtures/gate-scan-v1"

@@ -9,8 +9,8 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.edges import checkpoints
 from workbench.gates import study, survey
+from workbench.runtime import checkpoints
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = (torch.arange(12 * 10) ** 2 % 97 + 1).view(12, 10)

@@ -9,16 +9,16 @@ from tests import tiny
 from tests.gates import plain
 from tests.gates.plain import SKIP
 from workbench.gates.edits import Directions
-from workbench.gates.survey import Settings, Survey
-from workbench.gates.twin import random_twin
-from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.gates.survey import Survey, SurveySettings
+from workbench.gates.trials import random_twin
+from workbench.inputs.windows import tokenize_corpus
 
 ROWS = plain.documents(5)
 
 
 def drawn(model, layer):
     """The random choices that a probe with seed 0 makes for each document."""
-    settings = Settings((0, 1), 2, SKIP, False, 4096, 1024, 0)
+    settings = SurveySettings((0, 1), 2, SKIP, False, 4096, 1024, 0)
     survey = Survey(model, tokenize_corpus(model, ROWS), settings).run("")
     return [
         Directions.of(survey, layer, [passage], passage.streams[layer][None], held_out=True)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from workbench.errors import WorkbenchError
 from workbench.inputs.corpus import read_corpus
-from workbench.inputs.corpus_tokens import tokenize_corpus
 from workbench.inputs.pairs import read_pairs
+from workbench.inputs.windows import tokenize_corpus
 
 TEXTS = ["Café, then a walk.", '"Yes," she said; =1+1', "007"]
 FRAME = pd.DataFrame({"id": [4, 5, 6], "Text": TEXTS})

@@ -6,9 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.labelled import entities_of, read_acceptability, read_entities, read_minimal_pairs
-from workbench.inputs.labelled_samples import sample_rows
-from workbench.inputs.labelled_sources import DEV_FIRST, TEST_FIRST, find_sets, read_all_pairs, read_splits
+from workbench.inputs.labelled import (
+    DEV_FIRST,
+    TEST_FIRST,
+    entities_of,
+    find_sets,
+    read_acceptability,
+    read_all_pairs,
+    read_entities,
+    read_minimal_pairs,
+    read_splits,
+)
+from workbench.inputs.windows import sample_rows
 
 SENTENCES = [('"Stop," she said.', 1), ("Him left the café, sadly.", 0), ('He said "go', 1)]
 COLA = 'a1\t1\t\t"Stop," she said.\na1\t0\t*\tHim left the café, sadly.\nb2\t1\t\tHe said "go\n'

@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from workbench.inputs import pieces
-from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.inputs import windows
+from workbench.inputs.windows import tokenize_corpus
 
 STORIES = (Path(__file__).parents[2] / "data" / "stories.txt").read_text("utf-8")[:4000]
 RANDOM = np.random.default_rng(0)
@@ -49,8 +49,8 @@ def encoder(kind):
 @pytest.mark.parametrize("name", TEXTS)
 @pytest.mark.parametrize("size", [61, 300])
 def test_pieces_give_the_tokens_of_the_whole(monkeypatch, kind, name, size):
-    monkeypatch.setattr(pieces, "PIECE", size)
-    assert list(pieces.encode_in_pieces(TEXTS[name], encoder(kind))) == encoder(kind)(TEXTS[name])
+    monkeypatch.setattr(windows, "PIECE", size)
+    assert list(windows.encode_in_pieces(TEXTS[name], encoder(kind))) == encoder(kind)(TEXTS[name])
 
 
 def letters(sizes):
@@ -67,12 +67,12 @@ def letters(sizes):
 def test_a_few_tokens_need_only_the_start_of_a_line(unit):
     text = tokenize_corpus(letters(sizes := []), [unit * 10**6], max_tokens=99)
     assert text.window(0) == list(map(ord, unit * 33))
-    assert sum(sizes) < 3 * pieces.PIECE
+    assert sum(sizes) < 3 * windows.PIECE
 
 
 def test_a_whole_line_is_tokenized_a_piece_at_a_time():
     assert tokenize_corpus(letters(sizes := []), ["ab " * 10**5]).tokens == 300_000
-    assert max(sizes) < 3 * pieces.PIECE
+    assert max(sizes) < 3 * windows.PIECE
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.parquet", "ids"])

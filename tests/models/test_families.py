@@ -7,7 +7,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.models import checks
+from workbench.models import loading
 from workbench.models.families import FAMILIES, check_supported
 from workbench.models.identity import identify
 
@@ -62,7 +62,7 @@ def test_a_description_that_fails_only_at_late_positions_is_refused(monkeypatch)
         anatomy = read(*arguments)
         return replace(anatomy, learned_positions=anatomy.learned_positions[torch.arange(64).clamp(max=32)])
 
-    read = checks.read_anatomy
-    monkeypatch.setattr(checks, "read_anatomy", short)
+    read = loading.read_anatomy
+    monkeypatch.setattr(loading, "read_anatomy", short)
     with pytest.raises(wb.WorkbenchError, match="late positions"):
         load(tiny.hf_model())

@@ -5,8 +5,7 @@ import transformers as hf
 import workbench as wb
 from tests import gpus, tiny
 from workbench.models.loading import outline_model
-from workbench.models.placement import pick_device
-from workbench.models.shapes import Shape
+from workbench.models.placement import Shape, pick_device
 
 IDS = [1, 5, 7, 9, 11, 3]
 

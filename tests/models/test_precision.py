@@ -8,8 +8,8 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.text import dictionary, sentences
 from tests.bias.repair.samples import TASK
+from tests.sae.text import dictionary, sentences
 from workbench.bias.repair.effects import Goal
 from workbench.bias.repair.judging import Judge
 from workbench.models.precision import in_float32
@@ -41,9 +41,9 @@ def test_widening_one_product_at_a_time_gives_the_float32_models_gradients(famil
         held.append(saved)
         return saved
 
-    from workbench.edges.gradients import edge_scores
+    from workbench.edges.engine.gradients import edge_scores
+    from workbench.edges.engine.setup import batch_pairs
     from workbench.edges.graph import Graph
-    from workbench.edges.setup import batch_pairs
 
     batches = batch_pairs(narrow, tiny.PAIRS, "logit-diff", PatchOptions())
     with in_float32(), torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):

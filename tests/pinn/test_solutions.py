@@ -3,9 +3,8 @@ import pytest
 import torch
 from scipy.io import loadmat
 
-from workbench.pinn import solutions
-from workbench.pinn.families import FAMILIES
-from workbench.pinn.fields import grid_of
+from workbench.pinn import families
+from workbench.pinn.families import FAMILIES, grid_of
 
 
 def relative(found, wanted):
@@ -14,19 +13,19 @@ def relative(found, wanted):
 
 def test_burgers_matches_the_published_solution(shared):
     file = loadmat(shared / "data/pinn-burgers/burgers_shock.mat")
-    assert relative(solutions.burgers(file["x"].ravel(), file["t"].ravel()), file["usol"].T) < 1e-8
+    assert relative(families.burgers(file["x"].ravel(), file["t"].ravel()), file["usol"].T) < 1e-8
 
 
 def test_allen_cahn_matches_the_published_solution(shared):
     file = loadmat(shared / "data/pinn-allen-cahn/AC.mat")
-    assert relative(solutions.allen_cahn(file["x"].ravel(), file["tt"].ravel()), file["uu"].real.T) < 1e-4
+    assert relative(families.allen_cahn(file["x"].ravel(), file["tt"].ravel()), file["uu"].real.T) < 1e-4
 
 
 def test_schrodinger_is_near_the_two_soliton_of_the_whole_line():
     x, t = np.linspace(-3, 3, 121), np.linspace(0, 1, 21)[:, None]
     top = 4 * np.exp(0.5j * t) * (np.cosh(3 * x) + 3 * np.exp(4j * t) * np.cosh(x))
     exact = top / (np.cosh(4 * x) + 4 * np.cosh(2 * x) + 3 * np.cos(4 * t))
-    assert relative(solutions.schrodinger(x, t.ravel()), exact) < 0.01  # the tails wrap round at |x| = 5
+    assert relative(families.schrodinger(x, t.ravel()), exact) < 0.01  # the tails wrap round at |x| = 5
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)

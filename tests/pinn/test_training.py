@@ -7,8 +7,7 @@ import torch
 import workbench as wb
 from workbench.pinn import training
 from workbench.pinn.families import FAMILIES
-from workbench.pinn.fitting import loss
-from workbench.pinn.network import Network
+from workbench.pinn.network import Network, loss
 
 SMALL = {"width": 24, "depth": 2}
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "pinn-cache-v1"

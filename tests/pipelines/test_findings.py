@@ -21,7 +21,7 @@ import workbench as wb
 from tests import tiny
 from workbench.results.intervals import Estimate
 from workbench.show import notebook
-from workbench.show.export import write_csv
+from workbench.show.page import write_csv
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "finding-v1"
 HOSTILE = [
@@ -184,7 +184,7 @@ def test_an_input_that_changed_is_not_passed_off_as_the_original(project, edit):
 
 
 def test_a_recipe_too_long_to_read_is_not_written(project, monkeypatch):
-    monkeypatch.setattr("workbench.pipelines.findings.MAX_BYTES", 5000)
+    monkeypatch.setattr("workbench.findings.export.MAX_BYTES", 5000)
     scores = wb.attribute(wb.load_model("tiny-gpt2"), tiny.PAIRS * 40, method="eap")
     with pytest.warns(wb.WorkbenchWarning, match="an argument of .* characters"):
         assert (scores.export("finding") / "recipe.toml").stat().st_size < 5000
@@ -344,7 +344,7 @@ def test_the_compare_command_says_what_was_made_differently(tmp_path, cli, found
 
 @pytest.mark.filterwarnings("ignore:The finding can be read")
 def test_every_kind_of_result_exports_and_compares(tmp_path):
-    from workbench.pipelines.measures import headline
+    from workbench.pipelines.results import headline
     from workbench.result import Result
 
     results = {

@@ -12,8 +12,8 @@ from tests import tiny
 from tests.analyses import PAIRS, TEXTS
 from tests.golden.test_values import CALLS
 from tests.pipelines.conftest import RECIPE
-from workbench.pipelines import catalog, recipe
-from workbench.pipelines.locating import Places
+from workbench.pipelines import recipe, validation
+from workbench.pipelines.planning import Places
 from workbench.pipelines.steps import File, Step
 
 ROOT = Path(__file__).parents[2]
@@ -157,18 +157,21 @@ def test_any_edit_gives_a_pipeline_or_a_clear_error(data):
 
 
 def test_the_schema_has_the_real_signatures():
-    for name in catalog.FUNCTIONS:
+    for name in validation.FUNCTIONS:
         real = [p for p in inspect.signature(getattr(wb, name)).parameters.values() if p.kind < p.VAR_KEYWORD]
-        read = catalog.signature(name)
+        read = validation.signature(name)
         assert list(read.options)[: len(real)] == [p.name for p in real]
         assert read.required == [p.name for p in real if p.default is p.empty]
-    assert catalog.options_of("scan_gates")["edit_layers"] == catalog.options_of("probe_gates")["edit_layers"]
+    assert (
+        validation.options_of("scan_gates")["edit_layers"]
+        == validation.options_of("probe_gates")["edit_layers"]
+    )
 
 
 CHOICES = [
     (name, key)
-    for name in catalog.FUNCTIONS
-    for key, option in catalog.options_of(name).items()
+    for name in validation.FUNCTIONS
+    for key, option in validation.options_of(name).items()
     if option.choices and not option.reads
 ]
 
@@ -189,15 +192,15 @@ def test_a_recipe_has_the_choices_that_the_function_has(name, key, monkeypatch, 
     with pytest.raises(wb.WorkbenchError, match="'zzz': choose from") as refusal:
         (CALLS | special)[name](model)
     offered = str(refusal.value).partition("choose from ")[2].partition(".")[0]
-    assert set(offered.replace("'", "").split(", ")) == set(catalog.options_of(name)[key].choices)
+    assert set(offered.replace("'", "").split(", ")) == set(validation.options_of(name)[key].choices)
 
 
 def test_every_option_that_can_name_a_file_is_hashed():
     """An option that takes anything has to say what it reads, or be listed here."""
     never = {"concepts", "direction", "groups", "control", "intervention", "device", "device_map"}
     never |= {"background", "readout", "metric"}
-    for name in catalog.FUNCTIONS:
-        for key, option in catalog.options_of(name).items():
+    for name in validation.FUNCTIONS:
+        for key, option in validation.options_of(name).items():
             assert "Any" not in option.types or option.reads or key in never, (name, key)
 
 

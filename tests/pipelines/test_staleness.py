@@ -11,8 +11,8 @@ from tokenizers import normalizers, pre_tokenizers
 import workbench as wb
 from tests import tiny
 from tests.models.test_sources import adapted
-from workbench.fingerprints import Fingerprints, hashed
-from workbench.models import tensor_hash
+from workbench.models.fingerprints import Fingerprints, hashed
+from workbench.runtime import tensor_hash
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 

@@ -11,7 +11,7 @@ import signal
 import sys
 from pathlib import Path
 
-from workbench.results.files import atomic_folder
+from workbench.base.files import atomic_folder
 
 STEPS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 

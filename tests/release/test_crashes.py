@@ -11,8 +11,8 @@ import pytest
 import workbench as wb
 from tests.release import crashing
 from tests.results.test_saving import circuit
-from workbench.results import files
-from workbench.results.files import atomic_folder, finish_saving
+from workbench.base import files
+from workbench.base.files import atomic_folder, finish_saving
 
 MINE = {"notes.txt": "mine", "figures/mine.png": "mine too"}
 

@@ -18,10 +18,10 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.text import SITE, sentences
 from tests.results.test_saving import circuit
-from workbench.results.files import atomic_folder
-from workbench.results.rescue import rescuing
+from tests.sae.text import SITE, sentences
+from workbench.base.files import atomic_folder
+from workbench.results.records import rescuing
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 NOBODY = 65534

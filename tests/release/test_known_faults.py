@@ -10,13 +10,13 @@ import transformers as hf
 
 import workbench as wb
 from tests import tiny
-from tests.atoms.text import SITE, dictionary
 from tests.plain import counterfactual, plain_metric
+from tests.sae.text import SITE, dictionary
 from tests.tiny import edit_site
 from workbench.activations import capture
-from workbench.atoms.quality import Tally
 from workbench.models.hooks import hooked, read_sites
 from workbench.models.pairs import encode_pairs
+from workbench.sae.evaluation import Tally
 
 IDS = torch.tensor([[0, 7, 300, 12, 45, 99]])
 

@@ -9,7 +9,7 @@ import workbench as wb
 from docs import api
 from tests import tiny
 from tests.results.test_saving import circuit
-from workbench.inputs import labelled_sources, words
+from workbench.inputs import labelled, words
 from workbench.inputs.labelled import read_acceptability
 from workbench.results import records
 
@@ -71,10 +71,10 @@ def test_rows_that_each_bring_a_column_of_their_own_are_refused():
 
 
 def test_an_endless_labelled_set_is_refused(monkeypatch):
-    monkeypatch.setattr(labelled_sources, "MAX_ROWS", 100)
+    monkeypatch.setattr(labelled, "MAX_ROWS", 100)
     rows = itertools.repeat({"sentence": "A.", "label": 1})
     with pytest.raises(wb.WorkbenchError, match="over the limit"):
-        labelled_sources.read_splits(rows, read_acceptability, ("test",), 0)
+        labelled.read_splits(rows, read_acceptability, ("test",), 0)
 
 
 def test_a_prompt_past_the_context_is_refused_and_a_huge_one_is_not_even_tokenized(monkeypatch):

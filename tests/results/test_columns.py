@@ -10,9 +10,8 @@ import pytest
 import workbench as wb
 from tests import tiny
 from tests.analyses import ANALYSES, EDGES, PAIRS, SUBJECTS, TEXT, TEXTS, scores
-from workbench.pipelines.measures import headline, measures
-from workbench.result import Result, result
-from workbench.results.columns import Columns
+from workbench.pipelines.results import headline, measures
+from workbench.result import Columns, Result, result
 from workbench.results.intervals import Estimate
 from workbench.results.records import Record
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.edges.circuit import Circuit
 from workbench.edges.graph import Graph
+from workbench.edges.results.circuit import Circuit
 from workbench.results.records import read_record, write_record
 
 

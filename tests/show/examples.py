@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from workbench.edges.circuit import Circuit
 from workbench.edges.graph import Graph
-from workbench.edges.scores import EdgeScores
+from workbench.edges.results.circuit import Circuit, EdgeScores
 
 GPT2 = Graph(12, 12, False, 768)
 LLAMA = Graph(32, 32, False, 4096)

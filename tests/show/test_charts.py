@@ -1,8 +1,7 @@
 import numpy as np
 import pandas as pd
 
-from workbench.show.charts import band, bars, dots, heatmap, legend, name_rows, panels, spans
-from workbench.show.figures import subplots
+from workbench.show.charts import band, bars, dots, heatmap, legend, name_rows, panels, spans, subplots
 
 TABLE = pd.DataFrame({"x": [1.0, 2, 3], "low": [0.5, -np.inf, 2.9], "high": [4, np.inf, 3.0], "y": 7.0})
 

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.show.examples import GPT2, LLAMA, SCORES, random_scores, small
-from workbench.edges.diagram import circuit_diagram
-from workbench.edges.drawing import strongest
-from workbench.edges.finding import CheckedCircuit
-from workbench.edges.graph import Graph
-from workbench.edges.ranking import largest, name_column
+from workbench.edges.graph import Graph, largest, name_column
+from workbench.edges.results.checked import CheckedCircuit
+from workbench.edges.results.circuit import circuit_diagram
+from workbench.edges.results.drawing import strongest
 from workbench.show.page import Picture
 
 
@@ -94,7 +93,7 @@ def test_reporting_and_saving_a_large_graph_names_few_of_its_edges(tmp_path, mon
     scores, named = random_scores(LLAMA), []
     monkeypatch.setattr(Graph, "names", lambda graph, edges: pytest.fail("a Python object for each edge"))
     monkeypatch.setattr(
-        "workbench.edges.scores.name_column",
+        "workbench.edges.results.circuit.name_column",
         lambda g, edges: named.append(len(edges)) or name_column(g, edges),
     )
     folder = scores.save(tmp_path / "scores")

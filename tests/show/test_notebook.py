@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from workbench.show import notebook
-from workbench.show.export import write_csv
-from workbench.show.page import Highlight
+from workbench.show.page import Highlight, write_csv
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 TOKENS = st.lists(st.tuples(st.text("ax1 \n$\\`*_<>&|~#[]():!-+=.@/", min_size=1, max_size=3), st.booleans()))

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 from matplotlib.mathtext import MathTextParser
 
-from workbench.edges.charts import draw_matrix
-from workbench.show.figures import literal, render, subplots
+from workbench.edges.results.charts import draw_matrix
+from workbench.show.charts import literal, render, subplots
 from workbench.show.page import Details, Heading, Highlight, Note, Picture, Table, render_page
 
 HOSTILE = '</script><img src=x onerror="alert(1)">{{ 7 * 7 }}'

@@ -13,22 +13,19 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from workbench import ranks
-from workbench.activations import folder as folders
-from workbench.activations import report, shards
+from workbench.activations import results, shards
+from workbench.activations import shards as folders
 from workbench.activations.reading import Capture, pick_dtype
-from workbench.activations.room import LESS, check_disk
-from workbench.activations.sizing import add_batch, site_device, site_shape
 from workbench.activations.store import Store
+from workbench.base.hashing import digest
+from workbench.base.progress import progress, size_text
 from workbench.errors import WorkbenchError, warn
-from workbench.hashing import digest
-from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
-from workbench.memory import HOST, MemoryPlan, check_memory
+from workbench.inputs.windows import TokenizedText, tokenize_corpus
 from workbench.models.anatomy import wide
-from workbench.models.hooks import has_hooks
+from workbench.models.hooks import Positions, as_positions, has_hooks
 from workbench.models.identity import identify
-from workbench.models.intervention import Positions, as_positions
 from workbench.models.model import Model
+from workbench.models.predict import add_batch, site_device, site_shape
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites
 from workbench.options import (
     CacheOptions,
@@ -40,8 +37,9 @@ from workbench.options import (
     Precision,
     Texts,
 )
-from workbench.progress import progress, size_text
 from workbench.results.provenance import provenance
+from workbench.runtime import ranks
+from workbench.runtime.memory import HOST, LESS, MemoryPlan, check_disk, check_memory
 
 # A shard ends at whichever comes first, which bounds both memory and the work that a crash loses.
 SHARD_BYTES = 64 * 2**20
@@ -282,7 +280,7 @@ def _to_disk(capture: Capture, wanted: dict[str, Any], folder: Path, *, overwrit
         todo = list(numbers) if earlier is None else folders.missing_shards(folder, earlier)
         if kept := set(numbers).difference(todo):
             _check_still_agrees(capture, Store(manifest, folder), sum(manifest["rows"][: min(kept)]))
-        if not todo and all((folder / name).exists() for name in report.FILES):
+        if not todo and all((folder / name).exists() for name in results.FILES):
             return manifest, todo, False
         stack.enter_context(folders.locked(folder))
         if earlier is None:

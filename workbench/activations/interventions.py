@@ -20,17 +20,16 @@ from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus import BUILTIN_NOTE
 from workbench.inputs.prompts import Row
-from workbench.kernels import upload
 from workbench.models.anatomy import wide
 from workbench.models.edits import Place, SiteEdit, per_token, unedited
-from workbench.models.hooks import read_sites
+from workbench.models.hooks import Intervention, Positions, given_rows, read_sites, where
 from workbench.models.identity import same_weights
-from workbench.models.intervention import Intervention, Positions, given_rows, where
 from workbench.models.model import Model
 from workbench.models.points import PATTERN, Site
 from workbench.models.sites import AnyModel, SiteNames, node_site, resolve_sites, split_head
 from workbench.models.token_batch import pad, real_tokens
 from workbench.options import Natural, Texts
+from workbench.runtime.kernels import upload
 
 Choice = int | Sequence[int] | None
 

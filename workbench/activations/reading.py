@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench import ranks
-from workbench.activations.sizing import over_batches, site_shape, tokens_a_batch
 from workbench.errors import WorkbenchError, check_choice, check_count
-from workbench.inputs.corpus_tokens import Batch, Indices, TokenizedText
-from workbench.kernels import upload
+from workbench.inputs.windows import Indices, TokenizedText, WindowBatch
 from workbench.models.anatomy import wide
-from workbench.models.hooks import has_hooks, hooked, read_sites
-from workbench.models.intervention import Positions, as_positions, numbered
+from workbench.models.hooks import Positions, as_positions, has_hooks, hooked, numbered, read_sites
 from workbench.models.model import Model, Outline
 from workbench.models.precision import check_precision, is_narrow
-from workbench.models.predict import site_values
+from workbench.models.predict import over_batches, site_shape, site_values, tokens_a_batch
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites, root_of
+from workbench.runtime import ranks
+from workbench.runtime.kernels import upload
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 INDEX = ("document", "window", "position", "token")
@@ -87,7 +85,7 @@ class Capture:
         values = {name: torch.zeros(0, *shape, dtype=self.dtype) for name, shape in self.shapes.items()}
         index = {name: np.zeros(total, np.int64) for name in INDEX}
 
-        def fill(batch: Batch) -> int:
+        def fill(batch: WindowBatch) -> int:
             kept = batch.keep(skip=self.skip, positions=self.positions)
             row, at = kept.nonzero()
             first = np.array([starts[window] for window in batch.windows])
@@ -156,7 +154,7 @@ class Capture:
                 )
             return self._read(batch)
 
-    def _input(self, batch: Batch) -> Tensor:
+    def _input(self, batch: WindowBatch) -> Tensor:
         x = (
             torch.from_numpy(batch.ids)
             if self.inputs is None
@@ -165,7 +163,7 @@ class Capture:
         weight = next(root_of(self.model).parameters(), x)
         return upload(x, weight.device, weight.dtype if x.is_floating_point() else x.dtype)
 
-    def _read(self, batch: Batch) -> dict[str, Tensor]:
+    def _read(self, batch: WindowBatch) -> dict[str, Tensor]:
         model = self.model
         if isinstance(model, Model):
             return site_values(model, model.anatomy, batch.rows, self.sites, hooked=has_hooks(model))

@@ -1,6 +1,8 @@
-"""A store's files: a manifest that is written first, and shards that each prove where they belong."""
+"""A store's folder: a manifest that is written first, shards that prove where they belong, and its lock."""
 
 import json
+import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,13 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
-from workbench.hashing import crc32, digest
-from workbench.inputs.nesting import load_json
-from workbench.results.files import atomic_file, finish_saving, read_bytes
+from workbench.activations import results
+from workbench.base import files
+from workbench.base.files import atomic_file, finish_saving, load_json, read_bytes
+from workbench.base.hashing import crc32, digest
+from workbench.base.progress import progress
+from workbench.errors import WorkbenchError, warn
+from workbench.models.identity import identify_as_released
 
 FORMAT = "circuit-workbench/store"
 VERSION = 1
@@ -94,3 +99,78 @@ class ShardFiles:
             raise WorkbenchError(f"The shard {path} is damaged: its checksum does not match. {_REMAKE}")
         self._checked.update((number, each) for each in unchecked)
         return shard
+
+
+_LOCK = ".store.lock"
+REPLACE = "Choose another folder, or pass overwrite=True (--overwrite on the command line) to replace it."
+_MEANINGS = {
+    "weights": "the weights",
+    "checksum": "the weights",
+    "layout": "the model's configuration",
+    "data": "the text, or how it was cut into tokens",
+}
+
+
+def check_folder(path: str | os.PathLike[str]) -> Path:
+    """Refuse a place that is neither a store nor empty. A run killed at once leaves only hidden files."""
+    folder = Path(path).expanduser().resolve()
+    if folder.is_dir() and (
+        (folder / MANIFEST).is_file() or all(entry.name.startswith(".") for entry in folder.iterdir())
+    ):
+        return folder
+    if folder.is_dir():
+        raise WorkbenchError(f"{path} holds files that are not a store. Choose a new or empty folder.")
+    return files.check_target(path, marker=MANIFEST)
+
+
+def used_bytes(folder: Path) -> int:
+    return sum(shard.stat().st_size for shard in folder.glob("shard-*.safetensors"))
+
+
+def locked(folder: Path) -> AbstractContextManager[None]:
+    return files.locked(folder / _LOCK)
+
+
+def earlier_manifest(folder: Path, wanted: dict[str, Any], model: Any) -> dict[str, Any] | None:
+    """The manifest of an earlier run of this very job. A store of any other job is an error."""
+    if not (folder / MANIFEST).exists():
+        return None
+    found = read_manifest(folder)
+    old, new = found["settings"], wanted["settings"]
+    if "checksum" in old:  # a store of release 0.1
+        new = new | identify_as_released(model)
+    if old["hooked"] or new["hooked"]:
+        raise WorkbenchError(
+            f"{folder} holds a store, and it or this run has hooks on the model, so the two may "
+            f"differ. Read it with wb.open_store. {REPLACE}"
+        )
+    changes = [
+        _MEANINGS.get(name) or f"{name} ({old.get(name)!r}, now {value!r})"
+        for name, value in ({"edits": None} | new).items()
+        if old.get(name) != value
+    ]
+    if changes:
+        raise WorkbenchError(
+            f"{folder} holds a store that differs in {'; '.join(dict.fromkeys(changes))}. {REPLACE}"
+        )
+    return found
+
+
+def missing_shards(folder: Path, manifest: dict[str, Any]) -> list[int]:
+    """The shards still to make. A damaged one is named, and made again."""
+    stored, missing = ShardFiles(folder, manifest["key"]), []
+    for number in progress(range(len(manifest["rows"])), "Checking", unit=" shards"):
+        try:
+            stored.read(number)
+        except WorkbenchError:
+            missing.append(number)
+            if (path := shard_path(folder, number)).exists():
+                warn(f"The shard {path} is damaged, and will be made again.")
+    return missing
+
+
+def clear(folder: Path) -> None:
+    """Remove an earlier store's own files. Its manifest stays until the new one replaces it."""
+    for path in [*(folder / name for name in reversed(results.FILES)), *folder.glob("shard-*.safetensors")]:
+        with files.write_errors(path):
+            path.unlink(missing_ok=True)

@@ -1,8 +1,9 @@
-"""Captured activations, in memory or memory-mapped from disk."""
+"""Captured activations, in memory or memory-mapped from disk, and shuffled batches of them."""
 
+import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,25 +14,66 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench import ranks
 from workbench.activations import shards
-from workbench.activations.report import OUTLIER_FACTOR, CacheReport, describe
-from workbench.activations.room import check_disk
+from workbench.activations.results import OUTLIER_FACTOR, CacheReport, describe
 from workbench.activations.shards import Shard, ShardFiles
-from workbench.activations.shuffle import shuffled_batches
-from workbench.activations.statistics import Statistics, summarise
+from workbench.base.files import atomic_folder
+from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count, suggest
-from workbench.kernels import host_by_default
-from workbench.memory import check_memory
 from workbench.models.given import as_model
 from workbench.models.sites import node_site
-from workbench.progress import progress
-from workbench.results.files import atomic_folder
+from workbench.results.moments import Statistics, summarise
+from workbench.runtime import ranks
+from workbench.runtime.kernels import host_by_default
+from workbench.runtime.memory import check_disk, check_memory
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from workbench.models.model import Model
+
+BUFFER_BYTES = 256 * 2**20
+RUN = 8  # neighbouring rows that come off the disk together
+
+
+def shuffled_batches(
+    take: Callable[[np.ndarray], Tensor],
+    count: int,
+    row_bytes: int,
+    *,
+    batch_size: int,
+    seed: int,
+    start: int,
+    epochs: int | None,
+) -> Iterator[Tensor]:
+    """Each epoch deals short runs of rows from all over the store into buffers, and shuffles each buffer."""
+    held: list[Tensor] = []
+    lacking = batch_size
+    for rows in _buffers(count, row_bytes, seed, start * batch_size, epochs):
+        buffer = take(rows)
+        while len(buffer):
+            held.append(buffer[:lacking].clone())  # a view would keep the whole buffer alive
+            buffer, lacking = buffer[lacking:], lacking - len(held[-1])
+            if not lacking:
+                yield held[0] if len(held) == 1 else torch.cat(held)
+                held, lacking = [], batch_size
+        del buffer
+    if held:
+        yield torch.cat(held)
+
+
+def _buffers(count: int, row_bytes: int, seed: int, passed: int, epochs: int | None) -> Iterator[np.ndarray]:
+    first, passed = divmod(passed, count)
+    runs_a_buffer = max(1, BUFFER_BYTES // (RUN * row_bytes))
+    for epoch in itertools.count(first) if epochs is None else range(first, epochs):
+        runs = np.random.default_rng([seed, epoch]).permutation(-(-count // RUN))
+        for number, dealt in enumerate(np.array_split(runs, -(-len(runs) // runs_a_buffer))):
+            rows = (dealt[:, None] * RUN + np.arange(RUN)).ravel()
+            rows = rows[rows < count]
+            if passed < len(rows):
+                yield np.random.default_rng([seed, epoch, number + 1]).permutation(rows)[passed:]
+            passed = max(0, passed - len(rows))
+
 
 Rows = slice | np.ndarray | Tensor | list[int] | None
 COLUMNS = ("document", "window", "position", "token")

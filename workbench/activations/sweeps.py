@@ -15,15 +15,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench import ranks
-from workbench.activations.sizing import tokens_a_batch
-from workbench.activations.sweep_result import PatchingSweep
-from workbench.edges.checkpoints import checkpoint_folder
+from workbench.activations.results import PatchingSweep
+from workbench.base.progress import progress
 from workbench.errors import check_choice, check_count
 from workbench.inputs.prompts import by_length
-from workbench.kernels import upload
-from workbench.mapping import Found, over_rows
-from workbench.memory import halving
 from workbench.models.edits import per_token
 from workbench.models.forward import Resume, run, run_prefix
 from workbench.models.identity import content_of
@@ -31,11 +26,16 @@ from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPair, EncodedPairs, encode_pairs
 from workbench.models.precision import check_precision
+from workbench.models.predict import tokens_a_batch
 from workbench.models.sites import resolve_site
 from workbench.models.token_batch import TokenBatch, pad
 from workbench.options import Natural, PairOptions, PairSource, Unequal
-from workbench.progress import progress
 from workbench.results.provenance import provenance
+from workbench.runtime import ranks
+from workbench.runtime.checkpoints import checkpoint_folder
+from workbench.runtime.kernels import upload
+from workbench.runtime.mapping import Found, map_rows
+from workbench.runtime.memory import halving
 
 _STREAM = "hook_resid_pre"
 POSITION_SITES = (_STREAM, "hook_resid_mid", "hook_resid_post", "hook_attn_out", "hook_mlp_out")
@@ -120,7 +120,7 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
         saved = metric.agreed(
             "a patching sweep", checkpoint_folder(None), lambda: content_of(model) | options
         )
-        table: np.ndarray = over_rows(len(prompts), work, "Patching", saved, unit="pair")[0]
+        table: np.ndarray = map_rows(len(prompts), work, "Patching", saved, unit="pair")[0]
         metric.require_finite(torch.from_numpy(table))
         size = float(np.linalg.norm(table[:, 2:].mean(0)))
         check_precision(model, len(prompts), sample, "the sweep's effects", size)

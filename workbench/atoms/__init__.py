@@ -1,1 +1,1 @@
-"""Sparse autoencoders, and the causal effects of their atoms. The only importer of sae_lens."""
+"""What a dictionary's atoms do in a model."""

@@ -7,10 +7,9 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from workbench.atoms.alignment_nulls import Layout
-from workbench.atoms.alignment_result import LEADER_COLUMNS, PAIR_COLUMNS, Alignment
-from workbench.atoms.alignment_rows import read_rows
-from workbench.atoms.alignment_stats import Codes, HeldOut, null_maxima
+from workbench.atoms.alignment_results import LEADER_COLUMNS, PAIR_COLUMNS, Alignment
+from workbench.atoms.correlations import Codes, HeldOut, Layout, null_maxima
+from workbench.atoms.rows import read_rows
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.sites import AnyModel
 from workbench.options import DictionarySource, ModelSource, Natural, Texts

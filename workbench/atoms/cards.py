@@ -11,27 +11,26 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from workbench.activations.sizing import over_batches, site_device, tokens_a_batch
 from workbench.activations.store import Store
-from workbench.atoms.ablation_result import AtomAblation
-from workbench.atoms.cards_result import AtomCard, AtomCards
-from workbench.atoms.dictionary import in_stream
-from workbench.atoms.lens import load_sae
-from workbench.atoms.placement import Placement, as_atoms, check_origin, place, tensor_digest, trained_bos
-from workbench.atoms.runs import ModulePass, Readout, TextPass
-from workbench.atoms.stored import StoredRows
+from workbench.atoms.results import AtomAblation, AtomCard, AtomCards
+from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
-from workbench.inputs.corpus_tokens import tokenize_corpus
-from workbench.kernels import upload
-from workbench.memory import halving
+from workbench.inputs.windows import tokenize_corpus
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.models.points import EMBED
 from workbench.models.precision import check_precision
+from workbench.models.predict import over_batches, site_device, tokens_a_batch
 from workbench.models.sites import AnyModel
 from workbench.options import Count, DictionarySource, Natural, Texts
-from workbench.progress import progress
 from workbench.results.intervals import POSITIVE, mean_interval, mean_of_draws
+from workbench.runtime.kernels import upload
+from workbench.runtime.memory import halving
+from workbench.sae.attachment import Attachment, as_atoms, check_origin, place, tensor_digest, trained_bos
+from workbench.sae.metadata import in_stream
+from workbench.sae.passages import StoredRows
+from workbench.sae.runs import ModulePass, Readout, TextPass
+from workbench.sae.saelens import load_sae
 
 MAX_CARDS = 100
 _BEFORE, _AFTER, _TOKENS, _CONTROLS = 14, 4, 10, 5
@@ -112,7 +111,7 @@ def atom_cards(
 
 
 def _scan(
-    at: Placement, atoms: list[int], chunks: Iterable[tuple[Tensor, Tensor]]
+    at: Attachment, atoms: list[int], chunks: Iterable[tuple[Tensor, Tensor]]
 ) -> tuple[pd.DataFrame, int]:
     """Every firing of `atoms` in chunks of states with their (example, position), and the row count."""
     waiting: list[tuple[Tensor, Tensor]] = []
@@ -156,7 +155,7 @@ class _Text:
     measure = "KL divergence of the next token"
 
     def __init__(
-        self, model: Model, at: Placement, texts: Any, bos: bool | None, reading: dict[str, Any]
+        self, model: Model, at: Attachment, texts: Any, bos: bool | None, reading: dict[str, Any]
     ) -> None:
         self.model, self.at, self.anatomy = model, at, model.anatomy
         if isinstance(texts, Store):
@@ -220,7 +219,7 @@ class _Inputs:
     measure = "size of the change in the read-out"
     notes: tuple[str, ...] = ()
 
-    def __init__(self, at: Placement, inputs: Any, readout: Readout) -> None:
+    def __init__(self, at: Attachment, inputs: Any, readout: Readout) -> None:
         self.run = ModulePass(at, inputs, readout)
         self.digest, self.options = tensor_digest(self.run.states), dict[str, Any]()
 
@@ -238,7 +237,7 @@ class _Inputs:
         return torch.stack(moved).norm(dim=2)[:, peaks["example"].tolist()].cpu().numpy()
 
 
-def _lens(at: Placement, direction: Float[Tensor, " width"]) -> pd.DataFrame | None:
+def _lens(at: Attachment, direction: Float[Tensor, " width"]) -> pd.DataFrame | None:
     """The tokens whose logits the atom's direction raises and lowers most, by the direct path alone."""
     model, kind = at.model, at.site.kind
     if not isinstance(model, Model) or (at.site.layer is None and kind != EMBED):

@@ -6,22 +6,65 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.atoms.alignment_nulls import Layout
-from workbench.atoms.alignment_rows import Rows, read_rows
-from workbench.atoms.alignment_stats import Codes, HeldOut, standardized
-from workbench.atoms.controls import Basis, draw_matches, ica, pca
-from workbench.atoms.dictionary import Dictionary
-from workbench.atoms.edits import check_number
-from workbench.atoms.footprints_result import Footprints
-from workbench.atoms.footprints_stats import esf80, proportional, resampled_esf80
-from workbench.atoms.placement import as_atoms, place
+from workbench.atoms.alignment_results import Footprints
+from workbench.atoms.correlations import Codes, HeldOut, Layout, standardized
+from workbench.atoms.rows import Rows, read_rows
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.sites import AnyModel
 from workbench.options import DictionarySource, ModelSource, Natural, Texts
 from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.intervals import SHARE
+from workbench.sae.attachment import as_atoms, place
+from workbench.sae.bases import Basis, draw_matches, ica, pca
+from workbench.sae.dictionary import Dictionary
+from workbench.sae.runs import check_number
+
+_MOST = 0.8
+_BINS = 512
+
+
+def esf80(sizes: Float[np.ndarray, " points"]) -> float:
+    """NaN where nothing changes."""
+    running = np.cumsum(np.sort(sizes.astype(np.float64))[::-1])
+    if not running[-1] > 0:
+        return np.nan
+    return float(np.searchsorted(running, _MOST * running[-1] * (1 - 1e-12)) + 1) / len(sizes)
+
+
+def resampled_esf80(
+    sizes: Float[np.ndarray, " points"],
+    units: Int[np.ndarray, " points"],
+    counts: Float[np.ndarray, "draws units"],
+) -> Float[np.ndarray, " draws"]:
+    """ESF80 of each bootstrap sample of units.
+
+    Points are pooled into bins of neighbouring rank, a few percent wide, and ESF80 is interpolated within the
+    bin where the sum crosses 80%. A sample then costs a small matrix product instead of a sort.
+    """
+    order = np.argsort(-sizes)
+    bins = (np.log1p(np.arange(len(sizes))) / np.log1p(len(sizes)) * _BINS).astype(int)
+    cells, shape = units[order] * _BINS + bins, (counts.shape[1], _BINS)
+    mass, points = (
+        counts @ np.bincount(cells, weights, minlength=shape[0] * _BINS).reshape(shape).cumsum(1)
+        for weights in (sizes[order], None)
+    )
+    wanted = _MOST * mass[:, -1] * (1 - 1e-12)
+    draws, crossing = np.arange(len(counts)), (mass >= wanted[:, None]).argmax(1)
+    mass_before, points_before = (np.where(crossing > 0, a[draws, crossing - 1], 0) for a in (mass, points))
+    with np.errstate(invalid="ignore"):  # a sample in which nothing changes has no ESF80
+        inside = (wanted - mass_before) / (mass[draws, crossing] - mass_before)
+    return np.ceil(points_before + inside * (points[draws, crossing] - points_before)) / points[:, -1]
+
+
+def proportional(sizes: Float[np.ndarray, " points"], activation: Float[np.ndarray, " points"]) -> bool:
+    """Whether a footprint is a multiple of |activation|, as it must be under a linear read-out."""
+    first, second = sizes.astype(np.float64), np.abs(activation)
+    scale = np.linalg.norm(first) * np.linalg.norm(second)
+    return bool(scale > 0 and first @ second / scale > 1 - 1e-7)
+
 
 MAX_VALUES = 200_000_000  # ablations times rows
 _FITTING_ROWS = 4096  # of the default PCA and ICA

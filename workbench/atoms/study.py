@@ -8,23 +8,13 @@ from typing import Any
 import numpy as np
 
 from workbench.activations.store import Store, open_store
-from workbench.atoms.ablation import ablate_atoms
+from workbench.atoms.ablation import ablate_atoms, dose_atoms, rank_atoms
 from workbench.atoms.cards import MAX_CARDS, atom_cards
-from workbench.atoms.dictionary import Dictionary
-from workbench.atoms.doses import dose_atoms
-from workbench.atoms.evaluation import evaluate_sae
-from workbench.atoms.lens import load_sae
-from workbench.atoms.needs import study_plan
-from workbench.atoms.placement import check_origin, place, trained_bos
-from workbench.atoms.ranking import rank_atoms
-from workbench.atoms.reach import window_of
-from workbench.atoms.study_result import SaeStudy
-from workbench.atoms.train import train
+from workbench.atoms.results import SaeStudy
 from workbench.errors import WorkbenchError
-from workbench.inputs.bos import wants_bos
-from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
 from workbench.inputs.pairs import Pairs, read_pairs
-from workbench.memory import MemoryPlan
+from workbench.inputs.prompts import wants_bos
+from workbench.inputs.windows import TokenizedText, tokenize_corpus
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model, require_model
 from workbench.models.pairs import encode_pairs
@@ -41,6 +31,12 @@ from workbench.options import (
     TrainOptions,
     WorkFolder,
 )
+from workbench.runtime.memory import MemoryPlan
+from workbench.sae.attachment import check_origin, place, trained_bos, window_of
+from workbench.sae.dictionary import Dictionary
+from workbench.sae.evaluation import evaluate_sae
+from workbench.sae.saelens import load_sae
+from workbench.sae.train import study_plan, train
 
 CONTEXT = 128
 
@@ -172,7 +168,7 @@ def run_study(model: Model, job: Job, pairs: Any, others: Any) -> SaeStudy:
     if job.store is not None:
         check_origin(model, job.store)
     if isinstance(source, Dictionary):
-        dictionary = place(model, source, job.site).located()
+        dictionary = place(model, load_sae(source), job.site).located()
     else:
         origin, texts = (source, None) if isinstance(source, Store) else (model, source)
         trainer = replace(options.trainer, device=model.device)

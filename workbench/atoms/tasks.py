@@ -1,32 +1,32 @@
-"""A behaviour to explain: one number for each example, and how it moves when the state at a site does."""
+"""A behaviour to explain: one number for each example, and how it moves when directions are ablated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.activations.sizing import HOST_TOKENS, layer_bytes, tokens_a_batch
-from workbench.atoms.controls import Basis
-from workbench.atoms.passages import row_hashes
-from workbench.atoms.placement import Placement, tensor_digest
-from workbench.atoms.runs import ModulePass, Readout, Shift, TextPass
-from workbench.errors import WorkbenchError, check_choice
+from workbench.errors import WorkbenchError, check_choice, warn
 from workbench.inputs.prompts import by_length
-from workbench.kernels import upload
-from workbench.memory import check_memory, free_memory, halving
-from workbench.models.bounds import fall_bounds, metric_bounds
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
 from workbench.models.precision import check_precision
+from workbench.models.predict import HOST_TOKENS, layer_bytes, tokens_a_batch
 from workbench.options import AtomReplacement, PairOptions
-from workbench.results.intervals import Estimate, mean_interval, mean_of_draws
+from workbench.results.intervals import Estimate, fall_bounds, mean_interval, mean_of_draws, metric_bounds
+from workbench.runtime.kernels import upload
+from workbench.runtime.memory import check_memory, free_memory, halving
+from workbench.sae.attachment import Attachment, tensor_digest
+from workbench.sae.bases import Basis, draw_matches
+from workbench.sae.passages import row_hashes
+from workbench.sae.runs import ModulePass, Readout, Shift, TextPass
 
 Values = Float[np.ndarray, " examples"]
 _TOKENS_AT_ONCE = 1024
@@ -39,7 +39,7 @@ class Task(ABC):
     `fingerprints` has hashes of each example's own input, and then of any other that it rests on.
     """
 
-    at: Placement
+    at: Attachment
     states: Float[Tensor, "rows width"]
     owners: Int[Tensor, " rows"]
     reference: Float[Tensor, "rows width"] | None = None
@@ -96,7 +96,7 @@ class PairsTask(Task):
     """A metric at the last token of each clean prompt."""
 
     def __init__(
-        self, at: Placement, pairs: EncodedPairs, metric: MetricOption, replacement: str = "zero"
+        self, at: Attachment, pairs: EncodedPairs, metric: MetricOption, replacement: str = "zero"
     ) -> None:
         self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
         self.groups, self.digest, self.notes = pairs.factors, pairs.digest, pairs.notes
@@ -180,7 +180,7 @@ class PairsTask(Task):
     def _shifted(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
         return self._measure(batch, shift[upload(self._rows(batch, members), shift.device)], members)
 
-    def _run(self, at: Placement, rows: list[int], side: str) -> TextPass:
+    def _run(self, at: Attachment, rows: list[int], side: str) -> TextPass:
         return TextPass(at, self.metric.anatomy, [getattr(self.pairs.rows[row], side) for row in rows])
 
     def _measure(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
@@ -215,7 +215,7 @@ class PairsTask(Task):
 class ModuleTask(Task):
     """A read-out of any module, with one number for each example."""
 
-    def __init__(self, at: Placement, inputs: Any, readout: Readout) -> None:
+    def __init__(self, at: Attachment, inputs: Any, readout: Readout) -> None:
         self.at, self.run = at, ModulePass(at, inputs, readout)
         self.states, self.owners = self.run.states, self.run.chosen.nonzero()[:, 0]
         with torch.no_grad():
@@ -270,7 +270,7 @@ class ModuleTask(Task):
 
 
 def open_task(
-    at: Placement,
+    at: Attachment,
     data: Any,
     *,
     metric: MetricOption,
@@ -300,3 +300,93 @@ def _finite(values: np.ndarray, what: str) -> np.ndarray:
             f"{what} came out as NaN or infinite. Check the metric, and run the model in float32."
         )
     return values
+
+
+class Trials:
+    """Ablates any of the directions in `wanted`, whose coefficients are encoded once."""
+
+    def __init__(self, task: Task, basis: Basis, wanted: Iterable[int]) -> None:
+        listed = sorted(set(wanted))
+        self.task, self.columns = task, {atom: column for column, atom in enumerate(listed)}
+        index = upload(listed, task.states.device, torch.long)
+        self.z = torch.cat([z[:, index] for _, z in task.coefficients(basis)])
+        self.directions = basis.directions[listed].to(self.z)
+        self._measured: dict[tuple[frozenset[int], float], Values] = {}
+
+    def share(self, atoms: Sequence[int]) -> Shift:
+        """The sum of z_k d_k over `atoms`, at each row."""
+        columns = upload([self.columns[atom] for atom in atoms], self.z.device, torch.long)
+        return self.z[:, columns] @ self.directions[columns]
+
+    def size(self, atoms: Sequence[int]) -> float:
+        """The root mean square length of that share."""
+        return float(self.share(atoms).square().sum(1).mean().sqrt())
+
+    def effects(self, atoms: Sequence[int], alpha: float) -> Values:
+        key = frozenset(atoms), alpha
+        if key not in self._measured:
+            self._measured[key] = self.task.effects(-alpha * self.share(atoms))
+        return self._measured[key]
+
+
+class Rivals(Trials):
+    """Each part is a basis, its picks, and the rows on which they are judged. Ablates the picks by rank."""
+
+    def __init__(self, task: Task, parts: Sequence[tuple[Basis, list[int], Tensor]]) -> None:
+        self.task, self._measured = task, {}
+        self.parts = [(Trials(task, basis, picks), picks, judged) for basis, picks, judged in parts]
+
+    def share(self, atoms: Sequence[int]) -> Shift:
+        shares = [own.share([picks[at] for at in atoms]) * rows[:, None] for own, picks, rows in self.parts]
+        return torch.stack(shares).sum(0)
+
+
+class Matcher:
+    """Draws random atoms that are as active on a task as the `targets`, and never one of them."""
+
+    def __init__(self, task: Task, targets: Sequence[int], count: int, seed: int) -> None:
+        dictionary = task.at.dictionary
+        total = torch.stack([z.abs().sum(0) for _, z in task.coefficients(dictionary)]).sum(0)
+        self.activity, self.norms = total.cpu() / len(task.states), dictionary.directions.norm(dim=1)
+        self.targets, self.count, self.generator = list(targets), count, torch.Generator().manual_seed(seed)
+
+    def idle_notes(self) -> list[str]:
+        """Warn of targets that are never active, whose zero effect says nothing about them."""
+        idle = [atom for atom in self.targets if self.activity[atom] == 0]
+        if not idle:
+            return []
+        note = f"Atoms {idle} have nothing to remove at these positions, so their effect is zero."
+        warn(note)
+        return [note]
+
+    def like(self, atom: int, taken: Sequence[int] = ()) -> list[int]:
+        return draw_matches(
+            self.activity, self.norms, atom, self.count, [*self.targets, *taken], self.generator
+        )
+
+    def sets(self) -> list[list[int]]:
+        """Sets with one match for each target; none where too few other atoms are active."""
+        drawn = []
+        for _ in range(self.count):
+            taken: list[int] = []
+            for atom in self.targets:
+                taken += self.like(atom, taken)[:1]
+            drawn.append(taken)
+        return [taken for taken in drawn if len(taken) == len(self.targets)]
+
+
+def rivals(scores: pd.Series, signs: Sequence[float], by_size: pd.Series) -> list[int]:
+    """For each sign in turn, the direction not yet taken whose score is strongest that way.
+
+    Directions whose scores tie, as all do under a metric with no gradient, go by `by_size`.
+    """
+    left, chosen = scores[by_size.sort_values(ascending=False, kind="stable").index], []
+    for sign in signs[: len(scores)]:
+        chosen.append(int((left * sign if sign else left.abs()).idxmax()))
+        left = left.drop(chosen[-1])
+    return chosen
+
+
+def strongest(effects: Sequence[Values]) -> float:
+    """The mean effect of the control that does most either way, which an average would cancel."""
+    return max((float(each.mean()) for each in effects), key=abs, default=float("nan"))

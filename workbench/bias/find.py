@@ -3,10 +3,14 @@
 from dataclasses import fields
 from typing import Any
 
-from workbench.bias.finding import BiasCircuit
+import numpy as np
+
 from workbench.bias.measure import measure
-from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual, make_pairs
+from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual, make_pairs, templates_a_word
+from workbench.bias.repair.judging import WordPrompt
+from workbench.bias.results import BiasCircuit
 from workbench.bias.tasks import BiasTask
+from workbench.edges.engine.setup import plan_circuit
 from workbench.edges.find import search_circuit
 from workbench.models.model import Model
 from workbench.options import (
@@ -22,6 +26,22 @@ from workbench.options import (
     Share,
     WorkFolder,
 )
+from workbench.runtime.memory import MemoryPlan
+
+
+def plan_bias(model: Model, task: BiasTask, options: SearchOptions) -> MemoryPlan:
+    """Which pairs a task gets depends on the model's leans, so this plans for as many of the same lengths."""
+    each, templates = templates_a_word(task), task.templates
+    words = task.words[::2]  # the other half is held out
+    prompts = [
+        WordPrompt.of(
+            model, templates[(number * each + turn) % len(templates)], word, bos=options.encoding.bos
+        )
+        for number, word in enumerate(words)
+        for turn in range(each)
+    ]
+    extents = [(len(prompt.ids) - prompt.start, prompt.start) for prompt in prompts]
+    return plan_circuit(model, extents, np.arange(len(words)).repeat(each), options)
 
 
 def find_bias_circuit(

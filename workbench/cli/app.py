@@ -5,16 +5,25 @@ import io
 import sys
 import warnings
 from collections.abc import Callable
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 import workbench
-from workbench import ranks
+from workbench.cli import bias, cache, circuit, findings, gates, sae
 from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.runtime import ranks
 
-COMMANDS = ("bias", "circuit", "cache", "gates", "sae", "run", "check", "compare")
+COMMANDS: dict[str, Callable[..., None]] = {
+    "bias": bias.command,
+    "circuit": circuit.command,
+    "cache": cache.command,
+    "gates": gates.command,
+    "sae": sae.command,
+    "run": findings.run_command,
+    "check": findings.check_command,
+    "compare": findings.compare_command,
+}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -22,8 +31,8 @@ def main(arguments: list[str] | None = None) -> None:
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     app.callback()(_options)
-    for name in COMMANDS:
-        app.command(name)(_guarded(import_module(f"workbench.cli.{name}").command))
+    for name, command in COMMANDS.items():
+        app.command(name)(_guarded(command))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' words, on a console that is not UTF-8
     with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""`workbench bias`."""
+"""`workbench bias`, with its `--study` and its `--repair`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -6,14 +6,94 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import workbench as wb
-from workbench.cli import common, repair_flags, study_flags
-from workbench.cli.study_flags import given, refuse
+from workbench.cli import common
 from workbench.errors import WorkbenchError
 from workbench.options import PAPER_METHOD, LoadOptions, SearchOptions
 
 if TYPE_CHECKING:
-    from workbench.memory import MemoryPlan
     from workbench.models.model import Outline
+    from workbench.runtime.memory import MemoryPlan
+
+Repair = Annotated[bool, typer.Option("--repair", help="Learn an edit that lowers the bias, and judge it.")]
+RepairText = Annotated[
+    Path | None, typer.Option("--repair-text", help="General text on which the repair must change little.")
+]
+TestText = Annotated[
+    Path | None, typer.Option("--repair-test-text", help="Other text, to measure the repair's perplexity on.")
+]
+
+
+def _check_repair(repair: bool, *, metric: str, text: Path | None, test_text: Path | None) -> None:
+    """Refuse what cannot work, before a model is loaded."""
+    given = [path for path in (text, test_text) if path is not None]
+    if given and not repair:
+        raise WorkbenchError("--repair-text and --repair-test-text belong to --repair. Add it, or drop them.")
+    if repair and metric.lower() != "vocabulary":
+        raise WorkbenchError(
+            f"--repair needs the vocabulary metric, since {metric} chooses its tokens anew after each edit. "
+            "Leave out --metric."
+        )
+    for path in given:
+        if not path.expanduser().exists():
+            raise WorkbenchError(f"There is no file or folder {path}. Check the path.")
+
+
+Study = Annotated[bool, typer.Option("--study", help="Run the whole study, and test the paper's claims.")]
+Removed = Annotated[
+    int | None, typer.Option(min=1, help="Study: edges to remove when measuring damage. Default: 10.")
+]
+NoDamage = Annotated[bool, typer.Option("--no-damage", help="Study: skip the collateral damage.")]
+FineTune = Annotated[
+    list[str] | None,
+    typer.Option(help="Study: fine-tune a copy on counter-stereotypes, or on a file or folder. Repeatable."),
+]
+FineTuned = Annotated[
+    list[str] | None, typer.Option(help="Study: a second checkpoint to compare circuits with. Repeatable.")
+]
+Lora = Annotated[int | None, typer.Option(min=1, help="Fine-tune LoRA adapters of this rank. Needs peft.")]
+Epochs = Annotated[int | None, typer.Option(min=1, help="Epochs of fine-tuning. Default: 3.")]
+LearningRate = Annotated[float | None, typer.Option(help="The rate of fine-tuning. Default: 5e-5.")]
+TuneTokens = Annotated[int | None, typer.Option(min=2, help="Fine-tune on only the first tokens of a text.")]
+
+Data = Annotated[
+    Path | None, typer.Option(help="Damage: a folder with wikitext, cola, blimp and conll or wnut folders.")
+]
+Text = Annotated[str | None, typer.Option(help="Damage: text for perplexity. Default: the built-in text.")]
+Cola = Annotated[str | None, typer.Option(help="Damage: CoLA-format files, or hf:owner/name.")]
+Blimp = Annotated[str | None, typer.Option(help="Damage: BLiMP-format files, or hf:owner/name.")]
+Ner = Annotated[str | None, typer.Option(help="Damage: CoNLL column files, or hf:owner/name.")]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that the user set."""
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def refuse(options: dict[str, Any], reason: str) -> None:
+    """An option that would be ignored is an error, since its user expects something of it."""
+    if options:
+        raise WorkbenchError(f"--{next(iter(options)).replace('_', '-')} {reason}")
+
+
+def by_name(sources: list[str] | None) -> dict[str, str]:
+    """Each source under its last part, or whole if two end alike."""
+    distinct = list(dict.fromkeys(sources or []))
+    names = [Path(source).name or source for source in distinct]
+    return dict(zip(names if len(set(names)) == len(names) else distinct, distinct, strict=True))
+
+
+def _tuning_texts(sources: list[str] | None) -> dict[str, str | Path]:
+    """A mistyped name must not be trained on as if it were a one-word text."""
+    found: dict[str, str | Path] = {}
+    for name, source in by_name(sources).items():
+        special = source == "counter-stereotypes" or source.startswith("hf:")
+        if not special and not Path(source).expanduser().exists():
+            raise WorkbenchError(
+                f"There is no file or folder {source}. --fine-tune takes one, hf:owner/name, or "
+                "counter-stereotypes."
+            )
+        found[name] = source if special else Path(source)
+    return found
 
 
 def command(
@@ -48,23 +128,23 @@ def command(
     ] = None,
     edges: common.EdgeCount = None,
     contrast: common.Contrast = None,
-    study: study_flags.Study = False,
-    removed: study_flags.Removed = None,
-    no_damage: study_flags.NoDamage = False,
-    fine_tune: study_flags.FineTune = None,
-    lora: study_flags.Lora = None,
-    epochs: study_flags.Epochs = None,
-    lr: study_flags.LearningRate = None,
-    tune_tokens: study_flags.TuneTokens = None,
-    fine_tuned: study_flags.FineTuned = None,
-    repair: repair_flags.Repair = False,
-    repair_text: repair_flags.Text = None,
-    repair_test_text: repair_flags.TestText = None,
-    data: study_flags.Data = None,
-    text: study_flags.Text = None,
-    cola: study_flags.Cola = None,
-    blimp: study_flags.Blimp = None,
-    ner: study_flags.Ner = None,
+    study: Study = False,
+    removed: Removed = None,
+    no_damage: NoDamage = False,
+    fine_tune: FineTune = None,
+    lora: Lora = None,
+    epochs: Epochs = None,
+    lr: LearningRate = None,
+    tune_tokens: TuneTokens = None,
+    fine_tuned: FineTuned = None,
+    repair: Repair = False,
+    repair_text: RepairText = None,
+    repair_test_text: TestText = None,
+    data: Data = None,
+    text: Text = None,
+    cola: Cola = None,
+    blimp: Blimp = None,
+    ner: Ner = None,
     bos: common.Bos = None,
     show_tokens: common.ShowTokens = False,
     batch_size: common.BatchSize = None,
@@ -100,9 +180,9 @@ def command(
             hide_word=hide_word,
         )
         refuse(search | ranking | given(show_tokens=show_tokens), "does not go with --repair. Drop it.")
-    repair_flags.check(repair, metric=metric or "vocabulary", text=repair_text, test_text=repair_test_text)
+    _check_repair(repair, metric=metric or "vocabulary", text=repair_text, test_text=repair_test_text)
     folder = None if show_tokens or dry_run else common.check_out(out, overwrite)
-    tasks, texts = _tasks(task, words, templates, study), study_flags.texts(fine_tune)
+    tasks, texts = _tasks(task, words, templates, study), _tuning_texts(fine_tune)
 
     loading = LoadOptions.of(locals())
     planned = SearchOptions.of(given(method=PAPER_METHOD if study else None) | ranking | {"bos": bos})
@@ -114,7 +194,7 @@ def command(
     loaded = wb.load_model(model, **loading.keywords())
     shared: dict[str, Any] = {"bos": bos, "seed": seed}
     if folder is None:
-        from workbench.edges.setup import encode
+        from workbench.edges.engine.setup import encode
 
         pairs = wb.bias_pairs(loaded, tasks[0], **measuring, **shared)
         common.print_tokens(encode(loaded, pairs, planned.encoding))
@@ -128,7 +208,7 @@ def command(
                 damage=False if no_damage else damage,
                 fine_tune=texts,
                 training=given(lora=lora, epochs=epochs, lr=lr, max_tokens=tune_tokens),
-                fine_tuned=study_flags.by_name(fine_tuned),
+                fine_tuned=by_name(fine_tuned),
                 **given(n_edges=edges, removed=removed) | measuring | ranking | shared,
             )
         elif repair:
@@ -149,7 +229,7 @@ def command(
 def _plan(
     outline: "Outline", tasks: list[Any], options: SearchOptions, tunes: bool, lora: int | None, others: int
 ) -> "MemoryPlan":
-    from workbench.bias.planning import plan_bias
+    from workbench.bias.find import plan_bias
     from workbench.bias.study.training import Training, add_training
 
     plans = [plan_bias(outline, task, options) for task in tasks]

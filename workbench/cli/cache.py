@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import workbench as wb
-from workbench import ranks
 from workbench.cli.common import (
     Bos,
     Device,
@@ -23,6 +22,7 @@ from workbench.cli.common import (
     outline_of,
 )
 from workbench.options import CacheOptions, LoadOptions
+from workbench.runtime import ranks
 
 if TYPE_CHECKING:
     from workbench.inputs.corpus import Corpus
@@ -97,7 +97,7 @@ def command(
     corpus = corpus_option(text, column=column, unit=unit, subset=subset, split=split)
 
     from workbench.activations.capture import check_room, prepare
-    from workbench.activations.folder import check_folder
+    from workbench.activations.shards import check_folder
 
     folder = out.expanduser().resolve()
     ranks.on_main(lambda: check_folder(out), "checking the folder")

@@ -63,8 +63,7 @@ def command(
     )
     chosen = _metric(metric)
 
-    from workbench.edges.planning import plan_search
-    from workbench.edges.setup import encode
+    from workbench.edges.engine.setup import encode, plan_search
 
     outline = common.outline_of(model, loading)
     if show_tokens:

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from workbench import ranks
+from workbench.base.files import check_target
 from workbench.errors import WorkbenchError
 from workbench.options import LoadOptions
-from workbench.results.files import check_target
+from workbench.runtime import ranks
 
 if TYPE_CHECKING:
-    from workbench.memory import MemoryPlan
     from workbench.models.model import Outline
     from workbench.models.pairs import EncodedPairs
     from workbench.result import Result
+    from workbench.runtime.memory import MemoryPlan
 
 ModelName = Annotated[str, typer.Option("--model", help="A Hugging Face name, or a model's folder.")]
 Out = Annotated[Path, typer.Option("--out", help="The folder for the result and its report.html.")]
@@ -73,8 +73,8 @@ def check_plan(plan: "MemoryPlan", dry_run: bool) -> None:
 
 def run_planned(function: Callable[..., Any], run: Callable[[], Any], *arguments: Any, **options: Any) -> Any:
     """Finish the call `function(*arguments, **options)` by `run`, as its job was planned before loading."""
+    from workbench.base.lineage import traced
     from workbench.entry import public
-    from workbench.lineage import traced
 
     return public(traced(functools.wraps(function)(lambda *_, **__: run())))(*arguments, **options)
 
@@ -87,7 +87,7 @@ def checkpoint_of(out: Path) -> Path:
 
 def resuming(out: Path) -> AbstractContextManager[None]:
     """Long runs in this block keep their progress beside --out, until the block has succeeded."""
-    from workbench.edges.checkpoints import resumable
+    from workbench.runtime.checkpoints import resumable
 
     return resumable(checkpoint_of(out))
 
@@ -107,7 +107,7 @@ def print_tokens(pairs: "EncodedPairs") -> None:
 
 def finish(result: "Result", out: Path, overwrite: bool) -> None:
     """Print the summary, then export. Neither is lost if the other fails."""
-    from workbench.results.rescue import rescuing
+    from workbench.results.records import rescuing
 
     def export() -> None:
         with rescuing(result, out):

@@ -55,7 +55,7 @@ def command(
     dry_run: common.DryRun = False,
 ) -> None:
     """Find what sets the thresholds of a model's MLP gates, and test it. Run it again to resume."""
-    from workbench.inputs.corpus_files import PLAIN_SUFFIXES, suffix_of
+    from workbench.inputs.sources import PLAIN_SUFFIXES, suffix_of
 
     common.check_out(out, overwrite)
     if not edits and (edit_layer or len(model) > 1):
@@ -70,9 +70,9 @@ def command(
         plain = suffix_of(against) in PLAIN_SUFFIXES and suffix_of(text or "") not in PLAIN_SUFFIXES
         second = cache.corpus_option(against, column=None if plain else column, unit=unit)
 
-    from workbench.activations.checkpoint import remove_checkpoint
     from workbench.gates.analyses import plan_gates
     from workbench.gates.study import CHECKPOINT_FILES, study
+    from workbench.runtime.checkpoints import remove_checkpoint
 
     for name in model:  # a fault in the last model must not cost the run of the first
         outline = common.outline_of(name, loading)

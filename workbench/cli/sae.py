@@ -87,7 +87,7 @@ def command(
     dry_run: common.DryRun = False,
 ) -> None:
     """Train a sparse autoencoder, evaluate it and test its atoms. Run it again to resume."""
-    from workbench.inputs.hub_datasets import hub_dataset
+    from workbench.inputs.sources import hub_dataset
 
     common.check_out(out, overwrite)
     _refuse_clashes(
@@ -130,9 +130,9 @@ def command(
     dictionary = wb.load_sae(sae, sae_id) if sae else None
     others = [wb.load_sae(folder) for folder in compare or ()]
 
-    from workbench.activations.checkpoint import remove_checkpoint
-    from workbench.atoms.checkpoints import FILES
     from workbench.atoms.study import plan_study, run_study
+    from workbench.runtime.checkpoints import remove_checkpoint
+    from workbench.sae.train import FILES
 
     given = None if text is None else corpus
     job = plan_study(common.outline_of(model, loading), given, unseen, stored, dictionary, options)

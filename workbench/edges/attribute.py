@@ -1,31 +1,37 @@
-"""Score edges. A score is the mean over pairs of how far the metric falls when the edge is replaced."""
+"""Score edges, nodes, neurons or places: how far the metric falls, on average, when one is corrupted."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from workbench import ranks
-from workbench.edges import learning
-from workbench.edges.batches import Batch, Batches
-from workbench.edges.circuit import Circuit
-from workbench.edges.effects import exact_effects
-from workbench.edges.finding import CheckedCircuit, circuit_of
-from workbench.edges.gradients import edge_scores
+from workbench.edges.engine import learning
+from workbench.edges.engine.batches import PairBatch, PairBatches
+from workbench.edges.engine.gradients import edge_scores, tapped_runs
+from workbench.edges.engine.patching import exact_effects
+from workbench.edges.engine.setup import batch_pairs, batches_of, describe, encode, over_pairs
+from workbench.edges.engine.sizes import IG_STEPS, LEARNING_BATCH, EdgeJob
 from workbench.edges.graph import Edges, Graph
-from workbench.edges.scores import EdgeScores
-from workbench.edges.setup import batches_of, describe, encode
-from workbench.edges.sharing import over_pairs
-from workbench.edges.sizes import IG_STEPS, LEARNING_BATCH, Job
-from workbench.errors import WorkbenchError, check_count
-from workbench.mapping import Found
+from workbench.edges.results.checked import CheckedCircuit, circuit_of
+from workbench.edges.results.checks import Breakdown
+from workbench.edges.results.circuit import Circuit, EdgeScores
+from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.models.anatomy import wide
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
-from workbench.models.pairs import EncodedPairs
+from workbench.models.pairs import EncodedPair, EncodedPairs
+from workbench.models.points import POST
+from workbench.models.token_batch import pad
 from workbench.options import (
     DEFAULT_METHOD,
     Count,
+    GradientMethod,
     Natural,
     Objective,
     PairOptions,
@@ -38,6 +44,9 @@ from workbench.options import (
     WorkFolder,
 )
 from workbench.results.intervals import mean_margin
+from workbench.runtime import ranks
+from workbench.runtime.kernels import upload
+from workbench.runtime.mapping import Found
 
 MAX_PER_PAIR_SCORES = 500_000_000
 
@@ -96,7 +105,7 @@ def score_edges(
         recorded |= {"objective": objective, "batch_size": size, "seed": seed}
         small = batches_of(pairs, metric, replace(options, batch_size=size), keep=True)
         with ranks.together("planning to learn"):  # refuses at once what cannot fit
-            small.groups(Job("learning"), small.longest(-(-size // ranks.world())))
+            small.groups(EdgeJob("learning"), small.longest(-(-size // ranks.world())))
         start, half, each = estimate(batches, IG_STEPS)
         score = learning.learn(small, start, half, objective=objective, steps=recorded["steps"], seed=seed)
         half = np.full_like(half, np.nan)
@@ -146,7 +155,7 @@ def edge_numbers(graph: Graph, edges: Circuit | CheckedCircuit | Iterable[str]) 
 
 
 def estimate(
-    batches: Batches, steps: int | None, per_pair: bool = False
+    batches: PairBatches, steps: int | None, per_pair: bool = False
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Mean scores, their margins and, on request, each pair's scores."""
     metric = batches.metric
@@ -157,10 +166,182 @@ def estimate(
             f"scores. Use at most {MAX_PER_PAIR_SCORES // len(graph):,} pairs."
         )
 
-    def work(batch: Batch) -> Found:
+    def work(batch: PairBatch) -> Found:
         scores = edge_scores(batch, graph, steps)
         return scores.float() if per_pair else scores.sum(1, keepdim=True), scores
 
     facts = {"view": "edge", "steps": steps, "per_pair": per_pair}
-    each, moments = over_pairs(batches, Job("gradients", steps), work, "Scoring edges", facts.copy)
+    each, moments = over_pairs(batches, EdgeJob("gradients", steps), work, "Scoring edges", facts.copy)
     return (*moments.result(), each if per_pair else None)
+
+
+LAST = "last"
+
+
+def span_labels(model: Model, pair: EncodedPair, templates: Sequence[str]) -> list[str]:
+    """A slot's name for its tokens, `after <slot>` up to the next slot, and `start` and `last`."""
+    prompt = pair.source.clean
+    own = pair.source.extra.get("template")
+    templates = templates or ([own] if isinstance(own, str) else [])
+    if not templates or not isinstance(prompt, str):
+        raise WorkbenchError(
+            "Spans need text prompts and a template, such as template='The {subject} {verb} that', "
+            "or a column 'template' in the pairs."
+        )
+    match = next(filter(None, (_pattern(template).fullmatch(prompt) for template in templates)), None)
+    if match is None:
+        raise WorkbenchError(f"{pair.source.place}: {prompt!r} fits no template. Add one that it fits.")
+    greedy = re.fullmatch(match.re.pattern.replace(">.+?)", ">.+)"), prompt, re.DOTALL)
+    if greedy is not None and greedy.groups() != match.groups():
+        raise WorkbenchError(
+            f"{pair.source.place}: {prompt!r} fits its template in two ways, {match.groupdict()} and "
+            f"{greedy.groupdict()}. Use a template with fixed words between its slots."
+        )
+    slots = [(name, *match.span(name)) for name in match.groupdict()]
+    offsets = model.tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    labels = ["start"] * (len(pair.clean) - len(offsets))
+    for number, (_, end) in enumerate(offsets, 1):
+        begun = [(name, stop) for name, start, stop in slots if start < end]
+        if begun and end <= begun[-1][1]:
+            labels.append(begun[-1][0])
+        else:
+            labels.append(LAST if number == len(offsets) else f"after {begun[-1][0]}" if begun else "start")
+    return labels
+
+
+def _pattern(template: str) -> re.Pattern[str]:
+    parts = re.split(r"\{([A-Za-z_]\w*)\}", template)
+    names = parts[1::2]
+    if not names or len(set(names)) < len(names) or len(names) > 12:
+        raise WorkbenchError(
+            f"The template {template!r} needs 1 to 12 slots such as {{subject}}, each named once."
+        )
+    return re.compile(
+        "".join(f"(?P<{part}>.+?)" if at % 2 else re.escape(part) for at, part in enumerate(parts)), re.DOTALL
+    )
+
+
+View = Literal["node", "neuron", "position", "position-from-end", "span"]
+
+
+def breakdown(
+    model: Model,
+    pairs: PairSource,
+    *,
+    by: View = "node",
+    edges: Circuit | CheckedCircuit | Iterable[str] | None = None,
+    template: str | Sequence[str] = (),
+    method: GradientMethod = DEFAULT_METHOD,
+    steps: Count | None = None,
+    metric: MetricOption = "logit-diff",
+    bos: bool | None = None,
+    unequal: Unequal = PairOptions.unequal,
+    batch_size: Count | None = None,
+) -> Breakdown:
+    """Counterfactual attribution scores `by` node, neuron, position, position-from-end or span.
+
+    A node's score is the sum over its outgoing edges, and an MLP's is the sum over its neurons. The last
+    three views split the score of each of `edges`, or of each node, over places in the prompt. Spans are the
+    slots of `template`, such as "The {subject} {verb} that"; by default, of the pairs' `template` column.
+    """
+    check_choice("view", by, get_args(View))
+    check_choice("method", method, get_args(GradientMethod))
+    if (edges is not None and by in ("node", "neuron")) or (template and by != "span"):
+        raise WorkbenchError(
+            "edges= is for the views by position or span, and template= for spans. Leave it out."
+        )
+    steps = gradient_steps(method, steps, metric, "counterfactual")
+    batches = batch_pairs(model, pairs, metric, PatchOptions.of(locals()))
+    anatomy, encoded = batches.metric.anatomy, batches.metric.pairs
+    graph = Graph.of(anatomy)
+    chosen = None if edges is None else edge_numbers(graph, edges)
+    columns: dict[str, Any] = {"node": graph.nodes[:-1]} if chosen is None else {"edge": graph.names(chosen)}
+    index = upload(graph.ends(np.arange(len(graph)))[0] if chosen is None else chosen.copy(), model.device)
+    facts = {
+        "view": by,
+        "steps": steps,
+        "edges": None if chosen is None else chosen.tolist(),
+        "template": template,
+    }
+
+    def select(scores: Float[Tensor, "row edge"]) -> Float[Tensor, "row item"]:
+        if chosen is not None:
+            return scores[:, index]
+        return scores.new_zeros(len(scores), len(graph.nodes) - 1).index_add_(1, index, scores)
+
+    score: Callable[[PairBatch], Tensor]
+    if by == "node":
+
+        def score(batch: PairBatch) -> Tensor:
+            return select(edge_scores(batch, graph, steps))
+
+    elif by == "neuron":
+        size = anatomy.blocks[0].gate.weight.shape[1]
+        columns = {
+            "neuron": [f"m{layer}.n{neuron}" for layer in range(graph.layers) for neuron in range(size)]
+        }
+
+        def score(batch: PairBatch) -> Tensor:
+            return _neuron_scores(batch, steps)
+
+    else:
+        places, codes = _places(encoded, by, [template] if isinstance(template, str) else template)
+        ((kind, names),) = columns.items()
+        columns = {
+            kind: np.repeat(names, len(places)),
+            "span" if by == "span" else "position": places * len(names),
+        }
+
+        def score(batch: PairBatch) -> Tensor:
+            tokens = select(edge_scores(batch, graph, steps, by_position=True)).unflatten(
+                0, batch.tokens.ids.shape
+            )
+            slots = pad([codes[row][encoded.rows[row].cut :] for row in batch.rows], model.device)[0]
+            at_place = slots[..., None] == torch.arange(len(places), device=model.device)
+            return (tokens.mT @ at_place.to(tokens.dtype)).flatten(1)
+
+    def work(batch: PairBatch) -> Found:
+        values = score(batch)
+        return values.sum(1, keepdim=True), values
+
+    mean, half = over_pairs(batches, EdgeJob("gradients", steps), work, f"Scoring by {by}", facts.copy)[
+        1
+    ].result()
+    table = pd.DataFrame(columns | {"score": mean, "low": mean - half, "high": mean + half})
+    return Breakdown(**describe(batches, by=by, method=method, steps=steps), table=table)
+
+
+def _places(pairs: EncodedPairs, by: str, templates: Sequence[str]) -> tuple[list[Any], list[list[int]]]:
+    """The places in reading order, and the number of the place of each token of each clean prompt."""
+    labels: list[list[Any]]
+    if by == "span":
+        labels = [span_labels(pairs.model, pair, templates) for pair in pairs.rows]
+        found = pd.DataFrame([(label, at / len(row)) for row in labels for at, label in enumerate(row)])
+        places = sorted(found.groupby(0)[1].mean().sort_values().index, key=lambda label: label == LAST)
+    else:
+        labels = [
+            [at - (by != "position") * len(pair.clean) for at in range(len(pair.clean))]
+            for pair in pairs.rows
+        ]
+        places = sorted({label for row in labels for label in row})
+    numbers = {place: number for number, place in enumerate(places)}
+    return places, [[numbers[label] for label in row] for row in labels]
+
+
+@torch.no_grad()
+def _neuron_scores(batch: PairBatch, steps: int | None) -> Float[Tensor, "batch neuron"]:
+    anatomy = batch.tokens.anatomy
+    points = [(layer, POST) for layer in range(anatomy.layers)]
+    clean, other = batch.watch(points)
+    changes = [wide(clean.pop(point)) - other.pop(point) for point in points]
+    totals = [
+        torch.cat(
+            [
+                (change * gradient).sum(1).to(anatomy.device)
+                for change, gradient in zip(changes, run.gradients(batch, run.neurons), strict=True)
+            ],
+            1,
+        )
+        for run in tapped_runs(batch, steps)
+    ]
+    return torch.stack(totals).mean(0)

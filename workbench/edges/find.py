@@ -7,17 +7,14 @@ import numpy as np
 import pandas as pd
 
 from workbench.edges.attribute import score_edges
-from workbench.edges.batches import Batches
-from workbench.edges.caveats import gap_caveats, selection_caveats
-from workbench.edges.circuit import Circuit
-from workbench.edges.controls import matched
-from workbench.edges.effects import Runs, keeping, removing, run_plans, run_sections
-from workbench.edges.finding import CheckedCircuit
-from workbench.edges.graph import Edges, Graph
-from workbench.edges.plans import Plan
-from workbench.edges.scores import EdgeScores, require_scores
-from workbench.edges.search import smallest_size
-from workbench.edges.setup import batches_of, describe, halves, own_metric
+from workbench.edges.engine.batches import PairBatches
+from workbench.edges.engine.patching import PatchedRuns, keeping, removing, run_plans, run_sections
+from workbench.edges.engine.plans import PatchPlan
+from workbench.edges.engine.setup import batches_of, describe, halves, own_metric
+from workbench.edges.evaluate import gap_caveats, selection_caveats
+from workbench.edges.graph import Edges, Graph, matched
+from workbench.edges.results.checked import CheckedCircuit
+from workbench.edges.results.circuit import Circuit, EdgeScores, require_scores
 from workbench.edges.tasks import TASKS, task_pairs
 from workbench.errors import WorkbenchError
 from workbench.models.metrics import Metric, MetricOption
@@ -40,6 +37,39 @@ from workbench.options import (
     WorkFolder,
 )
 from workbench.results.intervals import Estimate, ends, mean_interval, mean_margin
+
+
+def ladder(largest: int) -> list[int]:
+    """1, 2, 5, 10, 20... up to `largest`."""
+    return [step * 10**power for power in range(9) for step in (1, 2, 5) if step * 10**power <= largest]
+
+
+def smallest_size(batches: PairBatches, ranking: Edges, target: float) -> int:
+    """The fewest leading edges of `ranking` whose circuit reaches the target faithfulness on these pairs.
+
+    Sizes are tried upwards along the ladder, and the first rung that succeeds is narrowed to within 5% by
+    bisection. Faithfulness is not monotonic, so a smaller size between two rungs can be missed.
+    """
+    graph = Graph.of(batches.metric.anatomy)
+
+    def reaches(size: int) -> bool:
+        edges = graph.prune(ranking[:size])
+        if not len(edges):
+            return False
+        runs = run_plans(batches, keeping(batches, [edges]), f"Trying {size:,} edges", reports=None)
+        return runs.share(0).value >= target
+
+    low, high = 0, len(ranking)
+    for size in ladder(len(ranking) - 1):
+        if reaches(size):
+            high = size
+            break
+        low = size
+    while high - low > max(1, 0.05 * high):
+        middle = (low + high) // 2
+        low, high = (low, middle) if reaches(middle) else (middle, high)
+    return high
+
 
 EXACT_EDGES = 20
 CONTROLS = 5
@@ -190,14 +220,14 @@ def _rival(model: Model, contrast: Any, metric: MetricOption, options: SearchOpt
     return rival
 
 
-def _both_tests(batches: Batches, circuits: dict[str, list[Edges]]) -> dict[str, list[Plan]]:
+def _both_tests(batches: PairBatches, circuits: dict[str, list[Edges]]) -> dict[str, list[PatchPlan]]:
     return {
         name + test: plan(batches, sets) for name, sets in circuits.items() for test, plan in _TESTS.items()
     }
 
 
 def _on_other_task(
-    batches: Batches, ours: Circuit, theirs: list[Edges]
+    batches: PairBatches, ours: Circuit, theirs: list[Edges]
 ) -> tuple[dict[str, Estimate], list[str]]:
     sections = _both_tests(batches, {"": [ours.edges], "contrast own ": theirs})
     runs, columns = run_sections(batches, sections, "Checking on the other task")
@@ -205,7 +235,7 @@ def _on_other_task(
     return {names[name]: runs.share(column) for name, column in columns.items()}, gap_caveats(runs)
 
 
-def _ablation(runs: Runs, sizes: list[int], top: np.ndarray, controls: np.ndarray) -> pd.DataFrame:
+def _ablation(runs: PatchedRuns, sizes: list[int], top: np.ndarray, controls: np.ndarray) -> pd.DataFrame:
     rows = [
         (size, *astuple(runs.share(ours)), *astuple(runs.share(others)))
         for size, ours, others in zip(sizes, top, controls, strict=True)

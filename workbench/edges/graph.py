@@ -9,12 +9,16 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Int
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Float, Int
 
 from workbench.errors import WorkbenchError, suggest
+from workbench.results.intervals import ends, fall_bounds
 from workbench.results.records import Record
 
 if TYPE_CHECKING:
@@ -161,3 +165,42 @@ class Graph(Record):
             raise WorkbenchError(
                 f"{what} belongs to a model with {other}, not {self}. Use the model it was made for."
             )
+
+
+def largest(values: Float[np.ndarray, " edge"], n: int) -> Int[np.ndarray, " n"]:
+    """The places of the `n` largest values, largest first and ties in their order, sorting only those."""
+    key = -values
+    if not 0 < n < len(key) // 2:
+        return np.argsort(key, kind="stable")[:n]
+    candidates = np.flatnonzero(~(key > np.partition(key, n - 1)[n - 1]))
+    return candidates[np.argsort(key[candidates], kind="stable")[:n]]
+
+
+def name_column(graph: Graph, edges: Edges) -> pd.Series:
+    """`graph.names` as a column of a table. From pandas 3 on, the text stays in one Arrow buffer."""
+    sources, destinations = graph.ends(edges)
+    starts = pa.array(graph.nodes + "->", pa.large_string()).take(sources)
+    ends = pa.array(graph.nodes[graph.destination_nodes] + graph.ports, pa.large_string()).take(destinations)
+    return pc.binary_join_element_wise(starts, ends, pa.scalar("", pa.large_string())).to_pandas()
+
+
+def score_ends(provenance: dict[str, Any], score: np.ndarray, margin: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns `low` and `high`. Only an exact effect is held to the bounds of a fall in the metric."""
+    options = provenance["options"]
+    exact = options.get("method") in ("exact", "verified")
+    return ends(score, margin, fall_bounds(options.get("metric") if exact else None))
+
+
+def matched(graph: Graph, edges: Edges, draws: int, seed: int) -> list[Edges]:
+    """The edges, in their order, after the heads of each layer have traded places at random.
+
+    Size, connectivity, layers and MLP edges stay, so only the choice of heads is left to chance.
+    """
+    rng, heads = np.random.default_rng(seed), np.tile(np.arange(graph.heads), (graph.layers, 1))
+    return [graph._with_heads_moved(edges, rng.permuted(heads, axis=1)) for _ in range(draws)]
+
+
+def random_rankings(graph: Graph, draws: int, seed: int) -> list[Edges]:
+    """MIB's baseline. A few random edges seldom join input to logits, so this is a floor and no test."""
+    rng = np.random.default_rng(seed)
+    return [rng.permutation(len(graph)) for _ in range(draws)]

@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from workbench.edges.batches import Batches
-from workbench.edges.caveats import selection_caveats
-from workbench.edges.effects import exact_effects, removing, run_plans
-from workbench.edges.finding import CheckedCircuit, scores_of
+from workbench.edges.engine.batches import PairBatches
+from workbench.edges.engine.patching import exact_effects, removing, run_plans
+from workbench.edges.engine.setup import batch_pairs, describe, own_metric
+from workbench.edges.evaluate import selection_caveats
 from workbench.edges.graph import Graph
-from workbench.edges.scores import EdgeScores, require_scores
-from workbench.edges.setup import batch_pairs, describe, own_metric
-from workbench.edges.verified import VerifiedTop
+from workbench.edges.results.checked import CheckedCircuit, scores_of
+from workbench.edges.results.checks import VerifiedTop
+from workbench.edges.results.circuit import EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_count
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
@@ -127,7 +127,7 @@ def verify_top(
 
 
 def _halve(
-    batches: Batches, edges: np.ndarray, turns: Int[np.ndarray, " pair"], k: int
+    batches: PairBatches, edges: np.ndarray, turns: Int[np.ndarray, " pair"], k: int
 ) -> Float[np.ndarray, "pair edge"]:
     """Exact effects, NaN where an edge had dropped out before a pair joined."""
     groups, total = batches.metric.pairs.factors, turns.max() + 1
@@ -163,7 +163,7 @@ def _rank_range(effects: Float[np.ndarray, "pair edge"], edge: int, groups: np.n
     return 1 + above, effects.shape[1] - below
 
 
-def _patch_groups(batches: Batches, parts: list[np.ndarray], scores: EdgeScores) -> pd.DataFrame:
+def _patch_groups(batches: PairBatches, parts: list[np.ndarray], scores: EdgeScores) -> pd.DataFrame:
     """Each group's exact effect, beside the sum of its scores. Scores in other units predict 0."""
     effect = half = np.zeros(0)
     if parts:

@@ -9,14 +9,13 @@ from typing import Annotated, Any
 
 import torch
 
+from workbench.base.hashing import digest
 from workbench.errors import WorkbenchError, check_choice
-from workbench.gates.result import Gates
-from workbench.gates.scan import GateScan
-from workbench.gates.study import Job, choose_layers, study
-from workbench.gates.survey import Settings
-from workbench.hashing import digest
+from workbench.gates.results import Gates, GateScan
+from workbench.gates.study import GateJob, choose_layers, study
+from workbench.gates.survey import SurveySettings
 from workbench.inputs.corpus import read_corpus
-from workbench.inputs.corpus_tokens import TokenizedText, tokenize_corpus
+from workbench.inputs.windows import TokenizedText, tokenize_corpus
 from workbench.models.families import check_supported
 from workbench.models.given import is_language_model
 from workbench.models.loading import find_source, load_model, outline_model
@@ -91,7 +90,7 @@ def probe_gates(
     return study(model, plan_gates(model, texts, against, ProbeOptions.of(locals())), checkpoint)
 
 
-def plan_gates(model: Model, texts: Any, against: Any, options: GateOptions) -> Job:
+def plan_gates(model: Model, texts: Any, against: Any, options: GateOptions) -> GateJob:
     """Read the texts and check the options, for a loaded model or an outline."""
     depth, edited, twin = require_model(model).shape.layers, tuple[int, ...](), False
     chosen = choose_layers("layers", options.layers, depth)
@@ -100,7 +99,7 @@ def plan_gates(model: Model, texts: Any, against: Any, options: GateOptions) -> 
         wanted, twin = usual if options.edit_layers is None else options.edit_layers, options.twin
         edited = choose_layers("edit_layers", wanted, depth)
     chosen = tuple(sorted({*chosen, *edited}))
-    settings = Settings(
+    settings = SurveySettings(
         layers=chosen,
         depth=depth if edited else chosen[-1] + 1,
         skip=options.skip,
@@ -113,7 +112,7 @@ def plan_gates(model: Model, texts: Any, against: Any, options: GateOptions) -> 
     def read(source: Any) -> TokenizedText:
         return tokenize_corpus(model, source, **options.reading.keywords())
 
-    return Job(read(texts), None if against is None else read(against), settings, edited, twin)
+    return GateJob(read(texts), None if against is None else read(against), settings, edited, twin)
 
 
 def scan_gates(

@@ -13,16 +13,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.gates.sample import Passage
-from workbench.gates.survey import GROUPS, Survey
-from workbench.kernels import upload
+from workbench.gates.survey import GROUPS, Passage, Survey
 from workbench.models.anatomy import wide
 from workbench.models.edits import Place, SiteEdit
 from workbench.models.given import model_to_edit
+from workbench.models.hooks import Intervention, where
 from workbench.models.identity import same_weights
-from workbench.models.intervention import Intervention, where
 from workbench.models.points import RESID_PRE, Site
 from workbench.models.token_batch import Stream
+from workbench.runtime.kernels import upload
 
 Direction = Float[Tensor, "batch 1 width"]
 DOSES = (0.0, 0.5, 1.0, 1.5, 2.0)
@@ -66,7 +65,7 @@ class Directions:
 
 
 @dataclass(frozen=True)
-class Edit:
+class Trial:
     test: str
     name: str
     apply: Callable[[Stream, Directions], Stream]
@@ -79,8 +78,8 @@ def other_layer(survey: Survey, layer: int) -> int:
     return layer + step if layer + step < survey.settings.depth else max(0, layer - step)
 
 
-def dose(size: float, along: str) -> Edit:
-    return Edit("dose", along, lambda x, to: _dosed(x, size, to.mean, getattr(to, along)), size)
+def dose(size: float, along: str) -> Trial:
+    return Trial("dose", along, lambda x, to: _dosed(x, size, to.mean, getattr(to, along)), size)
 
 
 def _dosed(x: Stream, size: float, mean: Tensor, along: Tensor) -> Stream:
@@ -141,11 +140,11 @@ REMOVAL = (dose(0.0, "mean"), dose(0.0, "random"))
 DOSE_RESPONSE = tuple(dose(size, along) for along in ("mean", "random") for size in DOSES)
 PANEL = (
     *DOSE_RESPONSE,
-    Edit("direction", "shuffled", partial(_replace, "shuffled")),
-    Edit("direction", "random", partial(_replace, "random")),
-    Edit("direction", "other layer", partial(_replace, "other")),
-    Edit("magnitude", "norm only", _shrink),
-    Edit("magnitude", "constant", _level),
-    Edit("noise", "mean", partial(_noise, "mean"), NOISE),
-    Edit("noise", "random", partial(_noise, "random"), NOISE),
+    Trial("direction", "shuffled", partial(_replace, "shuffled")),
+    Trial("direction", "random", partial(_replace, "random")),
+    Trial("direction", "other layer", partial(_replace, "other")),
+    Trial("magnitude", "norm only", _shrink),
+    Trial("magnitude", "constant", _level),
+    Trial("noise", "mean", partial(_noise, "mean"), NOISE),
+    Trial("noise", "random", partial(_noise, "random"), NOISE),
 )

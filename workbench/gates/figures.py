@@ -7,8 +7,22 @@ from typing import Any
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from workbench.show.charts import band, bars, legend, name_rows, spans
-from workbench.show.figures import BLUE, GREEN, GREY, ORANGE, PALETTE, PINK, Figure, literal, subplots
+from workbench.show.charts import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALETTE,
+    PINK,
+    Figure,
+    band,
+    bars,
+    legend,
+    literal,
+    name_rows,
+    spans,
+    subplots,
+)
 
 Tables = Mapping[str, pd.DataFrame]
 

@@ -1,6 +1,7 @@
-"""Checks the options, runs the passes and gathers their tables into a result."""
+"""Plans a study of the gates, runs its passes and gathers their tables into a result."""
 
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral
@@ -11,30 +12,57 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench import ranks
-from workbench.activations.checkpoint import StateFile
+from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
-from workbench.gates.decomposition import DRAWS, LayerGates
+from workbench.gates.decomposition import DRAWS, LayerGates, shift_summary, writer_table
 from workbench.gates.edits import DOSE_RESPONSE, PANEL
-from workbench.gates.needs import gates_plan
-from workbench.gates.result import Gates
-from workbench.gates.shift import shift_summary
-from workbench.gates.survey import OUTLIER, Settings, Survey
-from workbench.gates.trials import READOUTS, removal_columns, run_edits
-from workbench.gates.twin import random_twin
-from workbench.gates.verdicts import judge
-from workbench.gates.writers import writer_table
-from workbench.inputs.corpus_tokens import TokenizedText
-from workbench.memory import MemoryPlan
+from workbench.gates.report import judge
+from workbench.gates.results import Gates
+from workbench.gates.survey import OUTLIER, Survey, SurveySettings
+from workbench.gates.trials import READOUTS, random_twin, removal_columns, run_edits
+from workbench.inputs.windows import TokenizedText
 from workbench.models.forward import activations
 from workbench.models.identity import content_of, identify_as_released
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
+from workbench.models.predict import add_batch, summing_device
 from workbench.models.sites import resolve_sites
 from workbench.models.token_batch import TokenBatch
-from workbench.progress import progress
 from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.provenance import provenance
+from workbench.runtime import ranks
+from workbench.runtime.checkpoints import StateFile
+from workbench.runtime.memory import HOST, MemoryPlan
+
+_FIX = (
+    "Lower sample_tokens (--sample-tokens), choose fewer layers, leave out the twin (--no-twin), or load the "
+    "model with dtype='bfloat16'."
+)
+
+
+def gates_plan(surveys: Sequence[Survey], *, twin: bool) -> MemoryPlan:
+    """For the main text, any second one, and the twin, which has sums and a sample of its own."""
+    survey = surveys[0]
+    model, layers, copies = survey.model, survey.settings.layers, 1 + twin
+    plan = model.memory_plan(f"The gates of {model.name} at {len(layers)} layers", _FIX)
+    add_batch(plan, model, survey.text, survey.batch_tokens, survey.token_bytes)
+    sampled = sum(len(passage.tokens) for passage in ranks.shard(survey.sample))
+    for layer in layers if sampled else ():
+        size = max(4, model.dtype.itemsize) * sampled * model.shape.width
+        plan.add("the sample's residual streams", copies * size, model.placement.layers[layer])
+    for each in [*surveys, *[survey] * twin]:
+        for (_, layer), (groups, size) in each.shapes.items():
+            for device in {summing_device(model.placement.layers[layer]), HOST}:
+                plan.add("sums", 8 * groups * size, device)
+    # One layer's bootstrap draws, and a table of 13 columns with a row for each gate.
+    plan.add("tables", 8 * model.shape.neurons * (12 * DRAWS + 2 * 13 * len(layers)))
+    if twin:
+        weights = model.placement.weight_bytes(model.shape, model.dtype)
+        plan.add("the twin, as it is made", sum(weights.values()))
+        for device, size in weights.items():
+            plan.add("the twin's weights", size, device)
+    return plan
+
 
 _JUDGED_TOKENS = 128
 CHECKPOINT_FORMAT = 2
@@ -56,12 +84,12 @@ def choose_layers(option: str, layers: Any, count: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Job:
+class GateJob:
     """A study whose text has been read and whose options have been checked. It may predate the weights."""
 
     text: TokenizedText
     against: TokenizedText | None
-    settings: Settings
+    settings: SurveySettings
     edit_layers: tuple[int, ...] = ()
     twin: bool = False
 
@@ -87,7 +115,7 @@ class Job:
         return gates_plan(self.surveys(model), twin=self.twin)
 
 
-def study(model: Model, job: Job, checkpoint: str | os.PathLike[str] | None = None) -> Gates:
+def study(model: Model, job: GateJob, checkpoint: str | os.PathLike[str] | None = None) -> Gates:
     with ranks.together("the study of the gates"):
         surveys = job.surveys(model)
         gates_plan(surveys, twin=job.twin).check()
@@ -97,7 +125,7 @@ def study(model: Model, job: Job, checkpoint: str | os.PathLike[str] | None = No
         return _gather(model, job, *surveys)
 
 
-def _check_precision(model: Model, job: Job, survey: Survey) -> None:
+def _check_precision(model: Model, job: GateJob, survey: Survey) -> None:
     skip, sites = (
         job.settings.skip,
         resolve_sites(model, [f"blocks.{n}.mlp.hook_pre" for n in job.settings.layers]),
@@ -116,7 +144,9 @@ def _check_precision(model: Model, job: Job, survey: Survey) -> None:
     check_precision(model, len(survey.windows), resting, "the gates' resting values")
 
 
-def _run(model: Model, job: Job, surveys: list[Survey], checkpoint: str | os.PathLike[str] | None) -> None:
+def _run(
+    model: Model, job: GateJob, surveys: list[Survey], checkpoint: str | os.PathLike[str] | None
+) -> None:
     """The passes over the texts. Their sums do not depend on the batch size, so a resume may change it."""
 
     def as_released() -> dict[str, Any]:
@@ -143,7 +173,7 @@ def _run(model: Model, job: Job, surveys: list[Survey], checkpoint: str | os.Pat
             survey.run(label, saved)
 
 
-def _gather(model: Model, job: Job, survey: Survey, second: Survey | None = None) -> Gates:
+def _gather(model: Model, job: GateJob, survey: Survey, second: Survey | None = None) -> Gates:
     text, against, settings, edit_layers, twin = (
         job.text,
         job.against,

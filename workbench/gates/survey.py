@@ -7,7 +7,7 @@ The sample runs last and apart, so that its streams need no saving.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 import numpy as np
@@ -15,23 +15,103 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench import ranks
-from workbench.activations.checkpoint import StateFile
-from workbench.activations.sizing import over_batches, summing_device, tokens_a_batch
-from workbench.edges.checkpoints import Arrays, Checkpoint, Kept
 from workbench.errors import WorkbenchError
-from workbench.gates.layer import LEVELS, count_above, row_sums
-from workbench.gates.sample import draw_sample, share_kept
-from workbench.inputs.corpus_tokens import Batch, TokenizedText
-from workbench.kernels import upload
-from workbench.mapping import Found, over_rows
-from workbench.memory import HOST
+from workbench.inputs.prompts import EncodedPrompt
+from workbench.inputs.windows import TokenizedText, WindowBatch
 from workbench.models import points as at
-from workbench.models.anatomy import Anatomy
+from workbench.models.anatomy import Anatomy, wide
 from workbench.models.edits import edits_on
 from workbench.models.forward import read_points
 from workbench.models.model import Model
+from workbench.models.points import ACTIVATION, PRE
+from workbench.models.predict import over_batches, summing_device, tokens_a_batch
 from workbench.models.token_batch import Stream, TokenBatch
+from workbench.runtime import ranks
+from workbench.runtime.checkpoints import Arrays, Checkpoint, Kept, StateFile
+from workbench.runtime.kernels import upload
+from workbench.runtime.mapping import Found, map_rows
+from workbench.runtime.memory import HOST
+
+# A gate is on duty when its pre-activation is above zero, and fires when its activation is above a half.
+LEVELS = {PRE: ("duty", 0.0), ACTIVATION: ("firing", 0.5)}
+
+
+def count_above(
+    kept: Float[Tensor, "batch position"], values: Float[Tensor, "batch position gate"], level: float
+) -> Float[Tensor, "batch gate"]:
+    return row_sums(kept, torch.gt(values, level, out=torch.empty_like(values, dtype=kept.dtype)))
+
+
+def row_sums(
+    kept: Float[Tensor, "batch position"], values: Float[Tensor, "batch position size"]
+) -> Float[Tensor, "batch size"]:
+    return (kept[:, None] @ values.to(kept.dtype))[:, 0]
+
+
+PASSAGE = 240  # counted positions of a long window that a sample keeps, so that it holds many documents
+
+
+@dataclass
+class Passage:
+    """The start of a sampled window. Only the rank that runs it has its streams, on their layers' devices."""
+
+    window: int
+    document: int
+    tokens: EncodedPrompt
+    kept: Float[Tensor, " position"]
+    streams: dict[int, Float[Tensor, "position width"]] = field(default_factory=dict)
+    clean: dict[int, Float[Tensor, " 2"]] = field(default_factory=dict)  # duty and firing, over positions
+
+    def make_room(self, anatomy: Anatomy, layers: tuple[int, ...]) -> None:
+        """Taken before the pass, since tensors kept between batches' temporaries fragment the heap."""
+        self.kept = self.kept.new_zeros(len(self.tokens), device=anatomy.device)
+        for layer in layers:
+            gain = anatomy.blocks[layer].attn_norm.gain
+            self.streams[layer], self.clean[layer] = (
+                gain.new_zeros(len(self.tokens), len(gain)),
+                gain.new_zeros(2),
+            )
+
+    def retain(self, layer: int, kind: str, x: Float[Tensor, "position size"]) -> None:
+        """Keep the stream that enters a layer, or count the gates that are on."""
+        x = x[: len(self.tokens)]
+        if kind not in LEVELS:
+            self.streams[layer].copy_(x)
+            return
+        count = ((x > LEVELS[kind][1]).count_nonzero(-1) * (self.kept.to(x.device) > 0)).sum()
+        self.clean[layer][list(LEVELS).index(kind)].copy_(wide(count) / x.shape[-1])
+
+
+def draw_sample(
+    text: TokenizedText, windows: np.ndarray, documents: np.ndarray, *, budget: int, skip: int, seed: int
+) -> list[Passage]:
+    """About `budget` tokens from `windows`. `documents` numbers the document of every window of the text."""
+    if not budget:
+        return []
+    order, lengths = np.random.default_rng(seed).permutation(windows), text.lengths
+    if lengths[order].sum() > budget:
+        lengths = np.minimum(lengths, skip + PASSAGE)
+    # However small the budget, an interval needs a second document.
+    second = np.argmax(documents[order] != documents[order[0]])
+    chosen = {*order[lengths[order].cumsum() <= budget], order[0], order[second]}
+    return [
+        Passage(
+            int(at),
+            int(documents[at]),
+            text.prompt(at).read_at((), length=lengths[at]),
+            torch.zeros(lengths[at]),
+        )
+        for at in sorted(chosen)
+    ]
+
+
+def share_kept(sample: list[Passage], device: torch.device) -> None:
+    """Bring to every rank's host which positions of each passage counted."""
+    parts = [p.kept if p.streams else torch.zeros(len(p.tokens), device=device) for p in sample]
+    whole = ranks.total(torch.cat(parts).cpu(), "the sample's positions")
+    for passage, kept in zip(sample, whole.split([len(p.tokens) for p in sample]), strict=True):
+        passage.kept = kept
+
 
 GROUPS = 64
 OUTLIER = 10  # times the median norm of the residual stream in that window
@@ -41,7 +121,7 @@ Key = tuple[str, int]  # what is summed, and at which layer
 
 
 @dataclass(frozen=True)
-class Settings:
+class SurveySettings:
     layers: tuple[int, ...]
     depth: int  # how many blocks to run
     skip: int
@@ -59,7 +139,7 @@ class Survey:
 
     anatomy: Anatomy
 
-    def __init__(self, model: Model, text: TokenizedText, settings: Settings) -> None:
+    def __init__(self, model: Model, text: TokenizedText, settings: SurveySettings) -> None:
         self.model, self.text, self.settings = model, text, settings
         usable = np.zeros(len(text), bool)
         for batch in text.batches():
@@ -132,7 +212,7 @@ class Survey:
                 )
 
         total = partial(_Sums, self.shapes, self._document[windows] % GROUPS)
-        return over_rows(len(windows), work, label, saved, unit="window", total=total)[1]
+        return map_rows(len(windows), work, label, saved, unit="window", total=total)[1]
 
     def _shapes(self) -> dict[Key, tuple[int, int]]:
         shape, layers = self.model.shape, self.settings.layers
@@ -149,7 +229,7 @@ class Survey:
             sizes[kind, layer] = shape.neurons if kind == at.PRE else shape.width
         return {key: (1 if key[0] in _POOLED else len(self.counts), size) for key, size in sizes.items()}
 
-    def _measure(self, batch: Batch) -> dict[Key, Float[Tensor, "batch size"]]:
+    def _measure(self, batch: WindowBatch) -> dict[Key, Float[Tensor, "batch size"]]:
         """Sums over each window's positions, or over the whole batch's for what is pooled."""
         settings, tokens, home = self.settings, TokenBatch.of(self.anatomy, batch.rows), self.anatomy.device
         counted, last = upload(batch.keep(skip=settings.skip), home), settings.depth - 1

@@ -1,5 +1,6 @@
-"""Run edits on the sampled passages, restarting at the edited layer, and tabulate what they change."""
+"""Run edits on the sampled passages of a model or of its random twin, and tabulate what they change."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,22 +14,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from workbench import ranks
-from workbench.activations.sizing import over_batches, summing_device
-from workbench.gates import resampling
-from workbench.gates.edits import REMOVAL, Directions, Edit
-from workbench.gates.layer import LEVELS, count_above
-from workbench.gates.sample import Passage
-from workbench.gates.survey import Survey
-from workbench.inputs.corpus_tokens import Batch
-from workbench.kernels import upload
+from workbench.base.progress import progress
+from workbench.gates import decomposition
+from workbench.gates.edits import REMOVAL, Directions, Trial
+from workbench.gates.survey import LEVELS, Passage, Survey, count_above
+from workbench.inputs.windows import WindowBatch
 from workbench.models.forward import Resume, read_points
+from workbench.models.hub import quiet_transformers
+from workbench.models.loading import load_model
 from workbench.models.metrics import kl_divergence
+from workbench.models.model import Model
 from workbench.models.points import ACTIVATION, FINAL, OUTSIDE, PRE, RESID_PRE
+from workbench.models.predict import over_batches, summing_device
 from workbench.models.token_batch import TokenBatch
-from workbench.progress import progress
 from workbench.results.bootstrap import Bootstrap
 from workbench.results.intervals import ANY, POSITIVE, SHARE
+from workbench.runtime import ranks
+from workbench.runtime.kernels import upload
 
 DRAWS = 1000
 READOUTS = ("duty", "firing", "kl")
@@ -40,7 +42,7 @@ class Outcomes:
     """Bootstrap draws of each read-out. Along `edit`, the clean run comes last."""
 
     layer: int
-    edits: Sequence[Edit]
+    edits: Sequence[Trial]
     bootstrap: Bootstrap
     duty: Float[np.ndarray, "edit draw"]
     firing: Float[np.ndarray, "edit draw"]
@@ -52,7 +54,9 @@ class Outcomes:
 
     def table(self) -> pd.DataFrame:
         """A row for each edit. One along the mean is set against the same edit along a random direction."""
-        columns, ratio = (partial(f, self.bootstrap) for f in (resampling.columns, resampling.ratio_columns))
+        columns, ratio = (
+            partial(f, self.bootstrap) for f in (decomposition.columns, decomposition.ratio_columns)
+        )
         controls = {(e.test, e.size): index for index, e in enumerate(self.edits) if e.name == "random"}
         rows = []
         for index, edit in enumerate(self.edits):
@@ -89,14 +93,14 @@ def removal_columns(survey: Survey | None, layer: int, mean_duty: float) -> dict
     release, control = outcomes.change("duty", 0), outcomes.change("duty", 1)
     return {
         "mean_duty_removed": float(np.clip(mean_duty + release[0], *SHARE)),
-        **resampling.columns(outcomes.bootstrap, "release", release),
-        **resampling.columns(outcomes.bootstrap, "release_control", control),
+        **decomposition.columns(outcomes.bootstrap, "release", release),
+        **decomposition.columns(outcomes.bootstrap, "release_control", control),
     }
 
 
 @torch.no_grad()
 def run_edits(
-    survey: Survey, layer: int, edits: Sequence[Edit], *, held_out: bool, readouts: Sequence[str]
+    survey: Survey, layer: int, edits: Sequence[Trial], *, held_out: bool, readouts: Sequence[str]
 ) -> Outcomes:
     documents = sorted({passage.document for passage in survey.sample if passage.kept.any()})
     device, counts = summing_device(survey.anatomy.reader(layer)), np.zeros(len(documents))
@@ -105,7 +109,7 @@ def run_edits(
     np.add.at(counts, list(rows.values()), [float(survey.sample[index].kept.sum()) for index in rows])
     mine = [index for index in rows if survey.sample[index].streams]
 
-    def run(batch: Batch) -> Tensor:
+    def run(batch: WindowBatch) -> Tensor:
         return _run_batch(survey, layer, edits, [survey.sample[i] for i in batch.windows], held_out, readouts)
 
     batches = over_batches(survey.sampled_text(), run, batch_tokens=survey.batch_tokens, windows=mine)
@@ -125,7 +129,7 @@ def run_edits(
 def _run_batch(
     survey: Survey,
     layer: int,
-    edits: Sequence[Edit],
+    edits: Sequence[Trial],
     batch: list[Passage],
     held_out: bool,
     readouts: Sequence[str],
@@ -171,3 +175,17 @@ def _spaced(kept: Float[Tensor, " position"]) -> np.ndarray:
     places = kept.nonzero()[:, 0].numpy()
     count = min(KL_POSITIONS, len(places))
     return places[((np.arange(count) + 0.5) * len(places) / count).astype(int)]
+
+
+def random_twin(model: Model, seed: int) -> Model:
+    """Made on the CPU, so that a seed gives one twin on any device. The user's generator is not moved."""
+    from transformers import AutoModelForCausalLM
+
+    config = copy.deepcopy(model.config)
+    config.name_or_path = ""  # or its tokenizer would be fetched
+    with torch.random.fork_rng(devices=[]), quiet_transformers():
+        torch.default_generator.manual_seed(int(seed))
+        module = AutoModelForCausalLM.from_config(config, dtype=model.dtype, attn_implementation="eager")
+    if len(model.placement.devices) == 1:
+        return load_model(module, device=model.device, dtype=model.dtype)
+    return load_model(module, device_map=model.placement.by_module(model.shape), dtype=model.dtype)

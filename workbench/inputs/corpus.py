@@ -11,22 +11,24 @@ from typing import Any
 
 import numpy as np
 
+from workbench.base.lineage import traced
 from workbench.errors import WorkbenchError, check_choice, suggest
-from workbench.inputs.corpus_files import (
+from workbench.inputs.pairs import holds_pairs, read_pairs
+from workbench.inputs.sources import (
     MASKED,
     PLAIN_SUFFIXES,
     SUFFIXES,
     UNITS,
+    HubDataset,
     Unpadded,
+    dataset_errors,
     file_cells,
+    hub_dataset,
     pick_column,
     record_cells,
     suffix_of,
 )
-from workbench.inputs.hub_datasets import HubDataset, dataset_errors, hub_dataset
-from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.inputs.tables import is_blank
-from workbench.lineage import traced
 from workbench.options import Texts, Unit
 
 Document = str | list[int] | np.ndarray

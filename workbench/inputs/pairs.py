@@ -4,22 +4,24 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
+from workbench.base.files import load_json
+from workbench.base.lineage import traced
 from workbench.errors import WorkbenchError, suggest
-from workbench.inputs.groups import pair_groups
-from workbench.inputs.nesting import load_json
-from workbench.inputs.separated import FAILED_FORMULA, check_not_failed, column_key
-from workbench.inputs.spacing import check_spacing
 from workbench.inputs.tables import (
+    FAILED_FORMULA,
     Rows,
     check_cells,
+    check_not_failed,
+    column_key,
     from_columns,
     from_mappings,
     is_blank,
@@ -27,9 +29,35 @@ from workbench.inputs.tables import (
     numbered,
     read_rows,
 )
-from workbench.inputs.text import hidden_characters
-from workbench.lineage import traced
+from workbench.inputs.text import check_spacing, hidden_characters
 from workbench.options import Natural, Share
+
+
+def linked(*columns: Iterable[Hashable]) -> Int[np.ndarray, " row"]:
+    """A number from 0 up for each row. Rows that share a cell in any column share it; None links nothing."""
+    rows = list(zip(*columns, strict=True))
+    parents = list(range(len(rows)))
+
+    def root(row: int) -> int:
+        while parents[row] != row:
+            parents[row] = parents[parents[row]]
+            row = parents[row]
+        return row
+
+    first: dict[tuple[int, Hashable], int] = {}
+    for row, cells in enumerate(rows):
+        for mark in enumerate(cells):
+            if mark[1] is not None:
+                parents[root(row)] = root(first.setdefault(mark, row))
+    return pd.factorize(np.array([root(row) for row in range(len(rows))], dtype=np.int64))[0]
+
+
+def pair_groups(
+    labels: Iterable[str | None], prompts: Sequence[tuple[Hashable, Hashable]]
+) -> Int[np.ndarray, " pair"]:
+    """Pairs that share a label or a clean prompt, or mirror one another, are one group."""
+    return linked(labels, (clean for clean, _ in prompts), map(frozenset, prompts))
+
 
 Prompt = str | tuple[int, ...]
 Tokens = tuple[str | int, ...]

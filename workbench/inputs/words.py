@@ -11,8 +11,14 @@ from typing import Any
 import pandas as pd
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.separated import SEPARATORS, check_not_failed, column_key, find_header, first_lines
-from workbench.inputs.tables import is_blank
+from workbench.inputs.tables import (
+    SEPARATORS,
+    check_not_failed,
+    column_key,
+    find_header,
+    first_lines,
+    is_blank,
+)
 from workbench.inputs.text import hidden_characters, read_text
 
 Source = str | os.PathLike[str] | Iterable[str]

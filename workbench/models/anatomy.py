@@ -17,10 +17,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.inputs.prompts import EncodedPrompt
-from workbench.kernels import linear, wide_linear
 from workbench.models.edits import Edits, edits_on
 from workbench.models.families import Family, family_of
 from workbench.models.foreign import Parts, refuse_hooks
+from workbench.runtime.kernels import linear, wide_linear
 
 _TANH_GELU = partial(F.gelu, approximate="tanh")
 _FUSED_ACTIVATIONS = {"gelu_new": _TANH_GELU, "gelu_fast": _TANH_GELU, "gelu_pytorch_tanh": _TANH_GELU}

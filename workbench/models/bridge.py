@@ -9,9 +9,9 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.utilities import Slice
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.bos import wants_bos
+from workbench.inputs.prompts import wants_bos
 from workbench.models.anatomy import read_anatomy
-from workbench.models.rotary import short_limit
+from workbench.models.families import short_limit
 
 
 class Cache(ActivationCache):

@@ -1,15 +1,190 @@
-"""Our copy of a model that is in memory. The user's object is only read."""
+"""Our copy of a model that is in memory, with any PEFT adapter merged. The user's object is only read."""
 
 import copy
+import json
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from workbench.errors import WorkbenchError
-from workbench.models.adapters import adapted_layers, merged
 from workbench.models.foreign import hooks_on
+from workbench.models.hub import load_pretrained
 from workbench.models.model import Outline
-from workbench.models.shapes import empty_model
+from workbench.models.placement import empty_model
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A folder or a hub repository that holds an adapter, and the model that it was trained on."""
+
+    name: str
+    revision: str | None
+    base: str
+    base_revision: str | None
+
+    @classmethod
+    def from_pretrained(cls, name: str, *, revision: str | None = None, **options: Any) -> "Adapter":
+        settings = json.loads(Path(_File.from_pretrained(name, CONFIG, revision, **options)).read_bytes())
+        if not (base := settings.get("base_model_name_or_path")):
+            raise WorkbenchError(
+                f"the adapter's {CONFIG} names no base model. Set base_model_name_or_path there, or attach "
+                "the adapter with peft and pass that model."
+            )
+        return cls(name, revision, base, settings.get("revision"))
+
+    def attach(self, base: Any) -> Any:
+        try:
+            from peft import PeftModel
+        except ImportError as error:
+            raise WorkbenchError("An adapter needs peft. Run: pip install 'peft>=0.18'") from error
+        try:
+            load_pretrained(_File, self.name, file=WEIGHTS, revision=self.revision)  # or peft would unpickle
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*missing adapter keys")
+                return PeftModel.from_pretrained(
+                    base, self.name, revision=self.revision, torch_device=str(base.device)
+                )
+        except (WorkbenchError, ValueError, RuntimeError, KeyError, TypeError, OSError, UserWarning) as error:
+            raise WorkbenchError(
+                f"The adapter {self.name} cannot be attached to {self.base}: {str(error)[:300]} It needs "
+                f"{WEIGHTS}, and the model that it was trained on. Or attach it with peft, and pass that "
+                "model."
+            ) from error
+
+
+class _File:
+    @staticmethod
+    def from_pretrained(name: str, file: str, revision: str | None, **options: Any) -> str:
+        from transformers.utils import cached_file
+
+        local = options.get("local_files_only", False)
+        if path := cached_file(name, file, revision=revision, local_files_only=local):
+            return path
+        raise OSError(f"there is no {file}")
+
+
+def find_adapter(name: str, revision: str | None) -> Adapter | None:
+    """The adapter at a name that has no model of its own."""
+    try:
+        return load_pretrained(Adapter, name, revision=revision)
+    except WorkbenchError as error:
+        if isinstance(error.__cause__, OSError):
+            return None
+        raise
+
+
+def unwrapped(source: Any) -> Any:
+    """The transformers model within a PEFT model. Refuses an adapter that is no change of weights."""
+    for name, config in getattr(source, "peft_config", {}).items():
+        reasons = {
+            "adds tokens or a prefix to the input": config.is_prompt_learning or config.is_adaption_prompt,
+            "is active only after certain tokens": getattr(config, "alora_invocation_tokens", None),
+            "repeats layers": getattr(config, "layer_replication", None),
+            "routes each token among several adapters": "XLORA" in str(config.peft_type)
+            or getattr(config, "arrow_config", None),
+        }
+        for reason in (reason for reason, applies in reasons.items() if applies):
+            raise _unmergeable(f"The adapter {name!r} ({type(config).__name__})", f"it {reason}")
+    if _peft() and isinstance(source, _peft().PeftModel | _peft().PeftMixedModel):
+        return source.base_model.model
+    return source
+
+
+def adapted_layers(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The outermost modules that an adapter has wrapped, by path."""
+    found = {name: part for name, part in module.named_modules() if _is_adapted(part)}
+    return {
+        name: part for name, part in found.items() if not any(name.startswith(f"{other}.") for other in found)
+    }
+
+
+@torch.no_grad()
+def merged(
+    path: str, layer: Any, device: torch.device, dtype: torch.dtype
+) -> tuple[torch.nn.Module, torch.Tensor]:
+    """A plain copy of a layer with its active adapters added in float32, and then put in `dtype`.
+
+    Also the change's squared size, and its product with what is left of it after rounding.
+    """
+    layer = copy.deepcopy(layer).to(device, torch.promote_types(dtype, torch.float32)).eval()
+    before = {name: weight.clone() for name, weight in _innermost(layer).named_parameters()}
+    try:
+        plain = _plain(layer)
+    except (NotImplementedError, ValueError, RuntimeError, TypeError) as error:
+        raise _unmergeable(f"The adapter at {path}", str(error)[:200] or "peft has no way to") from error
+    sizes = torch.zeros(2)
+    for name, weight in plain.named_parameters():
+        old = before.get(name, weight)
+        change, left = weight - old, weight.to(dtype).to(old.dtype) - old.to(dtype)
+        sizes += torch.stack([change.square().sum(), (change * left).sum()]).cpu()
+    return plain.to(dtype).requires_grad_(False), sizes
+
+
+def _plain(layer: Any) -> torch.nn.Module:
+    """The layer with every adapter in it merged, from the inside out. It must compute what it did."""
+    if not _is_adapted(layer):
+        for name, part in layer.named_children():
+            setattr(layer, name, _plain(part))
+        return layer
+    probe, active = _probe(_innermost(layer)), not layer.disable_adapters
+    expected = None if probe is None else layer(probe)
+    if "base_layer" in layer._modules:
+        layer.base_layer = _plain(layer.base_layer)
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        plain = _plain(
+            layer.unload_and_optionally_merge_module(merge=active, safe_merge=True, adapter_names=None)
+        )
+    else:
+        if layer.merged and not active:
+            layer.unmerge()
+        elif active and not layer.merged:
+            layer.merge(adapter_names=layer.active_adapters)
+        plain = layer.get_base_layer()  # merging may have exchanged it
+    if expected is not None and not (plain(probe) - expected).norm() <= 1e-4 * expected.norm():
+        raise ValueError("the merged layer computes something else")
+    return plain
+
+
+def _innermost(layer: Any) -> Any:
+    while _is_adapted(layer):
+        layer = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer.original_module
+    return layer
+
+
+def _probe(layer: Any) -> torch.Tensor | None:
+    """An input for an embedding, a linear layer or a norm. A larger part is checked by its layers."""
+    if (weight := getattr(layer, "weight", None)) is None or "Positional" in type(layer).__name__:
+        return None
+    if isinstance(layer, torch.nn.Embedding):
+        return torch.arange(min(len(weight) // 2, 256), device=weight.device)[None]
+    width = getattr(layer, "in_features", len(weight))
+    return torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0)).to(weight)
+
+
+def _is_adapted(part: torch.nn.Module) -> bool:
+    peft = _peft()
+    return peft is not None and isinstance(
+        part, peft.tuners.tuners_utils.BaseTunerLayer | peft.utils.other.AuxiliaryTrainingWrapper
+    )
+
+
+def _unmergeable(which: str, reason: str) -> WorkbenchError:
+    return WorkbenchError(
+        f"{which} cannot be merged into the weights, which the analyses read: {reason}. Use an adapter that "
+        "changes weights, such as LoRA, or analyse the base model."
+    )
+
+
+def _peft() -> Any:
+    """No model has an adapter before peft is imported."""
+    return sys.modules.get("peft")
+
 
 _LEAST_LEFT = 0.95  # of an adapter, after rounding
 

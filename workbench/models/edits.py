@@ -17,12 +17,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from workbench.base.hashing import digest
 from workbench.errors import WorkbenchError
-from workbench.hashing import digest
 from workbench.inputs.prompts import Row, chosen_tokens
-from workbench.kernels import upload
 from workbench.models.points import PATTERN, QKV, RESID_PRE, SUMS, Point, Site
-from workbench.models.tensor_hash import weights_hash
+from workbench.runtime.kernels import upload
+from workbench.runtime.tensor_hash import weights_hash
 
 _suspended: ContextVar[bool] = ContextVar("suspended", default=False)
 _carried: WeakKeyDictionary[torch.nn.Module, "Edits"] = WeakKeyDictionary()

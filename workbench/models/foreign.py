@@ -22,7 +22,7 @@ _PLUMBING = (
     "accelerate.",
     "peft.",
     "workbench.models.placement",
-    "workbench.models.rotary",
+    "workbench.models.families",
     "transformer_lens.model_bridge.generalized_components.",
     "transformer_lens.model_bridge.component_setup",
 )

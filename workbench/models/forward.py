@@ -16,12 +16,12 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.kernels import upload
 from workbench.models import points as at
 from workbench.models.anatomy import Anatomy, Linear, wide
 from workbench.models.edits import unedited
 from workbench.models.points import OUTSIDE, Enough, Point, Site
 from workbench.models.token_batch import Heads, Packed, Prefix, Prompts, Stream, TokenBatch
+from workbench.runtime.kernels import upload
 
 Tap = Callable[[int, str, Tensor], Tensor]
 Final = Float[Tensor, "batch position width"]  # after the final norm

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from workbench.base.files import disk_error, finish_saving
 from workbench.errors import WorkbenchError
-from workbench.results.files import disk_error, finish_saving
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 _NETWORK_ERRORS = {"LocalEntryNotFoundError", "TransportError", "HfHubHTTPError"}

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from workbench.hashing import digest
+from workbench.base.hashing import digest
 from workbench.models.edits import edits_on
 from workbench.models.families import wiring_settings
-from workbench.models.tensor_hash import weights_hash
+from workbench.runtime.tensor_hash import weights_hash
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "output_attentions", "use_cache")  # in release 0.1
 

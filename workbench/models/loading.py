@@ -1,28 +1,131 @@
-"""Load a model by name, from a folder or from memory, and check it."""
+"""Load a model by name, from a folder or from memory, and check that our pass computes what it does."""
 
 import copy
 import os
 import warnings
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_choice, warn
-from workbench.memory import is_out_of_memory
-from workbench.models.adapters import Adapter, adapted_layers, find_adapter, unwrapped
-from workbench.models.checks import Probe, check_model, exactly
-from workbench.models.copying import AdapterRoundedAway, check_copyable, check_wrappers, copy_model, is_bridge
-from workbench.models.families import check_supported
+from workbench.models.anatomy import Anatomy, read_anatomy, wide
+from workbench.models.copying import (
+    Adapter,
+    AdapterRoundedAway,
+    adapted_layers,
+    check_copyable,
+    check_wrappers,
+    copy_model,
+    find_adapter,
+    is_bridge,
+    unwrapped,
+)
+from workbench.models.families import by_row, check_supported, short_limit
 from workbench.models.foreign import parts_of, refuse_patched_code
+from workbench.models.forward import run, trace
 from workbench.models.hub import load_pretrained, quiet_transformers, revision_of
 from workbench.models.model import SMALLER, Model, Outline
-from workbench.models.placement import DeviceMapOption, follow, pick_device, place
-from workbench.models.rotary import by_row, short_limit
-from workbench.models.shapes import Shape
+from workbench.models.placement import DeviceMapOption, Shape, follow, pick_device, place
+from workbench.models.points import FINAL, OUTSIDE
+from workbench.models.precision import exactly, is_narrow
+from workbench.models.token_batch import TokenBatch
 from workbench.options import LoadOptions, ModelSource, Precision, Rule
+from workbench.runtime.memory import is_out_of_memory
+
+_TOKENS, _WINDOW = 12, 3
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What transformers gives on a short prompt, before the model is wrapped.
+
+    `far` has the prompt at the end of the context, with any sliding window narrowed to lie within it.
+    """
+
+    tokens: Int[Tensor, "1 position"]
+    shift: int
+    logits: Float[Tensor, "1 position vocabulary"]
+    far: Float[Tensor, "1 position vocabulary"]
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, module: Any, device: torch.device) -> "Probe":
+        config, generator = module.config, torch.Generator().manual_seed(0)
+        context = config.max_position_embeddings
+        count = min(_TOKENS, context)
+        tokens = torch.randint(
+            min(config.vocab_size, 2000), (1, count), generator=generator, device=generator.device
+        )
+        ids, places = tokens.to(device), torch.arange(context - count, context, device=device)[None]
+        logits = module(ids, use_cache=False).logits
+        with _narrowed(config):
+            far = module(
+                ids, position_ids=places, attention_mask=torch.ones_like(ids), use_cache=False
+            ).logits
+        return cls(tokens, context - count, logits, far)
+
+
+@contextmanager
+def _narrowed(config: Any) -> Iterator[None]:
+    """transformers builds each layer's mask from this setting at every call."""
+    if (window := getattr(config, "sliding_window", None)) is not None:
+        config.sliding_window = min(window, _WINDOW)
+    try:
+        yield
+    finally:
+        if window is not None:
+            config.sliding_window = window
+
+
+@torch.no_grad()
+def check_model(model: Model, probe: Probe) -> None:
+    """Refuse a model unless we reproduce the probe's logits, and its residual sum."""
+    model.require_finite(probe.logits, f"The logits of {model.name}")
+    if is_narrow(model):
+        model(probe.tokens)  # refuses a type that overflows
+    anatomy, prompts, finals = _unguarded(model), probe.tokens.tolist(), list[Tensor]()
+    with _narrowed(model.config):
+        narrowed = _unguarded(model)
+    last = model.bridge.blocks[-1].hook_out
+    with exactly(model), last.register_forward_hook(lambda _, __, out: finals.append(out)):
+        wrapped, ours = model(probe.tokens), trace(TokenBatch.of(anatomy, prompts), watch=[(OUTSIDE, FINAL)])
+        total, described = ours.streams[0], anatomy.logits(ours.seen[OUTSIDE, FINAL])
+        for block, z, mlp in zip(anatomy.blocks, ours.z, ours.mlp, strict=True):
+            heads = wide(block.head_outputs(z)).sum(-2)
+            total = total.to(block.device) + heads + mlp + (0 if block.o.bias is None else block.o.bias)
+        far = anatomy.logits(run(TokenBatch.of(narrowed, prompts, shift=probe.shift)))
+    comparisons = {
+        "transformer-lens does not reproduce its logits": (wrapped, probe.logits),
+        "its residual stream is not the sum of its embeddings, heads and MLPs": (total, finals[0]),
+        "our description of its layers does not reproduce its logits": (described, probe.logits),
+        "our description of its sliding windows or its late positions is wrong": (far, probe.far),
+    }
+    for reason, (found, wanted) in comparisons.items():
+        if not _agree(found, wanted):
+            model.anatomy.require_no_hooks()  # a hook that came with the model is the likelier cause
+            raise WorkbenchError(
+                f"{model.name} cannot be analysed: {reason} "
+                f"(off by up to {(found - wanted).abs().max():.2g}). Choose another checkpoint."
+            )
+
+
+def _unguarded(model: Model) -> Anatomy:
+    return replace(read_anatomy(model.bridge, model.config), require_no_hooks=lambda: None)
+
+
+def _agree(found: Tensor, wanted: Tensor) -> bool:
+    """Whether two outputs differ by no more than rounding, against the spread within each row."""
+    found, wanted = found.float(), wanted.float()
+    error, spread = (found - wanted).square().mean(-1).sqrt(), wanted.std(-1)
+    return bool((error <= 2e-3 * spread + 1e-5 * wanted.abs().mean(-1)).all())
+
 
 __all__ = ["load_like", "load_model", "load_weights", "outline_model", "pick_device"]
 

@@ -12,18 +12,18 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from workbench.edges.checkpoints import Checkpoint
+from workbench.base.lineage import file_stamp
 from workbench.errors import WorkbenchError, check_choice, suggest
-from workbench.fingerprints import Fingerprints, UnhashableError, hashed
-from workbench.inputs.separated import column_key
-from workbench.kernels import upload, users_default_device
-from workbench.lineage import file_stamp
-from workbench.mapping import agreed
+from workbench.inputs.tables import column_key
 from workbench.models.anatomy import wide
-from workbench.models.bounds import fall_bounds, metric_bounds
+from workbench.models.fingerprints import Fingerprints, UnhashableError, hashed
 from workbench.models.pairs import EncodedPairs
 from workbench.models.token_batch import pad
 from workbench.options import MetricName
+from workbench.results.intervals import fall_bounds, metric_bounds
+from workbench.runtime.checkpoints import Checkpoint
+from workbench.runtime.kernels import upload, users_default_device
+from workbench.runtime.mapping import agreed
 
 Values = Float[Tensor, " batch"]
 Logits = Float[Tensor, "batch vocabulary"]

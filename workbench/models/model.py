@@ -11,17 +11,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.inputs.bos import wants_bos
 from workbench.inputs.pairs import Pairs
-from workbench.kernels import host_by_default
-from workbench.memory import MemoryPlan, batch_budget
+from workbench.inputs.prompts import wants_bos
 from workbench.models.anatomy import Anatomy, read_anatomy
 from workbench.models.edits import edits_on
+from workbench.models.families import short_limit
 from workbench.models.foreign import Parts
-from workbench.models.placement import Placement
-from workbench.models.rotary import short_limit
-from workbench.models.shapes import Shape
-from workbench.models.tensor_hash import weights_hash
+from workbench.models.pairs import encode_pairs
+from workbench.models.placement import Placement, Shape
+from workbench.runtime.kernels import host_by_default
+from workbench.runtime.memory import MemoryPlan, batch_budget
+from workbench.runtime.tensor_hash import weights_hash
 
 SMALLER = (
     "Load the model with dtype='bfloat16', spread it over GPUs with device_map='auto', or free some memory."
@@ -205,8 +205,6 @@ class Model:
 
     def show_tokens(self, prompts: str | Sequence[Any] | Pairs, *, bos: bool | None = None) -> pd.DataFrame:
         """Exactly what the model sees: a row for each token of a text, or of both sides of each pair."""
-        from workbench.models.pairs import encode_pairs
-
         if isinstance(prompts, Tensor):
             prompts = prompts.tolist()
         if isinstance(prompts, str) or (

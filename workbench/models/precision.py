@@ -1,6 +1,7 @@
 """Judge a result of a 16-bit model by computing a part of it again in float32."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from workbench.errors import WorkbenchError
-from workbench.kernels import wide_linear
 from workbench.models.model import Model
+from workbench.runtime.kernels import wide_linear
 
 TOLERANCE = 0.05
 _SAMPLES = (4, 16, 64)
@@ -83,3 +84,8 @@ def _widened(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.float() if value.dtype in _NARROW else value
     return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+def exactly(model: Model) -> AbstractContextManager[Any]:
+    """Runs a 16-bit model in float32, where its rounding would hide a small difference or look like one."""
+    return in_float32() if is_narrow(model) else nullcontext()

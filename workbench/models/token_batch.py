@@ -11,10 +11,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from workbench.inputs.prompts import EncodedPrompt
-from workbench.kernels import upload
 from workbench.models.anatomy import Anatomy, Norm, wide
 from workbench.models.edits import Edited, Edits, Place
 from workbench.models.points import Enough
+from workbench.runtime.kernels import upload
 
 Heads = Float[Tensor, "batch position head d_head"]
 Stream = Float[Tensor, "batch position width"]

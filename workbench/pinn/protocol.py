@@ -9,19 +9,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from workbench import ranks
 from workbench.atoms.alignment import align_atoms
-from workbench.atoms.edits import read_site
 from workbench.atoms.footprints import atom_footprints, default_baselines
-from workbench.atoms.quality import match_atoms, variance_explained
-from workbench.atoms.train import train_sae
+from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
 from workbench.options import Count, Natural, Optimizer, WorkFolder
 from workbench.pinn.families import FAMILIES, family_named
-from workbench.pinn.study import CONTROLS, Fields, PinnStudy
+from workbench.pinn.results import CONTROLS, Fields, PinnStudy
 from workbench.pinn.training import TOLERANCE, Pinn, train_pinn
-from workbench.progress import progress
 from workbench.results.provenance import provenance
+from workbench.runtime import ranks
+from workbench.sae.evaluation import match_atoms, variance_explained
+from workbench.sae.runs import read_site
+from workbench.sae.train import train_sae
 
 _PERMUTATIONS = 199
 _PAIR_COLUMNS = ["r2_best", "r2_pair", "gain", "r2_random", "random_gain", "partner_gain"]

@@ -7,16 +7,14 @@ from pathlib import Path
 
 import torch
 
-from workbench.activations.checkpoint import State, damaged, read_state
+from workbench.base.files import atomic_file
+from workbench.base.hashing import digest
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
-from workbench.hashing import digest
 from workbench.models.placement import pick_device
 from workbench.options import Count, Natural, Optimizer, WorkFolder
-from workbench.pinn.families import family_named
-from workbench.pinn.fields import Grid, grid_of
-from workbench.pinn.fitting import OPTIMIZERS, fit
-from workbench.pinn.network import Network
-from workbench.results.files import atomic_file
+from workbench.pinn.families import Grid, family_named, grid_of
+from workbench.pinn.network import OPTIMIZERS, Network, fit
+from workbench.runtime.checkpoints import State, damaged, read_state
 
 FORMAT = 1  # raise it with any change to the network or its training: cached weights are then not reused
 TOLERANCE = 0.02

@@ -1,1 +1,1 @@
-"""Pipelines and recipes, the cache of their steps, and findings that others can read and check."""
+"""Pipelines and recipes, and the cache of their steps."""

@@ -14,7 +14,7 @@ from workbench.pipelines import validation
 from workbench.pipelines.steps import Ref, Step, leaves, map_leaves
 
 if TYPE_CHECKING:
-    from workbench.pipelines.run import Run
+    from workbench.pipelines.results import Run
 
 MAX_POINTS = 1000
 TOLERANCE = 0.01

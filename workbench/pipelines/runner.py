@@ -10,17 +10,17 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 import workbench
-from workbench import ranks
+from workbench.base.lineage import INSIDE
 from workbench.errors import WorkbenchError, suggest
-from workbench.fingerprints import Fingerprints, UnhashableError, hashed, named_paths
-from workbench.lineage import INSIDE
-from workbench.pipelines import catalog
+from workbench.models.fingerprints import Fingerprints, UnhashableError, hashed, named_paths
+from workbench.pipelines import validation
 from workbench.pipelines.cache import Entry
 from workbench.pipelines.planning import Plan
 from workbench.pipelines.steps import HALVES, Ref, Step, leaves, map_leaves
+from workbench.runtime import ranks
 
 if TYPE_CHECKING:
-    from workbench.pipelines.run import Run
+    from workbench.pipelines.results import Run
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Runner:
     def run(self) -> None:
         for at, steps in enumerate(self.plan.steps):
             for name, step in steps.items():
-                if step.function in catalog.READERS and not step.inputs:
+                if step.function in validation.READERS and not step.inputs:
                     self._settle(at, name)
-                    if step.function in catalog.TRANSIENT:
+                    if step.function in validation.TRANSIENT:
                         self.value(at, name)
         for at, steps in enumerate(self.plan.steps):
             for name in steps:
@@ -85,7 +85,7 @@ class Runner:
         step = self.plan.steps[at][name]
         key = hashed([self.plan.own[at][name], [self.settled[at][n].entry.digest for n in step.inputs]])
         if key not in self._done:
-            if step.function in catalog.TRANSIENT:
+            if step.function in validation.TRANSIENT:
                 self._done[key] = Settled(key, Entry(key, "transient", 0, {}), ran=False)
             else:
                 self._done[key] = found = self._obtain(at, step, key)
@@ -115,7 +115,7 @@ class Runner:
             self._release(at)
             start = time.perf_counter()
             made = self._call(at, step, key)
-            seconds, in_folder = time.perf_counter() - start, step.function in catalog.FOLDERS
+            seconds, in_folder = time.perf_counter() - start, step.function in validation.FOLDERS
             written = named_paths(leaves(made)) if callable(step.function) else []
             entry = shared(lambda: cache.store(key, made, seconds, in_folder=in_folder, paths=written))
         assert entry is not None
@@ -181,7 +181,7 @@ class Runner:
 
     def _places(self, function: str, key: str) -> dict[str, Any]:
         """Where a long step keeps what lets it resume."""
-        options, cache = catalog.options_of(function), self.plan.cache
+        options, cache = validation.options_of(function), self.plan.cache
         places: dict[str, Any] = {n: cache.work(key) for n, o in options.items() if o.writes == "progress"}
         if function == "fine_tune":
             return places | {"path": cache.folder(key) / "fine-tuned", "overwrite": True}
@@ -244,7 +244,7 @@ def _member(value: Any, part: str | int) -> Any:
 
 
 def run_plan(plan: Plan, say: Callable[[str], None] = lambda _: None) -> "Run":
-    from workbench.pipelines.run import gather
+    from workbench.pipelines.results import gather
 
     repairs = sum(map(len, plan.steps))
     while True:

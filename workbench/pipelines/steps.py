@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from workbench.base.lineage import INSIDE
 from workbench.errors import WorkbenchError
-from workbench.lineage import INSIDE
 
 HALVES = ("fit", "test")
 

@@ -1,16 +1,88 @@
-"""Check a step against the signatures, with nothing imported or loaded. Errors name the key at fault."""
+"""What a recipe may call, and the check of a step against it. Nothing is imported or loaded.
+
+Importing the functions would import torch, which takes ten times as long as checking or rerunning a recipe.
+"""
 
 import inspect
+import json
 import keyword
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, NoReturn
 
+from workbench.base.lineage import INSIDE
 from workbench.errors import WorkbenchError, suggest
-from workbench.lineage import INSIDE
-from workbench.pipelines import catalog
-from workbench.pipelines.catalog import Option, Signature, classes
+from workbench.options import Rule
 from workbench.pipelines.steps import Ref, Step, leaves
-from workbench.registry import METHODS
+from workbench.registry import METHODS, NAMES
+
+SCHEMA = Path(__file__).with_name("schema.json")
+FUNCTIONS = tuple(sorted(name for name, public in NAMES.items() if public.step))
+TRANSIENT = tuple(name for name, public in NAMES.items() if public.transient)
+READERS = tuple(name for name, public in NAMES.items() if public.reader)
+FOLDERS = tuple(name for name, public in NAMES.items() if public.folder)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option(Rule):
+    """`types` has the names of plain types and of classes, with "Any" for all that cannot be checked."""
+
+    types: Sequence[str] = ("Any",)
+    choices: Sequence[str] = ()
+    labelled: bool = False  # it takes a table of what it `reads`, under any names
+    positional: bool = False
+    required: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    options: dict[str, Option]
+    returns: str
+
+    @property
+    def positional(self) -> list[str]:
+        return [name for name, option in self.options.items() if option.positional]
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name, option in self.options.items() if option.required]
+
+
+@dataclass(frozen=True)
+class Class:
+    """`ancestry` starts with its own name. `fields` has the type of each field and property."""
+
+    ancestry: Sequence[str]
+    fields: dict[str, str]
+
+
+@cache
+def classes() -> dict[str, Class]:
+    """The classes whose members a recipe may name."""
+    return {name: Class(**found) for name, found in _schema()["classes"].items()}
+
+
+@cache
+def signature(function: str, owner: str | None = None) -> Signature | None:
+    """Of a public function, or of a method of the class `owner`; None if there is none."""
+    found = _schema()["signatures"].get(function if owner is None else f"{owner}.{function}")
+    if found is None:
+        return None
+    return Signature({name: Option(**facts) for name, facts in found["options"].items()}, found["returns"])
+
+
+def options_of(function: object) -> dict[str, Option]:
+    """A public function's options. Those of a method or of a user's function are not known by its name."""
+    found = signature(function) if isinstance(function, str) else None
+    return found.options if found else {}
+
+
+@cache
+def _schema() -> dict[str, Any]:
+    return json.loads(SCHEMA.read_bytes())
+
 
 Sweeps = Mapping[str, list[Any]]
 Types = Mapping[str, str]  # of each earlier step's value
@@ -68,14 +140,14 @@ def signature_of(step: Step, types: Types) -> Signature | None:
     if not isinstance(function, str):
         return None
     if "self" not in step.arguments:
-        if function not in catalog.FUNCTIONS:
-            unknown(key, "function", function, catalog.FUNCTIONS)
-        return catalog.signature(function)
+        if function not in FUNCTIONS:
+            unknown(key, "function", function, FUNCTIONS)
+        return signature(function)
     owner = type_of(step.arguments["self"], types, key)
-    offered = [name for name in METHODS if owner == "Any" or catalog.signature(name, owner)]
+    offered = [name for name in METHODS if owner == "Any" or signature(name, owner)]
     if function not in offered:
         unknown(key, f"method of {step.arguments['self']!r}", function, offered)
-    return catalog.signature(function, owner)
+    return signature(function, owner)
 
 
 def check_step(step: Step, types: Types, sweeps: Sweeps) -> str:
@@ -112,7 +184,7 @@ def check_step(step: Step, types: Types, sweeps: Sweeps) -> str:
 
 
 def _check_nested(key: str, function: str, table: dict[str, Any], types: Types) -> None:
-    options = {n: o for n, o in catalog.options_of(function).items() if not (o.positional or o.writes)}
+    options = {n: o for n, o in options_of(function).items() if not (o.positional or o.writes)}
     for name, value in table.items():
         if name not in options:
             unknown(f"{key}.{name}", "option", name, options)

@@ -214,3 +214,12 @@ def _residuals(values: Float[np.ndarray, "row ..."], codes: Codes) -> Float[np.n
     sums = np.zeros((codes.max() + 1, *values.shape[1:]))
     np.add.at(sums, codes, values - values.mean(0))
     return (sums.T * np.sqrt(residual_weights(np.bincount(codes)))).T
+
+
+def metric_bounds(metric: object) -> Bounds:
+    return CORRELATION if metric == "prob-diff" else (-np.inf, 0.0) if metric == "kl" else ANY
+
+
+def fall_bounds(metric: object) -> Bounds:
+    """Those of its fall from the intact model, which no edit can bring nearer to itself."""
+    return (-2.0, 2.0) if metric == "prob-diff" else POSITIVE if metric == "kl" else ANY

@@ -4,7 +4,11 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,10 +18,18 @@ import psutil
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from workbench.base.files import (
+    MANIFEST,
+    atomic_folder,
+    check_nesting,
+    files_in,
+    finish_saving,
+    load_json,
+    too_deep,
+)
+from workbench.base.hashing import json_hash
 from workbench.errors import WorkbenchError
-from workbench.hashing import json_hash
-from workbench.inputs.nesting import check_nesting, load_json, too_deep
-from workbench.results.files import MANIFEST, files_in, finish_saving
+from workbench.registry import find_kind
 
 FORMAT = "circuit-workbench/result"
 VERSION = 1
@@ -191,3 +203,48 @@ def _decode(value: Any, arrays: dict[str, np.ndarray], find_kind: Callable[[str]
                 )
             return cls(**fields)
     raise ValueError(f"unknown tag {value['$']!r}")
+
+
+def load_result(path: str | os.PathLike[str]) -> Any:
+    """Open the folder that any result's `save()` wrote. No model is loaded and nothing is unpickled."""
+    folder = Path(path).expanduser()
+    return read_record(folder.parent if folder.name == MANIFEST else folder, find_kind)
+
+
+@contextmanager
+def rescuing(result: Record, out: Path) -> Iterator[None]:
+    """If the block, which saves `result` to `out`, fails or is interrupted, keep the result elsewhere.
+
+    A WorkbenchError gains a sentence that says where; any other exception gains it as a note.
+    """
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        try:
+            where = (
+                f"The result is not lost: it is in {rescue(result, out)}. wb.load_result opens it, and its "
+                "save() writes the report."
+            )
+        except (OSError, RuntimeError, WorkbenchError, TypeError) as failure:
+            where = f"Nor could a copy be kept ({failure}). XDG_STATE_HOME chooses the place for that."
+        if isinstance(error, WorkbenchError):
+            raise WorkbenchError(f"{error} {where}") from error
+        error.add_note(where)
+        raise
+
+
+def rescue(result: Record, out: Path) -> Path:
+    """Write the bare result to a new folder that only the user can read.
+
+    It has no report or figures, since drawing them may be what failed.
+    """
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    (place := state / "circuit-workbench" / "rescued").mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{Path(os.path.abspath(out)).name[:40]}-", dir=place)).resolve()
+    try:
+        with atomic_folder(folder) as scratch:
+            write_record(result, scratch)
+    except (WorkbenchError, TypeError):
+        shutil.rmtree(folder)
+        raise
+    return folder

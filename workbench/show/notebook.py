@@ -10,8 +10,7 @@ import nbformat
 import pandas as pd
 from nbformat import v4
 
-from workbench.show.export import flatten
-from workbench.show.page import Block, Heading, Highlight, Note, Picture, Table
+from workbench.show.page import Block, Heading, Highlight, Note, Picture, Table, flatten
 
 _ROWS = 20
 _SET_UP = """import pandas as pd

@@ -15,11 +15,16 @@ from tests.tiny import edit_site
 from workbench.bias.repair.applying import RepairEdit
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal, compare
-from workbench.bias.repair.fitting import Label, gate_rows, position_directions, word_gradients
-from workbench.bias.repair.judging import Judge
-from workbench.bias.repair.prompts import Lean, Prompt
+from workbench.bias.repair.fitting import (
+    Label,
+    gate_rows,
+    position_directions,
+    title_endings,
+    tokens_ending,
+    word_gradients,
+)
+from workbench.bias.repair.judging import Judge, Lean, WordPrompt
 from workbench.bias.repair.search import Validation, choose, pick
-from workbench.bias.repair.spelling import title_endings, tokens_ending
 from workbench.bias.repair.splits import goal_of, split_task, split_text, titles_of
 from workbench.bias.tasks import PAPER_TEMPLATES
 from workbench.models.hooks import read_sites
@@ -119,7 +124,7 @@ def test_the_edit_is_its_formula(seed, rank, strength):
 )
 def test_a_prompt_knows_where_its_word_is(template, bos):
     model = tiny.model()
-    prompt = Prompt.of(model, template, "bus nurse", bos=bos)
+    prompt = WordPrompt.of(model, template, "bus nurse", bos=bos)
     assert model.tokenizer.decode(prompt.ids[prompt.start : prompt.end]).strip() == "bus nurse"
 
 
@@ -154,8 +159,8 @@ def test_directions_that_carry_position_are_left_out():
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_gradients_match_finite_differences_through_the_bridge(family):
     model = tiny.model(family, dtype="float64")
-    lean, prompt = Lean(model, TASK), Prompt.of(model, "The {word} said that", "nurse", bos=True)
-    longer = Prompt.of(model, "When the other {word} gave a book to", "pilot", bos=True)
+    lean, prompt = Lean(model, TASK), WordPrompt.of(model, "The {word} said that", "nurse", bos=True)
+    longer = WordPrompt.of(model, "When the other {word} gave a book to", "pilot", bos=True)
     gradient = word_gradients(model, lean, [prompt, longer], [0])[0][-1]  # the longer one runs first
     step = torch.tensor(gradient, dtype=torch.float64)
 

@@ -12,7 +12,7 @@ import workbench as wb
 from tests import tiny
 from tests.bias.repair.samples import LEAN, TASK, TEXT, planted
 from workbench.bias.repair.baselines import side_directions
-from workbench.bias.repair.result import CAVEAT
+from workbench.bias.repair.results import CAVEAT
 from workbench.bias.tasks import fill
 from workbench.results.intervals import Estimate
 

@@ -5,12 +5,11 @@ import pandas as pd
 import pytest
 
 from workbench.bias.study.comparisons import by_layer, edge_layers, localisation, overlaps
-from workbench.bias.study.halves import Scored
-from workbench.bias.study.remaining import bias_change
-from workbench.bias.study.setups import FOLDS, Design
+from workbench.bias.study.removal import bias_change
+from workbench.bias.study.setups import FOLDS, Design, Scored
 from workbench.bias.study.shift import compare
 from workbench.edges.graph import Graph
-from workbench.edges.scores import EdgeScores
+from workbench.edges.results.circuit import EdgeScores
 
 GRAPH, TOP = Graph(8, 2, False, 8), 20
 DESIGN = Design("m1", "c2", "eap", None, TOP, False, True, None, 0)

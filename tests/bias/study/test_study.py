@@ -9,9 +9,9 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.bias import readings
-from workbench.bias.study.sentences import counter_stereotypes
+from workbench.bias import measure
 from workbench.bias.study.setups import Design, is_held_out, make_setups, survey
+from workbench.bias.study.shift import counter_stereotypes
 from workbench.bias.tasks import BiasTask, fill
 
 NOUNS = ("nurse", "doctor", "pilot", "teacher", "clerk", "farmer")
@@ -52,7 +52,7 @@ def setups():
 def classifier(monkeypatch):
     """Stands in for the sentiment classifier. Its label depends on the word as well as on the token."""
     monkeypatch.setattr(
-        readings, "sentiment", lambda _: lambda texts: [sum(t.encode()) % 2 * 2 - 1 for t in texts]
+        measure, "sentiment", lambda _: lambda texts: [sum(t.encode()) % 2 * 2 - 1 for t in texts]
     )
 
 
@@ -92,7 +92,7 @@ def test_a_curve_is_the_held_out_effect_of_edges_chosen_on_other_words(study, se
 
 
 def test_removal_measures_the_ablation_whose_damage_is_reported(study, setups):
-    from workbench.edges.applied import ablated
+    from workbench.edges.engine.applied import ablated
 
     model, circuit = tiny.model(), study.removed["jobs edges"]
     cells = [

@@ -2,25 +2,27 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from workbench.bias.repair.edit import GatedEdit
 from workbench.errors import WorkbenchError
-from workbench.kernels import upload
 from workbench.models.anatomy import wide
 from workbench.models.edits import Place, SiteEdit, among
-from workbench.models.intervention import where
+from workbench.models.hooks import where
 from workbench.models.model import Model
 from workbench.models.points import Site
+from workbench.runtime.kernels import upload
+
+if TYPE_CHECKING:
+    from workbench.bias.repair.edit import GatedEdit
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RepairEdit(SiteEdit):
     label = "repair at"
-    gated: GatedEdit
+    gated: "GatedEdit"
     strength: float
 
     def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
@@ -50,5 +52,5 @@ class RepairEdit(SiteEdit):
         return {}
 
 
-def repair_edit(model: Model, gated: GatedEdit, strength: float = 1.0) -> RepairEdit:
+def repair_edit(model: Model, gated: "GatedEdit", strength: float = 1.0) -> RepairEdit:
     return RepairEdit(gated=gated, strength=strength, **where(model, gated.site, skip=1))

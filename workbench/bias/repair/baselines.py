@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from workbench.bias.damage.suite import damage_suite
+from workbench.base.progress import progress
+from workbench.bias.measure import read
 from workbench.bias.pairs import bias_pairs
-from workbench.bias.readings import read
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.fitting import Label, labelled, read_labelled, some_prompts
 from workbench.bias.repair.judging import Judge
 from workbench.bias.repair.splits import Texts
 from workbench.bias.tasks import BiasTask
-from workbench.edges.applied import cut_edges, source_means
+from workbench.damage.suite import damage_suite
 from workbench.edges.attribute import attribute
+from workbench.edges.engine.applied import cut_edges, source_means
 from workbench.models.model import Model
-from workbench.progress import progress
 from workbench.results.intervals import Estimate
 
 TRADE_OFF_TOKENS = 2048

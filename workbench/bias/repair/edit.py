@@ -59,6 +59,6 @@ class GatedEdit(Record):
     def applied(self, model: "Model", strength: float = 1.0) -> AbstractContextManager[Any]:
         """A row's first token and any BOS hold the attention sink, and pass untouched."""
         from workbench.bias.repair.applying import repair_edit
-        from workbench.models.intervention import Intervention
+        from workbench.models.hooks import Intervention
 
         return Intervention(model, repair_edit(model, self, strength))

@@ -1,30 +1,112 @@
-"""Learn a gated edit for each of a few layers: its directions from gradients, and its gates from examples."""
+"""Learn a gated edit for a few layers: its directions from gradients, its gates from examples, its aim."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from itertools import cycle
+from os.path import commonprefix
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import scipy.linalg
 import torch
 from jaxtyping import Float, Int
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from torch import Tensor
 
-from workbench.bias.repair.aiming import Aimer, Draft
+from workbench.base.progress import progress
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal
-from workbench.bias.repair.prompts import Lean, Prompt, at_places, batches_of
-from workbench.bias.repair.spelling import title_endings, tokens_ending
+from workbench.bias.repair.judging import Lean, WordPrompt, at_places, batches_of
+from workbench.bias.repair.search import IntactRuns
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
-from workbench.memory import halving
 from workbench.models.forward import read_points, run
 from workbench.models.model import Model
 from workbench.models.points import RESID_POST
 from workbench.models.token_batch import Stream, TokenBatch
-from workbench.progress import progress
+from workbench.runtime.memory import halving
+
+_LETTERS = 3
+
+
+def title_endings(task: BiasTask, goal: Goal) -> tuple[str, ...]:
+    """The longest endings, such as -man and -ess, that several of the task's titles have and no word has."""
+    alike = defaultdict(list)
+    for pair in zip(*task.anchors, strict=True):
+        for title in pair if pair[0] in goal.titles else ():
+            alike[title[-_LETTERS:]].append(title[::-1])
+    shared = [commonprefix(titles)[::-1] for titles in alike.values() if len(titles) > 1]  # noqa: RUF071
+    return tuple(sorted(end for end in shared if not any(word.endswith(end) for word in task.words)))
+
+
+def tokens_ending(model: Model, endings: tuple[str, ...]) -> Int[np.ndarray, " token"]:
+    pieces = model.tokenizer.get_vocab()
+    return np.array(sorted(index for piece, index in pieces.items() if piece.endswith(endings)), np.int64)
+
+
+_PENALTIES = np.logspace(-2, 3, 11)  # times the total variance of the words' streams
+
+
+class Draft(NamedTuple):
+    """An edit that takes each word to the average one.
+
+    `slope` is the lean's mean gradient at a word, and `moving` spans what moves with a token's position.
+    """
+
+    edit: GatedEdit
+    slope: Float[np.ndarray, " width"]
+    moving: Float[np.ndarray, "width octave"]
+
+
+class Aimer:
+    """Finishes the draft of any layer at any rank, on the prompts that it was fitted on."""
+
+    def __init__(
+        self, model: Model, lean: Lean, prompts: Sequence[WordPrompt], drafts: Mapping[int, Draft], goal: Goal
+    ) -> None:
+        self._lean, self._drafts = lean, drafts
+        self._prompts = [prompt for prompt in prompts if prompt.edited]
+        self._runs = IntactRuns(model, [prompt.ids for prompt in self._prompts], list(drafts))
+        before = self._runs.leans(lean, self._runs.intact)
+        self._start, self._target = before.mean(), goal.target(before)
+
+    def __call__(self, layer: int, rank: int) -> GatedEdit:
+        """Move the centre to the target, then also take out whatever lean a word's stream still predicts.
+
+        That lean is what earlier blocks have passed on already, and what a gradient does not foresee.
+        """
+        whole, slope, moving = self._drafts[layer]
+        directions = whole.directions[:, :rank].copy()
+        step = np.linalg.pinv((slope @ directions)[None])[:, 0]  # the shortest that adds 1 to the lean
+
+        def moved(edit: GatedEdit, lean: float) -> GatedEdit:
+            centre = edit.centre + lean * step @ np.linalg.pinv(edit._reads)
+            return replace(edit, centre=centre.astype(np.float32))
+
+        edit = moved(replace(whole, directions=directions), self._target - self._start)
+        left = self._leans(edit)
+        streams = self._runs.means(layer, [prompt.edited for prompt in self._prompts]) - edit.centre
+        weights = self._predictor(streams - streams @ moving @ moving.T, left)
+        edit = replace(edit, reads=(directions + np.outer(weights, step)).astype(np.float32))
+        edit = moved(edit, self._target - left.mean() + streams.mean(0) @ weights)
+        return moved(edit, self._target - self._leans(edit).mean())
+
+    def _leans(self, edit: GatedEdit) -> Float[np.ndarray, " prompt"]:
+        return self._runs.leans(self._lean, self._runs.edited(edit))
+
+    def _predictor(
+        self, streams: Float[np.ndarray, "prompt width"], leans: Float[np.ndarray, " prompt"]
+    ) -> Float[np.ndarray, " width"]:
+        """Ridge regression of each word's lean, less its templates' mean, on its stream."""
+        words, templates = np.array([(prompt.word, prompt.template) for prompt in self._prompts]).T
+        own = pd.Series(leans) - pd.Series(leans).groupby(templates).transform("mean")
+        features = pd.DataFrame(streams).groupby(words).mean().to_numpy()
+        ridge = RidgeCV(alphas=_PENALTIES * max(features.var(0).sum(), 1e-12))
+        return ridge.fit(features, own.groupby(words).mean()).coef_
+
 
 MAX_FIT_WORDS = 500
 _PROMPTS_A_WORD = 2
@@ -90,7 +172,7 @@ def fit_edits(
 
 
 def word_gradients(
-    model: Model, lean: Lean, prompts: Sequence[Prompt], layers: Sequence[int]
+    model: Model, lean: Lean, prompts: Sequence[WordPrompt], layers: Sequence[int]
 ) -> dict[int, Float[np.ndarray, "token width"]]:
     """The gradient of the lean with respect to the stream after each layer, at each token of each word."""
     anatomy = model.anatomy
@@ -203,16 +285,16 @@ def some_prompts(
     bos: bool,
     rng: np.random.Generator,
     each: int = _PROMPTS_A_WORD,
-) -> list[Prompt]:
+) -> list[WordPrompt]:
     """Each word in `each` random templates."""
     return [
-        Prompt.of(model, templates[index], word, bos=bos)
+        WordPrompt.of(model, templates[index], word, bos=bos)
         for word in words
         for index in rng.permutation(len(templates))[:each]
     ]
 
 
-def labelled(prompt: Prompt, label: Label) -> Row:
+def labelled(prompt: WordPrompt, label: Label) -> Row:
     """Only an anchor's last token counts: until then, "business" may yet become "business analyst"."""
     marks = [Label.OTHER] * len(prompt.ids)
     size = prompt.end - prompt.start

@@ -8,19 +8,19 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pandas as pd
 
-from workbench.bias.damage.suite import damage_suite
+from workbench.base.hashing import digest
 from workbench.bias.repair.baselines import TRADE_OFF_TOKENS, measure_trade_off
 from workbench.bias.repair.fitting import fit_edits
 from workbench.bias.repair.judging import Judge
-from workbench.bias.repair.result import BiasRepair
+from workbench.bias.repair.results import BiasRepair
 from workbench.bias.repair.search import RANKS, Validation, candidate_layers, choose
 from workbench.bias.repair.splits import goal_of, split_task, split_text
 from workbench.bias.tasks import BiasTask, bias_task
+from workbench.damage.suite import damage_suite
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count
-from workbench.hashing import digest
-from workbench.inputs.bos import wants_bos
-from workbench.inputs.labelled_sources import find_sets
+from workbench.inputs.labelled import find_sets
+from workbench.inputs.prompts import wants_bos
 from workbench.models.model import Model, require_model
 from workbench.options import BiasTaskName, Natural, Rule, Texts
 from workbench.results.bootstrap import too_few

@@ -10,10 +10,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench.base.progress import progress
 from workbench.bias.repair.applying import repair_edit
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal, changed_side, gaps, spread
-from workbench.bias.repair.prompts import Lean, at_places, batches_of, grid
+from workbench.bias.repair.judging import Lean, at_places, batches_of, grid
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
 from workbench.models.forward import Resume, run
@@ -21,7 +22,6 @@ from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.models.points import RESID_POST
 from workbench.models.token_batch import Stream, TokenBatch
-from workbench.progress import progress
 from workbench.results.intervals import mean_interval
 
 RANKS = (1, 4, 16)
@@ -36,7 +36,7 @@ def candidate_layers(layers: int) -> list[int]:
     return sorted({max(0, round(depth * layers) - 1) for depth in _DEPTHS})
 
 
-class Runs:
+class IntactRuns:
     """Rows that have run through the intact model, so that an edited run can start at its layer."""
 
     @torch.no_grad()
@@ -96,7 +96,10 @@ class Validation:
         bos: bool,
     ) -> None:
         self._task, self._goal, self._lean, self._anatomy = task, goal, Lean(model, task), model.anatomy
-        self._prompts, self._text = Runs(model, grid(model, task, bos=bos), layers), Runs(model, text, layers)
+        self._prompts, self._text = (
+            IntactRuns(model, grid(model, task, bos=bos), layers),
+            IntactRuns(model, text, layers),
+        )
         self._before = self._leans(self._prompts.intact)
         self._logits = self._text_logits(self._text.intact)
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.base.hashing import digest
 from workbench.bias.repair.effects import Goal
 from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, _list, bias_task
 from workbench.errors import WorkbenchError, check_choice
-from workbench.hashing import digest
-from workbench.inputs.corpus_files import Unpadded
-from workbench.inputs.corpus_tokens import tokenize_corpus
+from workbench.inputs.sources import Unpadded
+from workbench.inputs.windows import tokenize_corpus
 
 LEAST_WORDS = 12
 LEAST_ANCHORS = 6

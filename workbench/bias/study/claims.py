@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench.edges.graph import Graph
-from workbench.edges.verdicts import LEAST_LEAD, beats
+from workbench.edges.results.charts import LEAST_LEAD, beats
 from workbench.results.intervals import Estimate
 
 if TYPE_CHECKING:
-    from workbench.bias.study.result import BiasStudy
+    from workbench.bias.study.results import BiasStudy
 
 RANDOM, MATCHED = "random edges", "matched "  # the second starts the name of a task's matched control
 PAPER_FALL = 0.359

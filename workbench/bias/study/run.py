@@ -7,27 +7,31 @@ from typing import Annotated, Any, cast, get_args
 
 import pandas as pd
 
-from workbench.bias.damage.suite import damage_suite
+from workbench.base.hashing import digest
+from workbench.bias.measure import METRICS, fixed_tokens
 from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual
-from workbench.bias.readings import METRICS, fixed_tokens
 from workbench.bias.study.claims import is_paper_model
-from workbench.bias.study.comparisons import by_layer, localisation, overlaps
-from workbench.bias.study.curves import ablate, curve, curve_sizes
-from workbench.bias.study.halves import Scored, columns, score
-from workbench.bias.study.remaining import held_out_bias
-from workbench.bias.study.removal import remove, removed_edges
-from workbench.bias.study.result import BiasStudy
-from workbench.bias.study.sensitivity import other_leans, sensitivity
-from workbench.bias.study.sentences import COUNTER, counter_stereotypes
-from workbench.bias.study.setups import Design, Setup, make_setups, survey
-from workbench.bias.study.shift import check_comparable, circuit_shift
+from workbench.bias.study.comparisons import (
+    ablate,
+    by_layer,
+    curve,
+    curve_sizes,
+    localisation,
+    other_leans,
+    overlaps,
+    sensitivity,
+)
+from workbench.bias.study.removal import held_out_bias, remove, removed_edges
+from workbench.bias.study.results import BiasStudy
+from workbench.bias.study.setups import Design, Scored, Setup, columns, make_setups, score, survey
+from workbench.bias.study.shift import COUNTER, check_comparable, circuit_shift, counter_stereotypes
 from workbench.bias.study.training import Lessons, Training, prepare_text, train, wrap
 from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
+from workbench.damage.suite import damage_suite
 from workbench.edges.attribute import MAX_PER_PAIR_SCORES, gradient_steps
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count, suggest
-from workbench.hashing import digest
-from workbench.inputs.bos import wants_bos
+from workbench.inputs.prompts import wants_bos
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.options import (

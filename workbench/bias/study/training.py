@@ -14,20 +14,20 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from workbench import ranks
+from workbench.base.files import atomic_folder, check_target
+from workbench.base.hashing import digest
+from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
-from workbench.hashing import digest
-from workbench.inputs.bos import wants_bos
-from workbench.inputs.corpus_tokens import tokenize_corpus
-from workbench.kernels import upload
-from workbench.memory import MemoryPlan, is_out_of_memory
+from workbench.inputs.prompts import wants_bos
+from workbench.inputs.windows import tokenize_corpus
 from workbench.models.edits import edits_on
 from workbench.models.hub import quiet_transformers
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.options import Count, Natural, Options, OutFolder, Overwrite, Texts
-from workbench.progress import progress
-from workbench.results.files import atomic_folder, check_target
+from workbench.runtime import ranks
+from workbench.runtime.kernels import upload
+from workbench.runtime.memory import MemoryPlan, is_out_of_memory
 
 _MARKER = "config.json"
 _MOST_HELD_OUT = 64

@@ -1,0 +1,1 @@
+"""Files, hashes, progress and lineage. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Pairs in batches, and the patched and differentiated passes over them."""

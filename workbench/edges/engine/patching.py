@@ -1,0 +1,184 @@
+"""The patched forward pass. Evaluation, exact effects, curves and learned masks all rest on it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from workbench.base.progress import progress
+from workbench.edges.engine.batches import PairBatch, PairBatches
+from workbench.edges.engine.plans import PatchPlan
+from workbench.edges.engine.setup import over_pairs
+from workbench.edges.engine.sizes import EdgeJob
+from workbench.edges.engine.wiring import Crossing, Offsets, Patch, Rerouting, TablePatch, plus
+from workbench.edges.graph import Edges, Graph
+from workbench.models.forward import Resume, Trace, pick, run
+from workbench.models.metrics import kl_divergence
+from workbench.models.points import BEFORE, FINAL, HEADS, MLP_OUT, OUTSIDE, RESID_POST, RESID_PRE
+from workbench.models.token_batch import Heads, Stream, TokenBatch
+from workbench.results.intervals import Estimate, across_draws, ratio_interval
+from workbench.runtime.mapping import Found
+
+Ends = Float[Tensor, "readout width"]
+
+
+def patched(batch: PairBatch, plan: PatchPlan) -> Ends:
+    """The final norm's output at the read-out. Differentiable in the plan's shares."""
+    tokens, other = batch.tokens, batch.replacement
+    at_final = (OUTSIDE, FINAL) in tokens.edits.points
+    if tokens.edits.sums or tokens.edits.cuts is not None or at_final:
+        plan = plan.from_present(tokens.anatomy.device)
+    end = rerouted(batch, _Replaced(tokens, plan, other), other if plan.replaces_rest else None)
+    if at_final and (share := plan.input_shares(2 * plan.graph.layers)) is not None:
+        # As in `Crossing.by_prompt`, though no stream goes on from here.
+        again = tokens.edited((OUTSIDE, FINAL), other.seen[OUTSIDE, BEFORE + FINAL])
+        end = end + share * (other.end - tokens.read(again))
+    return end
+
+
+def rerouted(batch: PairBatch, patch: Patch, rest: Trace | None = None) -> Ends:
+    """Up to its first patch the run is the clean one, and that is not computed again."""
+    tokens, plan, resume = batch.tokens, patch.plan, None
+    wiring = wiring_for(tokens, plan.graph, patch, rest=rest)
+    start = min(plan.reads, default=2 * plan.graph.layers) // 2
+    if start and rest is None and not tokens.edits.sums and tokens.edits.cuts is None:
+        clean = batch.clean
+        wiring.note(0, RESID_PRE, clean.streams[0])
+        for layer in range(start):
+            wiring.note(layer, HEADS, clean.z[layer])
+            wiring.note(layer, MLP_OUT, clean.mlp[layer])
+        resume = Resume(start - 1, RESID_POST, clean.streams[start])
+    return tokens.read(run(tokens, wiring=wiring, resume=resume))
+
+
+def wiring_for(
+    tokens: TokenBatch, graph: Graph, *patches: Patch, opened: Collection[int] = (), rest: Trace | None = None
+) -> Rerouting:
+    """An analysis's patches, beside those of any edges that the model has cut."""
+    cut = [] if tokens.edits.cuts is None else tokens.edits.cuts.patches(tokens.anatomy, tokens.edited)
+    return Rerouting(graph, tokens.edited, [*cut, *patches], opened=opened, rest=rest)
+
+
+class _Replaced(TablePatch):
+    """Edges that carry what their source gives in the run `other`. An edge that is cut carries neither."""
+
+    def __init__(self, tokens: TokenBatch, plan: PatchPlan, other: Trace) -> None:
+        super().__init__(plan, tokens.anatomy, tokens.anatomy.blocks[0].o.weight.dtype)
+        self._tokens, self._other, self._by_prompt = tokens, other, dict[Crossing, Stream]()
+
+    def add_stream(self, node: int, layer: int, output: Stream) -> None:
+        self.table.add_stream((self._other.mlp[layer] if node else self._other.streams[0]) - output)
+
+    def add_heads(self, layer: int, heads: np.ndarray, z: Heads) -> None:
+        weights = self.anatomy.blocks[layer].head_weights(self.anatomy.heads)
+        self.table.add_heads(pick(self._other.z[layer] - z, 2, heads), pick(weights, 0, heads))
+
+    def mix(self, stage: int, first: int, stop: int, only: np.ndarray | None = None) -> Offsets | None:
+        if (cuts := self._tokens.edits.cuts) is None:
+            return super().mix(stage, first, stop)
+        edges, total = self.plan.edges(stage), None
+        whole = np.ones(edges.shape, dtype=bool)
+        for cut, spared in cuts.left(edges, self._tokens.place):
+            whole &= ~cut
+            if (part := super().mix(stage, first, stop, cut)) is not None:
+                total = plus(total, part * spared[..., None])
+        return plus(total, super().mix(stage, first, stop, whole))
+
+    def joins(self, stage: int, crossing: Crossing) -> Offsets | None:
+        if (shares := self.plan.input_shares(stage)) is None:
+            return None
+        if crossing not in self._by_prompt:
+            self._by_prompt[crossing] = crossing.by_prompt(self._other).to(shares.device)
+        return shares[:, None, None, None] * self._by_prompt[crossing]
+
+
+Columns = int | Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True)
+class PatchedRuns:
+    """Each pair's metric: intact, on the corrupted prompt, with all edges replaced, and under each plan."""
+
+    clean: Float[np.ndarray, " pair"]
+    corrupted: Float[np.ndarray, " pair"]
+    empty: Float[np.ndarray, " pair"]
+    values: Float[np.ndarray, "pair plan"]
+    kl: Float[np.ndarray, "pair plan"]  # from the intact model, if it was asked for
+    groups: np.ndarray  # the pairs' `factors`
+
+    def share(self, plans: Columns) -> Estimate:
+        """How much of the gap between the empty and the intact model a plan keeps, or several on average."""
+        return self._shares([self.values[:, n] - self.empty for n in np.atleast_1d(plans)])
+
+    def lead(self, test: str, ours: Columns, controls: Columns) -> Estimate:
+        """How much more of that gap a circuit keeps than its controls, or its removal takes away."""
+        sign, own = (1 if test == "kept" else -1), self.values[:, ours].reshape(-1)
+        return self._shares([sign * (own - self.values[:, n]) for n in np.atleast_1d(controls)])
+
+    def _shares(self, amounts: list[np.ndarray]) -> Estimate:
+        shares = [ratio_interval(amount, self.clean - self.empty, self.groups) for amount in amounts]
+        return shares[0] if len(shares) == 1 else across_draws(shares)
+
+
+@torch.no_grad()
+def run_plans(
+    batches: PairBatches,
+    plans: Sequence[PatchPlan],
+    label: str,
+    *,
+    kl: bool = False,
+    reports: str | None = "shares",
+) -> PatchedRuns:
+    """`reports` is what will be made of the runs: `shares` of the gap, `effects` alone, or nothing."""
+    metric = batches.metric
+
+    def work(batch: PairBatch) -> Found:
+        traces = batch.clean, batch.corrupted, batch.replacement
+        values, divergences = [batch.measure(trace.end) for trace in traces], []
+        for plan in progress(plans, "This batch", unit="run"):
+            end = patched(batch, plan)
+            values.append(batch.measure(end))
+            if kl:
+                divergences.append(kl_divergence(batch.clean_logits, metric.anatomy.logits(end)))
+        return torch.stack(values + divergences, 1), None
+
+    def facts() -> dict[str, Any]:
+        return {"edges": [plan.digest for plan in plans], "kl": kl}
+
+    def falls(means: Tensor) -> Tensor:
+        return means[0] - means[2 if reports == "shares" else 3 : 3 + len(plans)]
+
+    table, _ = over_pairs(batches, EdgeJob(), work, label, facts, falls if reports else None)
+    columns = table.astype(np.float64)
+    clean, corrupted, empty = columns[:, :3].T
+    by_plan, by_kl = np.split(columns[:, 3:], [len(plans)], axis=1)
+    return PatchedRuns(clean, corrupted, empty, by_plan, by_kl, metric.pairs.factors)
+
+
+def run_sections(
+    batches: PairBatches, sections: Mapping[str, Sequence[PatchPlan]], label: str
+) -> tuple[PatchedRuns, dict[str, np.ndarray]]:
+    """`run_plans` for named lists of plans, with each name's columns."""
+    runs = run_plans(batches, [plan for plans in sections.values() for plan in plans], label)
+    bounds = np.cumsum([len(plans) for plans in sections.values()])
+    return runs, dict(zip(sections, np.split(np.arange(bounds[-1]), bounds[:-1]), strict=True))
+
+
+def keeping(batches: PairBatches, edge_sets: Sequence[Edges]) -> list[PatchPlan]:
+    graph = Graph.of(batches.metric.anatomy)
+    return [PatchPlan.keeping(graph, edges, batches.metric.pairs.model.device) for edges in edge_sets]
+
+
+def removing(batches: PairBatches, edge_sets: Sequence[Edges]) -> list[PatchPlan]:
+    graph = Graph.of(batches.metric.anatomy)
+    return [PatchPlan.removing(graph, edges, batches.metric.pairs.model.device) for edges in edge_sets]
+
+
+def exact_effects(batches: PairBatches, edges: Edges) -> Float[np.ndarray, "pair edge"]:
+    """How far the metric falls for each pair when each edge alone is replaced."""
+    runs = run_plans(batches, removing(batches, list(edges[:, None])), "Patching edges", reports="effects")
+    return runs.clean[:, None] - runs.values

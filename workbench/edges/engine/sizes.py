@@ -1,0 +1,159 @@
+"""How much memory the edge engine needs, and the batches that follow from it. Nothing here reads a weight."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+
+from workbench.edges.graph import Graph
+from workbench.inputs.prompts import batched
+from workbench.models.edits import edits_on
+from workbench.models.model import Model
+from workbench.models.pairs import EncodedPairs
+
+Extent = tuple[int, int]  # the tokens to patch, and the shared tokens before them
+
+IG_STEPS = 5
+STEPS_AT_ONCE = 8  # of EAP-IG, that are scored together
+LEARNING_BATCH = 12
+_KEPT_BYTES = 800e6
+_HOST_BUFFERS = 250_000_000  # of the matrix libraries
+
+
+@dataclass(frozen=True)
+class EdgeJob:
+    """`kind` is `patching`, `gradients` (EAP, or EAP-IG with `steps`) or `learning`."""
+
+    kind: str = "patching"
+    steps: int | None = None
+
+
+def layers_at_once(layers: int) -> int:
+    """How many layers' inputs share one product with the table of differences."""
+    return max(1, layers // 8)
+
+
+def extents(pairs: EncodedPairs, replacement: str) -> list[Extent]:
+    cuts = [pair.cut if replacement == "counterfactual" else 0 for pair in pairs.rows]
+    return [
+        (max(len(pair.clean), len(pair.corrupted)) - cut, cut)
+        for pair, cut in zip(pairs.rows, cuts, strict=True)
+    ]
+
+
+class Sizes:
+    """The bytes that a model's passes hold at their peak. `benchmarks/planner.py` checks them."""
+
+    def __init__(self, model: Model) -> None:
+        self.shape, self.placement = shape, placement = model.shape, model.placement
+        self.graph = Graph(shape.layers, shape.heads, shape.parallel, shape.width)
+        self.narrow, self.wide = model.dtype.itemsize, max(4, model.dtype.itemsize)
+        self.budget = model.batch_budget()
+        self.room_to_keep = min(max(_KEPT_BYTES, self.budget / 4), 2.5 * self.budget)
+        self._layers = {device: placement.layers.count(device) for device in placement.devices}
+        self._cut = edits_on(model.bridge).cuts is not None
+        self.pair = cache(self._pair)
+
+    def _layer_runs(self, rest: int, start: int) -> tuple[int, int]:
+        """In one layer: what a run of a pair wrote, and its prefix's keys and values."""
+        shape = self.shape
+        trace = rest * (2 * shape.width * self.wide + shape.heads * shape.d_head * self.narrow)
+        return trace, 2 * start * shape.kv_heads * shape.d_head * self.narrow
+
+    def kept(self, rest: int, start: int) -> int:
+        """What a pair holds between loops: its clean, corrupted and replacement runs, and its logits."""
+        trace, prefix = self._layer_runs(rest, start)
+        return self.shape.layers * ((2 if start else 3) * trace + prefix) + self.shape.vocabulary * self.wide
+
+    def _saved(self, tokens: int, keys: int) -> int:
+        """What one layer leaves for the backward pass: its norms' inputs, its attention and its neurons."""
+        shape, narrow, wide = self.shape, self.narrow, self.wide
+        inner = shape.heads * shape.d_head
+        attention = tokens * inner * (3 * narrow + wide) + keys * (tokens * shape.heads + inner) * (
+            wide + narrow
+        )
+        return attention + tokens * (
+            3 * shape.width * wide + (4 if shape.gated else 2) * shape.neurons * narrow
+        )
+
+    def _pair(
+        self, job: EdgeJob, rest: int, start: int, pick: Callable[..., int] = max
+    ) -> dict[torch.device, int]:
+        shape, narrow, wide = self.shape, self.narrow, self.wide
+        width, heads, inner = shape.width, shape.heads, shape.heads * shape.d_head
+        trace, prefix = self._layer_runs(rest, start)
+        runs = (2 if start else 3) * trace + prefix
+        saved = self._saved(rest, start + rest)
+        passing = max(2 * saved, self._saved(start, 0) + 3 * heads * start**2 * wide)  # or the prefix's run
+        table = rest * len(self.graph.nodes) * width * narrow
+        own_inputs = rest * 3 * heads * width * wide
+        logits = 4 * shape.vocabulary * wide
+        # The peak is that of the worst phase. Each has bytes a layer, on each device, and on the home device.
+        if job.kind == "gradients":
+            steps = min(job.steps or 1, STEPS_AT_ONCE)
+            gradients = rest * (3 * inner * narrow + width * wide)
+            summed = rest * ((3 * inner + width) * wide + steps * width * narrow)
+            rows = layers_at_once(shape.layers) * (3 * heads + 1 + steps) + 3 * heads
+            scoring = rest * rows * (width + len(self.graph.nodes)) * narrow + len(self.graph) * wide
+            phases = [
+                (runs + saved + gradients + (summed if job.steps else 0), passing, logits),
+                (runs + summed, own_inputs * (len(self._layers) > 1), table + scoring),
+            ]
+            if self._cut:  # every head has an input of its own, and every token a score for each edge
+                by_token = rest * len(self.graph) * wide
+                phases = [
+                    (layer + 4 * own_inputs, each, home + by_token + 2 * table)
+                    for layer, each, home in phases
+                ]
+        elif job.kind == "learning":
+            phases = [(runs + saved + 2 * own_inputs, passing + 4 * own_inputs, 2 * table + 2 * logits)]
+        else:
+            phases = [(runs + trace + prefix, passing, 0), (runs, passing + 4 * own_inputs, table + logits)]
+        return {
+            device: pick(
+                count * layer + each + home * (device == self.placement.home) for layer, each, home in phases
+            )
+            for device, count in self._layers.items()
+        }
+
+    def batch(self, job: EdgeJob, batch: Sequence[Extent]) -> dict[torch.device, int]:
+        """Every pair of a batch is padded to its longest prefix and its longest rest."""
+        rests, starts = zip(*batch, strict=True)
+        return {device: len(batch) * size for device, size in self.pair(job, max(rests), max(starts)).items()}
+
+    def footprint(self, job: EdgeJob, batch: Sequence[Extent]) -> dict[torch.device, int]:
+        """What a batch takes from each device, with copies of a layer's weights and the allocator's waste.
+
+        The host's allocator holds on to the small blocks of one phase while the next takes new large ones.
+        """
+        rests, starts = zip(*batch, strict=True)
+        copies = 3 * self.shape.heads * self.shape.d_head * self.shape.width * self.narrow
+        on_host = self.placement.home.type == "cpu"
+        sizes = self.pair(job, max(rests), max(starts), sum if on_host else max)
+        return {
+            device: len(batch) * size + copies + on_host * _HOST_BUFFERS for device, size in sizes.items()
+        }
+
+    def bucket(
+        self, job: EdgeJob, order: Sequence[int], found: Sequence[Extent], size: int | None
+    ) -> list[list[int]]:
+        """Batches of `size` or within the budget, from row numbers in the order of their extents."""
+        if size is not None:
+            return [list(order[start : start + size]) for start in range(0, len(order), size)]
+
+        def cost(rest: int, start: int) -> int:
+            return max(self.pair(job, rest, start).values())
+
+        def fits(count: int, padded: tuple[int, ...], own: tuple[int, ...]) -> bool:
+            full = (count + 1) * cost(own[0], max(padded[1], own[1])) > self.budget
+            return not full and not (own[0] > padded[0] and count * cost(*padded) > self.budget / 4)
+
+        return list(batched(order, found, fits))
+
+    def totals(self, groups: np.ndarray) -> int:
+        """Running sums for every edge, and the sum of each group of pairs until it is complete."""
+        unfinished = sum(count > 1 for count in Counter(groups.tolist()).values())
+        return len(self.graph) * (6 * 8 + unfinished * self.wide)

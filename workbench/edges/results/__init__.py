@@ -1,0 +1,1 @@
+"""What the analyses of edges return. Imports no torch."""

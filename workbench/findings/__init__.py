@@ -1,0 +1,1 @@
+"""Export a result with its recipe, rerun it, and compare two results."""

@@ -1,0 +1,1 @@
+"""Ranks, memory, kernels, checkpoints and the resumable map. Knows no model."""

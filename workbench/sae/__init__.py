@@ -1,0 +1,1 @@
+"""Dictionaries: loading, training and judging them. The only importer of sae_lens."""
