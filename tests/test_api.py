@@ -5,7 +5,6 @@ flag, append the lines that the second test prints. A new option of a released f
 """
 
 import inspect
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -48,7 +47,7 @@ def surface():
                 yield from parameters(f"{owner.__name__}.{name}", member)
     for name in COMMANDS:
         app = typer.Typer(add_completion=False)
-        app.command(name)(import_module(f"workbench.cli.{name}").command)
+        app.command(name)(COMMANDS[name])
         for place, each in enumerate(typer.main.get_command(app).params):
             default = "required" if each.required else f"= {each.default!r}"
             for flag in (*each.opts, *each.secondary_opts):

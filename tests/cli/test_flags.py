@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections import defaultdict
-from importlib import import_module
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -297,7 +296,7 @@ def test_each_flag_reaches_its_option(cli, seen, command, analysis, flags):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_table_has_every_flag(name):
     app = typer.Typer(add_completion=False)
-    app.command(name)(import_module(f"workbench.cli.{name}").command)
+    app.command(name)(COMMANDS[name])
     mine = [flags for command, _, flags in LINES if command.split()[0] == name]
     checked = {flag.split()[0] for flags in mine for flag, options in flags.items() if options} | {
         "--dry-run"

@@ -18,6 +18,14 @@ SIZES = {
     "5-gates": {"LAYER": 1, "TOKENS": 1000, "SAMPLE": 256},
     "6-bias-study-and-repair": {"EVERY": 1},  # of a list that is short already
     "7-pipelines-and-sharing": {},
+    "8-self-repair": {
+        "PAIRS": 8,
+        "MOVERS": ["a1.h0"],
+        "BACKUPS": 1,
+        "LAYERS": [1],
+        "EDGES": 10,
+        "CONTROLS": 2,
+    },
 }
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import get_args
 
 import numpy as np
 import torch
@@ -17,10 +18,11 @@ from workbench.models.model import Model, Outline
 from workbench.models.precision import check_precision, is_narrow
 from workbench.models.predict import over_batches, site_shape, site_values, tokens_a_batch
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites, root_of
+from workbench.options import Precision
 from workbench.runtime import ranks
 from workbench.runtime.kernels import upload
 
-DTYPES = ("float32", "bfloat16", "float16", "float64")
+DTYPES = get_args(Precision)
 INDEX = ("document", "window", "position", "token")
 _JUDGED_WINDOWS = 4  # more would not help: an activation is no mean
 

@@ -263,8 +263,7 @@ def _bases(h: Tensor, device: torch.device, seed: int, notes: list[str]) -> dict
 def _columns(kind: str, effects: list[Values], task: Task) -> dict[str, Any]:
     """One atom's cells for one kind of direction. Random atoms give their mean, and their strongest."""
     found = task.fall(effects)
-    names = ("effect", "low", "high") if kind == "atoms" else (kind, f"{kind}_low", f"{kind}_high")
-    cells = dict(zip(names, (found.value, found.low, found.high), strict=True))
+    cells = found.cells("effect", "") if kind == "atoms" else found.cells(kind)
     return cells | ({"random_strongest": strongest(effects)} if kind == "random" else {})
 
 
@@ -281,14 +280,10 @@ def _joint_row(
     return {
         "ablated": kind,
         "directions": len(groups[0]),
-        "effect": found.value,
-        "low": found.low,
-        "high": found.high,
+        **found.cells("effect", ""),
         "strongest": strongest(effects),
         "size": abs(alpha) * float(np.mean([source.size(group) for group in groups])),
-        "advantage": lead.value,
-        "advantage_low": lead.low,
-        "advantage_high": lead.high,
+        **lead.cells("advantage"),
     }
 
 
@@ -352,8 +347,8 @@ def dose_atoms(
         effect, random = task.fall([own]), task.fall(others)
         rows.append(
             {"dose": float(dose), "value": task.baseline.mean() - effect.value}
-            | {"effect": effect.value, "low": effect.low, "high": effect.high}
-            | {"random": random.value, "random_low": random.low, "random_high": random.high}
+            | effect.cells("effect", "")
+            | random.cells("random")
             | {"random_strongest": strongest(others)}
         )
     if not others:

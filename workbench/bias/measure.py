@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ def sentiment(device: torch.device) -> Sentiment:
     return Sentiment(device)
 
 
-METRICS = ("vocabulary", "m1", "m2")
+METRICS = get_args(BiasMetric)
 TOP = 10
 _CHUNK = 4096  # prompts between two waits for the device
 _LEAST_MASS = (1e-4, 1e-3)

@@ -65,13 +65,9 @@ def compare(task: str, before: Counts, after: Counts, seed: int) -> dict[str, fl
         effect = draws.estimate(changed - intact, (low - high, high - low), least=least)
     return {
         "items": items,
-        "intact": level.value,
-        "intact_low": level.low,
-        "intact_high": level.high,
+        **level.cells("intact"),
         "changed": changed[0],
-        "change": effect.value,
-        "low": effect.low,
-        "high": effect.high,
+        **effect.cells("change", ""),
     }
 
 

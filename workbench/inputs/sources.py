@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.pairs import CLEAN_COLUMNS, clean_column
@@ -21,8 +21,9 @@ from workbench.inputs.tables import (
     split_line,
 )
 from workbench.inputs.text import add_note, check_document, read_errors, read_lines
+from workbench.options import Unit
 
-UNITS = ("line", "paragraph", "file")
+UNITS = get_args(Unit)
 PLAIN_SUFFIXES = (".txt", ".text", ".md", ".raw")
 SUFFIXES = (*PLAIN_SUFFIXES, ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 TEXT_COLUMNS = ("text", "content", "document", "sentence", "prompt", "input_ids")

@@ -6,7 +6,7 @@ A PINN's loss is so badly conditioned that this matters more than the size of th
 import math
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from jaxtyping import Float
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from workbench.base.progress import progress
 from workbench.errors import WorkbenchError
+from workbench.options import Optimizer
 from workbench.pinn.families import Family
 from workbench.runtime.kernels import linear
 
@@ -125,7 +126,7 @@ def _direction(grad: Tensor, state: dict[str, Any]) -> Tensor:
     return left @ (left.T @ state["mean"] @ right).div_(scale).clamp_(-1, 1) @ right.T
 
 
-OPTIMIZERS = ("soap", "adam-lbfgs")
+OPTIMIZERS = get_args(Optimizer)
 
 _BATCH = 512  # interior points a step; the initial line and the ends get a quarter as many each
 _LBFGS_BATCH = 2048

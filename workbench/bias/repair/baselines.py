@@ -61,7 +61,7 @@ def measure_trade_off(
         effects["perplexity"] = suite.measure(rival.apply()).change("perplexity")
         row: dict[str, Any] = {"method": rival.method, "setting": rival.setting}
         for name, found in effects.items():
-            row |= {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
+            row |= found.cells(name)
         rows.append(row)
     return pd.DataFrame(rows)
 

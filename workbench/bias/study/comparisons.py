@@ -12,17 +12,7 @@ from scipy.stats import binomtest
 
 from workbench.bias.measure import read
 from workbench.bias.pairs import EDGE_METRICS
-from workbench.bias.study.setups import (
-    Circuits,
-    Design,
-    Scored,
-    Setup,
-    WordSurvey,
-    across,
-    columns,
-    estimate,
-    lean_of,
-)
+from workbench.bias.study.setups import Circuits, Design, Scored, Setup, WordSurvey, across, estimate, lean_of
 from workbench.edges.engine.patching import PatchedRuns, removing, run_plans
 from workbench.edges.engine.setup import batch_pairs
 from workbench.edges.graph import Graph, matched, random_rankings
@@ -70,7 +60,7 @@ def localisation(circuits: Mapping[str, Circuits], graph: Graph, *, paper_layers
             usual = np.argsort(-np.bincount(chosen[0].ravel()), kind="stable")[: chosen.shape[-1]]
             rows.append(
                 {"setup": name, "end": end, "choice": choice, "layers": ", ".join(map(str, np.sort(usual)))}
-                | columns(estimate(share), "share", "")
+                | estimate(share).cells("share", "")
                 | {"chance": every[chosen[0]].sum(-1).mean()}
             )
     return pd.DataFrame(rows)
@@ -80,7 +70,7 @@ def overlaps(circuits: Mapping[str, Circuits], graph: Graph, top: int) -> pd.Dat
     """The Jaccard overlap of each two set-ups on disjoint halves. A set-up with itself is its ceiling."""
     rows = [
         {"first": first, "second": second}
-        | columns(estimate(across(circuits[first], circuits[second])), "jaccard", "")
+        | estimate(across(circuits[first], circuits[second])).cells("jaccard", "")
         for first, second in itertools.combinations_with_replacement(circuits, 2)
     ]
     table = pd.DataFrame(rows)
@@ -142,13 +132,13 @@ def curve(setup: Setup, runs: PatchedRuns, sizes: list[int]) -> pd.DataFrame:
         left = np.abs(values[:, : 1 + RANDOM_DRAWS] - runs.empty[:, None])
         rows.append(
             {"setup": setup.name, "edges": size, "words": len(bias)}
-            | columns(ratio_interval(runs.clean - top, bias), "fall", "")
-            | columns(share(runs.clean - random), "random")
-            | columns(share(random - top), "advantage")
-            | columns(share(runs.clean - alike), "matched")
-            | columns(share(alike - top), "lead")
+            | ratio_interval(runs.clean - top, bias).cells("fall", "")
+            | share(runs.clean - random).cells("random")
+            | share(random - top).cells("advantage")
+            | share(runs.clean - alike).cells("matched")
+            | share(alike - top).cells("lead")
             | {"all_edges": ratio_interval(runs.clean - runs.empty, bias).value}
-            | columns(ratio_interval(left[:, 0], distance, bounds=POSITIVE), "effect_left")
+            | ratio_interval(left[:, 0], distance, bounds=POSITIVE).cells("effect_left")
             | {"random_effect_left": ratio_interval(left[:, 1:].mean(1), distance).value}
         )
     return pd.DataFrame(rows)

@@ -13,7 +13,7 @@ from workbench.base.progress import progress
 from workbench.bias.measure import fixed_tokens
 from workbench.bias.pairs import EDGE_METRICS
 from workbench.bias.study.claims import MATCHED, RANDOM
-from workbench.bias.study.setups import Design, Scored, Setup, columns
+from workbench.bias.study.setups import Design, Scored, Setup
 from workbench.damage.results import CollateralDamage
 from workbench.damage.suite import DamageSuite
 from workbench.edges.engine.applied import ablated, source_means
@@ -87,7 +87,7 @@ def _change(old: pd.DataFrame, new: pd.DataFrame, seed: int) -> dict[str, Any]:
     draws = Bootstrap(len(tables[0]), seed=seed)
     left = draws.size(over_rows(spread_left, draws))
     spread = Estimate(1 - left.value, 1 - left.high, 1 - left.low)
-    return {"words": len(tables[0])} | columns(fall, "fall", "") | columns(spread, "spread_fall", "spread_")
+    return {"words": len(tables[0])} | fall.cells("fall", "") | spread.cells("spread_fall", "spread_")
 
 
 def _spread(table: np.ndarray) -> float:

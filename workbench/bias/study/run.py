@@ -23,7 +23,7 @@ from workbench.bias.study.comparisons import (
 )
 from workbench.bias.study.removal import held_out_bias, remove, removed_edges
 from workbench.bias.study.results import BiasStudy
-from workbench.bias.study.setups import Design, Scored, Setup, columns, make_setups, score, survey
+from workbench.bias.study.setups import Design, Scored, Setup, make_setups, score, survey
 from workbench.bias.study.shift import COUNTER, check_comparable, circuit_shift, counter_stereotypes
 from workbench.bias.study.training import Lessons, Training, prepare_text, train, wrap
 from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task
@@ -242,6 +242,6 @@ def _describe(setup: Setup, found: Scored) -> dict[str, Any]:
     return (
         {"setup": setup.name, "task": setup.task.name, "template": setup.template, "group": setup.group}
         | {"words": len(setup.pairs), "held_out": int(setup.held_out.sum())}
-        | columns(mean_interval(setup.lean), "lean", "")
+        | mean_interval(setup.lean).cells("lean", "")
         | {"leading_edges": ", ".join(leaders)}
     )

@@ -214,12 +214,6 @@ def estimate(draws: Draws, lowest: float = 0.0) -> Estimate:
     return within(Estimate(value, value - half, value + half), (lowest, 1))
 
 
-def columns(found: Estimate, name: str, prefix: str | None = None) -> dict[str, float]:
-    """An estimate as three cells of a table."""
-    prefix = f"{name}_" if prefix is None else prefix
-    return {name: found.value, f"{prefix}low": found.low, f"{prefix}high": found.high}
-
-
 def _half_weights(seed: int) -> Float[np.ndarray, "2 draw half fold"]:
     rng = np.random.default_rng(seed)
     weights = np.zeros((2, DRAWS, 2, FOLDS), dtype=np.float32)

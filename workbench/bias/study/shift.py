@@ -16,7 +16,6 @@ from workbench.bias.study.setups import (
     Setup,
     WordSurvey,
     across,
-    columns,
     estimate,
     is_held_out,
     jaccard,
@@ -149,8 +148,8 @@ def compare(before: Scored, after: Scored, design: Design) -> dict[str, float]:
     ceiling = min(across(old, old), across(new, new), key=lambda draws: estimate(draws).value)
     whole = (found.scores.order()[: design.top] for found in (before, after))
     return (
-        columns(estimate(between), "jaccard", "")
-        | columns(estimate(ceiling), "ceiling")
-        | columns(estimate(ceiling - between, -1), "drop")
+        estimate(between).cells("jaccard", "")
+        | estimate(ceiling).cells("ceiling")
+        | estimate(ceiling - between, -1).cells("drop")
         | {"same_words": jaccard(*whole), "chance": chance_overlap(before.scores.graph, design.top)}
     )

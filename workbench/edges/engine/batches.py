@@ -7,7 +7,7 @@ changes anything. That prefix runs once, and everything else covers only the tok
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -22,12 +22,13 @@ from workbench.models.identity import content_of
 from workbench.models.metrics import Metric
 from workbench.models.points import HEADS, MLP_OUT, RESID_PRE, Point
 from workbench.models.token_batch import TokenBatch, pad
+from workbench.options import Replacement
 from workbench.runtime import ranks
 from workbench.runtime.checkpoints import Checkpoint, Folder, checkpoint_folder
 from workbench.runtime.kernels import upload
 from workbench.runtime.memory import check_memory, halving
 
-REPLACEMENTS = ("counterfactual", "mean", "zero")
+REPLACEMENTS = get_args(Replacement)
 Output = TypeVar("Output")
 Seen = dict[Point, Tensor]
 
