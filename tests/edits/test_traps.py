@@ -111,6 +111,24 @@ def test_a_shared_prefix_is_edited_as_each_whole_prompt_would_be(positions):
     assert max(batch.tokens.cuts) >= 4  # sharing goes on
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+@pytest.mark.parametrize("kind", ["zero", "patch", "add"])
+def test_an_edit_of_a_pattern_finds_its_keys_after_a_shared_prefix(family, kind):
+    model, site = tiny.model(family), "blocks.0.attn.hook_pattern"
+    pairs = [tiny.PAIRS[0], ("The king said that", "The king said to", " she", " he")]
+    edit = {
+        "zero": lambda: wb.zero_ablate(model, site, units=[1, 3], heads=[0, 2]),
+        "patch": lambda: wb.patch(model, site, "When Mary met John"),
+        "add": lambda: wb.add_direction(model, site, torch.linspace(0, 1, 5)),  # attends to later tokens
+    }[kind]()
+    with edit, torch.no_grad():
+        batch = batch_of(model, pairs)
+        for side in ("clean", "corrupted"):
+            expected = [difference(model, getattr(pair, side), pair) for pair in batch.metric.pairs.rows]
+            assert batch.measure(getattr(batch, side).end).tolist() == pytest.approx(expected, abs=1e-4)
+    assert batch.tokens.cuts == ([0, 0] if kind == "add" else [2, 4])
+
+
 def test_the_last_position_stays_the_prompts_end_when_tokens_follow():
     model, ids = tiny.model(), [0, 7, 300, 12, 45, 99]
     prompt = model.anatomy.prompt(ids).read_at([3, 4, 5])
@@ -203,10 +221,7 @@ def test_a_module_that_the_pass_calls_does_not_fire_the_edit_again():
 @pytest.mark.parametrize("kind", KINDS)
 def test_generation_on_hooks_and_the_pass_after_a_prefix_agree(kind):
     model, prompt = tiny.model("mistral", "float64"), [0, 7, 300, 12, 45, 99, 31]
-    if kind in ("pattern", "patch"):  # these name a key, or count from the prompt's end
-        steps, cut = 1, 0 if kind == "pattern" else 3
-    else:
-        steps, cut = 3, 5
+    steps, cut = (1, 3) if kind == "patch" else (3, 5)  # the patch counts from the prompt's end
     with inside(KINDS[kind](model)[0]):
         new = model.generate(prompt, max_new_tokens=steps)
         whole = [prompt + new[:-1]]

@@ -1,11 +1,14 @@
 """Edits of atoms in a running model."""
 
+import warnings
+
 import pytest
 import torch
 
 import workbench as wb
 from tests import tiny
 from tests.sae.text import SITE, busiest, dictionary, plain_edit
+from workbench.models.hooks import read_sites
 from workbench.sae.runs import read_site
 
 MODEL = tiny.model()
@@ -80,3 +83,29 @@ def test_no_edit_outlives_an_exception():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.edit_atoms(MODEL, dictionary(), **options)
+
+
+@pytest.mark.parametrize("architecture", ["topk", "batchtopk", "relu", "gated", "jumprelu"])
+def test_an_edit_that_screens_its_rows_equals_one_that_encodes_them_all(architecture):
+    model, site = tiny.model(), "blocks.1.hook_resid_pre"
+    ids = torch.randint(1, 400, (8, 30), generator=torch.Generator().manual_seed(0))
+    h = read_sites(model, ids, site)[site]
+    options = {"k": 4} if "topk" in architecture else {}
+    with warnings.catch_warnings(action="ignore"):
+        found = wb.train_sae(
+            h.flatten(0, 1),
+            site=site,
+            architecture=architecture,
+            latents=256,
+            steps=3,
+            batch_size=64,
+            **options,
+        )
+    z = found.encode(h)
+    atoms = (z != 0).sum((0, 1)).topk(2).indices.tolist()
+    expected = h - z[..., atoms] @ found.directions[atoms]
+    with wb.edit_atoms(model, found, atoms=atoms) as block:
+        edited = read_sites(model, ids, site)[site]
+    assert block.edit._screen.latents < 64
+    assert (expected - h)[:, 1:].abs().max() > 0.01
+    torch.testing.assert_close(edited[:, 1:], expected[:, 1:], atol=1e-5, rtol=1e-4)

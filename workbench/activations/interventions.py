@@ -37,6 +37,7 @@ Choice = int | Sequence[int] | None
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Zero(SiteEdit):
     label = "zero ablation of"
+    causal = True
 
     def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
         return torch.zeros_like(x)
@@ -79,6 +80,10 @@ class Transplant(SiteEdit):
     lengths: Int[Tensor, " source"] | None
 
     @property
+    def causal(self) -> bool:
+        return self.lengths is not None  # a tensor of the user's may hold anything
+
+    @property
     def by_row(self) -> bool:
         return any(len(source) > 1 for source in self.values.values())
 
@@ -117,7 +122,7 @@ class Transplant(SiteEdit):
         if site.kind == PATTERN:
             if not inside.any():
                 return x
-            if source.shape[1:] != x.shape[1:] or (ends != x.shape[1]).any() or (prompts != ends).any():
+            if source.shape[-1] != x.shape[-1] or (ends != x.shape[-1]).any() or (prompts != ends).any():
                 raise WorkbenchError(
                     "An attention pattern can be patched only between unpadded prompts of one length."
                 )

@@ -88,6 +88,11 @@ class SiteEdit(Edit):
         """The new value at every position. A plain module's site may have no positions, and so no place."""
 
     @property
+    def causal(self) -> bool:
+        """Whether, at a pattern, it gives no weight to a key that the query cannot see."""
+        return False
+
+    @property
     def by_row(self) -> bool:
         """Whether equal prompts may be edited differently."""
         return False
@@ -188,8 +193,11 @@ class Edits:
 
     @property
     def token_by_token(self) -> bool:
-        """Whether a prompt can run in parts. A pattern's last axis counts the tokens of the whole."""
-        return all(kind != PATTERN for _, kind in self.points)
+        """Whether a prompt can run in parts. An edit of a pattern may make a token attend to later ones."""
+        at_patterns = (
+            each for (_, kind), found in self.points.items() if kind == PATTERN for each, _ in found
+        )
+        return all(getattr(each.edit, "causal", False) for each in at_patterns)
 
     def longest_prefix(self, length: int) -> int:
         """How many leading tokens of a prompt are edited alike whatever follows them."""

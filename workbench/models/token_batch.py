@@ -13,7 +13,7 @@ from torch import Tensor
 from workbench.inputs.prompts import EncodedPrompt
 from workbench.models.anatomy import Anatomy, Norm, wide
 from workbench.models.edits import Edited, Edits, Place
-from workbench.models.points import Enough
+from workbench.models.points import PATTERN, Enough
 from workbench.runtime.kernels import upload
 
 Heads = Float[Tensor, "batch position head d_head"]
@@ -133,7 +133,7 @@ class TokenBatch:
         return self._turns[device]
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: Callable[[Pattern], Pattern]) -> Heads:
-        """The one seam for attention. After a prefix, the pattern has the prefix's keys first."""
+        """The one seam for attention."""
         block = self.anatomy.blocks[layer]
         keys = self.per_query_head(self.position(k, block.k_norm), 1)
         values = self.per_query_head(_heads_first(v), 1)
@@ -144,21 +144,33 @@ class TokenBatch:
         if block.score_cap is not None:
             scores = block.score_cap * torch.tanh(scores / block.score_cap)
         pattern = scores.masked_fill(self._unseen(block.window, block.device), -torch.inf).softmax(-1)
-        pattern = tap(rearrange(pattern, "batch head query key -> batch query head key"))
+        pattern = rearrange(pattern, "batch head query key -> batch query head key")
+        in_parts = (layer, PATTERN) in self.edits.points and self.edits.token_by_token
+        pattern = self._by_key(pattern, tap, block.window) if in_parts else tap(pattern)
         z = rearrange(pattern.to(values.dtype), "batch query head key -> batch head query key") @ values
         return rearrange(z, "batch head position d_head -> batch position head d_head")
 
+    def _by_key(self, pattern: Pattern, tap: Callable[[Pattern], Pattern], window: int | None) -> Pattern:
+        """Show `tap` the pattern as a run of the whole prompts would have it, with key k at position k."""
+        keys = self._key_places.to(pattern.device)[:, None, None].expand_as(pattern)
+        longest = max(max(prompt.end, len(prompt)) for prompt in self.prompts)
+        whole = tap(pattern.new_zeros(*pattern.shape[:3], longest).scatter_add(3, keys, pattern))
+        return whole.gather(3, keys).masked_fill(self._unseen(window, pattern.device).transpose(1, 2), 0)
+
+    @cached_property
+    def _key_places(self) -> Int[Tensor, "batch key"]:
+        before = 0 if self.prefix is None else self.prefix.keys[0].shape[2]
+        order = torch.arange(before, device=self.ids.device).expand(len(self.ids), -1)
+        return torch.cat([order, self.positions], 1)
+
     def _unseen(self, window: int | None, device: torch.device) -> Bool[Tensor, "batch 1 query key"]:
         if (window, device) not in self._hidden:
-            places = self.positions
-            order = torch.arange(places.shape[1], device=places.device)
-            unseen = (order > order[:, None]).expand(len(places), -1, -1)
+            places, (batch, queries) = self._key_places, self.ids.shape
+            order = torch.arange(queries, device=places.device)
+            unseen = (order > order[:, None]).expand(batch, -1, -1)
             if self.prefix is not None:
-                before = torch.arange(self.prefix.keys[0].shape[2], device=places.device)
-                before = before.expand(len(places), -1)
-                padding = (before >= upload(self.cuts, places.device)[:, None])[:, None]
-                unseen = torch.cat([padding.expand(-1, len(order), -1), unseen], -1)
-                places = torch.cat([before, places], -1)
+                padding = places[:, None, :-queries] >= upload(self.cuts, places.device)[:, None, None]
+                unseen = torch.cat([padding.expand(-1, queries, -1), unseen], -1)
             if window is not None:
                 unseen = unseen | (self.positions[:, :, None] - places[:, None] >= window)
             self._hidden[window, device] = unseen[:, None].to(device)
@@ -197,7 +209,10 @@ class Packed:
         self.prefix.values.append(_heads_first(v))
         if layer + 1 == self.anatomy.layers:
             raise Enough
-        return self.pack(self.whole.attend(layer, q, k, v, tap))
+        edited = (layer, PATTERN) in self.edits.points
+        return self.pack(
+            self.whole.attend(layer, q, k, v, lambda x: self.spread(tap(self.pack(x))) if edited else x)
+        )
 
     @cached_property
     def edited(self) -> Edited:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import field, replace
 from functools import cached_property
 from pathlib import Path
@@ -153,6 +155,24 @@ class Dictionary(Result):
         changed = replace(self, config=self.config | {"metadata": self.config["metadata"] | metadata})
         vars(changed).update(digest=self.digest, _copies=self._copies)
         return changed
+
+    def _screen(self, atoms: Sequence[int]) -> Dictionary | None:
+        """A small dictionary that starts with these atoms, in which each is active wherever it is here.
+
+        An atom among the top k of all latents is among the top k of any subset. The subset's size balances
+        its own cost against that of the rows that it lets through.
+        """
+        if self.config["architecture"] not in ("standard", "gated", "jumprelu", "topk"):
+            return None
+        size = math.isqrt(self.latents * self.config.get("k", 0) * len(atoms))
+        columns = [*atoms, *np.setdiff1d(np.arange(self.latents), atoms)[:size]]
+        if 4 * len(columns) > self.latents:
+            return None
+        weights = {
+            name: weight if name == "b_dec" else weight.take(columns, int(name == "W_enc"))
+            for name, weight in self.weights.items()
+        }
+        return replace(self, config=self.config | {"d_sae": len(columns)}, weights=weights)
 
     def _fitted(self, name: str, default: float, like: Tensor) -> Tensor | float:
         from workbench.runtime.kernels import upload

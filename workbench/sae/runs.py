@@ -8,6 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -29,6 +30,8 @@ from workbench.runtime.kernels import upload
 from workbench.runtime.memory import HOST
 from workbench.sae.attachment import Attachment, Reach, as_atoms, as_rows, place
 from workbench.sae.bases import Basis
+
+_WORTH_SCREENING = 32  # rows
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,9 +71,19 @@ class AtomEdit(_DictionaryEdit):
         atoms = f"atoms {list(self.atoms)}" if len(self.atoms) < 9 else f"{len(self.atoms):,} atoms"
         return super().description.replace("atoms", atoms, 1)
 
+    @cached_property
+    def _screen(self) -> Any:
+        return self.basis._screen(self.atoms) if hasattr(self.basis, "_screen") else None
+
     def shift(self, x: Tensor, site: Site) -> Tensor:
-        z = self.basis.encode(as_rows(x, self.directions.shape[1], site.name, self.by_token))
-        z = z[..., upload(self.atoms, z.device, torch.long)]
+        h = as_rows(x, self.directions.shape[1], site.name, self.by_token)
+        atoms = upload(self.atoms, h.device, torch.long)
+        if h.shape[:-1].numel() < _WORTH_SCREENING or self._screen is None:
+            z = self.basis.encode(h)[..., atoms]
+        else:  # atoms are sparse, so most rows need no full encoding
+            rows = self._screen.encode(h.detach())[..., : len(atoms)].any(-1).nonzero(as_tuple=True)
+            found = self.basis.encode(h[rows])[..., atoms]
+            z = found.new_zeros(*h.shape[:-1], len(atoms)).index_put(rows, found)
         return (self.add - self.alpha * z) @ upload(self.directions, z.device, z.dtype)
 
 
