@@ -1,4 +1,4 @@
-"""The table in docs/damage.md: a model's intact scores, and what ablating its top gender edges costs."""
+"""A model's intact scores, and what ablating its top gender edges costs."""
 
 import argparse
 from pathlib import Path

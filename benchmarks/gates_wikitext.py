@@ -1,4 +1,4 @@
-"""The table in docs/gates.md: four models on WikiText-2, beside the paper's Phi-2 figures.
+"""The table in docs/gate-study.md: four models on WikiText-2, beside the paper's Phi-2 figures.
 
 python benchmarks/gates_wikitext.py wiki.test.raw tinyshakespeare.txt OUT
 """

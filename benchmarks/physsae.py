@@ -1,4 +1,4 @@
-"""The tables and figures of docs/pinn.md and docs/alignment.md.
+"""The figures of docs/pinn.md, and how often an unrelated concept passes the test of alignment.
 
 python benchmarks/physsae.py study --cache pinns --out physsae --images docs/images
 python benchmarks/physsae.py table physsae

@@ -1,4 +1,4 @@
-"""Fit and judge a repair on WikiText-2, and print the figures of docs/figures.md.
+"""Fit and judge a repair on WikiText-2, and print the figures of docs/repair.md.
 
 python benchmarks/repair.py DATA --out repair
 python benchmarks/repair.py DATA --out repair --perplexity-only --no-baselines --seed 0 1 2

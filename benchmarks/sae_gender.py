@@ -3,7 +3,7 @@
 python benchmarks/sae_gender.py gpt2-sae --store acts --out gender-atoms
 
 `gpt2-sae` is a folder from `workbench sae`, and `acts` the store in which the atoms' contexts are looked up.
-Prints the tables of docs/atoms.md, and writes each result and figure under `--out`.
+Prints its tables, and writes each result and figure under `--out`.
 """
 
 import argparse

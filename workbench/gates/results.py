@@ -53,7 +53,7 @@ class Gates(Result):
         Columns(
             "gates",
             keys="layer gate",
-            measures="carried norm_bias bias coupling resting* measured spread duty* firing",
+            measures="carried norm_bias bias edit coupling resting* measured spread duty* firing",
         ),
         Columns("writers", keys="layer writer kind", measures="share cosine"),
         Columns("shift", keys="layer", measures="cosine* norm_ratio *_shift *_chance resting_spearman"),

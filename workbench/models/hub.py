@@ -137,3 +137,12 @@ def _cause(name: str, error: Exception) -> str:
             "HF_HUB_OFFLINE, or give a folder."
         )
     return f"{text[:200]} Check the name (such as 'openai-community/gpt2') and that you have access."
+
+
+def save_weights(module: Any, folder: Path) -> None:
+    """`save_pretrained`, which by itself writes nothing in any process of a group but the first."""
+    module.should_save_on_this_rank = bool
+    try:
+        module.save_pretrained(folder)
+    finally:
+        del module.should_save_on_this_rank

@@ -41,6 +41,13 @@ def test_the_copy_learns_and_nothing_else_changes(tmp_path, capsys):
         wb.fine_tune(model, TEXTS, path=tmp_path / "tuned")
 
 
+def test_a_later_process_that_trains_alone_saves_its_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.distributed.mixin._is_torch_distributed_initialized", lambda: True)
+    monkeypatch.setattr("transformers.distributed.mixin._get_torch_distributed_rank", lambda: 1)
+    tuned = wb.fine_tune(tiny.model(), TEXTS, path=tmp_path / "tuned", **QUICK)
+    assert wb.load_model(tmp_path / "tuned").identity["weights"] == tuned.identity["weights"]
+
+
 def test_a_step_equals_one_of_plain_adam():
     model, plain = tiny.model("llama"), tiny.hf_model("llama")
     options = Training(epochs=1, lr=1e-3, context=12)

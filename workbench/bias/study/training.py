@@ -21,7 +21,7 @@ from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.prompts import wants_bos
 from workbench.inputs.windows import tokenize_corpus
 from workbench.models.edits import edits_on
-from workbench.models.hub import quiet_transformers
+from workbench.models.hub import quiet_transformers, save_weights
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.options import Count, Natural, Options, OutFolder, Overwrite, Texts
@@ -98,7 +98,7 @@ def fine_tune(
 
     def save(path: str | os.PathLike[str]) -> None:
         with atomic_folder(path, overwrite=overwrite, marker=_MARKER) as folder, quiet_transformers():
-            module.save_pretrained(folder)
+            save_weights(module, folder)
             if model.tokenizer is not None:
                 model.tokenizer.save_pretrained(folder)
 
