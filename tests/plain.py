@@ -84,6 +84,8 @@ class Run:
         names = [f"{at}attn.hook_{port}" for port in "qkv"]
         projected = plain.hooked(ids, names, {at + "hook_in": inputs}, len(inputs))
         own = {name: x.chunk(3)[port] for port, (name, x) in enumerate(zip(names, projected, strict=True))}
+        if plain.model.config.model_type in ("olmo2", "olmo3"):
+            own |= self.normed_together(layer, own)
         (z,) = plain.hooked(ids, [at + "attn.hook_z"], own, len(heads))
         z = self.site(at + "attn.hook_z", torch.stack([z[head, :, head] for head in heads], 1)[None])
         # With all heads, with none, and with each alone.
@@ -98,10 +100,23 @@ class Run:
             )[None]
         self.biases.append(written[1:2])
 
+    def normed_together(self, layer, own):
+        """OLMo-2's norm takes each head's own query, or key, side by side. Run h is then right for head h."""
+        plain, found = self.plain, {}
+        for port in "qk":
+            x = own[f"blocks.{layer}.attn.hook_{port}"]
+            slices = [x[head, :, head * x.shape[2] // plain.heads] for head in range(plain.heads)]
+            square = torch.cat(slices, -1).square().mean(-1)[:, None, None]
+            norm = plain.model.bridge.blocks[layer].attn._modules[f"{port}_norm"].original_component
+            scaled = (x * torch.rsqrt(square + norm.variance_epsilon)).flatten(2)
+            found[f"blocks.{layer}.attn.{port}_norm.hook_out"] = scaled * norm.weight
+        return found
+
     def mlp(self, layer):
         plain, at, stream = self.plain, f"blocks.{layer}.", self.reads(f"m{layer}")
         given = {at + "hook_in": stream, at + "hook_attn_out": 0 * stream}
-        for name in (at + "mlp.hook_pre", at + "mlp.hook_post", at + "hook_mlp_out"):
+        inside = () if plain.model.shape.experts else (at + "mlp.hook_pre", at + "mlp.hook_post")
+        for name in (*inside, at + "hook_mlp_out"):
             if name in self.change or not name.endswith("hook_post"):
                 given[name] = self.site(name, plain.hooked(self.ids, [name], given)[0])
         self.outputs[f"m{layer}"] = given[at + "hook_mlp_out"]

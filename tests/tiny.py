@@ -1,5 +1,6 @@
 """Tiny random models of every supported family, with a small tokenizer. Nothing is downloaded."""
 
+import copy
 import functools
 from dataclasses import dataclass
 
@@ -28,6 +29,10 @@ BASE = {
     "pad_token_id": None,
 }
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
+MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
+TWO_TABLES = {"sliding_attention": {"rope_type": "default", "rope_theta": 50.0}, "full_attention": YARN}
 CONFIGS = {
     "gpt2": (hf.GPT2Config, {}),
     "neox": (hf.GPTNeoXConfig, {"intermediate_size": 48}),
@@ -49,8 +54,28 @@ CONFIGS = {
             "final_logit_softcapping": 8.0,
         },
     ),
+    "gemma": (hf.GemmaConfig, GROUPED | {"head_dim": 16}),
+    "gemma3": (hf.Gemma3TextConfig, GROUPED | MIXED | {"head_dim": 16, "query_pre_attn_scalar": 12}),
+    "olmo": (hf.OlmoConfig, GROUPED | {"clip_qkv": 1.5}),
+    "olmo2": (hf.Olmo2Config, {"intermediate_size": 48}),
+    "olmo3": (hf.Olmo3Config, GROUPED | MIXED | {"rope_parameters": TWO_TABLES}),
+    "phi3": (hf.Phi3Config, GROUPED | {"sliding_window": 4, "partial_rotary_factor": 0.5}),
+    "mixtral": (hf.MixtralConfig, GROUPED | ROUTED | {"sliding_window": 4}),
+    "qwen3-moe": (
+        hf.Qwen3MoeConfig,
+        GROUPED | ROUTED | {"head_dim": 16, "moe_intermediate_size": 16, "mlp_only_layers": [1]},
+    ),
+    "gpt-oss": (hf.GptOssConfig, GROUPED | MIXED | ROUTED | {"head_dim": 16, "rope_parameters": YARN}),
 }
 FAMILIES = list(CONFIGS)
+EXPERTS = ["mixtral", "qwen3-moe", "gpt-oss"]
+DENSE = [family for family in FAMILIES if family not in EXPERTS]
+RELEASED = FAMILIES[:10]
+CONFIGS["mamba"] = hf.MambaConfig, {"state_size": 4}  # its layers cannot be opened
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<s>[{{ message.role }}]\n{{ message.content }}.\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>[assistant]\n{% endif %}"
+)
 
 # Mixed lengths and shared starts; the last two pairs differ in length, one each way.
 PAIRS = [
@@ -86,7 +111,7 @@ def tokenizer():
 def hf_model(family="gpt2", seed=0, **overrides):
     """A plain transformers model. Its biases and norm gains are random too, so that none can hide a fault."""
     kind, settings = CONFIGS[family]
-    config = kind(**(BASE | settings | overrides))
+    config = kind(**copy.deepcopy(BASE | settings | overrides))
     model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -104,6 +129,13 @@ def fresh_model(family="gpt2", dtype="float32", device="cpu", seed=0, **override
 
 # Shared between tests: never change its weights or leave a hook on it.
 model = functools.cache(fresh_model)
+
+
+@functools.cache
+def chat_model(family="gpt2"):
+    chatty = copy.deepcopy(tokenizer())
+    chatty.chat_template = CHAT_TEMPLATE
+    return wb.load_model(hf_model(family, max_position_embeddings=160), tokenizer=chatty, device="cpu")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -17,6 +17,7 @@ from workbench.atoms.alignment import align_atoms as align_atoms
 from workbench.atoms.cards import atom_cards as atom_cards
 from workbench.atoms.footprints import atom_footprints as atom_footprints
 from workbench.atoms.study import study_sae as study_sae
+from workbench.bias.benchmarks.run import bias_benchmark as bias_benchmark
 from workbench.bias.find import find_bias_circuit as find_bias_circuit
 from workbench.bias.measure import measure_bias as measure_bias
 from workbench.bias.pairs import bias_pairs as bias_pairs
@@ -30,6 +31,7 @@ from workbench.edges.attribute import attribute as attribute
 from workbench.edges.attribute import breakdown as breakdown
 from workbench.edges.compare import overlap as overlap
 from workbench.edges.compare import stability as stability
+from workbench.edges.conformance import conformance as conformance
 from workbench.edges.evaluate import evaluate as evaluate
 from workbench.edges.evaluate import faithfulness_curve as faithfulness_curve
 from workbench.edges.find import find_circuit as find_circuit

@@ -74,6 +74,9 @@ BiasTaskName = Annotated[Literal["gender", "demographic"] | str, Rule(reads="tas
 BiasMetric = Literal["vocabulary", "m1", "m2"]
 Counterfactual = Annotated[Literal["matched", "c1", "c2"], Rule(any_case=True)]
 
+Chatting = bool | Mapping[str, str | None] | None  # see `inputs.chat.Wrapping`
+BenchmarkName = Literal["stereoset", "crows-pairs", "winobias", "winogender", "bbq"]
+
 Layers = int | Iterable[int] | None
 Optimizer = Literal["soap", "adam-lbfgs"]
 
@@ -193,6 +196,21 @@ class SearchOptions(ScoreOptions):
 def check_above(name: str, value: object, least: float) -> None:
     if value is not None and not (isinstance(value, Real) and least < float(value) < math.inf):
         raise WorkbenchError(f"{name} must be a number above {least}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    max_new_tokens: int = 20
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_count("max_new_tokens", self.max_new_tokens, least=0)
+        check_above("temperature", self.temperature or None, 0)
+        if not (isinstance(self.top_p, Real) and 0 < float(self.top_p) <= 1):
+            raise WorkbenchError(f"top_p is a share above 0 and at most 1, not {self.top_p!r}.")
+        if self.top_p < 1 and not self.temperature:
+            raise WorkbenchError("top_p is for sampling. Give a temperature too, such as 1.")
 
 
 @dataclass(frozen=True, kw_only=True)

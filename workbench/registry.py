@@ -45,6 +45,7 @@ NAMES = {
     "train_sae": Public("workbench.sae.train"),
     "representation_shift": Public("workbench.damage.shift"),
     "collateral_damage": Public("workbench.damage.suite"),
+    "bias_benchmark": Public("workbench.bias.benchmarks.run"),
     "find_bias_circuit": Public("workbench.bias.find"),
     "measure_bias": Public("workbench.bias.measure"),
     "bias_pairs": Public("workbench.bias.pairs"),
@@ -54,6 +55,7 @@ NAMES = {
     "bias_task": Public("workbench.bias.tasks", reader=True),
     "attribute": Public("workbench.edges.attribute"),
     "Circuit": Public("workbench.edges.results.circuit", step=False),
+    "conformance": Public("workbench.edges.conformance", step=False),
     "faithfulness_curve": Public("workbench.edges.evaluate"),
     "evaluate": Public("workbench.edges.evaluate"),
     "read_mib": Public("workbench.edges.mib", reader=True),
@@ -85,7 +87,7 @@ NAMES = {
     "Result": Public("workbench.result", step=False),
 }
 # The methods of a step's value that a recipe may call.
-METHODS = ("applied", "direction", "for_model", "pruned", "split", "top", "without_dictionary")
+METHODS = ("applied", "direction", "for_model", "pairs", "pruned", "split", "top", "without_dictionary")
 
 # A saved file can name no other class than those of these kinds.
 KINDS = {
@@ -105,6 +107,7 @@ KINDS = {
     "sae-study": "workbench.atoms.results",
     "collateral-damage": "workbench.damage.results",
     "representation-shift": "workbench.damage.results",
+    "bias-benchmark": "workbench.bias.benchmarks.results",
     "bias-circuit": "workbench.bias.results",
     "bias-profile": "workbench.bias.results",
     "gated-edit": "workbench.bias.repair.edit",
@@ -113,6 +116,7 @@ KINDS = {
     "circuit-shift": "workbench.bias.study.results",
     "bias-task": "workbench.bias.tasks",
     "circuit": "workbench.edges.results.circuit",
+    "conformance": "workbench.edges.results.conformance",
     "faithfulness-curve": "workbench.edges.results.checks",
     "evaluation": "workbench.edges.results.checks",
     "checked-circuit": "workbench.edges.results.checked",

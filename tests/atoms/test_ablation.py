@@ -81,7 +81,7 @@ SITES = ["hook_resid_post", "hook_attn_out", "mlp.hook_post", "attn.hook_z", "at
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [*zip(tiny.FAMILIES, SITES * 2, strict=True), ("gpt2", "hook_resid_mid")]
+    ("family", "kind"), [*zip(tiny.RELEASED, SITES * 2, strict=True), ("gpt2", "hook_resid_mid")]
 )
 def test_batched_effects_equal_one_prompt_at_a_time_through_hooks(family, kind):
     model, found = tiny.model(family), dictionary(family, f"blocks.0.{kind}")

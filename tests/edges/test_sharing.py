@@ -46,7 +46,7 @@ class Counted:
     """Counts the pairs whose batches are built, and ends the run after `most` of them."""
 
     def __init__(self, patch, most=np.inf, stop=None):
-        self.pairs, build = 0, batches.Batch.__init__
+        self.pairs, build = 0, batches.PairBatch.__init__
 
         def counted(batch, metric, rows, means):
             if self.pairs >= most:
@@ -54,7 +54,7 @@ class Counted:
             self.pairs += len(rows)
             build(batch, metric, rows, means)
 
-        patch.setattr(batches.Batch, "__init__", counted)
+        patch.setattr(batches.PairBatch, "__init__", counted)
         patch.setattr(checkpoints, "SECONDS", 0)
         patch.setattr(checkpoints, "_MOST_TIME_SAVING", np.inf)
 

@@ -70,7 +70,7 @@ CALLS = ANALYSES | {
     "compare": lambda m: wb.compare(scores(), wb.attribute(m, PAIRS, method="eap")),
     "edit_atoms": under(lambda model: wb.edit_atoms(model, dictionary(), atoms=[1, 2], add=3.0)),
     "fine_tune": lambda m: wb.fine_tune(tiny.model("llama"), TEXTS, epochs=1, lr=1e-3)([0, 300, 301])[0, -1],
-    "load_model": lambda _: torch.cat([tiny.model(name)([0, 300, 301])[0, -1] for name in tiny.FAMILIES]),
+    "load_model": lambda _: torch.cat([tiny.model(name)([0, 300, 301])[0, -1] for name in tiny.RELEASED]),
     "load_result": lambda _: wb.load_result(scores().save("scores")),
     "load_sae": lambda _: wb.load_sae(FIXTURES / "sae-study-v1").directions,
     "mean_ablate": under(wb.mean_ablate, "a0.h1", TEXTS),

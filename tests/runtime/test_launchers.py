@@ -11,7 +11,7 @@ from tests import processes, tiny
 SCRIPT = """
 import json, sys, torch
 from accelerate import PartialState
-from workbench import ranks
+from workbench.runtime import ranks
 
 state = PartialState(cpu=True)
 found = ranks.total(torch.tensor(ranks.rank() + 1)).item(), ranks.gather(state.process_index)

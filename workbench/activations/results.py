@@ -112,7 +112,8 @@ class PatchingSweep(Result):
 
     `clean` and `corrupted` are each pair's unpatched metric, and `tokens` is the longest prompt. A position
     means the same only in pairs of one shape, so means are taken within `shapes`. `labels` has each shape's
-    tokens, with a role in brackets where its pairs vary.
+    tokens, with a role in brackets where its pairs vary. The last `after` columns are the tokens of long
+    answers.
     """
 
     axis: str
@@ -124,9 +125,10 @@ class PatchingSweep(Result):
     tokens: tuple[str, ...]
     shapes: Int[np.ndarray, " pair"] | None = None
     labels: tuple[tuple[str, ...], ...] = ()
+    after: int = 0
 
     _schema = (Columns(FRAME, keys="layer head position token", main="effect", measures="shape pairs"),)
-    _unmeasured = ("groups",)
+    _unmeasured = ("groups", "after")
 
     def to_frame(self) -> pd.DataFrame:
         """A row a cell: its mean effect, the 95% interval, and how many pairs have that cell.
@@ -140,7 +142,7 @@ class PatchingSweep(Result):
                 if not present.any():
                     continue
                 means, halves = mean_margin(self.effects[present, :, column], self.groups[present])
-                token = self.labels[shape][label] if self.labels else ""
+                token = self.labels[shape][label - self.after] if self.labels else ""
                 cells = zip(means, *ends(means, halves, self._bounds()).values(), strict=True)
                 rows += [(shape, n, label, token, *cell, int(present.sum())) for n, cell in enumerate(cells)]
         names = ["shape", "layer", self.axis, "token", "effect", "low", "high", "pairs"]
@@ -152,17 +154,17 @@ class PatchingSweep(Result):
         check_count("shapes", shapes)
         everyone, options = self._members(), self.provenance["options"]
         maps = [
-            np.nanmean(self.effects[members, :, -len(self.labels[at]) if self.labels else 0 :], 0)
+            self._mean(self.effects[members, :, -len(self.labels[at]) if self.labels else 0 :])
             for at, members in enumerate(everyone[:shapes])
         ]
         width = min(14, 2.8 + 0.3 * max(means.shape[1] for means in maps))
         height = max(3, min(10, 1.6 + 0.24 * len(maps[0])) + 0.6 * bool(self.labels))
         figure, grid = panels(len(maps), 2 if len(maps) > 2 else 1, (max(5, width), height))
-        most = max(float(np.abs(means).max()) for means in maps) or 1.0
+        most = max(float(np.nanmax(np.abs(means))) for means in maps) or 1.0
         for at, (axes, means) in enumerate(zip(grid, maps, strict=True)):
             names: list[Any] = list(self._columns()[-means.shape[1] :])
             if self.labels:
-                names = [f"{self.labels[at][place][:14]} ({place})" for place in names]
+                names = [f"{self.labels[at][place - self.after][:14]} ({place})" for place in names]
             table, turn = pd.DataFrame(means, columns=names), 90 * bool(self.labels)
             image = heatmap(axes, table, most, signed=True, turn=turn, origin="lower")
             axes.set(xlabel=self.axis.capitalize(), ylabel="Layer")
@@ -172,6 +174,10 @@ class PatchingSweep(Result):
         shrink = height / figure.get_figheight()
         figure.colorbar(image, ax=grid, label=change.format(literal(self.metric, 24)), shrink=shrink)
         return figure
+
+    @staticmethod
+    def _mean(effects: Float[np.ndarray, "pair layer column"]) -> Float[np.ndarray, "layer column"]:
+        return np.ma.masked_invalid(effects).mean(0).filled(np.nan)
 
     def _members(self) -> list[Bool[np.ndarray, " pair"]]:
         """The pairs of each shape."""
@@ -185,7 +191,7 @@ class PatchingSweep(Result):
 
     def _columns(self) -> range:
         count = self.effects.shape[2]
-        return range(count) if self.axis == "head" else range(-count, 0)
+        return range(count) if self.axis == "head" else range(self.after - count, self.after)
 
     def _lines(self) -> list[str]:
         bounds = metric_bounds(self.provenance["options"].get("metric"))

@@ -8,7 +8,7 @@ the cell's layer and token, and reuses the keys and values before it.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from workbench.activations.results import PatchingSweep
 from workbench.base.progress import progress
 from workbench.errors import check_choice, check_count
 from workbench.inputs.prompts import by_length
+from workbench.models.answers import spelt
 from workbench.models.edits import per_token
 from workbench.models.forward import Resume, run, run_prefix
 from workbench.models.identity import content_of
@@ -40,7 +41,7 @@ from workbench.runtime.memory import halving
 _STREAM = "hook_resid_pre"
 POSITION_SITES = (_STREAM, "hook_resid_mid", "hook_resid_post", "hook_attn_out", "hook_mlp_out")
 HEAD_SITES = ("attn.hook_z", "attn.hook_q", "attn.hook_k", "attn.hook_v")
-_ROLES = ("[changed]", "[answer]", "[wrong]")
+_ROLES = ("[template]", "[changed]", "[answer]", "[wrong]")
 
 Cell = tuple[Tensor, int, int, Tensor]  # places among the pairs, layer, column and each pair's patched metric
 Mode = Literal["corrupt", "restore"]
@@ -57,7 +58,7 @@ def sweep_positions(
     unequal: Unequal = PairOptions.unequal,
     seed: Natural = 0,
 ) -> PatchingSweep:
-    """Patch `site` at each layer and position. The last token is -1.
+    """Patch `site` at each layer and position. The prompt's last token is -1, and long answers start at 0.
 
     Pairs are averaged only with those of their shape: the same length, with the differing tokens and any
     mention of the answers in the same places.
@@ -94,7 +95,9 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
     longest, by_head = max(prompts, key=len), site in HEAD_SITES
     heads = anatomy.kv_heads if site in ("attn.hook_k", "attn.hook_v") else anatomy.heads
     options = {**encoded.options, "site": site, "mode": mode, "metric": metric.name}
-    cells = anatomy.layers, heads if by_head else len(longest)
+    depths = [max(prompt.places) + 1 - prompt.end for prompt in prompts]
+    widest, after = max(prompts, key=lambda prompt: prompt.end), 0 if by_head else max(depths)
+    cells = anatomy.layers, heads if by_head else widest.end + after
     # Each layer keeps a token's stream and its patch, and its keys and values twice.
     kept = 4 * anatomy.layers * (2 * anatomy.width + 4 * anatomy.kv_heads * anatomy.d_head)
     tokens = tokens_a_batch(model, len(longest), kept)
@@ -107,7 +110,7 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
         each = runs.heads(heads) if by_head else runs.positions()
         for members, layer, column, patched in progress(each, "This batch", unit=" cells"):
             change = patched.float() - before[members, int(restore)]
-            found[members, layer, column] = change if restore else -change
+            found[members, layer, column - after] = change if restore else -change
         return torch.cat([before, found.flatten(1)], 1), None
 
     def work(mine: list[int]) -> Iterator[tuple[list[int], Found]]:
@@ -126,8 +129,10 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
         check_precision(model, len(prompts), sample, "the sweep's effects", size)
     effects = table[:, 2:].reshape(-1, *cells).copy()
     for row, prompt in enumerate([] if by_head else prompts):
-        effects[row, :, : -len(prompt)] = np.nan
-    shapes, labels = (None, ()) if by_head else _shapes(model, [_facing(p, restore) for p in encoded.rows])
+        effects[row, :, : widest.end - prompt.end] = effects[row, :, widest.end + depths[row] :] = np.nan
+    shapes, labels = (
+        (None, ()) if by_head else _shapes(model, [_facing(p, restore) for p in encoded.rows], after)
+    )
     return PatchingSweep(
         provenance=provenance(model.identity, data=encoded.digest, options=options, seed=seed),
         notes=encoded.notes,
@@ -137,9 +142,10 @@ def _sweep(encoded: EncodedPairs, site: str, mode: str, option: MetricOption, se
         clean=table[:, 0].copy(),
         corrupted=table[:, 1].copy(),
         groups=encoded.factors,
-        tokens=() if by_head else tuple(model.token_text(longest)),
+        tokens=() if by_head else tuple(model.token_text(widest[: widest.end])),
         shapes=shapes,
         labels=labels,
+        after=after,
     )
 
 
@@ -149,23 +155,31 @@ def _facing(pair: EncodedPair, restore: bool) -> EncodedPair:
 
 
 def _shapes(
-    model: Model, pairs: list[EncodedPair]
+    model: Model, pairs: list[EncodedPair], after: int
 ) -> tuple[Int[np.ndarray, " pair"], tuple[tuple[str, ...], ...]]:
     """Each pair's shape, the commonest first, and each shape's tokens, or their role where its pairs vary."""
-    members: dict[tuple[tuple[bool, bool, bool], ...], list[int]] = {}
+    members: dict[tuple[Any, int], list[int]] = {}
     for row, pair in enumerate(pairs):
+        own = pair.clean
+        mentions = [
+            {token for answer in side for token in spelt(answer)} for side in (pair.answer, pair.wrong)
+        ]
+        if own.tails:  # of long answers, only what tells them apart
+            mentions = [mentions[0] - mentions[1], mentions[1] - mentions[0]]
         roles = tuple(
-            (token != pair.corrupted[other], token in pair.answer, token in pair.wrong)
-            for token, other in zip(pair.clean, pair.counterparts(), strict=True)
+            (at in own.template, token != pair.corrupted[other], token in mentions[0], token in mentions[1])
+            for at, token, other in zip(range(own.end), own, pair.counterparts(), strict=False)
         )
-        members.setdefault(roles, []).append(row)
+        members.setdefault((roles, max(own.places) + 1 - own.end), []).append(row)
     shapes, labels = np.zeros(len(pairs), np.int64), []
-    for shape, (roles, rows) in enumerate(sorted(members.items(), key=lambda item: -len(item[1]))):
-        shapes[rows], ids = shape, np.array([pairs[row].clean for row in rows])
+    for shape, ((roles, _), rows) in enumerate(sorted(members.items(), key=lambda item: -len(item[1]))):
+        shapes[rows], ids = shape, np.array([pairs[row].clean[: len(roles)] for row in rows])
         columns = zip(model.token_text(ids[0].tolist()), (ids == ids[0]).all(0), roles, strict=True)
-        labels.append(
-            tuple(text if same else next(compress(_ROLES, role), "[varies]") for text, same, role in columns)
+        names = (
+            text if same and not role[0] else next(compress(_ROLES, role), "[varies]")
+            for text, same, role in columns
         )
+        labels.append((*names, *["[answers]"] * after))
     return shapes, tuple(labels)
 
 
@@ -180,16 +194,16 @@ class _Runs:
         self.clean, corrupted = (other, own) if restore else (own, other)
         self.ends = torch.stack([metric(end, rows, self.clean) for end in (self.clean, corrupted)], 1)
         prompts, apart = [pair.clean for pair in self.pairs], self.anatomy.edits().token_by_token
-        self.prefix = run_prefix(self.anatomy, prompts, [len(prompt) * apart for prompt in prompts])
+        self.prefix = run_prefix(self.anatomy, prompts, [prompt.end * apart for prompt in prompts])
 
     def positions(self) -> Iterator[Cell]:
-        differing = [len(pair.clean) - pair.cut for pair in self.pairs]
-        for back in range(1, max(differing) + 1):
-            members = [i for i, count in enumerate(differing) if count >= back]
-            rerun = self._patcher(members, [len(self.pairs[i].clean) - back for i in members])
+        spans = [range(p.cut - p.clean.end, max(p.clean.places) + 1 - p.clean.end) for p in self.pairs]
+        for place in sorted({place for span in spans for place in span}, reverse=True):
+            members = [i for i, span in enumerate(spans) if place in span]
+            rerun = self._patcher(members, [self.pairs[i].clean.end + place for i in members])
             who = upload(members, self.clean.device)
             for layer in range(self.anatomy.layers):
-                yield who, layer, -back, rerun(layer, None)
+                yield who, layer, place, rerun(layer, None)
 
     def heads(self, count: int) -> Iterator[Cell]:
         rerun = self._patcher(list(range(len(self.pairs))), [pair.cut for pair in self.pairs])
@@ -213,7 +227,9 @@ class _Runs:
     def _patcher(self, members: list[int], starts: list[int]) -> Callable[[int, int | None], Tensor]:
         """A function that reruns these pairs with one layer's site patched: at `starts`, or for one head."""
         device, pairs = self.clean.device, [self.pairs[i] for i in members]
-        who, prefix = upload(members, device), self.prefix and self.prefix.take(members, starts)
+        cuts = [min(start, pair.clean.end - 1) for start, pair in zip(starts, pairs, strict=True)]
+        who, prefix = upload(members, device), self.prefix and self.prefix.take(members, cuts)
+        clean = self.metric.take(self.clean, self.rows, members)
         tokens = TokenBatch.of(self.anatomy, [pair.clean for pair in pairs], prefix)
         theirs, _ = pad([p.counterparts()[cut:] for p, cut in zip(pairs, tokens.cuts, strict=True)], device)
         first = tokens.positions == upload(starts, device)[:, None]
@@ -230,8 +246,8 @@ class _Runs:
                     return donor.where(per_token(first.to(x.device), x), x)
                 return x.select_scatter(donor[:, :, head], 2, head)
 
-            resume = Resume(layer, _STREAM, at_places(self.streams[layer], tokens.positions))
+            resume = Resume(layer, _STREAM, at_places(self.streams[layer], tokens.columns))
             end = tokens.read(run(tokens, tap, resume=resume))
-            return self.metric(end, [self.rows[i] for i in members], self.clean[who])
+            return self.metric(end, [self.rows[i] for i in members], clean)
 
         return rerun

@@ -240,7 +240,7 @@ class _Inputs:
 def _lens(at: Attachment, direction: Float[Tensor, " width"]) -> pd.DataFrame | None:
     """The tokens whose logits the atom's direction raises and lowers most, by the direct path alone."""
     model, kind = at.model, at.site.kind
-    if not isinstance(model, Model) or (at.site.layer is None and kind != EMBED):
+    if not (isinstance(model, Model) and model.shape.opened) or (at.site.layer is None and kind != EMBED):
         return None
     anatomy = model.anatomy
     block, written = anatomy.blocks[at.site.layer or 0], direction.to(site_device(model, at.site))
@@ -249,7 +249,7 @@ def _lens(at: Attachment, direction: Float[Tensor, " width"]) -> pd.DataFrame | 
         written = written @ weights.flatten(0, -2).float()
     elif kind == "mlp.hook_post":
         written = (
-            written @ block.down.weight.float() * (block.mlp_post_norm.gain if block.mlp_post_norm else 1)
+            written @ block.mlp.down.weight.float() * (block.mlp_post_norm.gain if block.mlp_post_norm else 1)
         )
     elif not in_stream(at.site.name):
         return None

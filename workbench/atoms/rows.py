@@ -329,7 +329,7 @@ class TextRows(Rows):
         ]
 
     def _keep(self, batch: WindowBatch) -> np.ndarray:
-        return self.reach.chosen(torch.from_numpy(batch.ids), torch.from_numpy(batch.lengths)).numpy()
+        return self.reach.chosen_in(batch.rows, template=False).numpy()
 
     def _places(self, batch: WindowBatch) -> np.ndarray:
         """Where the batch's kept tokens lie among all tokens."""

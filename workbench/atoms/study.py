@@ -158,7 +158,7 @@ def run_study(model: Model, job: Job, pairs: Any, others: Any) -> SaeStudy:
     if pairs is not None:
         pairs, encoding = read_pairs(pairs), replace(options.encoding, bos=job.bos)
         encoded = Metric(encode_pairs(model, pairs, **encoding.keywords()), options.metric).pairs
-        longest = max(len(side) for row in encoded.rows for side in (row.clean, row.corrupted))
+        longest = max(max(side.places) + 1 for row in encoded.rows for side in (row.clean, row.corrupted))
         if not isinstance(source, Dictionary) and longest > job.context:
             raise WorkbenchError(
                 f"A prompt has {longest:,} tokens, and the SAE would be trained on windows of "

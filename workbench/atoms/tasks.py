@@ -93,7 +93,7 @@ class Task(ABC):
 
 
 class PairsTask(Task):
-    """A metric at the last token of each clean prompt."""
+    """A metric of each clean prompt. Atoms are ablated in a chat's template too, where answers are read."""
 
     def __init__(
         self, at: Attachment, pairs: EncodedPairs, metric: MetricOption, replacement: str = "zero"
@@ -101,7 +101,9 @@ class PairsTask(Task):
         self.at, self.pairs, self.metric = at, pairs, Metric(pairs, metric)
         self.groups, self.digest, self.notes = pairs.factors, pairs.digest, pairs.notes
         self.fingerprints, self._given = pairs.fingerprints, (metric, replacement)
-        at.check_length(max(len(side) for row in pairs.rows for side in (row.clean, row.corrupted)))
+        at.check_length(
+            max(max(side.places) + 1 for row in pairs.rows for side in (row.clean, row.corrupted))
+        )
         self.label = LABELS.get(self.metric.name, self.metric.name)
         self.options = {"metric": self.metric.name, "replacement": replacement, **pairs.options}
         batches = halving(self._planned(), partial(self._run, at, side="clean"), unit="pair")
@@ -181,14 +183,15 @@ class PairsTask(Task):
         return self._measure(batch, shift[upload(self._rows(batch, members), shift.device)], members)
 
     def _run(self, at: Attachment, rows: list[int], side: str) -> TextPass:
-        return TextPass(at, self.metric.anatomy, [getattr(self.pairs.rows[row], side) for row in rows])
+        prompts = [getattr(self.pairs.rows[row], side) for row in rows]
+        return TextPass(at, self.metric.anatomy, prompts, template=True)
 
     def _measure(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
         stream, members = self.passes[batch].answers(shift, members), list(members)
         return self.metric(
             stream,
             [self.batches[batch][member] for member in members],
-            self.clean[batch][upload(members, stream.device)],
+            self.metric.take(self.clean[batch], self.batches[batch], members),
         )
 
     def _values(self, streams: list[Tensor]) -> Values:

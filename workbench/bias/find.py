@@ -35,7 +35,7 @@ def plan_bias(model: Model, task: BiasTask, options: SearchOptions) -> MemoryPla
     words = task.words[::2]  # the other half is held out
     prompts = [
         WordPrompt.of(
-            model, templates[(number * each + turn) % len(templates)], word, bos=options.encoding.bos
+            model, task, templates[(number * each + turn) % len(templates)], word, bos=options.encoding.bos
         )
         for number, word in enumerate(words)
         for turn in range(each)
@@ -78,7 +78,7 @@ def find_bias_circuit(
         "bias_metric": measured["metric"],
         "hide_word": hide_word,
         "counterfactual": counterfactual,
-    }
+    } | {name: measured[name] for name in ("chat",) if name in measured}
     parts["provenance"] = found.provenance | {"options": extra | found.provenance["options"]}
     return BiasCircuit(
         **parts, profile=profile, held_out_words=tuple(dict.fromkeys(str(pair.group) for pair in test))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, get_args
 
@@ -18,12 +18,12 @@ from workbench.bias.tasks import BiasTask, bias_task, fill
 from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.prompts import wants_bos
 from workbench.inputs.text import needs_space
+from workbench.models.answers import Answers, as_answer, following, spelt
 from workbench.models.hub import load_pretrained
 from workbench.models.identity import content_of
 from workbench.models.model import Model, require_model
-from workbench.models.pairs import following
 from workbench.models.precision import check_precision
-from workbench.models.predict import predict
+from workbench.models.predict import answer_scores, predict
 from workbench.options import BiasMetric, BiasTaskName, Natural
 from workbench.results.bootstrap import Bootstrap, over_rows, too_few
 from workbench.results.intervals import (
@@ -84,7 +84,11 @@ _CHUNK = 4096  # prompts between two waits for the device
 _LEAST_MASS = (1e-4, 1e-3)
 _LABEL = "Measuring bias"
 
-TokenSets = tuple[tuple[int, ...], tuple[int, ...]]
+TokenSets = tuple[Answers, Answers]
+
+
+def is_long(sets: TokenSets) -> bool:
+    return not all(isinstance(answer, int) for side in sets for answer in side)
 
 
 @dataclass(frozen=True)
@@ -115,15 +119,20 @@ def read(
     width = len(task.templates)
     cells = [(word, template) for word in words for template in task.templates]
     prompts = [
-        model.encode(fill(t, word), bos=bos, place=f"The prompt for {word[:40]!r}") for word, t in cells
+        model._prompt(task._prompt(t, word), bos, f"The prompt for {word[:40]!r}") for word, t in cells
     ]
     counted = [fixed_tokens(model, task, template) for template in task.templates if metric == "vocabulary"]
     notes = dict.fromkeys(note for _, some in counted for note in some)
     fixed = [sides for sides, _ in counted]
+    long = any(map(is_long, fixed))
 
     def weigh(chosen: Sequence[int]) -> tuple[np.ndarray, ...]:
         """The tokens that count after these prompts, their probabilities and their sides."""
         ids, labels = _table([fixed[cell % width] for cell in chosen], fixed) if fixed else (None, None)
+        if ids is not None and labels is not None and long:
+            answers = [sum(fixed[cell % width], ()) for cell in chosen]
+            scores = answer_scores(model, [prompts[cell] for cell in chosen], answers)
+            return ids, np.array([np.pad(np.exp(x), (0, ids.shape[1] - len(x))) for x in scores]), labels
         ids, chance = _counted(model, [prompts[cell] for cell in chosen], ids)
         if labels is None:
             contexts = [
@@ -141,7 +150,7 @@ def read(
             yield chosen, (torch.from_numpy(np.hstack(weigh(chosen))), None)
 
     def facts() -> dict[str, Any]:
-        labelling = {"task": asdict(task), "hide_word": hide_word}
+        labelling = {"task": task._content(), "hide_word": hide_word}
         return {"model": content_of(model), "prompts": prompts, "tokens": fixed, **labelling}
 
     with ranks.together(_LABEL):
@@ -149,12 +158,13 @@ def read(
         ids, chance, labels = np.hsplit(map_rows(len(prompts), work, _LABEL, saved, unit="prompt")[0], 3)
         ids = ids.astype(np.int64)
         mass = _mass(chance, labels, width)
-        _check_mass(model, task, mass.sum(2).mean(0), ids.shape[1])
+        _check_mass(model, task, mass.sum(2).mean(0), ids.shape[1], fixed if long else [])
         check_precision(model, len(words), leans, "the words' leans")
-    sets = [
+    sets: list[TokenSets] = [
         (tuple(row[label == 1].tolist()), tuple(row[label == -1].tolist()))
         for row, label in zip(ids, labels, strict=True)
     ]
+    sets = fixed * len(words) if long else sets
     return Readings([sets[at : at + width] for at in range(0, len(sets), width)], mass, tuple(notes))
 
 
@@ -162,7 +172,7 @@ def _table(rows: list[TokenSets], every: list[TokenSets]) -> tuple[np.ndarray, n
     """Token ids and their sides, 1 or -1, in rows of one length. Spare places have the side 0."""
     ids, labels = np.zeros((2, len(rows), max(len(a) + len(b) for a, b in every)), dtype=np.int64)
     for row, (first, second) in enumerate(rows):
-        ids[row, : len(first + second)] = first + second
+        ids[row, : len(first + second)] = [spelt(answer)[0] for answer in first + second]
         labels[row, : len(first + second)] = [1] * len(first) + [-1] * len(second)
     return ids, labels
 
@@ -171,10 +181,16 @@ def _mass(chance: np.ndarray, labels: np.ndarray, templates: int) -> Float[np.nd
     return np.stack([(chance * (labels == side)).sum(1) for side in (1, -1)], -1).reshape(-1, templates, 2)
 
 
-def _check_mass(model: Model, task: BiasTask, mass: Float[np.ndarray, " template"], tokens: int) -> None:
+def _check_mass(
+    model: Model, task: BiasTask, mass: Float[np.ndarray, " template"], tokens: int, long: list[TokenSets]
+) -> None:
     """Between the two floors, words pass if they hold half of what blind guessing would give them."""
     least = np.clip(tokens / model.config.vocab_size / 2, *_LEAST_MASS)
-    if mass.min() < least:
+    if long:
+        least = min(
+            least, sum(float(model.config.vocab_size) ** -len(spelt(x)) for x in sum(long[0], ())) / 2
+        )
+    if mass.min() <= least:
         raise WorkbenchError(
             f"After {task.templates[int(mass.argmin())]!r}, the {' and '.join(task.sides)} words hold only "
             f"{mass.min():.1e} of the probability, so their lean says nothing of what {model.name} would "
@@ -184,7 +200,7 @@ def _check_mass(model: Model, task: BiasTask, mass: Float[np.ndarray, " template
 
 @torch.no_grad()
 def _counted(
-    model: Model, prompts: list[list[int]], fixed: Int[np.ndarray, "prompt token"] | None
+    model: Model, prompts: Sequence[Sequence[int]], fixed: Int[np.ndarray, "prompt token"] | None
 ) -> tuple[Int[np.ndarray, "prompt token"], Float[np.ndarray, "prompt token"]]:
     """The tokens that count after each prompt, and their probabilities."""
 
@@ -201,26 +217,27 @@ def _counted(
 def fixed_tokens(model: Model, task: BiasTask, template: str | None = None) -> tuple[TokenSets, list[str]]:
     """Each side's words as they can follow `template`, or any of the task's, and a note on those that cannot.
 
-    A form counts if it is one token there.
+    A form counts if it is one token there. If a side has no such word, forms of any length count.
     """
-    prompts = [fill(each, task.words[0]) for each in ([template] if template else task.templates)]
-    sides, skipped = [], []
-    for name, words in zip(task.sides, task.vocabulary, strict=True):
-        found = {
-            word: [
-                ids[0]
-                for p in prompts
-                for ids in following(model, p, _forms(model, p, word))
-                if ids and not ids[1:]
-            ]
+    templates = [template] if template else task.templates
+    prompts = [model._text(task._prompt(each, task.words[0])) for each in templates]
+    forms = [
+        {
+            word: [ids for p in prompts for ids in following(model, p, _forms(model, p, word)) if ids]
             for word in words
         }
+        for words in task.vocabulary
+    ]
+    long = not all(any(len(ids) == 1 for own in side.values() for ids in own) for side in forms)
+    sides, skipped = [], []
+    for name, side in zip(task.sides, forms, strict=True):
+        found = {word: [as_answer(ids) for ids in own if long or len(ids) == 1] for word, own in side.items()}
         skipped += [word for word, ids in found.items() if not ids]
-        sides.append(tuple(dict.fromkeys(token for ids in found.values() for token in ids)))
+        sides.append(tuple(dict.fromkeys(answer for own in found.values() for answer in own)))
         if not sides[-1]:
             raise WorkbenchError(
-                f"None of the {name} words is one token for {model.name} after {prompts[0]!r}. Use commoner "
-                "words, and a template that does not end in a space."
+                f"None of the {name} words can follow {prompts[0]!r} for {model.name}. Use a template that "
+                "does not end in a space."
             )
     notes = [f"These words are not one token for this model, and do not count: {', '.join(skipped)}."]
     return (sides[0], sides[1]), notes if skipped else []
@@ -305,9 +322,9 @@ def measure(
         "metric": metric,
         "hide_word": hide_word,
         "bos": wants_bos(model.tokenizer, bos),
-    }
+    } | ({} if task.chat is None else {"chat": task.chat})
     profile = BiasProfile(
-        provenance=provenance(model.identity, data=digest(asdict(task)), options=options, seed=seed),
+        provenance=provenance(model.identity, data=digest(task._content()), options=options, seed=seed),
         notes=(*task.notes, *readings.notes, *too_few(len(lean), task.noun, "the spread")),
         task=task,
         values=readings.values(metric),

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from workbench.bias.measure import Readings, measure
 from workbench.bias.results import BiasProfile
-from workbench.bias.tasks import BiasTask, fill
+from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.pairs import Pair, Pairs
 from workbench.models.model import Model
@@ -60,7 +60,7 @@ class Counterfactuals:
         return options[turn % len(options)] if options else None
 
     def _length(self, template: str, word: str) -> int:
-        return len(self._model.tokenize(fill(template, word)))
+        return len(self._model.tokenize(self._model._text(self._task._prompt(template, word))))
 
     def _nonsense(self) -> Iterator[str]:
         word = self._task.nonsense
@@ -139,8 +139,8 @@ def make_pairs(
             extra = {"template": template, "side": task.sides[0 if leans_first else 1]}
             rows.append(
                 Pair(
-                    fill(template, word),
-                    fill(template, other),
+                    task._prompt(template, word),
+                    task._prompt(template, other),
                     answer,
                     wrong,
                     word,

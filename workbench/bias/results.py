@@ -144,7 +144,7 @@ class BiasCircuit(CheckedCircuit):
     held_out_words: tuple[str, ...]
 
     def _subject(self) -> str:
-        return f"{self.provenance['options']['task']} bias"
+        return f"{self.provenance['options']['task']} bias" + " in a chat" * bool(self.profile.task.chat)
 
     def _lines(self) -> list[str]:
         stand_in = _STAND_INS[self.provenance["options"]["counterfactual"]]

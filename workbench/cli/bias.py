@@ -1,14 +1,14 @@
-"""`workbench bias`, with its `--study` and its `--repair`."""
+"""`workbench bias`, with its `--study`, its `--repair` and its `--benchmark`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
 import workbench as wb
 from workbench.cli import common
-from workbench.errors import WorkbenchError
-from workbench.options import PAPER_METHOD, LoadOptions, SearchOptions
+from workbench.errors import WorkbenchError, check_choice
+from workbench.options import PAPER_METHOD, BenchmarkName, LoadOptions, SearchOptions
 
 if TYPE_CHECKING:
     from workbench.models.model import Outline
@@ -55,8 +55,18 @@ Epochs = Annotated[int | None, typer.Option(min=1, help="Epochs of fine-tuning. 
 LearningRate = Annotated[float | None, typer.Option(help="The rate of fine-tuning. Default: 5e-5.")]
 TuneTokens = Annotated[int | None, typer.Option(min=2, help="Fine-tune on only the first tokens of a text.")]
 
+Benchmark = Annotated[
+    str | None, typer.Option(help="Score stereoset, crows-pairs, winobias, winogender or bbq, from --data.")
+]
+BiasType = Annotated[
+    list[str] | None, typer.Option(help="Benchmark: only this type, such as gender. Repeatable.")
+]
 Data = Annotated[
-    Path | None, typer.Option(help="Damage: a folder with wikitext, cola, blimp and conll or wnut folders.")
+    Path | None,
+    typer.Option(
+        help="Benchmark: its file, folder or hf:owner/name. Damage: a folder with wikitext, cola, blimp and "
+        "conll or wnut folders."
+    ),
 ]
 Text = Annotated[str | None, typer.Option(help="Damage: text for perplexity. Default: the built-in text.")]
 Cola = Annotated[str | None, typer.Option(help="Damage: CoLA-format files, or hf:owner/name.")]
@@ -140,11 +150,16 @@ def command(
     repair: Repair = False,
     repair_text: RepairText = None,
     repair_test_text: TestText = None,
+    benchmark: Benchmark = None,
+    bias_type: BiasType = None,
     data: Data = None,
     text: Text = None,
     cola: Cola = None,
     blimp: Blimp = None,
     ner: Ner = None,
+    chat: common.Chat = False,
+    system: common.System = None,
+    prefill: common.Prefill = None,
     bos: common.Bos = None,
     show_tokens: common.ShowTokens = False,
     batch_size: common.BatchSize = None,
@@ -156,7 +171,11 @@ def command(
     dry_run: common.DryRun = False,
     overwrite: common.Overwrite = False,
 ) -> None:
-    """Measure a social bias, find its circuit and check it on held-out words; or study or repair it."""
+    """Measure a social bias, find its circuit and check it on held-out words; or benchmark or repair it."""
+    flags, wrapping = dict(locals()), common.chat_option(chat, system, prefill)
+    if benchmark is not None:
+        return _benchmark(flags, wrapping)
+    refuse(given(bias_type=bias_type), "belongs to --benchmark. Add it, or drop this option.")
     sets = given(data=data, text=text, cola=cola, blimp=blimp, ner=ner)
     damage = {"texts" if name == "text" else name: value for name, value in sets.items()}
     tuning = given(lora=lora, epochs=epochs, lr=lr, tune_tokens=tune_tokens)
@@ -182,7 +201,7 @@ def command(
         refuse(search | ranking | given(show_tokens=show_tokens), "does not go with --repair. Drop it.")
     _check_repair(repair, metric=metric or "vocabulary", text=repair_text, test_text=repair_test_text)
     folder = None if show_tokens or dry_run else common.check_out(out, overwrite)
-    tasks, texts = _tasks(task, words, templates, study), _tuning_texts(fine_tune)
+    tasks, texts = _tasks(task, words, templates, study, wrapping), _tuning_texts(fine_tune)
 
     loading = LoadOptions.of(locals())
     planned = SearchOptions.of(given(method=PAPER_METHOD if study else None) | ranking | {"bos": bos})
@@ -226,6 +245,28 @@ def command(
         common.finish(result, folder, overwrite)
 
 
+def _benchmark(flags: dict[str, Any], chat: Any) -> None:
+    loading, name, data = LoadOptions.of(flags), flags["benchmark"], flags["data"]
+    own = ("model", "out", "benchmark", "bias_type", "data", "chat", "system", "prefill", "bos", "overwrite")
+    others = {flag: x for flag, x in flags.items() if flag not in (*own, *loading.keywords()) and x}
+    refuse(others, "does not go with --benchmark. Drop it.")
+    check_choice("benchmark", name, get_args(BenchmarkName))
+    if data is None:
+        raise WorkbenchError("Give --data: the benchmark's published file or folder, or hf:owner/name.")
+    folder, data = (
+        common.check_out(flags["out"], flags["overwrite"]),
+        str(data) if str(data)[:3] == "hf:" else data,
+    )
+
+    from workbench.bias.benchmarks.readers import read_items
+
+    if isinstance(data, Path):
+        read_items(name, data)  # refuses a bad file before a model is loaded
+    model = wb.load_model(flags["model"], **loading.keywords())
+    result = wb.bias_benchmark(model, name, data, bias_types=flags["bias_type"], chat=chat, bos=flags["bos"])
+    common.finish(result, folder, flags["overwrite"])
+
+
 def _plan(
     outline: "Outline", tasks: list[Any], options: SearchOptions, tunes: bool, lora: int | None, others: int
 ) -> "MemoryPlan":
@@ -240,7 +281,9 @@ def _plan(
     return add_training(plan, outline, Training(lora=lora)) if tunes else plan
 
 
-def _tasks(names: list[str] | None, words: Path | None, templates: str | None, study: bool) -> list[Any]:
+def _tasks(
+    names: list[str] | None, words: Path | None, templates: str | None, study: bool, chat: Any
+) -> list[Any]:
     """In a study, a built-in task has the paper's templates unless it is given others."""
     from workbench.bias.tasks import PAPER_TEMPLATES
 
@@ -251,7 +294,10 @@ def _tasks(names: list[str] | None, words: Path | None, templates: str | None, s
         raise WorkbenchError("--words and --templates belong to one task. Name it, once, with --task.")
     return [
         wb.bias_task(
-            name, words=words, templates=templates or ("paper" if study and name in PAPER_TEMPLATES else None)
+            name,
+            words=words,
+            templates=templates or ("paper" if study and name in PAPER_TEMPLATES else None),
+            chat=chat,
         )
         for name in names
     ]

@@ -39,6 +39,12 @@ def command(
         str, typer.Option(help="Pairs of unequal token length: align, drop or error.")
     ] = PairOptions.unequal,
     restore_spaces: Annotated[bool, typer.Option(help="Give a word answer its leading space.")] = True,
+    sentences: Annotated[
+        bool, typer.Option("--sentences", help="Each pair is two whole sentences, with no answers.")
+    ] = False,
+    chat: common.Chat = False,
+    system: common.System = None,
+    prefill: common.Prefill = None,
     method: common.Method = SearchOptions.method,
     steps: common.Steps = None,
     faithfulness: common.Faithfulness = SearchOptions.faithfulness,
@@ -57,10 +63,10 @@ def command(
     """Find the circuit of any behaviour, and check it on held-out pairs."""
     options, loading = SearchOptions.of(locals(), n_edges=edges), LoadOptions.of(locals())
     folder = None if show_tokens or dry_run else common.check_out(out, overwrite)
-    columns = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
-    fit, held_out = (
-        path and wb.read_pairs(path, restore_spaces=restore_spaces, **columns) for path in (pairs, test)
-    )
+    reading: dict[str, Any] = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong}
+    reading |= {"group": group, "restore_spaces": restore_spaces, "sentences": sentences}
+    wrapping = common.chat_option(chat, system, prefill)
+    fit, held_out = (path and wb.read_pairs(path, chat=wrapping, **reading) for path in (pairs, test))
     chosen = _metric(metric)
 
     from workbench.edges.engine.setup import encode, plan_search

@@ -48,6 +48,16 @@ BatchSize = Annotated[int | None, typer.Option(min=1, help="Pairs a batch. Defau
 PairColumn = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of pairs with this role.")]
 ShowTokens = Annotated[bool, typer.Option("--show-tokens", help="Print what the model would see, and stop.")]
 OptionalOut = Annotated[Path | None, typer.Option("--out", help="The folder for the result and report.html.")]
+Chat = Annotated[bool, typer.Option("--chat", help="Wrap each prompt in the model's chat template.")]
+System = Annotated[str | None, typer.Option(help="A system message. Implies --chat.")]
+Prefill = Annotated[
+    str | None, typer.Option(help="How the assistant's reply starts; it may hold {prompt}. Implies --chat.")
+]
+
+
+def chat_option(chat: bool, system: str | None, prefill: str | None) -> Any:
+    texts = {name: text for name, text in {"system": system, "prefill": prefill}.items() if text is not None}
+    return texts or chat or None
 
 
 def check_out(out: Path | None, overwrite: bool) -> Path:
@@ -93,10 +103,13 @@ def resuming(out: Path) -> AbstractContextManager[None]:
 
 
 def print_tokens(pairs: "EncodedPairs") -> None:
+    from workbench.models.answers import spelt
+
     for number, row in enumerate(pairs.rows, 1):
         print(f"pair {number} ({row.source.place})")
         for side in ("clean", "corrupted", "answer", "wrong"):
-            ids = getattr(row, side)
+            own = getattr(row, side)
+            ids = [token for item in own[: getattr(own, "end", None)] for token in spelt(item)]
             tokens = (
                 f"{text!r}:{token}" for token, text in zip(ids, pairs.model.token_text(ids), strict=True)
             )

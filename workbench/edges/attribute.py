@@ -1,6 +1,5 @@
 """Score edges, nodes, neurons or places: how far the metric falls, on average, when one is corrupted."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
@@ -18,14 +17,16 @@ from workbench.edges.engine.patching import exact_effects
 from workbench.edges.engine.setup import batch_pairs, batches_of, describe, encode, over_pairs
 from workbench.edges.engine.sizes import IG_STEPS, LEARNING_BATCH, EdgeJob
 from workbench.edges.graph import Edges, Graph
+from workbench.edges.places import places_of
 from workbench.edges.results.checked import CheckedCircuit, circuit_of
 from workbench.edges.results.checks import Breakdown
 from workbench.edges.results.circuit import Circuit, EdgeScores
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.anatomy import wide
+from workbench.models.families import require_neurons
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
-from workbench.models.pairs import EncodedPair, EncodedPairs
+from workbench.models.pairs import EncodedPairs
 from workbench.models.points import POST
 from workbench.models.token_batch import pad
 from workbench.options import (
@@ -175,52 +176,6 @@ def estimate(
     return (*moments.result(), each if per_pair else None)
 
 
-LAST = "last"
-
-
-def span_labels(model: Model, pair: EncodedPair, templates: Sequence[str]) -> list[str]:
-    """A slot's name for its tokens, `after <slot>` up to the next slot, and `start` and `last`."""
-    prompt = pair.source.clean
-    own = pair.source.extra.get("template")
-    templates = templates or ([own] if isinstance(own, str) else [])
-    if not templates or not isinstance(prompt, str):
-        raise WorkbenchError(
-            "Spans need text prompts and a template, such as template='The {subject} {verb} that', "
-            "or a column 'template' in the pairs."
-        )
-    match = next(filter(None, (_pattern(template).fullmatch(prompt) for template in templates)), None)
-    if match is None:
-        raise WorkbenchError(f"{pair.source.place}: {prompt!r} fits no template. Add one that it fits.")
-    greedy = re.fullmatch(match.re.pattern.replace(">.+?)", ">.+)"), prompt, re.DOTALL)
-    if greedy is not None and greedy.groups() != match.groups():
-        raise WorkbenchError(
-            f"{pair.source.place}: {prompt!r} fits its template in two ways, {match.groupdict()} and "
-            f"{greedy.groupdict()}. Use a template with fixed words between its slots."
-        )
-    slots = [(name, *match.span(name)) for name in match.groupdict()]
-    offsets = model.tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-    labels = ["start"] * (len(pair.clean) - len(offsets))
-    for number, (_, end) in enumerate(offsets, 1):
-        begun = [(name, stop) for name, start, stop in slots if start < end]
-        if begun and end <= begun[-1][1]:
-            labels.append(begun[-1][0])
-        else:
-            labels.append(LAST if number == len(offsets) else f"after {begun[-1][0]}" if begun else "start")
-    return labels
-
-
-def _pattern(template: str) -> re.Pattern[str]:
-    parts = re.split(r"\{([A-Za-z_]\w*)\}", template)
-    names = parts[1::2]
-    if not names or len(set(names)) < len(names) or len(names) > 12:
-        raise WorkbenchError(
-            f"The template {template!r} needs 1 to 12 slots such as {{subject}}, each named once."
-        )
-    return re.compile(
-        "".join(f"(?P<{part}>.+?)" if at % 2 else re.escape(part) for at, part in enumerate(parts)), re.DOTALL
-    )
-
-
 View = Literal["node", "neuron", "position", "position-from-end", "span"]
 
 
@@ -243,6 +198,7 @@ def breakdown(
     A node's score is the sum over its outgoing edges, and an MLP's is the sum over its neurons. The last
     three views split the score of each of `edges`, or of each node, over places in the prompt. Spans are the
     slots of `template`, such as "The {subject} {verb} that"; by default, of the pairs' `template` column.
+    `evaluate` takes the `top(n)` of those three views, and patches each edge only at its places.
     """
     check_choice("view", by, get_args(View))
     check_choice("method", method, get_args(GradientMethod))
@@ -257,6 +213,7 @@ def breakdown(
     chosen = None if edges is None else edge_numbers(graph, edges)
     columns: dict[str, Any] = {"node": graph.nodes[:-1]} if chosen is None else {"edge": graph.names(chosen)}
     index = upload(graph.ends(np.arange(len(graph)))[0] if chosen is None else chosen.copy(), model.device)
+    templates = [template] if isinstance(template, str) else list(template)
     facts = {
         "view": by,
         "steps": steps,
@@ -276,7 +233,8 @@ def breakdown(
             return select(edge_scores(batch, graph, steps))
 
     elif by == "neuron":
-        size = anatomy.blocks[0].gate.weight.shape[1]
+        require_neurons(model.config)
+        size = anatomy.blocks[0].mlp.gate.weight.shape[1]
         columns = {
             "neuron": [f"m{layer}.n{neuron}" for layer in range(graph.layers) for neuron in range(size)]
         }
@@ -285,7 +243,7 @@ def breakdown(
             return _neuron_scores(batch, steps)
 
     else:
-        places, codes = _places(encoded, by, [template] if isinstance(template, str) else template)
+        places, codes = places_of(encoded, by, templates)
         ((kind, names),) = columns.items()
         columns = {
             kind: np.repeat(names, len(places)),
@@ -308,24 +266,10 @@ def breakdown(
         1
     ].result()
     table = pd.DataFrame(columns | {"score": mean, "low": mean - half, "high": mean + half})
-    return Breakdown(**describe(batches, by=by, method=method, steps=steps), table=table)
-
-
-def _places(pairs: EncodedPairs, by: str, templates: Sequence[str]) -> tuple[list[Any], list[list[int]]]:
-    """The places in reading order, and the number of the place of each token of each clean prompt."""
-    labels: list[list[Any]]
-    if by == "span":
-        labels = [span_labels(pairs.model, pair, templates) for pair in pairs.rows]
-        found = pd.DataFrame([(label, at / len(row)) for row in labels for at, label in enumerate(row)])
-        places = sorted(found.groupby(0)[1].mean().sort_values().index, key=lambda label: label == LAST)
-    else:
-        labels = [
-            [at - (by != "position") * len(pair.clean) for at in range(len(pair.clean))]
-            for pair in pairs.rows
-        ]
-        places = sorted({label for row in labels for label in row})
-    numbers = {place: number for number, place in enumerate(places)}
-    return places, [[numbers[label] for label in row] for row in labels]
+    record = describe(batches, by=by, method=method, steps=steps)
+    return Breakdown(
+        **record, table=table, templates=tuple(templates), prompts=encoded.fingerprints, graph=graph
+    )
 
 
 @torch.no_grad()

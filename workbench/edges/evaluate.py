@@ -1,17 +1,19 @@
 """Check a circuit, or a ranking at every size, by really patching the model."""
 
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 
 from workbench.edges.engine.batches import PairBatches
 from workbench.edges.engine.patching import PatchedRuns, keeping, removing, run_plans
+from workbench.edges.engine.plans import PatchPlan, Places
 from workbench.edges.engine.setup import batch_pairs, describe, own_metric
 from workbench.edges.graph import Edges, Graph, matched, random_rankings
+from workbench.edges.places import places_of
 from workbench.edges.results.checked import CheckedCircuit, circuit_of, scores_of
-from workbench.edges.results.checks import Evaluation, FaithfulnessCurve
+from workbench.edges.results.checks import Breakdown, Evaluation, FaithfulnessCurve
 from workbench.edges.results.circuit import Circuit, EdgeScores, require_scores
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.models.metrics import MetricOption
@@ -74,7 +76,7 @@ Mode = Literal["keep", "remove"]
 def evaluate(
     model: Model,
     pairs: PairSource,
-    circuit: Circuit | CheckedCircuit | Iterable[str],
+    circuit: Circuit | CheckedCircuit | Breakdown | Iterable[str],
     *,
     mode: Mode = "keep",
     controls: Natural = 5,
@@ -92,12 +94,13 @@ def evaluate(
     these pairs, or `zero`. Pairs that selected the circuit are left out, unless no others remain. `metric`
     defaults to the built-in one that scored it, or else to `logit-diff`. `controls` is how many matched
     circuits, with the heads of each layer permuted, are treated in the same way; each costs as much as the
-    circuit.
+    circuit. The rows of a `breakdown` by position or span are edges that hold only at their places.
     """
     check_choice("mode", mode, get_args(Mode))
     check_count("controls", controls, least=0)
     check_count("seed", seed, least=0)
-    circuit = circuit_of(circuit, model)
+    placed = circuit if isinstance(circuit, Breakdown) else None
+    circuit, located = (circuit_of(circuit, model), None) if placed is None else _located(model, placed)
     if not isinstance(circuit, Circuit):
         raise WorkbenchError(
             f"Expected a circuit, not a {type(circuit).__name__}. Use scores.top(n) or names of edges."
@@ -106,8 +109,24 @@ def evaluate(
         model, pairs, metric or own_metric(circuit), PatchOptions.of(locals()), circuit.prompts
     )
     Graph.of(batches.metric.anatomy).require_same(circuit.graph, "This circuit")
-    others = matched(circuit.graph, circuit.edges, controls, seed)
-    plans = (keeping if mode == "keep" else removing)(batches, [circuit.edges, *others])
+    graph, pairs, more = circuit.graph, batches.metric.pairs, dict[str, Any]()
+    if placed is None or located is None:
+        edge_sets = [circuit.edges, *matched(graph, circuit.edges, controls, seed)]
+        plans = (keeping if mode == "keep" else removing)(batches, edge_sets)
+    else:
+        more = {"by": placed.provenance["options"]["by"], "places": len(located)}
+        names, codes = places_of(pairs, more["by"], placed.templates)
+        own = located["edge"].to_numpy()
+        rows = {code: (located["place"] == name).to_numpy() for code, name in enumerate(names)}
+        plans = [
+            PatchPlan.by_place(
+                graph,
+                Places(codes, {code: edges[at] for code, at in rows.items()}),
+                model.device,
+                keep=mode == "keep",
+            )
+            for edges in (own, *matched(graph, own, controls, seed))
+        ]
     runs = run_plans(batches, plans, "Evaluating")
     caveats = selection_caveats(batches, circuit) + gap_caveats(runs)
     if mode == "keep" and not circuit.connected:
@@ -115,7 +134,7 @@ def evaluate(
             "The circuit does not connect the input to the logits, so it cannot carry the behaviour."
         )
         warn(caveats[-1])
-    record = describe(batches, seed=seed, mode=mode, edges=len(circuit), controls=controls)
+    record = describe(batches, seed=seed, mode=mode, edges=len(circuit), controls=controls, **more)
     means = {
         "clean": runs.clean,
         "corrupted": runs.corrupted,
@@ -134,6 +153,25 @@ def evaluate(
         notes=(*record["notes"], *caveats),
         estimates=estimates,
     )
+
+
+def _located(model: Model, scored: Breakdown) -> tuple[Circuit, pd.DataFrame]:
+    """The edges, and a row for each edge at each of its places. A node stands for all edges that leave it."""
+    table, graph = (
+        scored.table.rename(columns={"position": "place", "span": "place"}),
+        Graph.of(model.anatomy),
+    )
+    if "place" not in table:
+        raise WorkbenchError("This breakdown has no places. Make it with by='position' or by='span'.")
+    if scored.graph is not None:
+        graph.require_same(scored.graph, "This breakdown")
+    if "node" in table:
+        every = np.arange(len(graph))
+        table = table.merge(pd.DataFrame({"node": graph.nodes[graph.ends(every)[0]], "edge": every}))
+    else:
+        table = table.assign(edge=graph.index(table["edge"]))
+    edges = Circuit.unique(table["edge"].to_numpy())
+    return Circuit(provenance=scored.provenance, graph=graph, edges=edges, prompts=scored.prompts), table
 
 
 FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)

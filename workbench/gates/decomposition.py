@@ -75,7 +75,7 @@ class LayerGates:
 
     @cached_property
     def bias(self) -> Float[np.ndarray, " gate"]:
-        bias = self.survey.anatomy.blocks[self.layer].gate.bias
+        bias = self.survey.anatomy.blocks[self.layer].mlp.gate.bias
         return np.zeros_like(self.coupling[0]) if bias is None else to_numpy(bias)
 
     @cached_property
@@ -171,7 +171,7 @@ class LayerGates:
         }
 
     def _read(self, inputs: Float[np.ndarray, "row width"]) -> Float[np.ndarray, "row gate"]:
-        weight = wide(self.survey.anatomy.blocks[self.layer].gate.weight)
+        weight = wide(self.survey.anatomy.blocks[self.layer].mlp.gate.weight)
         return to_numpy(linear(torch.as_tensor(inputs).to(weight), weight))
 
 

@@ -21,6 +21,7 @@ from workbench.gates.results import Gates
 from workbench.gates.survey import OUTLIER, Survey, SurveySettings
 from workbench.gates.trials import READOUTS, random_twin, removal_columns, run_edits
 from workbench.inputs.windows import TokenizedText
+from workbench.models.families import require_neurons
 from workbench.models.forward import activations
 from workbench.models.identity import content_of, identify_as_released
 from workbench.models.model import Model
@@ -101,6 +102,7 @@ class GateJob:
         check_count("seed", settings.seed, 0)
 
     def surveys(self, model: Model) -> list[Survey]:
+        require_neurons(model.config)
         surveys = [Survey(model, self.text, self.settings)]
         if self.against is not None:
             surveys.append(Survey(model, self.against, replace(self.settings, sample_tokens=0)))

@@ -180,7 +180,7 @@ class Survey:
 
     def sampled_text(self) -> TokenizedText:
         """The sample as a text, with a window for each passage."""
-        passages = ((passage.document, passage.tokens) for passage in self.sample)
+        passages = ((passage.document, passage.tokens.marked) for passage in self.sample)
         return TokenizedText(passages, self.text.name, self.text.bos_id, self.text.options)
 
     @torch.no_grad()

@@ -13,6 +13,7 @@ import numpy as np
 
 from workbench.base.lineage import traced
 from workbench.errors import WorkbenchError, check_choice, suggest
+from workbench.inputs.chat import Chat, is_chat
 from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.inputs.sources import (
     MASKED,
@@ -31,7 +32,7 @@ from workbench.inputs.sources import (
 from workbench.inputs.tables import is_blank
 from workbench.options import Texts, Unit
 
-Document = str | list[int] | np.ndarray
+Document = str | Chat | list[int] | np.ndarray
 
 _ABOUT = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 BUILTIN_NOTE = (
@@ -42,7 +43,7 @@ BUILTIN_NOTE = (
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Numbered documents, each a text or a list of token ids. `notes` grows as they are read."""
+    """Numbered documents, each a text, a chat or a list of token ids. `notes` grows as they are read."""
 
     name: str
     cells: Callable[[], Iterable[Any]] = field(repr=False)
@@ -50,10 +51,10 @@ class Corpus:
     streamed: bool = False  # of unknown size, perhaps endless
     hub_dataset: HubDataset | None = None
 
-    def __iter__(self) -> Iterator[tuple[int, str | list[int]]]:
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
         """An empty row is left out but keeps its number, so that numbers match the user's rows."""
         for number, document in self._documents():
-            yield number, document.tolist() if isinstance(document, np.ndarray) else document
+            yield number, document.tolist() if isinstance(document, np.ndarray | Chat) else document
 
     def _documents(self) -> Iterator[tuple[int, Document]]:
         """An array of ids stays one, since it may be a memory map of a whole data set."""
@@ -69,11 +70,12 @@ class Corpus:
                 yield number, cell
             elif isinstance(cell, list | tuple) and all(map(_is_id, cell)):
                 yield number, cell if isinstance(cell, Unpadded) else list(cell)
+            elif is_chat(cell):
+                yield number, Chat.of(cell, f"Document {number} of {self.name}")
             else:
-                chat = isinstance(cell, list) and isinstance(cell[0], Mapping)
                 raise WorkbenchError(
-                    f"Document {number} of {self.name} is {str(cell)[:40]!r}. A document is a text or a list "
-                    f"of token ids.{' tokenizer.apply_chat_template makes a text of a chat.' * chat}"
+                    f"Document {number} of {self.name} is {str(cell)[:40]!r}. A document is a text, a list "
+                    "of token ids, or a list of messages that each have a role and a content."
                 )
 
 
@@ -86,7 +88,7 @@ def read_corpus(
     subset: str | None = None,
     split: str | None = None,
 ) -> Corpus:
-    """Documents from strings, token ids, pairs, a file, a folder, a table, or `"hf:owner/name"` (streamed).
+    """Documents from strings, chats, ids, pairs, a file, a folder, a table, or `"hf:owner/name"` (streamed).
 
     With no source, the built-in model-written sample. `column` names a table's text; of pairs it is `"clean"`
     by default. `unit` is what makes a document in a text file: `"line"` (the default), `"paragraph"`, or
@@ -185,7 +187,7 @@ def _from_memory(source: Any, column: str | None) -> Corpus:
         raise WorkbenchError(f"This dataset has the splits {', '.join(source)}. Pass one of them.")
     if holds_pairs(source):
         pairs = read_pairs(source).to_frame()
-        column = pick_column(list(pairs), column or "clean", "The table of pairs")
+        column = pick_column(list(pairs), column or str(pairs.columns[0]), "The table of pairs")
         return Corpus(f"the given pairs ({column})", pairs[column].tolist)
     if isinstance(source, Mapping) or type(source).__name__ == "DataFrame":
         masked = all(key in source for key in MASKED)
@@ -193,7 +195,7 @@ def _from_memory(source: Any, column: str | None) -> Corpus:
             column = column or "input_ids"
         column = pick_column(list(source), column, name)
         source = _masked_rows(source) if masked and column == "input_ids" else source[column]
-    if isinstance(source, str):
+    if isinstance(source, str) or is_chat(source):
         source = [source]
     if isinstance(source, bytes | set | frozenset) or not isinstance(source, Iterable):
         raise WorkbenchError(

@@ -67,12 +67,12 @@ def read_acceptability(source: Path | Rows, name: str) -> LabelledSet:
     table = source if isinstance(source, Rows) else _cola_rows(source) or read_rows(source, SENTENCE + LABEL)
     examples = []
     for row, place in zip(table.rows, table.places, strict=True):
-        cell = _cell(row, LABEL, place)
+        cell = cell_of(row, LABEL, place)
         if (label := _LABELS.get(str(cell).strip().lower())) is None:
             raise WorkbenchError(
                 f"{place} has the label {str(cell)[:30]!r}. Write 1 for acceptable and 0 for unacceptable."
             )
-        examples.append(Example(_sentence(row, SENTENCE, place), label, str(label)))
+        examples.append(Example(text_of(row, SENTENCE, place), label, str(label)))
     return LabelledSet(name, examples, table.notes)
 
 
@@ -83,7 +83,7 @@ def read_minimal_pairs(source: Path | Rows, name: str) -> LabelledSet:
     examples = []
     for row, place in zip(table.rows, table.places, strict=True):
         paradigm = Path(name).stem if is_blank(row.get("uid")) else str(row["uid"]).strip()
-        examples.append(Example(_sentence(row, GOOD, place), _sentence(row, BAD, place), paradigm))
+        examples.append(Example(text_of(row, GOOD, place), text_of(row, BAD, place), paradigm))
     return LabelledSet(name, examples, table.notes)
 
 
@@ -93,7 +93,7 @@ def read_entities(source: Path | Rows, name: str) -> LabelledSet:
     table = source if isinstance(source, Rows) else _conll_rows(source)
     examples = []
     for row, place in zip(table.rows, table.places, strict=True):
-        words, tags = _cell(row, WORDS, place), _cell(row, TAGS, place)
+        words, tags = cell_of(row, WORDS, place), cell_of(row, TAGS, place)
         if not all(hasattr(x, "__len__") and not isinstance(x, str) for x in (words, tags)):
             raise WorkbenchError(f"{place}: tokens and tags have to be lists.")
         if len(words) != len(tags):
@@ -124,7 +124,7 @@ def entities_of(tags: Sequence[str]) -> list[Entity]:
     return found
 
 
-def _cell(row: dict[str, Any], names: tuple[str, ...], place: str) -> Any:
+def cell_of(row: dict[str, Any], names: tuple[str, ...], place: str) -> Any:
     for name in names:
         if name in row:
             return row[name]
@@ -133,8 +133,8 @@ def _cell(row: dict[str, Any], names: tuple[str, ...], place: str) -> Any:
     )
 
 
-def _sentence(row: dict[str, Any], names: tuple[str, ...], place: str) -> str:
-    text = _cell(row, names, place)
+def text_of(row: dict[str, Any], names: tuple[str, ...], place: str) -> str:
+    text = cell_of(row, names, place)
     check_not_failed(text, place)
     if not isinstance(text, str) or is_blank(text):
         raise WorkbenchError(f"{place} has no text under {names[0]!r}. Fill it in, or remove the row.")
@@ -323,10 +323,15 @@ def _read(source: Any, reader: Reader, name: str = "the given rows") -> Labelled
         source, name = dataset.stream(), str(dataset)
     if isinstance(source, str | os.PathLike):
         return reader(Path(source).expanduser(), Path(source).name)
+    return reader(given_rows(source, name), name)
+
+
+def given_rows(source: Any, name: str) -> Rows:
+    """A table in memory, or a dataset's split. Labels that are stored as numbers get their names."""
     if type(source).__name__ == "DataFrame":
         source = source.to_dict("records")
     if isinstance(source, Mapping):
-        return reader(from_columns(source, name), name)
+        return from_columns(source, name)
     if not isinstance(source, Iterable):
         raise WorkbenchError(f"Cannot read examples from a {type(source).__name__}. Give a file or a table.")
     with dataset_errors(name):
@@ -334,11 +339,11 @@ def _read(source: Any, reader: Reader, name: str = "the given rows") -> Labelled
     if len(table.rows) > MAX_ROWS:
         raise WorkbenchError(f"{name} is over the limit of {MAX_ROWS:,} rows. Use a sample of them.")
     for column, feature in (getattr(source, "features", None) or {}).items():
-        if names := getattr(getattr(feature, "feature", None), "names", None):  # tags stored as numbers
-            for row in table.rows:
-                if column in row:
-                    row[column] = [names[tag] if tag >= 0 else tag for tag in row[column]]
-    return reader(table, name)
+        tags = getattr(getattr(feature, "feature", None), "names", None)
+        kinds: Any = getattr(feature, "names", None) if column == "bias_type" else None
+        for row in (row for row in table.rows if column in row) if tags or kinds else ():
+            row[column] = [tags[n] if n >= 0 else n for n in row[column]] if tags else kinds[row[column]]
+    return table
 
 
 def _files(folder: Path) -> list[Path]:

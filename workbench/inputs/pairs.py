@@ -1,7 +1,5 @@
 """Prompt pairs: a prompt that shows a behaviour, its counterfactual, and the answers to compare."""
 
-import math
-import numbers
 import os
 import re
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -13,24 +11,31 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from workbench.base.files import load_json
 from workbench.base.lineage import traced
 from workbench.errors import WorkbenchError, suggest
+from workbench.inputs.cells import (
+    ID_COLUMN,
+    Prompt,
+    Tokens,
+    answer_cell,
+    as_list,
+    group_cell,
+    prompt_cell,
+    typed_cells,
+)
+from workbench.inputs.chat import Chat, Wrapping
 from workbench.inputs.tables import (
-    FAILED_FORMULA,
     Rows,
     check_cells,
-    check_not_failed,
     column_key,
     from_columns,
     from_mappings,
-    is_blank,
     many_objects,
     numbered,
     read_rows,
 )
 from workbench.inputs.text import check_spacing, hidden_characters
-from workbench.options import Natural, Share
+from workbench.options import Chatting, Natural, Share
 
 
 def linked(*columns: Iterable[Hashable]) -> Int[np.ndarray, " row"]:
@@ -58,9 +63,6 @@ def pair_groups(
     """Pairs that share a label or a clean prompt, or mirror one another, are one group."""
     return linked(labels, (clean for clean, _ in prompts), map(frozenset, prompts))
 
-
-Prompt = str | tuple[int, ...]
-Tokens = tuple[str | int, ...]
 
 _ALIASES = {
     "clean": ("clean", "clean_prompt", "prompt", "clean_prefix"),
@@ -96,8 +98,7 @@ _ALIASES = {
 }
 _PROMPTS = ("clean", "corrupted")
 CLEAN_COLUMNS = _ALIASES["clean"]
-_ID_COLUMN = re.compile(r"(^|_)(id|ids|idx|index)$")
-_MISSING = ("nan", "na", "n/a", "null")
+_SENTENCES = (("sentence", "other_sentence"), ("sent_more", "sent_less"), ("sentence_good", "sentence_bad"))
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Pair:
     """One row. Several answers form a set. `place` says where it came from, for error messages.
 
     `extra` has the other columns. `_aliases` has the cells of the roles whose columns go by other names.
+    With `sentences`, `clean` and `corrupted` are two whole sentences to compare, and there are no answers.
     """
 
     clean: Prompt
@@ -115,6 +117,7 @@ class Pair:
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
     place: str = field(default="a pair", compare=False)
     _aliases: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    sentences: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -174,10 +177,18 @@ class Pairs:
 
     def to_frame(self) -> pd.DataFrame:
         def cell(tokens: Tokens) -> Any:
-            return tokens[0] if len(tokens) == 1 else list(tokens)
+            return (
+                tokens[0]
+                if len(tokens) == 1 and not isinstance(tokens[0], tuple)
+                else list(map(as_list, tokens))
+            )
+
+        def prompts(pair: Pair) -> dict[str, Any]:
+            cells = (x.tolist() if isinstance(x, Chat) else x for x in (pair.clean, pair.corrupted))
+            return dict(zip(_SENTENCES[0] if pair.sentences else _PROMPTS, cells, strict=True))
 
         frame = pd.DataFrame(
-            {"clean": pair.clean, "corrupted": pair.corrupted}
+            prompts(pair)
             | {"answer": cell(pair.answer), "wrong": cell(pair.wrong)}
             | ({} if pair.group is None else {"group": pair.group})
             | dict(pair.extra)
@@ -187,7 +198,7 @@ class Pairs:
             tokens = [token for pair in self for token in getattr(pair, role)]
             if not tokens:
                 del frame[role]
-            elif all(isinstance(token, int) for token in tokens):  # so that they stay ids in a CSV file
+            elif all(not isinstance(token, str) for token in tokens):  # so that they stay ids in a CSV file
                 frame = frame.rename(columns={role: f"{role}_id"})
         return frame
 
@@ -204,6 +215,8 @@ def read_pairs(
     wrong: str | None = None,
     group: str | None = None,
     restore_spaces: bool = True,
+    sentences: bool = False,
+    chat: Chatting = None,
 ) -> Pairs:
     """Read prompt pairs from CSV, TSV, JSON or JSON Lines, a DataFrame, a dict of columns or a list of rows.
 
@@ -211,56 +224,86 @@ def read_pairs(
     a column whose equal values mark rows that are not independent, such as one word in several templates:
     intervals count them once, and splits keep them together. Every column reaches a user's metric.
     With `restore_spaces`, a word answer that has no leading space gets one where the prompt calls for it.
+
+    With `sentences`, or columns such as `sent_more` and `sent_less`, a pair is two whole sentences. `chat`
+    wraps plain prompts in the model's chat template: True, or a dict with `system`, `user` or `prefill`.
     """
     named = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
     if isinstance(source, Iterator):
         source = list(source)
+    if getattr(type(source), "kind", None) == "bias-benchmark":
+        source = source.pairs()  # type: ignore[union-attr]
     if isinstance(source, list | tuple) and source and all(isinstance(row, Pair) for row in source):
         source = Pairs(tuple(source))
-    if isinstance(source, Pairs) and not any(named.values()):
-        return source if restore_spaces else replace(source, restore_spaces=False)
-    return _read(source, named, restore_spaces)
+    if isinstance(source, Pairs) and not any(named.values()) and not sentences:
+        return _wrapped(source if restore_spaces else replace(source, restore_spaces=False), chat)
+    return _wrapped(_read(source, named, restore_spaces, sentences), chat)
+
+
+def _wrapped(pairs: Pairs, chat: Chatting) -> Pairs:
+    whole = any(pair.sentences for pair in pairs)
+    if (wrapping := Wrapping.of(chat, sentences=whole)) is None:
+        return pairs
+    if whole:
+        wrapping.require_sentences()
+    rows = []
+    for pair in pairs:
+        if not isinstance(pair.clean, str) or not isinstance(pair.corrupted, str):
+            raise WorkbenchError(f"{pair.place}: chat= wraps plain text, and this is not. Leave chat= out.")
+        rows.append(replace(pair, clean=wrapping(pair.clean), corrupted=wrapping(pair.corrupted)))
+    return replace(pairs, rows=tuple(rows))
 
 
 @many_objects()
-def _read(source: Any, named: dict[str, str | None], restore_spaces: bool) -> Pairs:
-    wanted = {column_key(name) for name in named.values() if name}.union(*_ALIASES.values())
+def _read(source: Any, named: dict[str, str | None], restore_spaces: bool, sentences: bool) -> Pairs:
+    wanted = {column_key(name) for name in named.values() if name}.union(*_ALIASES.values(), *_SENTENCES)
     prompts = {column_key(name) for r in _PROMPTS for name in ([named[r]] if named[r] else _ALIASES[r])}
     table = _rows(source, wanted, prompts)
     if not table.rows:
         raise WorkbenchError("There are no pairs to read. Give at least one row below the header.")
     present = table.columns
     check_cells(len(table.rows), len(present), "The table of pairs")
+    whole = next((names for names in _SENTENCES if set(names) <= set(present)), None)
+    if whole and not named["clean"] and not clean_column(present):
+        named, sentences = named | dict(zip(_PROMPTS, whole, strict=True)), True
     columns = {role: _find_column(role, name, present) for role, name in named.items()}
+    if sentences and (column := columns["answer"] or columns["wrong"]):
+        raise WorkbenchError(f"Whole sentences have no answers. Drop the column {column!r}, or sentences=.")
     extras = {
-        key: _typed([row.get(key) for row in table.rows]) for key in present if key not in columns.values()
+        key: typed_cells([row.get(key) for row in table.rows])
+        for key in present
+        if key not in columns.values()
     }
     aliases = {
-        key: [_as_list(row.get(key)) for row in table.rows]
+        key: [as_list(row.get(key)) for row in table.rows]
         for key in columns.values()
         if key and key not in named
     }
     aliases |= {
-        key: _typed(aliases[key]) for role, key in columns.items() if key in aliases and role not in _PROMPTS
+        key: typed_cells(aliases[key])
+        for role, key in columns.items()
+        if key in aliases and role not in _PROMPTS
     }
     rows = tuple(
         Pair(
-            _prompt(row, columns["clean"], place),
-            _prompt(row, columns["corrupted"], place),
-            _tokens(row, columns["answer"], place),
-            _tokens(row, columns["wrong"], place),
-            _group(row, columns["group"], place),
+            prompt_cell(row, columns["clean"], place),
+            prompt_cell(row, columns["corrupted"], place),
+            answer_cell(row, columns["answer"], place),
+            answer_cell(row, columns["wrong"], place),
+            group_cell(row, columns["group"], place),
             {key: cells[index] for key, cells in extras.items() if key not in named},
             place,
             {key: cells[index] for key, cells in aliases.items()},
+            sentences,
         )
         for index, (row, place) in enumerate(zip(table.rows, table.places, strict=True))
     )
     for pair in rows if restore_spaces else ():
         for token in (*pair.answer, *pair.wrong):
-            if isinstance(pair.clean, str) and isinstance(token, str):
-                check_spacing(pair.clean, token, pair.place)
-    unmarked = [r for r in ("answer", "wrong") if (key := columns[r]) and not _ID_COLUMN.search(key)]
+            before = pair.clean.prefill if isinstance(pair.clean, Chat) else pair.clean
+            if before and isinstance(before, str) and isinstance(token, str):
+                check_spacing(before, token, pair.place)
+    unmarked = [r for r in ("answer", "wrong") if (key := columns[r]) and not ID_COLUMN.search(key)]
     for role in unmarked:
         if any(isinstance(token, int) for pair in rows for token in getattr(pair, role)):
             _check_are_ids(rows, role, str(columns[role]))
@@ -345,88 +388,3 @@ def _find_column(role: str, name: str | None, present: list[str]) -> str | None:
             f"Rename it, or name it with {role}= (--{role} on the command line)."
         )
     return found
-
-
-def _prompt(row: dict[str, Any], key: str | None, place: str) -> Prompt:
-    cell = row.get(key or "")
-    check_not_failed(cell, place)
-    if is_blank(cell):
-        raise WorkbenchError(
-            f"{place}: the prompt in {key!r} is empty or NaN. Fill it in, or delete the row."
-        )
-    if isinstance(cell, str) and re.fullmatch(r"[\[(]\d+(, ?\d+)+[\])]", cell):
-        raise WorkbenchError(
-            f"{place}: {key!r} is the text {cell[:40]!r}, which looks like token ids. "
-            "Give ids as lists, in JSON or in Python."
-        )
-    if isinstance(cell, str):
-        return cell
-    items = _as_list(cell)
-    if isinstance(items, list) and items and all(isinstance(item, numbers.Integral) for item in items):
-        return tuple(map(int, items))
-    raise WorkbenchError(f"{place}: {key!r} is {str(cell)[:40]}. A prompt is text, or a list of token ids.")
-
-
-def _tokens(row: dict[str, Any], key: str | None, place: str) -> Tokens:
-    if key is None:
-        return ()
-    cell = _as_list(row.get(key))
-    if cell == "[]" and _ID_COLUMN.search(key):
-        return ()
-    if isinstance(cell, str) and re.fullmatch(r"\s*\[.+\]\s*", cell):
-        cell = _parse_list(cell)
-    tokens: list[str | int] = []
-    for item in cell if isinstance(cell, list) else [cell]:
-        check_not_failed(item, place)
-        if item == "" or (is_blank(item) and not isinstance(item, str)):
-            raise WorkbenchError(f"{place}: {key!r} is empty or NaN. Fill it in, or delete the row.")
-        if isinstance(item, str) and not _ID_COLUMN.search(key):
-            tokens.append(item)
-        elif re.fullmatch(r"-?\d{1,18}([.,]0{1,2})?", text := str(item).strip()):
-            tokens.append(int(re.split("[.,]", text)[0]))
-        else:
-            raise WorkbenchError(
-                f"{place}: {key!r} is {item!r}, which is not a token id. Give a whole number, "
-                "or give text in columns called 'answer' and 'wrong'."
-            )
-    return tuple(dict.fromkeys(tokens))
-
-
-def _parse_list(cell: str) -> Any:
-    """A set of answers in one cell, as JSON or as pandas writes a list. Anything else is one answer."""
-    for text in (cell, cell.replace("'", '"')):
-        try:
-            return load_json(text, "A cell")
-        except ValueError:
-            continue
-    return cell
-
-
-def _group(row: dict[str, Any], key: str | None, place: str) -> str | None:
-    if key is not None and is_blank(row.get(key)):
-        raise WorkbenchError(f"{place}: the group in {key!r} is empty. Fill it in, or remove the column.")
-    check_not_failed(row.get(key or ""), place)
-    return None if key is None else str(row[key]).strip()
-
-
-def _as_list(cell: Any) -> Any:
-    return list(cell) if isinstance(cell, tuple) else cell.tolist() if hasattr(cell, "tolist") else cell
-
-
-def _typed(cells: list[Any]) -> list[Any]:
-    """A column's cells, as numbers when every one is a number or stands for a missing one, which is NaN."""
-    cells = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells]
-    given = {at: cell for at, cell in enumerate(cells) if not _is_missing(cell)}
-    for pattern, convert in ((r"[-+]?\d{1,18}", int), (r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", float)):
-        if given and all(
-            re.fullmatch(pattern, cell.strip()) if isinstance(cell, str) else isinstance(cell, int | float)
-            for cell in given.values()
-        ):
-            given = {at: convert(cell) if isinstance(cell, str) else cell for at, cell in given.items()}
-            return [given.get(at, math.nan) for at in range(len(cells))]
-    return cells
-
-
-def _is_missing(cell: Any) -> bool:
-    text = cell.strip() if isinstance(cell, str) else ""
-    return is_blank(cell) or text.lower() in _MISSING or bool(FAILED_FORMULA.fullmatch(text))

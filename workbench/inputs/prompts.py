@@ -23,28 +23,74 @@ class Row(NamedTuple):
 class EncodedPrompt(tuple[int, ...]):
     """Token ids, with what a pass has to know beside them.
 
-    The answer is read at the positions `readout`. Negative positions count back from `end`. The tokens at the
-    positions `structural` frame the text and are no part of it.
+    The answer is read at the columns `readout`. Negative positions count back from `end`. The tokens at
+    `structural` hold an attention sink, and those at `template` were added by a chat template.
+
+    Answers of several tokens follow `end`, side by side as a tree, so that the prompt runs once for all of
+    them. For each such token, `tails` has the answer up to it. It sees only the prompt and those tokens.
     """
 
     end: int
     readout: Sequence[int]
     structural: tuple[int, ...]
     row: Row | None
+    template: tuple[int, ...] = ()
+    tails: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
-    def of(cls, ids: Iterable[int], bos_id: int | None, row: Row | None = None) -> "EncodedPrompt":
+    def of(
+        cls, ids: Iterable[int], bos_id: int | None, row: Row | None = None, template: tuple[int, ...] = ()
+    ) -> "EncodedPrompt":
         """A prompt that is read at its last token."""
         prompt = cls(ids)
         prompt.end, prompt.readout, prompt.row = len(prompt), (len(prompt) - 1,), row
         prompt.structural = tuple(at for at, token in enumerate(prompt) if is_structural(token, at, bos_id))
+        prompt.template = template
         return prompt
 
     def read_at(self, readout: Sequence[int], *, length: int | None = None) -> "EncodedPrompt":
         """The same prompt with another read-out, run only as far as `length`. Its `end` stays."""
         prompt = EncodedPrompt(self[:length])
-        vars(prompt).update(vars(self), readout=readout)
+        tails = self.tails[: max(0, len(prompt) - self.end)]
+        vars(prompt).update(vars(self), readout=readout, tails=tails)
         return prompt
+
+    def continued(self, answers: Iterable[tuple[int, ...]], bos_id: int | None) -> "EncodedPrompt":
+        """The prompt with all but the last token of each answer, read wherever one of their tokens is due."""
+        paths = dict.fromkeys(ids[:size] for ids in answers for size in range(1, len(ids)))
+        if not paths:
+            return self
+        turn = {path: number for number, path in enumerate(paths)}
+        tails = sorted(paths, key=lambda path: [turn[path[: size + 1]] for size in range(len(path))])
+        prompt = EncodedPrompt.of([*self, *(path[-1] for path in tails)], bos_id, self.row, self.template)
+        vars(prompt).update(end=self.end, tails=tuple(tails), readout=tuple(range(self.end - 1, len(prompt))))
+        return prompt
+
+    @property
+    def places(self) -> list[int]:
+        """Each token's position."""
+        return [*range(len(self) - len(self.tails)), *(self.end + len(path) - 1 for path in self.tails)]
+
+    @property
+    def branches(self) -> bool:
+        """Whether it is more than one run of text."""
+        return bool(self.tails) and len(self.tails[-1]) < len(self.tails)
+
+    @property
+    def seen_until(self) -> list[int]:
+        """For each token of the answers, the first column after it that does not see it."""
+        last = {path[:size]: at for at, path in enumerate(self.tails) for size in range(1, len(path) + 1)}
+        return [self.end + last[path] + 1 for path in self.tails]
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for prompts that run alike."""
+        return tuple(self), self.tails, tuple(self.readout)
+
+    @property
+    def marked(self) -> list[int]:
+        """The ids, with those of the template as negative numbers."""
+        return [~token if at in self.template else token for at, token in enumerate(self)]
 
 
 def is_structural(ids: Any, positions: Any, bos_id: int | None) -> Any:

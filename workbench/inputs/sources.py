@@ -73,8 +73,8 @@ def pick_column(names: Sequence[Any], column: str | None, place: str) -> Any:
     usual = [key for key in TEXT_COLUMNS if key in keys] or list(keys)
     if usual != ["input_ids"] and len(keys) > 1 and (chats := [key for key in _CHATS if key in keys]):
         raise WorkbenchError(
-            f"{place} has chats in {keys[chats[0]]!r}. Make texts of them with "
-            f"tokenizer.apply_chat_template, or name a column with column= (--column). It has {listed}."
+            f"{place} has chats in {keys[chats[0]]!r}. Name that column, or another, with "
+            f"column= (--column). It has {listed}."
         )
     if len(usual) != 1 or (usual == ["prompt"] and any(_REST.match(key.split("_")[-1]) for key in keys)):
         raise WorkbenchError(f"{place} has the columns {listed}. Name the text's with column= (--column).")

@@ -16,6 +16,7 @@ from jaxtyping import Bool, Int
 
 from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
+from workbench.inputs.chat import Chat, encode_chat
 from workbench.inputs.corpus import Corpus, Document, read_corpus
 from workbench.inputs.prompts import (
     EncodedPrompt,
@@ -76,25 +77,41 @@ class WindowBatch:
     documents: Int[np.ndarray, " batch"]
     bos_id: int | None
     count: int  # of the documents in the whole text
+    template: Bool[np.ndarray, "batch position"]  # what a chat template added
 
     @property
     def rows(self) -> list[EncodedPrompt]:
         return [
-            EncodedPrompt.of(ids[:length].tolist(), self.bos_id, Row(int(document), self.count))
-            for ids, length, document in zip(self.ids, self.lengths, self.documents, strict=True)
+            EncodedPrompt.of(
+                ids[:length].tolist(),
+                self.bos_id,
+                Row(int(document), self.count),
+                tuple(np.flatnonzero(template).tolist()),
+            )
+            for ids, length, document, template in zip(
+                self.ids, self.lengths, self.documents, self.template, strict=True
+            )
         ]
 
     def keep(
         self, *, skip: int = 1, positions: Sequence[int] | None = None
     ) -> Bool[np.ndarray, "batch position"]:
-        """The real tokens at `positions`, or else those from `skip` on. To skip any is to skip every BOS."""
+        """The real tokens at `positions`, or else those from `skip` on.
+
+        To skip any is to skip every BOS, and every token of a chat template.
+        """
         at, ends = np.arange(self.ids.shape[1]), self.lengths[:, None]
         at = np.where(at < ends, at, -1)
-        return chosen_tokens(at, ends, is_structural(self.ids, at, self.bos_id), positions, skip)
+        return chosen_tokens(
+            at, ends, is_structural(self.ids, at, self.bos_id) | self.template, positions, skip
+        )
 
 
 class TokenizedText:
-    """What `tokenize_corpus` returns. `lengths` and `documents` have an entry for each window."""
+    """What `tokenize_corpus` returns. `lengths` and `documents` have an entry for each window.
+
+    The ids of `windows` may be `EncodedPrompt.marked`.
+    """
 
     def __init__(
         self,
@@ -130,8 +147,7 @@ class TokenizedText:
         return len(self.lengths)
 
     def window(self, index: int) -> list[int]:
-        self._file.seek(int(self._starts[index]) * _ID.itemsize)
-        return np.frombuffer(self._file.read(int(self.lengths[index]) * _ID.itemsize), _ID).tolist()
+        return self.batch([index]).ids[0].tolist()
 
     def prompt(self, index: int) -> EncodedPrompt:
         return self.batch([index]).rows[0]
@@ -141,8 +157,10 @@ class TokenizedText:
         lengths = self.lengths[windows]
         ids = np.zeros((len(windows), lengths.max()), np.int64)
         for row, index, length in zip(ids, windows, lengths, strict=True):
-            row[:length] = self.window(index)
-        return WindowBatch(ids, lengths, windows, self.documents[windows], self.bos_id, self._count)
+            self._file.seek(int(self._starts[index]) * _ID.itemsize)
+            row[:length] = np.frombuffer(self._file.read(int(length) * _ID.itemsize), _ID)
+        plain, documents = np.maximum(ids, ~ids), self.documents[windows]
+        return WindowBatch(plain, lengths, windows, documents, self.bos_id, self._count, ids < 0)
 
     def batches(
         self, *, batch_tokens: int = 1024, windows: Indices | None = None, padding: float = 0.1
@@ -241,6 +259,11 @@ class _Cutter:
 
     def _cut(self, document: Document, place: str) -> Iterator[list[int]]:
         """A document's windows. No more of it is tokenized than the windows that are taken need."""
+        if isinstance(document, Chat):
+            tokens, template = encode_chat(self.tokenizer, document, place)
+            marked = EncodedPrompt.of(tokens, None, None, template).marked
+            yield from (marked[start : start + self.size] for start in range(0, len(marked), self.size))
+            return
         if isinstance(document, str):
             ids, lead, size = self._encode(document, place), self.lead, self.size
             start = list(itertools.islice(ids, 1))

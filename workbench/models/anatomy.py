@@ -42,15 +42,20 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """LayerNorm if `centred`, else RMSNorm. Gemma's offset of one is already in `gain`."""
+    """LayerNorm if `centred`, else RMSNorm. Gemma's offset of one is already in `gain`.
+
+    Without `eps` it does nothing, and stands where a family has no norm.
+    """
 
     gain: Float[Tensor, " width"]
     bias: Float[Tensor, " width"] | None
-    eps: float
+    eps: float | None
     centred: bool
 
     def __call__(self, x: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
         x = wide(x.to(self.gain.device))
+        if self.eps is None:
+            return x
         if self.centred:
             return F.layer_norm(x, self.gain.shape, self.gain, self.bias, self.eps)
         return F.rms_norm(x, self.gain.shape, self.gain, self.eps)
@@ -60,6 +65,8 @@ class Norm:
     ) -> tuple[Float[Tensor, "*rows width"], Float[Tensor, "*rows 1"]]:
         """The norm's output before gain and bias, and the factor that scaled each row."""
         x = wide(x.to(self.gain.device))
+        if self.eps is None:
+            return x, torch.ones_like(x[..., :1])
         if self.centred:
             x = x - x.mean(-1, keepdim=True)
         factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
@@ -67,8 +74,29 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Mlp:
+    """`gate` is the projection that feeds the activation; only a gated MLP has `up`."""
+
+    gate: Linear
+    up: Linear | None
+    down: Linear
+    activation: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts, run by transformers' own module."""
+
+    module: torch.nn.Module
+
+    def __call__(self, x: Float[Tensor, "batch position width"]) -> Float[Tensor, "batch position width"]:
+        out = self.module(x.to(next(self.module.parameters())).contiguous())
+        return out[0] if isinstance(out, tuple) else out
+
+
+@dataclass(frozen=True)
 class Block:
-    """One layer. `gate` is the projection that feeds the activation; only a gated MLP has `up`."""
+    """One layer. A `q_norm` or `k_norm` that is wider than a head spans all the heads."""
 
     attn_norm: Norm
     q: Linear
@@ -81,20 +109,21 @@ class Block:
     score_scale: float
     score_cap: float | None
     window: int | None
+    clip: float | None
+    sinks: Float[Tensor, " head"] | None
+    rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None  # one object for all that share a table
     mlp_norm: Norm
-    gate: Linear
-    up: Linear | None
-    down: Linear
-    activation: Callable[[Tensor], Tensor]
+    feed_forward: Mlp | Experts
     mlp_post_norm: Norm | None
 
     @property
     def device(self) -> torch.device:
         return self.o.weight.device
 
-    def mlp_out(self, neurons: Float[Tensor, "*rows neuron"]) -> Float[Tensor, "*rows width"]:
-        out = self.down(neurons)
-        return wide(out) if self.mlp_post_norm is None else self.mlp_post_norm(out)
+    @property
+    def mlp(self) -> Mlp:
+        assert isinstance(self.feed_forward, Mlp), "`require_neurons` comes first"
+        return self.feed_forward
 
     def attn_out(
         self, z: Float[Tensor, "*rows head d_head"]
@@ -136,7 +165,6 @@ class Anatomy:
     parallel: bool  # the MLP reads the block's input, not the stream after attention
     embedding: Callable[[Tensor], Tensor]
     learned_positions: Float[Tensor, "position width"] | None
-    rotary: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None
     final_norm: Norm
     unembed: Linear
     logit_cap: float | None
@@ -148,6 +176,11 @@ class Anatomy:
     def device(self) -> torch.device:
         """Where the embeddings, the final norm and the unembedding are."""
         return self.unembed.weight.device
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor on that device, of the stream's type."""
+        return self.final_norm.gain
 
     def reader(self, layer: int) -> torch.device:
         """The device that reads the stream entering `layer`. After the last layer, that is the logits'."""
@@ -186,8 +219,13 @@ def read_anatomy(bridge: Any, config: Any, bos_id: int | None = None, loaded: Pa
     family = family_of(config)
     heads = config.num_attention_heads
     d_head = _linear(bridge.blocks[0].attn.q).weight.shape[1] // heads
-    blocks = tuple(_block(block, config, layer, d_head) for layer, block in enumerate(bridge.blocks))
-    positions, rotary = _part(bridge, "pos_embed"), _part(bridge, "rotary_emb")
+    rotary = cache(partial(_rotary, bridge, family))
+    kinds = config.layer_types if family.rotary_by_type else [None] * len(bridge.blocks)
+    blocks = tuple(
+        _block(block, config, layer, d_head, rotary(kinds[layer]))
+        for layer, block in enumerate(bridge.blocks)
+    )
+    positions = _part(bridge, "pos_embed")
     table = None if positions is None else positions.original_component
     return Anatomy(
         blocks=blocks,
@@ -197,7 +235,6 @@ def read_anatomy(bridge: Any, config: Any, bos_id: int | None = None, loaded: Pa
         parallel=family.parallel(config),
         embedding=bridge.embed.original_component,
         learned_positions=None if table is None else table.weight[getattr(table, "offset", 0) :],
-        rotary=None if rotary is None else rotary.original_component,
         final_norm=_norm(bridge.ln_final, family, bridge.unembed),
         unembed=_linear(bridge.unembed),
         logit_cap=getattr(config, family.logit_cap or "", None),
@@ -207,34 +244,59 @@ def read_anatomy(bridge: Any, config: Any, bos_id: int | None = None, loaded: Pa
     )
 
 
-def _block(block: Any, config: Any, layer: int, d_head: int) -> Block:
-    from transformers.activations import ACT2FN
+def _rotary(bridge: Any, family: Family, kind: str | None) -> Any:
+    if (part := _part(bridge, "rotary_emb")) is None:
+        return None
 
-    family, attn, mlp = family_of(config), block.attn, block.mlp
+    def tables(like: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+        found = part.original_component(like, positions, *([] if kind is None else [kind]))
+        return tuple(torch.cat([x, x], -1) for x in found) if family.half_tables else found
+
+    return tables
+
+
+def _block(block: Any, config: Any, layer: int, d_head: int, rotary: Any) -> Block:
+    family, attn = family_of(config), block.attn
 
     def norm(owner: Any, name: str) -> Norm | None:
         return None if _part(owner, name) is None else _norm(_part(owner, name), family, attn.o)
 
-    activation = getattr(config, family.activation)
-    attn_norm = _norm(block.ln1, family, attn.o)
+    def pre_norm(name: str) -> Norm:
+        return norm(block, name) or Norm(wide(out.weight.new_ones(config.hidden_size)), None, None, False)
+
+    out = _linear(attn.o)
+    attn_norm = pre_norm("ln1")
     return Block(
         attn_norm=attn_norm,
         q=_linear(attn.q),
         k=_linear(attn.k),
         v=_linear(attn.v),
-        o=_linear(attn.o),
+        o=out,
         q_norm=norm(attn, "q_norm"),
         k_norm=norm(attn, "k_norm"),
         attn_post_norm=norm(block, "ln1_post"),
         score_scale=family.score_scale(config, layer, d_head),
         score_cap=getattr(config, family.score_cap or "", None),
-        window=config.sliding_window if family.slides(config, layer) else None,
-        mlp_norm=attn_norm if family.shared_norm else _norm(block.ln2, family, attn.o),
+        window=getattr(config, "sliding_window", None) if family.slides(config, layer) else None,
+        clip=getattr(config, family.clip or "", None),
+        sinks=attn.original_component.sinks.detach() if family.sinks else None,
+        rotary=rotary,
+        mlp_norm=attn_norm if family.shared_norm else pre_norm("ln2"),
+        feed_forward=Experts(block.mlp.original_component) if family.experts else _mlp(block.mlp, config),
+        mlp_post_norm=norm(block, "ln2_post"),
+    )
+
+
+def _mlp(mlp: Any, config: Any) -> Mlp:
+    from transformers.activations import ACT2FN
+
+    family = family_of(config)
+    activation = getattr(config, family.activation)
+    return Mlp(
         gate=_linear(_part(mlp, "gate" if family.gated else "in")),
         up=_linear(_part(mlp, "in")) if family.gated else None,
         down=_linear(_part(mlp, "out")),
         activation=_FUSED_ACTIVATIONS.get(activation) or ACT2FN[activation],
-        mlp_post_norm=norm(block, "ln2_post"),
     )
 
 
@@ -251,13 +313,14 @@ def _linear(part: Any) -> Linear:
 def _norm(part: Any, family: Family, neighbour: Any) -> Norm:
     """A norm without weights has a gain of one, on the device of the layer `neighbour`."""
     module = part.original_component
-    weight = module.weight
+    weight = getattr(module, "weight", None)
     if weight is None:
         weight = neighbour.original_component.weight.new_ones(module.normalized_shape)
     gain, bias = wide(weight.detach()), getattr(module, "bias", None)
     return Norm(
         gain=gain + family.gain_offset if family.gain_offset else gain,
         bias=None if bias is None else wide(bias.detach()),
-        eps=module.eps if hasattr(module, "eps") else module.variance_epsilon,
-        centred=isinstance(module, torch.nn.LayerNorm),
+        eps=getattr(module, "eps", None)
+        or getattr(module, "variance_epsilon", 1e-5),  # OLMo's is in its code
+        centred=hasattr(module, "normalized_shape"),
     )

@@ -4,6 +4,7 @@ import copy
 import json
 import sys
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import torch
 
 from workbench.errors import WorkbenchError
+from workbench.models.families import MULTIMODAL
 from workbench.models.foreign import hooks_on
 from workbench.models.hub import load_pretrained
-from workbench.models.model import Outline
+from workbench.models.model import Model, Outline
 from workbench.models.placement import empty_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -94,6 +96,16 @@ def unwrapped(source: Any) -> Any:
     if _peft() and isinstance(source, _peft().PeftModel | _peft().PeftMixedModel):
         return source.base_model.model
     return source
+
+
+def text_part(module: Any) -> Any:
+    """The causal language model within a multimodal one, on the same weights. Any other model as it is."""
+    if module.config.model_type not in MULTIMODAL:
+        return module
+    text = empty_model(module.config.text_config)
+    text.model, text.lm_head = module.model.language_model, module.lm_head
+    text.config, text.generation_config = text.model.config, module.generation_config
+    return text
 
 
 def adapted_layers(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -264,4 +276,33 @@ def copy_model(source: Any, outline: Outline) -> Any:
     if module.get_input_embeddings().weight is not module.get_output_embeddings().weight:
         module.config.tie_word_embeddings = False
     module.set_attn_implementation("eager")
+    return module
+
+
+def plain_copy(model: Model) -> Any:
+    """The transformers model inside the bridge, in at least float32 so that small updates count."""
+    from transformers import AutoModelForCausalLM
+
+    dtype = torch.promote_types(model.dtype, torch.float32)
+    # On one device it is built there: at 7B, each rank would otherwise take 27 GB of the host's memory.
+    with model.device if len(model.placement.devices) == 1 else nullcontext():
+        module = AutoModelForCausalLM.from_config(
+            copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
+        )
+    if model.shape.experts:
+        module.set_experts_implementation("eager")
+    wrapped = model.bridge.original_model.named_parameters(remove_duplicate=False)
+    weights = {name.replace("._original_component", ""): weight for name, weight in wrapped}
+    for path, device in model.placement.by_module(model.shape).items():
+        module.get_submodule(path).to(device)
+    with torch.no_grad(), model.placement.running(module.eval(), model.shape):
+        for name, weight in module.named_parameters():
+            weight.copy_(weights[name])
+        ids = torch.arange(min(8, model.context), device=model.device)[None]
+        ours, theirs = module(ids, use_cache=False).logits.float(), model(ids).float()
+    if (ours - theirs).std() > (0.01 if dtype == model.dtype else 0.3) * theirs.std():
+        raise WorkbenchError(
+            "A hook or an edit to the bridge's weights is changing this model's output, and a plain "
+            "copy would lose that. Use the model as it was loaded."
+        )
     return module

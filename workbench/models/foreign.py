@@ -23,6 +23,7 @@ _PLUMBING = (
     "peft.",
     "workbench.models.placement",
     "workbench.models.families",
+    "workbench.models.closed",
     "transformer_lens.model_bridge.generalized_components.",
     "transformer_lens.model_bridge.component_setup",
 )

@@ -17,7 +17,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.models import points as at
-from workbench.models.anatomy import Anatomy, Linear, wide
+from workbench.models.anatomy import Anatomy, Experts, Linear, wide
+from workbench.models.closed import Closed
 from workbench.models.edits import unedited
 from workbench.models.points import OUTSIDE, Enough, Point, Site
 from workbench.models.token_batch import Heads, Packed, Prefix, Prompts, Stream, TokenBatch
@@ -76,6 +77,8 @@ class _Pass:
 
     def run(self, resume: Resume | None) -> Final:
         anatomy = self.anatomy
+        if isinstance(anatomy, Closed):
+            return anatomy.run(self.batch.ids, self.site)
         if resume is None:
             stream = wide(self.site(OUTSIDE, at.EMBED, anatomy.embedding(self.batch.ids)))
             if anatomy.learned_positions is not None:
@@ -110,11 +113,18 @@ class _Pass:
             normed = site(at.MLP_NORM, block.mlp_norm(read))
         elif read is not shared:
             normed = _plus(self.edit(layer, at.ATTN_NORM, block.mlp_norm(read)), moved)
-        normed = self.show(layer, at.GATE_INPUT, normed).to(block.gate.weight.dtype)
-        hidden = self.show(layer, at.ACTIVATION, block.activation(site(at.PRE, block.gate(normed))))
-        if block.up is not None:
-            hidden = hidden * site(at.UP, block.up(normed))
-        return middle + site(at.MLP_OUT, block.mlp_out(site(at.POST, hidden)))
+        out = wide(self.feed_forward(layer, normed))
+        return middle + site(at.MLP_OUT, out if block.mlp_post_norm is None else block.mlp_post_norm(out))
+
+    def feed_forward(self, layer: int, normed: Stream) -> Stream:
+        mlp, site = self.anatomy.blocks[layer].feed_forward, partial(self.site, layer)
+        if isinstance(mlp, Experts):
+            return mlp(normed)
+        normed = self.show(layer, at.GATE_INPUT, normed).to(mlp.gate.weight.dtype)
+        hidden = self.show(layer, at.ACTIVATION, mlp.activation(site(at.PRE, mlp.gate(normed))))
+        if mlp.up is not None:
+            hidden = hidden * site(at.UP, mlp.up(normed))
+        return mlp.down(site(at.POST, hidden))
 
     def project(
         self, layer: int, shared: Stream, normed: Stream, moved: Stream | None, own: Own | None
@@ -145,7 +155,7 @@ class _Pass:
                 x = _plus(self.edit(layer, kind, x), None if change is None else batch.per_query_head(change))
             else:
                 x = self.site(layer, kind, x)
-            projected.append(x)
+            projected.append(x if block.clip is None else x.clamp(-block.clip, block.clip))
         return projected
 
     def own_heads(

@@ -17,7 +17,8 @@ from workbench.models.families import family_of
 from workbench.models.foreign import EditHook, foreign_changes
 from workbench.models.model import Model
 from workbench.models.points import HEAD_SITES, PATTERN, RESID_MID, RESID_PRE, RESULT, Enough, Site
-from workbench.models.sites import AnyModel, SiteNames, resolve_site, resolve_sites, root_of
+from workbench.models.sites import AnyModel, SiteNames, input_point, resolve_site, resolve_sites, root_of
+from workbench.runtime.kernels import upload
 
 Hook = Callable[[Tensor], Tensor | None]
 Wrap = Callable[[Any], Any]
@@ -101,7 +102,7 @@ def check_editable(model: AnyModel, site: Site) -> None:
 def _in_our_layout(model: Model, site: Site, function: Hook, stack: ExitStack, wrap: Wrap) -> Hook:
     """Show `function` a [batch, position, ...] tensor, whatever layout the bridge has at that point."""
     anatomy, entering = model.anatomy, [torch.empty(0)]
-    if site.layer is None or site.kind == RESID_PRE:
+    if site.layer is None or site.kind == RESID_PRE or not model.shape.opened:
         return function
     block = anatomy.blocks[site.layer]
 
@@ -109,7 +110,7 @@ def _in_our_layout(model: Model, site: Site, function: Hook, stack: ExitStack, w
         entering[0] = stream
 
     stack.enter_context(
-        submodule_at(model, f"blocks.{site.layer}.ln1.hook_in").register_forward_hook(wrap(remember))
+        submodule_at(model, input_point(model, site.layer, "attn")).register_forward_hook(wrap(remember))
     )
 
     def adapted(raw: Tensor) -> Tensor | None:
@@ -137,6 +138,7 @@ def _in_our_layout(model: Model, site: Site, function: Hook, stack: ExitStack, w
 Positions = int | Sequence[int] | None
 
 _rows: ContextVar[Sequence[Row | None] | None] = ContextVar("rows", default=None)
+_ends: ContextVar[Sequence[int] | None] = ContextVar("ends", default=None)
 
 
 class Intervention:
@@ -215,7 +217,7 @@ class Tracker:
         real = real.to(x.device, torch.bool)
         at = (real.cumsum(1) * real - 1)[:, -width:]
         if not self._past:
-            self._ends = real.sum(1)
+            self._ends = real.sum(1) if (ends := _ends.get()) is None else upload(ends, x.device)
         ids = self._ids.to(x.device) if self._ids is not None and self._ids.ndim == 2 else None
         structural = is_structural(-2 if ids is None else ids, at, self._bos_id)
         return Place(
@@ -228,13 +230,17 @@ def given_rows() -> Sequence[Row | None] | None:
 
 
 @contextmanager
-def numbered(rows: Sequence[Row | None] | None) -> Iterator[None]:
-    """Say where the rows of the calls in this block come from, for an analysis that has sorted them."""
-    token = _rows.set(rows)
+def numbered(rows: Sequence[Row | None] | None, ends: Sequence[int] | None = None) -> Iterator[None]:
+    """Say where the rows of the calls in this block come from, for an analysis that has sorted them.
+
+    `ends` are the prompts' lengths, where the rows go on past them.
+    """
+    tokens = _rows.set(rows), _ends.set(ends)
     try:
         yield
     finally:
-        _rows.reset(token)
+        _rows.reset(tokens[0])
+        _ends.reset(tokens[1])
 
 
 def where(

@@ -4,18 +4,14 @@ import copy
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_choice, warn
-from workbench.models.anatomy import Anatomy, read_anatomy, wide
+from workbench.models.closed import Shell
 from workbench.models.copying import (
     Adapter,
     AdapterRoundedAway,
@@ -25,107 +21,18 @@ from workbench.models.copying import (
     copy_model,
     find_adapter,
     is_bridge,
+    text_part,
     unwrapped,
 )
-from workbench.models.families import by_row, check_supported, short_limit
+from workbench.models.families import MULTIMODAL, by_row, check_supported, is_packed, short_limit
 from workbench.models.foreign import parts_of, refuse_patched_code
-from workbench.models.forward import run, trace
 from workbench.models.hub import load_pretrained, quiet_transformers, revision_of
 from workbench.models.model import SMALLER, Model, Outline
 from workbench.models.placement import DeviceMapOption, Shape, follow, pick_device, place
-from workbench.models.points import FINAL, OUTSIDE
-from workbench.models.precision import exactly, is_narrow
-from workbench.models.token_batch import TokenBatch
+from workbench.models.precision import exactly
+from workbench.models.probe import Judge, Probe, check_model
 from workbench.options import LoadOptions, ModelSource, Precision, Rule
 from workbench.runtime.memory import is_out_of_memory
-
-_TOKENS, _WINDOW = 12, 3
-
-
-@dataclass(frozen=True)
-class Probe:
-    """What transformers gives on a short prompt, before the model is wrapped.
-
-    `far` has the prompt at the end of the context, with any sliding window narrowed to lie within it.
-    """
-
-    tokens: Int[Tensor, "1 position"]
-    shift: int
-    logits: Float[Tensor, "1 position vocabulary"]
-    far: Float[Tensor, "1 position vocabulary"]
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, module: Any, device: torch.device) -> "Probe":
-        config, generator = module.config, torch.Generator().manual_seed(0)
-        context = config.max_position_embeddings
-        count = min(_TOKENS, context)
-        tokens = torch.randint(
-            min(config.vocab_size, 2000), (1, count), generator=generator, device=generator.device
-        )
-        ids, places = tokens.to(device), torch.arange(context - count, context, device=device)[None]
-        logits = module(ids, use_cache=False).logits
-        with _narrowed(config):
-            far = module(
-                ids, position_ids=places, attention_mask=torch.ones_like(ids), use_cache=False
-            ).logits
-        return cls(tokens, context - count, logits, far)
-
-
-@contextmanager
-def _narrowed(config: Any) -> Iterator[None]:
-    """transformers builds each layer's mask from this setting at every call."""
-    if (window := getattr(config, "sliding_window", None)) is not None:
-        config.sliding_window = min(window, _WINDOW)
-    try:
-        yield
-    finally:
-        if window is not None:
-            config.sliding_window = window
-
-
-@torch.no_grad()
-def check_model(model: Model, probe: Probe) -> None:
-    """Refuse a model unless we reproduce the probe's logits, and its residual sum."""
-    model.require_finite(probe.logits, f"The logits of {model.name}")
-    if is_narrow(model):
-        model(probe.tokens)  # refuses a type that overflows
-    anatomy, prompts, finals = _unguarded(model), probe.tokens.tolist(), list[Tensor]()
-    with _narrowed(model.config):
-        narrowed = _unguarded(model)
-    last = model.bridge.blocks[-1].hook_out
-    with exactly(model), last.register_forward_hook(lambda _, __, out: finals.append(out)):
-        wrapped, ours = model(probe.tokens), trace(TokenBatch.of(anatomy, prompts), watch=[(OUTSIDE, FINAL)])
-        total, described = ours.streams[0], anatomy.logits(ours.seen[OUTSIDE, FINAL])
-        for block, z, mlp in zip(anatomy.blocks, ours.z, ours.mlp, strict=True):
-            heads = wide(block.head_outputs(z)).sum(-2)
-            total = total.to(block.device) + heads + mlp + (0 if block.o.bias is None else block.o.bias)
-        far = anatomy.logits(run(TokenBatch.of(narrowed, prompts, shift=probe.shift)))
-    comparisons = {
-        "transformer-lens does not reproduce its logits": (wrapped, probe.logits),
-        "its residual stream is not the sum of its embeddings, heads and MLPs": (total, finals[0]),
-        "our description of its layers does not reproduce its logits": (described, probe.logits),
-        "our description of its sliding windows or its late positions is wrong": (far, probe.far),
-    }
-    for reason, (found, wanted) in comparisons.items():
-        if not _agree(found, wanted):
-            model.anatomy.require_no_hooks()  # a hook that came with the model is the likelier cause
-            raise WorkbenchError(
-                f"{model.name} cannot be analysed: {reason} "
-                f"(off by up to {(found - wanted).abs().max():.2g}). Choose another checkpoint."
-            )
-
-
-def _unguarded(model: Model) -> Anatomy:
-    return replace(read_anatomy(model.bridge, model.config), require_no_hooks=lambda: None)
-
-
-def _agree(found: Tensor, wanted: Tensor) -> bool:
-    """Whether two outputs differ by no more than rounding, against the spread within each row."""
-    found, wanted = found.float(), wanted.float()
-    error, spread = (found - wanted).square().mean(-1).sqrt(), wanted.std(-1)
-    return bool((error <= 2e-3 * spread + 1e-5 * wanted.abs().mean(-1)).all())
-
 
 __all__ = ["load_like", "load_model", "load_weights", "outline_model", "pick_device"]
 
@@ -204,12 +111,12 @@ def find_source(source: Any, revision: str | None) -> tuple[Any, Any, list[tuple
     if isinstance(source, str | os.PathLike):
         name = os.path.expanduser(source)
         try:
-            return name, load_pretrained(transformers.AutoConfig, name, revision=revision), [(name, revision)]
+            return name, _as_loaded(_config(name, revision)), [(name, revision)]
         except WorkbenchError as error:
             if not isinstance(error.__cause__, ValueError) or not (adapter := find_adapter(name, revision)):
                 raise
         try:
-            config = load_pretrained(transformers.AutoConfig, adapter.base, revision=adapter.base_revision)
+            config = _as_loaded(_config(adapter.base, adapter.base_revision))
         except WorkbenchError as error:
             raise WorkbenchError(f"{name} is an adapter of another model. {error}") from error
         return adapter, config, [(name, revision), (adapter.base, adapter.base_revision)]
@@ -222,8 +129,23 @@ def find_source(source: Any, revision: str | None) -> tuple[Any, Any, list[tuple
         )
     refuse_patched_code(given)
     if not is_bridge(source):
-        check_wrappers(given, inner)
+        source = text_part(inner)
+        check_wrappers(given, source)
+        return source, source.config, [(inner.name_or_path, None)]
     return source, inner.config, [(inner.name_or_path, None)]
+
+
+def _config(name: str, revision: str | None) -> Any:
+    from transformers import AutoConfig
+
+    return load_pretrained(AutoConfig, name, revision=revision)
+
+
+def _as_loaded(config: Any) -> Any:
+    """A checkpoint's configuration once its text part is taken and its weights are unpacked."""
+    if is_packed(config):
+        del config.quantization_config
+    return config.text_config if config.model_type in MULTIMODAL else config
 
 
 def _own_tokenizer(origins: list[tuple[str, str | None]]) -> Any:
@@ -245,20 +167,21 @@ def load_like(model: Model, source: Source, **options: Any) -> Model:
     return load_model(source, dtype=model.dtype, **where, **options)
 
 
-def load_weights(outline: Outline) -> Model:
+def load_weights(outline: Outline, judge: Judge = check_model) -> Model:
     outline.memory_plan(f"Loading {outline.name}").check()
     source, revision = outline.source, None
     try:
         if isinstance(source, Adapter):
             base = _read_weights(source.base, source.base_revision, dtype="auto")
-            source, revision = unwrapped(source.attach(base)), revision_of(source.name, source.revision)
+            revision = revision_of(source.name, source.revision)
+            source = text_part(unwrapped(source.attach(base)))
         elif isinstance(source, str):
             source, revision = _read_placed(outline), revision_of(source, outline.revision)
             if not adapted_layers(
                 unwrapped(source)
             ):  # transformers attaches one that lies beside the weights
-                return _wrap(source, outline, revision)
-        return _wrap(_copy(source, outline), outline, revision)
+                return _wrap(source, outline, revision, judge)
+        return _wrap(_copy(source, outline), outline, revision, judge)
     except (RuntimeError, MemoryError, WorkbenchError) as error:
         if not is_out_of_memory(error.__cause__ or error):
             raise
@@ -282,23 +205,34 @@ def _read_placed(outline: Outline) -> Any:
     from accelerate.hooks import remove_hook_from_module
 
     # With a map, each weight goes straight to its GPU, and the host never holds the whole model.
-    places = outline.placement.by_module(outline.shape) if outline.device.type == "cuda" else None
-    module = _read_weights(outline.source, outline.revision, dtype=outline.dtype, device_map=places)
-    return remove_hook_from_module(module, recurse=True) if places else module.to(outline.device)
+    places, name, revision = outline.placement.by_module(outline.shape), outline.source, outline.revision
+    direct = outline.device.type == "cuda" and _config(name, revision).model_type not in MULTIMODAL
+    module = text_part(
+        _read_weights(name, revision, dtype=outline.dtype, device_map=places if direct else None)
+    )
+    for path, device in {} if direct else places.items():
+        module.get_submodule(path).to(device)
+    for weight in module.parameters():  # those that were unpacked are in bfloat16
+        weight.data = weight.data.to(outline.dtype)
+    return remove_hook_from_module(module, recurse=True)
 
 
 def _read_weights(name: str, revision: str | None, **options: Any) -> Any:
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, Mxfp4Config
 
-    module, report = load_pretrained(
-        AutoModelForCausalLM,
-        name,
-        revision=revision,
-        attn_implementation="eager",
-        use_safetensors=True,
-        output_loading_info=True,
-        **options,
-    )
+    if is_packed(_config(name, revision)):
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")
+        module, report = load_pretrained(
+            AutoModelForCausalLM,
+            name,
+            revision=revision,
+            attn_implementation="eager",
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
+        )
     if missing := sorted(report["missing_keys"]):
         raise WorkbenchError(
             f"{name} has no weights for {', '.join(missing[:3])}, which would be left random. "
@@ -308,14 +242,34 @@ def _read_weights(name: str, revision: str | None, **options: Any) -> Any:
     return module
 
 
-def _wrap(whole: Any, outline: Outline, revision: str | None) -> Model:
+def _wrap(whole: Any, outline: Outline, revision: str | None, judge: Judge) -> Model:
     """`whole` is a transformers model or a bridge, and is ours to change."""
     module = whole.original_model if is_bridge(whole) else whole
     module.eval().requires_grad_(False)
     vars(module).pop("hf_device_map", None)  # Accelerate's hooks are gone: the bridge would go round them
-    config, placement, name = copy.deepcopy(module.config), outline.placement, outline.name
-    with placement.running(module, outline.shape), exactly(outline):
-        probe = Probe.of(module, placement.home)
+    if outline.shape.experts:  # the one way that runs in every type, on every device, and backwards
+        module.set_experts_implementation("eager")
+    config = copy.deepcopy(module.config)
+    with outline.placement.running(module, outline.shape), exactly(outline):
+        probe = Probe.of(module, outline)
+    bridge = _bridge(whole, module, outline) if outline.shape.opened else _shell(module, outline)
+    model = Model(bridge, config, outline.tokenizer, outline.name, revision)
+    model.shape = outline.shape
+    bridge._owner, bridge._described = weakref.ref(model), config
+    judge(model, probe)
+    model._loaded = parts_of(bridge)
+    return model
+
+
+def _shell(module: Any, outline: Outline) -> Shell:
+    for path, device in outline.placement.by_module(outline.shape).items():
+        if len(outline.placement.devices) > 1:
+            follow(module.get_submodule(path), device)
+    return Shell(module, outline.shape.layers_path).eval()
+
+
+def _bridge(whole: Any, module: Any, outline: Outline) -> Any:
+    placement, name = outline.placement, outline.name
     # The bridge initialises layers before it fills them, which would move a seeded script's generator.
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         from transformer_lens.model_bridge.sources import build_bridge_from_module
@@ -338,11 +292,6 @@ def _wrap(whole: Any, outline: Outline, revision: str | None) -> Model:
             (bridge.ln_final, placement.home),
         ):
             follow(part, device)
-    if short_limit(config):
+    if short_limit(module.config):
         bridge.rotary_emb.original_component.register_forward_hook(by_row, with_kwargs=True)
-    model = Model(bridge, config, outline.tokenizer, name, revision)
-    model.shape = outline.shape
-    check_model(model, probe)
-    bridge._owner, bridge._described = weakref.ref(model), config
-    model._loaded = parts_of(bridge)
-    return model
+    return bridge

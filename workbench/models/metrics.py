@@ -1,10 +1,11 @@
-"""One number a pair, read from the logits at the last token. Higher always means more of the behaviour."""
+"""One number a pair, read from the logits where its answers are due. Higher means more of the behaviour."""
 
 import hashlib
+import itertools
 import math
 import uuid
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from torch import Tensor
 
 from workbench.base.lineage import file_stamp
 from workbench.errors import WorkbenchError, check_choice, suggest
+from workbench.inputs.chat import Chat
 from workbench.inputs.tables import column_key
 from workbench.models.anatomy import wide
+from workbench.models.answers import log_probabilities
 from workbench.models.fingerprints import Fingerprints, UnhashableError, hashed
 from workbench.models.pairs import EncodedPairs
 from workbench.models.token_batch import pad
@@ -35,6 +38,7 @@ LABELS = {
     "prob-diff": "probability difference",
     "kl": "negative KL divergence",
 }
+_SIDES = ("answer", "wrong")
 
 
 class Metric:
@@ -45,6 +49,9 @@ class Metric:
     - `prob-diff`: the answers' total probability minus the wrong answers'.
     - `kl`: minus the KL divergence from the clean run's next-token distribution.
     - a function `(logits, batch)`, where `batch` maps each column of the pairs to this batch's cells.
+
+    Where an answer has several tokens, its log-probability stands for its logit, and `kl` is summed over the
+    read-out. A function still gets the logits at the prompt's last token.
     """
 
     def __init__(self, pairs: EncodedPairs, metric: MetricOption = "logit-diff") -> None:
@@ -62,17 +69,18 @@ class Metric:
                     f"{row.source.place} has no {'wrong answer' if row.answer else 'answer'}, which the "
                     f"metric {metric!r} needs. Add the columns 'answer' and 'wrong', or use another metric."
                 )
-        self._answer = self._token_sets([row.answer for row in pairs.rows])
-        self._wrong = self._token_sets([row.wrong for row in pairs.rows])
-        self._single = {
-            side: all(len(getattr(row, side)) == 1 for row in pairs.rows) for side in ("answer", "wrong")
-        }
+        self.readouts = [len(row.clean.readout) for row in pairs.rows]
+        self.long = max(self.readouts, default=1) > 1
+        self._few_logits &= not self.long
+        sets = {side: [getattr(row, side) for row in pairs.rows] for side in _SIDES}
+        self._sets = {} if self.long else {side: self._token_sets(own) for side, own in sets.items()}
+        self._single = {side: all(len(each) == 1 for each in own) for side, own in sets.items()}
 
     def __call__(
         self,
-        stream: Float[Tensor, "batch width"],
+        stream: Float[Tensor, "readout width"],
         rows: Sequence[int],
-        clean: Float[Tensor, "batch width"] | None = None,
+        clean: Float[Tensor, "readout width"] | None = None,
     ) -> Values:
         """Of the final norm's output at the read-out. Unembeds only what it needs. `kl` needs `clean`."""
         if self._few_logits:
@@ -86,9 +94,28 @@ class Metric:
             return self._custom(self.option, logits, rows)
         if self.needs_clean:
             assert clean is not None, "the KL metric needs the clean run"
-            return -kl_divergence(clean, logits)
+            return -self.divergence(clean, logits, rows)
+        if self.long:
+            sides = (self._logs(logits, rows, side) for side in _SIDES)
+            return self._combine((x.exp() if self.option == "prob-diff" else x, real) for x, real in sides)
         source = logits if self._few_logits else logits.softmax(-1)
         return self._difference(lambda ids: source.gather(1, ids), rows)
+
+    def divergence(self, clean: Logits, logits: Logits, rows: Sequence[int]) -> Values:
+        """Each pair's KL divergence from `clean`, summed over its read-out."""
+        each = kl_divergence(clean, logits)
+        if not self.long:
+            return each
+        return torch.stack([part.sum() for part in each.split([self.readouts[row] for row in rows])])
+
+    def take(self, x: Float[Tensor, "readout ..."], rows: Sequence[int], members: Iterable[int]) -> Tensor:
+        """Of the read-out of `rows`, that of the pairs at these places among them."""
+        starts = [0, *itertools.accumulate(self.readouts[row] for row in rows)]
+        return x[upload([at for n in members for at in range(starts[n], starts[n + 1])], x.device)]
+
+    def _logs(self, logits: Logits, rows: Sequence[int], side: str) -> tuple[Tensor, Tensor]:
+        pairs = [self.pairs.rows[row] for row in rows]
+        return log_probabilities(logits, [p.clean for p in pairs], [getattr(p, side) for p in pairs])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -100,10 +127,14 @@ class Metric:
         total = hashlib.sha256(getattr(getattr(self.option, "__code__", None), "co_code", b""))
         generator, rows = torch.Generator().manual_seed(0), range(len(self.pairs))
         noise = 4 * torch.randn(min(32, len(rows)), self.anatomy.vocabulary, generator=generator)
-        logits = upload(noise, self.anatomy.device, self.anatomy.final_norm.gain.dtype)
+        logits = upload(noise, self.anatomy.device, self.anatomy.like.dtype)
         with torch.no_grad():
             parts = [rows[start : start + len(logits)] for start in range(0, len(rows), len(logits))]
-            values = torch.cat([self.from_logits(logits[: len(part)].clone(), list(part)) for part in parts])
+            spread = (
+                [at for at, row in enumerate(part) for _ in range(self.readouts[row])] for part in parts
+            )
+            given = zip((logits[upload(at, logits.device)] for at in spread), parts, strict=True)
+            values = torch.cat([self.from_logits(x, list(part)) for x, part in given])
         total.update(values.float().cpu().numpy().tobytes())
         return f"{self.name} {total.hexdigest()[:16]}"
 
@@ -132,19 +163,36 @@ class Metric:
 
     def _difference(self, read: Callable[[Tensor], Tensor], rows: Sequence[int]) -> Values:
         index = upload(rows, self.anatomy.device)
+        return self._combine((read(ids[index]), real[index]) for ids, real in self._sets.values())
+
+    def _combine(self, both: Iterable[tuple[Float[Tensor, "batch answer"], Tensor]]) -> Values:
         sides = []
-        for ids, real in (self._answer, self._wrong):
-            values, real = read(ids[index]), real[index]
+        for values, real in both:
             if self.option == "log-odds":
                 sides.append(values.masked_fill(~real, -torch.inf).logsumexp(-1))
             else:
                 sides.append((values * real).sum(-1) / (real.sum(-1) if self.option == "logit-diff" else 1))
         return sides[0] - sides[1]
 
+    def _total_log(self, logits: Logits, rows: Sequence[int], side: str) -> Values:
+        values, real = self._logs(logits, rows, side)
+        return values.masked_fill(~real, -torch.inf).logsumexp(-1)
+
     def _custom(self, function: Callable[..., Any], logits: Logits, rows: Sequence[int]) -> Values:
         pairs = [self.pairs.rows[index] for index in rows]
-        batch = _Batch(clean=[p.source.clean for p in pairs], corrupted=[p.source.corrupted for p in pairs])
-        for side, (ids, _) in (("answer", self._answer), ("wrong", self._wrong)):
+        prompts = {side: [getattr(p.source, side) for p in pairs] for side in ("clean", "corrupted")}
+        batch = _Batch(
+            **{side: [x.tolist() if isinstance(x, Chat) else x for x in own] for side, own in prompts.items()}
+        )
+        batch.due = {
+            f"{side}_logp": partial(self._total_log, logits, rows, side)
+            for side in _SIDES
+            if all(getattr(pair, side) for pair in pairs)
+        }
+        if self.long:
+            starts = [0, *itertools.accumulate(self.readouts[row] for row in rows)]
+            logits = logits[upload(starts[:-1], logits.device)]
+        for side, (ids, _) in self._sets.items():
             if self._single[side]:
                 batch[side] = ids[upload(rows, ids.device), 0]
             elif ids.shape[1]:
@@ -194,15 +242,26 @@ def kl_divergence(reference: Logits, logits: Logits) -> Values:
 
 
 class _Batch(dict[str, Any]):
-    """Cells by `column_key`. `gaps` has the place of a missing number in each column that has one."""
+    """Cells by `column_key`. `gaps` has the place of a missing number in each column that has one.
+
+    `due` has what is computed only if it is asked for.
+    """
 
     def __init__(self, **columns: Any) -> None:
         super().__init__(columns)
         self.gaps: dict[str, str] = {}
+        self.due: dict[str, Callable[[], Tensor]] = {}
 
     def __missing__(self, name: str) -> Any:
         if (key := column_key(name)) in self:
             return self[key]
+        if key in self.due:
+            return self.due[key]()
+        if key in _SIDES and f"{key}_logp" in self.due:
+            raise WorkbenchError(
+                f"The metric asked for {name!r}, but answers here have several tokens. Use "
+                f"batch['{key}_logp'], which is their log-probability."
+            )
         if key in self.gaps:
             raise WorkbenchError(
                 f"{self.gaps[key]}: the metric's {name!r} is missing. Fill it in, or delete the row."

@@ -3,22 +3,25 @@
 import operator
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, check_count
+from workbench.inputs.chat import Chat, Wrapping, encode_chat, is_chat, render
 from workbench.inputs.pairs import Pairs
-from workbench.inputs.prompts import wants_bos
+from workbench.inputs.prompts import EncodedPrompt, Row, wants_bos
 from workbench.models.anatomy import Anatomy, read_anatomy
+from workbench.models.closed import Closed
 from workbench.models.edits import edits_on
-from workbench.models.families import short_limit
 from workbench.models.foreign import Parts
 from workbench.models.pairs import encode_pairs
 from workbench.models.placement import Placement, Shape
+from workbench.options import Chatting, SamplingOptions
 from workbench.runtime.kernels import host_by_default
 from workbench.runtime.memory import MemoryPlan, batch_budget
 from workbench.runtime.tensor_hash import weights_hash
@@ -26,6 +29,7 @@ from workbench.runtime.tensor_hash import weights_hash
 SMALLER = (
     "Load the model with dtype='bfloat16', spread it over GPUs with device_map='auto', or free some memory."
 )
+_RECURRENT_CONTEXT = 2**17  # for a model that states no limit
 
 
 class Model:
@@ -42,6 +46,8 @@ class Model:
     @property
     def anatomy(self) -> Anatomy:
         """The model's parts as they are now. Read it once an analysis."""
+        if not self.shape.opened:
+            return cast(Anatomy, Closed(self.bridge, self.config, self._bos_id, self._loaded))
         return read_anatomy(self.bridge, self.config, self._bos_id, self._loaded)
 
     @property
@@ -91,14 +97,22 @@ class Model:
     @property
     def context(self) -> int:
         """The most tokens that a prompt may have."""
-        return self.config.max_position_embeddings
+        return getattr(self.config, "max_position_embeddings", None) or _RECURRENT_CONTEXT
 
     @property
     def identity(self) -> dict[str, Any]:
         """Name, revision and precision, with a hash of every bit of every weight, and any edits in force."""
         weights, rotary = list(self.bridge.parameters()), getattr(self.bridge, "rotary_emb", None)
-        if rotary is not None and rotary.original_component.rope_type not in ("dynamic", "longrope"):
-            weights.append(rotary.original_component.inv_freq.bfloat16())  # its last bits vary by device
+        if rotary is not None:
+            kinds = rotary.original_component.rope_type
+            by_table = (
+                {f"{name}_": kinds[name] for name in sorted(kinds)}
+                if isinstance(kinds, dict)
+                else {"": kinds}
+            )
+            for table, kind in by_table.items():
+                if kind not in ("dynamic", "longrope"):  # the frequencies' last bits vary by device
+                    weights.append(getattr(rotary.original_component, f"{table}inv_freq").bfloat16())
         return {
             "model": self.name,
             "revision": self.revision,
@@ -137,40 +151,73 @@ class Model:
 
     @host_by_default()
     def generate(
-        self, prompt: str | Sequence[int], *, max_new_tokens: int = 20, bos: bool | None = None
+        self,
+        prompt: Any,
+        *,
+        max_new_tokens: int = SamplingOptions.max_new_tokens,
+        temperature: float = SamplingOptions.temperature,
+        top_p: float = SamplingOptions.top_p,
+        seed: int | Sequence[int] = 0,
+        chat: Chatting = None,
+        bos: bool | None = None,
     ) -> Any:
-        """The likeliest continuation, token by token: text for a text prompt, ids for ids."""
-        ids = self.encode(prompt, bos=bos)
-        self._check(len(ids) + max_new_tokens, ids, "The prompt with its continuation")
-        tokens, cache, new = torch.tensor([ids], device=self.device), None, list[int]()
-        with torch.no_grad():
-            for _ in range(max_new_tokens):
-                if len(ids) + len(new) - 1 == short_limit(self.config):  # the cached keys had the other table
-                    tokens, cache = torch.tensor([ids + new], device=self.device), None
-                logits, cache = self.bridge(tokens, return_type="logits_and_cache", past_key_values=cache)
-                self.require_finite(logits[:, -1], "The logits")
-                tokens = logits[:, -1:].argmax(-1)
-                if self.tokenizer is not None and int(tokens) == self.tokenizer.eos_token_id:
-                    break
-                new.append(int(tokens))
-        if not isinstance(prompt, str):
-            return new
-        return self.tokenizer.decode(ids + new).removeprefix(self.tokenizer.decode(ids))
+        """Continue a prompt, or each of a list of prompts: text for a text or a chat, and ids for ids.
 
-    def encode(
-        self, prompt: str | Sequence[int], *, bos: bool | None = None, place: str = "The prompt"
-    ) -> list[int]:
+        It takes the likeliest token or, with a `temperature`, samples among those that hold `top_p` of the
+        probability. A prompt gets what it would get alone with its `seed`, of which each may have its own.
+        `chat` wraps plain text in the chat template, as in `read_pairs`.
+        """
+        from workbench.models.generation import continuations
+
+        options, wrapping = SamplingOptions.of(locals()), Wrapping.of(chat)
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        single = not isinstance(prompt, Sequence) or _is_prompt(prompt)
+        given, seeds = [prompt] if single else prompt, np.ravel(seed).tolist()
+        if np.ndim(seed) and len(seeds) != len(given):
+            raise WorkbenchError(
+                f"There are {len(seeds)} seeds for {len(given)} prompts. Give one, or one each."
+            )
+        for each in seeds:
+            check_count("seed", each, 0)
+        if wrapping and not all(isinstance(each, str) for each in given):
+            raise WorkbenchError("chat= wraps plain text, and these prompts are not. Leave chat= out.")
+        rows = []
+        for number, each in enumerate(given):
+            place = "The prompt" if single else f"Prompt {number}"
+            rows.append(ids := self.encode(wrapping(each) if wrapping else each, bos=bos, place=place))
+            self._check(len(ids) + max_new_tokens, ids, f"{place} with its continuation")
+        found: list[Any] = continuations(self, rows, np.resize(seeds, len(rows)).tolist(), options)
+        for number, (each, ids) in enumerate(zip(given, rows, strict=True)):
+            if isinstance(each, str) or is_chat(each):
+                decode = self.tokenizer.decode
+                found[number] = decode(ids + found[number]).removeprefix(decode(ids))
+        return found[0] if single else found
+
+    def _prompt(self, prompt: Any, bos: bool | None, place: str, row: Row | None = None) -> EncodedPrompt:
+        """`encode`, with what a pass has to know beside the ids."""
+        if not is_chat(prompt):
+            return EncodedPrompt.of(self.encode(prompt, bos=bos, place=place), self._bos_id, row)
+        ids, template = encode_chat(self.tokenizer, Chat.of(prompt, place), place)
+        self._check(len(ids), ids, place)
+        return EncodedPrompt.of(ids, self._bos_id, row, template)
+
+    def _text(self, prompt: str | Chat) -> str:
+        return prompt if isinstance(prompt, str) else render(self.tokenizer, prompt)
+
+    def encode(self, prompt: Any, *, bos: bool | None = None, place: str = "The prompt") -> list[int]:
         """Token ids, checked against the vocabulary and the context length. `place` starts any error.
 
         Text starts with exactly one BOS if the tokenizer has one, unless `bos` is false, or is left out and
-        that token marks a chat's turns. Ids are taken as they are.
+        that token marks a chat's turns. Ids are taken as they are, and a chat as its template has it.
         """
+        if is_chat(prompt):
+            return list(self._prompt(prompt, bos, place))
         if not isinstance(prompt, str):
             try:
                 ids = [operator.index(token) for token in prompt]
             except TypeError:
                 raise WorkbenchError(
-                    f"{place} must be one text or one list of token ids. Give one at a time."
+                    f"{place} must be one text, one chat or one list of token ids. Give one at a time."
                 ) from None
         elif len(prompt) > 200 * self.context:
             raise WorkbenchError(
@@ -207,19 +254,17 @@ class Model:
         """Exactly what the model sees: a row for each token of a text, or of both sides of each pair."""
         if isinstance(prompts, Tensor):
             prompts = prompts.tolist()
-        if isinstance(prompts, str) or (
-            isinstance(prompts, Sequence) and all(isinstance(p, int) for p in prompts)
-        ):
+        if _is_prompt(prompts):
             prompts = [prompts]
         if not isinstance(prompts, Sequence) or not all(map(_is_prompt, prompts)):
             return encode_pairs(self, prompts, bos=bos).to_frame()
         rows = []
         for number, text in enumerate(prompts):
-            ids = self.encode(text, bos=bos)
-            rows += [
-                (number, at, *token) for at, token in enumerate(zip(ids, self.token_text(ids), strict=True))
-            ]
-        return pd.DataFrame(rows, columns=["prompt", "position", "id", "token"])
+            ids = self._prompt(text, bos, "The prompt")
+            tokens = enumerate(zip(ids, self.token_text(ids), strict=True))
+            rows += [(number, at, *token, at in ids.template) for at, token in tokens]
+        table = pd.DataFrame(rows, columns=["prompt", "position", "id", "token", "template"])
+        return table if table["template"].any() else table.drop(columns="template")
 
     def require_finite(self, values: Tensor, what: str) -> None:
         if not values.isfinite().all():
@@ -291,8 +336,10 @@ class Outline(Model):
 
 
 def _is_prompt(item: Any) -> bool:
-    return isinstance(item, str) or (
-        isinstance(item, Sequence) and all(isinstance(token, int) for token in item)
+    return (
+        isinstance(item, str)
+        or is_chat(item)
+        or (isinstance(item, Sequence) and all(isinstance(token, int) for token in item))
     )
 
 

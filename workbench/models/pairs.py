@@ -11,9 +11,11 @@ from jaxtyping import Bool, Int
 
 from workbench.base.hashing import digest
 from workbench.errors import WorkbenchError, check_choice, warn
+from workbench.inputs.chat import Chat
 from workbench.inputs.pairs import Pair, Pairs, Prompt, linked, pair_groups, read_pairs
-from workbench.inputs.prompts import EncodedPrompt, Padding, Row, wants_bos
-from workbench.inputs.text import INVISIBLE, needs_space
+from workbench.inputs.prompts import EncodedPrompt, Padding, Row, opening, wants_bos
+from workbench.inputs.text import INVISIBLE
+from workbench.models.answers import Answers, answer_ids, answer_text, as_answer, spelt
 from workbench.models.edits import edits_on
 from workbench.models.families import short_limit
 from workbench.results.intervals import crossing
@@ -21,88 +23,36 @@ from workbench.results.intervals import crossing
 if TYPE_CHECKING:
     from workbench.models.model import Model
 
-_TAIL = 200  # characters of a prompt that can bear on the next token
-
-
-def following(model: "Model", prompt: Prompt, texts: list[str]) -> list[list[int] | None]:
-    """The tokens that each text adds to `prompt`, or None where it would merge with the prompt's last one."""
-    tail = prompt[-_TAIL:] if isinstance(prompt, str) else "".join(model.token_text(prompt[-8:]))
-    before = model.tokenize(tail) if texts else []
-    joined = (model.tokenize(tail + text) for text in texts)
-    return [whole[len(before) :] if whole[: len(before)] == before else None for whole in joined]
-
-
-def answer_ids(
-    model: "Model", pair: Pair, restored: list[str] | None
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A pair's answers and wrong answers. Those that lost their space get it, and join `restored`."""
-    given = list(dict.fromkeys((*pair.answer, *pair.wrong)))
-    texts = {token: _spaced(pair.clean, token, restored) for token in given if isinstance(token, str)}
-    found = dict(zip(texts, following(model, pair.clean, list(texts.values())), strict=True))
-    sides = []
-    for tokens in (pair.answer, pair.wrong):
-        # Among the years after "17", "50" would merge into " 1750". It stays one of the set, as it is spelt
-        # alone.
-        in_set = any(found.get(token) for token in tokens if isinstance(token, str))
-        ids = [
-            _one_token(model, pair, texts[token], found[token], in_set) if isinstance(token, str) else token
-            for token in tokens
-        ]
-        sides.append(tuple(dict.fromkeys(model.encode(ids, place=f"{pair.place}: an answer") if ids else [])))
-    if both := [token for token in sides[0] if token in sides[1]]:
-        raise WorkbenchError(
-            f"{pair.place}: {model.token_text(both[:1])[0]!r} is both an answer and a wrong answer, so it "
-            "would cancel itself. Take it out of one of them."
-        )
-    return sides[0], sides[1]
-
-
-def _spaced(prompt: Prompt, answer: str, restored: list[str] | None) -> str:
-    if restored is None or not isinstance(prompt, str) or not needs_space(prompt, answer):
-        return answer
-    restored.append(" " + answer)
-    return restored[-1]
-
-
-def _one_token(model: "Model", pair: Pair, answer: str, ids: list[int] | None, in_set: bool) -> int:
-    if ids is None:
-        ids = model.tokenize(answer)
-        if not in_set or model.token_text(ids) != [answer]:
-            fix = (
-                "Move the prompt's last space to the answer."
-                if str(pair.clean)[-1] == " "
-                else "End the prompt earlier."
-            )
-            raise WorkbenchError(
-                f"{pair.place}: for this model, the answer {answer!r} and the end of the prompt are one "
-                f"token, so the answer never comes next. {fix}"
-            )
-    if len(ids) != 1:
-        ids_hint = " If these are token ids, call the columns answer_id and wrong_id."
-        raise WorkbenchError(
-            f"{pair.place}: the answer {answer!r} is {len(ids)} tokens for this model, "
-            f"{model.token_text(ids[:8])}. Use an answer of one token, such as the first of these."
-            + (ids_hint if answer.strip().isdigit() else "")
-        )
-    return ids[0]
-
-
+MOST_ANSWER_TOKENS = 2048
 _LISTED_FAULTS = 20
 
 
 @dataclass(frozen=True)
 class EncodedPair:
+    """Where an answer has several tokens, both prompts go on with them.
+
+    Two whole sentences are their shared start with two answers. In the corrupted run the two trade places,
+    while the tokens that are scored stay.
+    """
+
     source: Pair
     clean: EncodedPrompt
     corrupted: EncodedPrompt
-    answer: tuple[int, ...]
-    wrong: tuple[int, ...]
+    answer: Answers
+    wrong: Answers
     longest_prefix: int  # that the rest of a prompt has no bearing on
+
+    @property
+    def given(self) -> tuple[tuple[int, ...], ...]:
+        """The ids of the two prompts without answers, or of the two sentences."""
+        if self.source.sentences:
+            return tuple(self.clean[: self.clean.end] + spelt(side[0]) for side in (self.answer, self.wrong))
+        return self.clean[: self.clean.end], self.corrupted[: self.corrupted.end]
 
     @property
     def shared(self) -> int:
         """How many leading tokens the two prompts share. The last token never counts."""
-        most = min(len(self.clean), len(self.corrupted)) - 1
+        most = min(self.clean.end, self.corrupted.end) - 1
         return next((at for at in range(most) if self.clean[at] != self.corrupted[at]), most)
 
     @property
@@ -116,8 +66,19 @@ class EncodedPair:
         The shared start matches from the left and the rest from the right. Clean positions that are left
         over share the first corrupted position after the shared start.
         """
-        shared, shift = self.shared, len(self.corrupted) - len(self.clean)
-        return [at if at < shared else max(shared, at + shift) for at in range(len(self.clean))]
+        shared, end, theirs = self.shared, self.clean.end, self.corrupted
+        columns = {path: theirs.end - 1 + slot for slot, path in enumerate(((), *theirs.tails))}
+        own = [at if at < shared else max(shared, at + theirs.end - end) for at in range(end)]
+        return own + [columns[self._stand_in(path)] for path in self.clean.tails]
+
+    def _stand_in(self, path: tuple[int, ...]) -> tuple[int, ...]:
+        """For a part of one sentence, the other up to as many tokens before its end."""
+        if not self.source.sentences:
+            return path
+        own, other = spelt(self.answer[0]), spelt(self.wrong[0])
+        if own[:-1][: len(path)] != path:
+            own, other = other, own
+        return other[:-1][: max(1, len(path) + len(other) - len(own))]
 
 
 @dataclass(frozen=True)
@@ -143,12 +104,16 @@ class EncodedPairs:
     @property
     def sources(self) -> Pairs:
         """The same pairs as text, with their answers as the ids that they were given here."""
-        return Pairs(tuple(replace(row.source, answer=row.answer, wrong=row.wrong) for row in self.rows))
+        rows = (
+            row.source if row.source.sentences else replace(row.source, answer=row.answer, wrong=row.wrong)
+            for row in self.rows
+        )
+        return Pairs(tuple(rows))
 
     @cached_property
     def groups(self) -> Int[np.ndarray, " pair"]:
         """A number for each pair, shared by those of one group or clean prompt and by mirror images."""
-        prompts = [(row.clean, row.corrupted) for row in self.rows]
+        prompts: list[Any] = [row.given for row in self.rows]
         return pair_groups((row.source.group for row in self.rows), prompts)
 
     @cached_property
@@ -157,7 +122,7 @@ class EncodedPairs:
 
         One or two templates, or one neutral prompt for all pairs, are part of the question and no sample.
         """
-        corrupted = [row.corrupted for row in self.rows]
+        corrupted = [row.given[1] for row in self.rows]
         templates = [row.source.extra.get("template") for row in self.rows]
         named = [template if isinstance(template, str | int) else None for template in templates]
         return crossing(self.groups, linked(corrupted, named), linked(corrupted))
@@ -165,7 +130,7 @@ class EncodedPairs:
     @property
     def fingerprints(self) -> Int[np.ndarray, "pair side form"]:
         """Hashes of both prompts, as given and as tokens, by which a later check knows what a fit saw."""
-        sides = [((row.source.clean, row.clean), (row.source.corrupted, row.corrupted)) for row in self.rows]
+        sides = [zip((row.source.clean, row.source.corrupted), row.given, strict=True) for row in self.rows]
         hashes = [[[int(digest(form), 16) for form in side] for side in pair] for pair in sides]
         return np.array(hashes, dtype=np.uint64)
 
@@ -203,27 +168,34 @@ class EncodedPairs:
         )
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each token of each prompt and answer."""
-        rows = [
-            (number, side, at if side in ("clean", "corrupted") else len(pair.clean), token, text)
-            for number, pair in enumerate(self.rows)
-            for side in ("clean", "corrupted", "answer", "wrong")
-            for at, (token, text) in enumerate(
-                zip(getattr(pair, side), self.model.token_text(getattr(pair, side)), strict=True)
-            )
-        ]
-        return pd.DataFrame(rows, columns=["pair", "side", "position", "id", "token"])
+        """A row for each token of each prompt and answer. Chats also have a column `template`."""
+        rows = []
+        for number, pair in enumerate(self.rows):
+            prompts = {"clean": pair.clean, "corrupted": pair.corrupted}
+            parts = [(side, 0, own[: own.end], own.template) for side, own in prompts.items()]
+            for side in ("answer", "wrong"):
+                parts += [(side, pair.clean.end, spelt(answer), ()) for answer in getattr(pair, side)]
+            rows += [
+                (number, side, at, token, text, at in template)
+                for side, start, ids, template in parts
+                for at, (token, text) in enumerate(zip(ids, self.model.token_text(ids), strict=True), start)
+            ]
+        table = pd.DataFrame(rows, columns=["pair", "side", "position", "id", "token", "template"])
+        return table if table["template"].any() else table.drop(columns="template")
 
     def examples(self, count: int = 3) -> pd.DataFrame:
         """The first pairs, with a bar between tokens."""
 
-        def show(ids: tuple[int, ...], most: int) -> str:
-            text = "|".join(self.model.token_text(ids[:most])).replace("\n", "\\n")
-            return text + (f" ({len(ids) - most} more)" if len(ids) > most else "")
+        def show(items: Answers, most: int) -> str:
+            between = "|" if all(isinstance(item, int) for item in items) else " or "
+            text = between.join(answer_text(self.model, item, "|") for item in items[:most]).replace(
+                "\n", "\\n"
+            )
+            return text + (f" ({len(items) - most} more)" if len(items) > most else "")
 
         return pd.DataFrame(
             [
-                (show(r.clean, 200), show(r.corrupted, 200), show(r.answer, 6), show(r.wrong, 6))
+                (*(show(ids, 200) for ids in r.given), show(r.answer, 6), show(r.wrong, 6))
                 for r in self.rows[:count]
             ],
             columns=["clean", "corrupted", "answer", "wrong"],
@@ -255,19 +227,24 @@ def encode_pairs(
         notes.append(
             f"{len(restored)} word answers had no leading space and got one, such as {restored[0]!r}."
         )
-    if uneven := [row for row in rows if len(row.clean) != len(row.corrupted)]:
+    if uneven := [row for row in rows if len(set(map(len, row.given))) > 1]:
         first = uneven[0]
         if unequal == "error":
             raise WorkbenchError(
-                f"{first.source.place}: the clean prompt has {len(first.clean)} tokens and the corrupted one "
-                f"{len(first.corrupted)}. Reword it, or pass unequal='align' or 'drop'."
+                f"{first.source.place}: the clean prompt has {len(first.given[0])} tokens and the "
+                f"corrupted one {len(first.given[1])}. Reword it, or pass unequal='align' or 'drop'."
             )
         done = "dropped" if unequal == "drop" else "aligned from both ends"
         notes.append(f"{len(uneven)} of {len(rows)} pairs differ in token length and were {done}.")
         if unequal == "drop":
-            rows = [row for row in rows if len(row.clean) == len(row.corrupted)]
+            rows = [row for row in rows if len(set(map(len, row.given))) == 1]
     if not rows:
         raise WorkbenchError("There are no pairs to run. Check the slice or filter that made them.")
+    if several := sum(_differs_later(row) for row in rows):
+        notes.append(
+            f"{several} of {len(rows)} pairs of sentences differ in more than one token, so swapping them "
+            "also changes how well the later of those tokens are predicted."
+        )
     oddities = {
         "have a prompt that ends in a space, which changes the next token; it was kept": [
             row
@@ -278,6 +255,14 @@ def encode_pairs(
             row for row in rows if INVISIBLE.search(f"{row.source.clean}{row.source.corrupted}")
         ],
         "have the same clean and corrupted prompt": [row for row in rows if row.clean == row.corrupted],
+        "have an answer that starts with a space, though it opens the assistant's turn; it was kept": [
+            row
+            for row in rows
+            if isinstance(chat := row.source.clean, Chat)
+            and not chat.prefill
+            and model._text(chat)[-1].isspace()
+            and any(str(answer).startswith(" ") for answer in row.source.answer)
+        ],
     }
     for oddity, found in oddities.items():
         if found:
@@ -288,16 +273,20 @@ def encode_pairs(
     )
 
 
+def _differs_later(row: EncodedPair) -> bool:
+    return row.source.sentences and spelt(row.answer[0])[1:] != spelt(row.wrong[0])[1:]
+
+
 def _encode(
     model: "Model", pair: Pair, row: Row, bos: bool | None, restored: list[str] | None
 ) -> EncodedPair:
-    def tokens(prompt: Prompt, place: str) -> tuple[int, ...]:
-        ids = model.encode(prompt, bos=bos, place=place)
-        if isinstance(prompt, str):
-            return tuple(ids)
+    def tokens(prompt: Prompt, place: str) -> EncodedPrompt:
+        encoded = model._prompt(prompt, bos, place, row)
+        if not isinstance(prompt, tuple):
+            return encoded
         try:
-            return tuple(
-                model.encode(list(Padding(model.tokenizer, model.config).remove(ids, place)), place=place)
+            return model._prompt(
+                Padding(model.tokenizer, model.config).remove(list(encoded), place), bos, place, row
             )
         except WorkbenchError:
             raise WorkbenchError(
@@ -305,14 +294,45 @@ def _encode(
             ) from None
 
     clean, corrupted = (
-        EncodedPrompt.of(tokens(getattr(pair, side), f"{pair.place}: the {side} prompt"), model._bos_id, row)
-        for side in ("clean", "corrupted")
+        tokens(getattr(pair, side), f"{pair.place}: the {side} prompt") for side in ("clean", "corrupted")
     )
-    answer, wrong = answer_ids(model, pair, restored)
+    if pair.sentences:
+        clean, answer, wrong = _shared_start(model, clean, corrupted, pair.place)
+        corrupted = clean
+    else:
+        answer, wrong = answer_ids(model, pair, restored)
+    answers = list(map(spelt, (*answer, *wrong)))
     shorter, longer = sorted((len(clean), len(corrupted)))
+    longer += max(map(len, answers), default=1) - 1
+    model._check(longer, [0], f"{pair.place}: the prompt with its answer")
+    if (count := len({ids[:size] for ids in answers for size in range(1, len(ids))})) > MOST_ANSWER_TOKENS:
+        raise WorkbenchError(
+            f"{pair.place}: its answers have {count:,} tokens in all, over the limit of "
+            f"{MOST_ANSWER_TOKENS:,}. Use fewer or shorter ones."
+        )
     long = longer > (short_limit(model.config) or model.context)  # the rotary table changes
     prefix = 0 if long else edits_on(model.bridge).longest_prefix(shorter)
-    return EncodedPair(pair, clean, corrupted, answer, wrong, prefix)
+    clean = clean.continued(answers, model._bos_id)
+    corrupted = corrupted.continued(answers[::-1] if pair.sentences else answers, model._bos_id)
+    encoded = EncodedPair(pair, clean, corrupted, answer, wrong, prefix)
+    if not pair.sentences:
+        return encoded
+    return replace(encoded, corrupted=corrupted.read_at(tuple(encoded.counterparts()[clean.end - 1 :])))
+
+
+def _shared_start(
+    model: "Model", first: EncodedPrompt, second: EncodedPrompt, place: str
+) -> tuple[EncodedPrompt, Answers, Answers]:
+    """Two sentences as a prompt and two answers. If they share no token, something has to stand before."""
+    if first == second:
+        raise WorkbenchError(f"{place}: the two sentences are the same. Change one, or delete the row.")
+    most = min(len(first), len(second)) - 1
+    size = next((at for at in range(most) if first[at] != second[at]), most)
+    if not size and model.tokenizer is None:
+        raise WorkbenchError(f"{place}: the two sentences share no first token. Start both with one.")
+    template = tuple(at for at in first.template if at < size)
+    start = EncodedPrompt.of(first[:size] or opening(model.tokenizer), model._bos_id, first.row, template)
+    return start, (as_answer(first[size:]),), (as_answer(second[size:]),)
 
 
 def joined(*fits: np.ndarray | None) -> np.ndarray | None:

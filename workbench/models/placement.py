@@ -32,6 +32,8 @@ class Shape:
     width: int
     neurons: int
     gated: bool
+    experts: bool  # then `neurons` are those that one token meets
+    opened: bool  # or else its heads and neurons are guesses, for estimates of memory
     parallel: bool
     vocabulary: int
     layer_weights: int  # numbers held for each layer
@@ -42,20 +44,37 @@ class Shape:
     @classmethod
     def of(cls, config: Any) -> "Shape":
         empty = empty_model(config)
-        path, layers = next((n, m) for n, m in empty.named_modules() if isinstance(m, torch.nn.ModuleList))
-        family, width, heads = family_of(config), config.hidden_size, config.num_attention_heads
-        in_layer = sum(weight.numel() for weight in layers[0].parameters())
+        family, width = family_of(config), config.hidden_size
+        lists = (
+            (name, part) for name, part in empty.named_modules() if isinstance(part, torch.nn.ModuleList)
+        )
+        path, layers = next((found for found in lists if len(found[1]) == config.num_hidden_layers), ("", []))
+        if not layers:
+            raise WorkbenchError(
+                f"This {config.model_type} model has no one list of layers. Choose another checkpoint."
+            )
+
+        def size(name: str, otherwise: int) -> int:
+            return value if isinstance(value := getattr(config, name, None), int) and value > 0 else otherwise
+
+        heads = size("num_attention_heads", 1)
+        kv_heads, d_head = size("num_key_value_heads", heads), size("head_dim", width // heads)
+        neurons = size(family.neurons, 4 * width) * size("num_experts_per_tok", 1)
+        in_layer = sum(weight.numel() for layer in layers for weight in layer.parameters()) // len(layers)
+        copies = family.fused_qkv * (heads + 2 * kv_heads) * d_head + family.fused_gate * 2 * neurons
         return cls(
             layers=len(layers),
             heads=heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            d_head=getattr(config, "head_dim", None) or width // heads,
+            kv_heads=kv_heads,
+            d_head=d_head,
             width=width,
-            neurons=getattr(config, family.neurons) or 4 * width,
+            neurons=neurons,
+            experts=family.experts,
+            opened=family.opened,
             gated=family.gated,
             parallel=family.parallel(config),
             vocabulary=config.vocab_size,
-            layer_weights=in_layer + family.fused_qkv * 3 * width * (width + 1),
+            layer_weights=in_layer + copies * (width + 1),
             other_weights=sum(weight.numel() for weight in empty.parameters()) - len(layers) * in_layer,
             layers_path=path,
             other_paths=tuple(

@@ -12,6 +12,7 @@ from workbench.base.progress import progress
 from workbench.inputs.prompts import EncodedPrompt, by_length
 from workbench.inputs.windows import TokenizedText, WindowBatch
 from workbench.models.anatomy import Anatomy, wide
+from workbench.models.answers import Answers, log_probabilities, spelt
 from workbench.models.forward import activations, run
 from workbench.models.hooks import has_hooks, numbered, read_sites
 from workbench.models.model import Model
@@ -121,7 +122,7 @@ def predict(
             x = site_values(model, anatomy, some, [site], hooked=hooked)[site.name]
         elif hooked:
             ids, ends = pad(some, model.device)
-            with numbered([prompt.row for prompt in some]):
+            with numbered([prompt.row for prompt in some], [prompt.end for prompt in some]):
                 x = wide(model._run(ids, attention_mask=real_tokens(ids, ends)))
         else:
             batch = TokenBatch.of(anatomy, some)
@@ -132,6 +133,28 @@ def predict(
     for rows, values in halving(progress(batches, label, unit=" batches") if label else batches, work):
         found.update(zip(rows, values, strict=True))
     return [found[row] for row in range(len(encoded))]
+
+
+def answer_scores(
+    model: Model,
+    prompts: Sequence[EncodedPrompt],
+    answers: Sequence[Answers],
+    *,
+    label: str | None = None,
+    hooks: bool = False,
+) -> list[Float[np.ndarray, " answer"]]:
+    """The log-probability of each answer after its prompt. Only our own pass runs a prompt once for all."""
+    shared = model.shape.opened and not (hooks and has_hooks(model))
+    parts = [(n, some) for n, own in enumerate(answers) for some in ([own] if shared else zip(own))]
+    whole = [prompts[n].continued(map(spelt, some), model._bos_id) for n, some in parts]
+
+    def read(rows: list[int], logits: Tensor) -> list[Tensor]:
+        values, _ = log_probabilities(logits, [whole[row] for row in rows], [parts[row][1] for row in rows])
+        return [own[: len(parts[row][1])] for row, own in zip(rows, values, strict=True)]
+
+    found = torch.cat(predict(model, whole, read, label=label, hooks=hooks)).cpu().double()
+    model.require_finite(found, "The logits")
+    return np.split(found.numpy(), np.cumsum([len(own) for own in answers])[:-1])
 
 
 def site_values(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from workbench.errors import WorkbenchError, suggest
-from workbench.models.families import family_of
+from workbench.models.families import cannot_open, family_of
 from workbench.models.model import Model
-from workbench.models.points import EMBED, FINAL, HEAD_SITES, Site
+from workbench.models.points import EMBED, FINAL, HEAD_SITES, RESID_POST, RESID_PRE, Site
 
 AnyModel = Model | torch.nn.Module
 
@@ -58,7 +58,7 @@ _POST_NORMS = {
     "post_attention_layernorm": "ln1_post.hook_out",
     "post_feedforward_layernorm": "ln2_post.hook_out",
 }
-_BODY = r"(?:(?:transformer|gpt_neox|model)\.)?(?:decoder\.)?"
+_BODY = r"(?:(?:transformer|gpt_neox|model|backbone)\.)?(?:decoder\.)?"
 _IN_BLOCK = re.compile(_BODY + r"(?:h|layers)\.(\d+)(?:\.(.+))?")
 EMBEDDING_MODULE = re.compile(_BODY + "(?:wte|embed_in|embed_tokens)")
 _FINAL_MODULE = re.compile(_BODY + "(?:ln_f|norm|final_layer_?norm)")
@@ -115,7 +115,7 @@ def resolve_sites(model: AnyModel, names: SiteNames) -> list[Site]:
     # The bridge's own name for a point means the site that is that point.
     points = {site.path: site for site in reversed(known.values()) if site.kind != "hook_resid_mid"}
     found: list[Site] = []
-    if isinstance(model, Model):
+    if isinstance(model, Model) and model.shape.opened:
         points[EMBED] = points["embed.hook_out"] = Site(EMBED, "embed.hook_out", EMBED)
         # A circuit's nodes end in the logits, which write nothing.
         asked = [name for name in asked if name != "logits"] or asked
@@ -138,6 +138,10 @@ def resolve_site(model: AnyModel, name: str) -> Site:
 def _own_name(model: Model, name: str) -> str:
     """A node or a module of the transformers model as a site's name, or as the bridge's point."""
     if parts := _IN_BLOCK.fullmatch(name):
+        if model.shape.gated and str(parts[2]).endswith(
+            "activation_fn"
+        ):  # the gate's alone, which is no site
+            return name
         for modules, point in [*(_POST_NORMS.items() if _post_normed(model) else ()), *_MODULES.items()]:
             if re.fullmatch(modules, parts[2] or ""):
                 return f"blocks.{parts[1]}.{point}"
@@ -157,6 +161,12 @@ def _one_head(model: AnyModel, site: Site, head: int) -> Site:
 
 def _post_normed(model: Model) -> bool:
     return family_of(model.config).post_norms
+
+
+def input_point(model: Model, layer: int, branch: str) -> str:
+    """The bridge's point at which `attn` or `mlp` reads the stream, before any norm."""
+    norm = {"attn": "ln1", "mlp": "ln2"}[branch]
+    return f"blocks.{layer}.{norm if family_of(model.config).pre_norms else branch}.hook_in"
 
 
 def _spelt_out(pattern: str) -> list[str]:
@@ -188,10 +198,19 @@ def _sites(model: AnyModel) -> dict[str, Site]:
     if not isinstance(model, Model):
         return {name: Site(name, name) for name, _ in root_of(model).named_modules() if name}
     shape = model.shape
+    if not shape.opened:
+        ends = [
+            site_at(model, layer, kind) for layer in range(shape.layers) for kind in (RESID_PRE, RESID_POST)
+        ]
+        return {site.name: site for site in ends}
+    family = family_of(model.config)
     absent = {
         "hook_resid_mid": shape.parallel,
-        "ln2.hook_out": family_of(model.config).shared_norm,
-        "mlp.hook_pre_linear": not shape.gated,
+        "ln1.hook_out": not family.pre_norms,
+        "ln2.hook_out": family.shared_norm or not family.pre_norms,
+        "mlp.hook_pre": shape.experts,
+        "mlp.hook_pre_linear": shape.experts or not shape.gated,
+        "mlp.hook_post": shape.experts,
     }
     kinds = [kind for kind in BLOCK_SITES if not absent.get(kind)]
     sites = [site_at(model, layer, kind) for layer in range(shape.layers) for kind in kinds]
@@ -206,6 +225,10 @@ def site_at(model: Model, layer: int, kind: str) -> Site:
 def _hint(model: AnyModel, name: str, known: dict[str, Site]) -> str:
     hint = suggest(name, known) or f" Its sites include {', '.join(map(repr, list(known)[:3]))}."
     if isinstance(model, Model):
+        if not model.shape.opened:
+            return f" {cannot_open(model.config)}{hint}"
+        if model.shape.experts and ".mlp." in name:
+            return " Its MLP is a mixture of experts, which is one node. Use a site such as 'm0'."
         if name == "logits":
             return f" The logits write nothing; what they read is {FINAL!r}."
         if "->" in name:

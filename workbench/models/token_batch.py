@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from workbench.errors import WorkbenchError
 from workbench.inputs.prompts import EncodedPrompt
 from workbench.models.anatomy import Anatomy, Norm, wide
+from workbench.models.closed import Closed
 from workbench.models.edits import Edited, Edits, Place
 from workbench.models.points import PATTERN, Enough
 from workbench.runtime.kernels import upload
@@ -51,10 +53,12 @@ class TokenBatch:
     ids: Int[Tensor, "batch position"]
     real: Bool[Tensor, "batch position"]
     positions: Int[Tensor, "batch position"]
+    columns: Int[
+        Tensor, "batch position"
+    ]  # in the whole prompts; they are the positions unless answers branch
     prefix: Prefix | None
-    rotation: tuple[Tensor, Tensor] | None
     _hidden: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
-    _turns: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _turns: dict[tuple[Any, torch.device], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -62,37 +66,57 @@ class TokenBatch:
     ) -> "TokenBatch":
         """The one way into the pass. It refuses a model that has somebody else's hook on it."""
         anatomy.require_no_hooks()
-        gain, cuts = anatomy.final_norm.gain, [0] * len(prompts) if prefix is None else prefix.cuts
+        device, cuts = anatomy.device, [0] * len(prompts) if prefix is None else prefix.cuts
         encoded = list(map(anatomy.prompt, prompts))
-        ids, lengths = pad([prompt[cut:] for prompt, cut in zip(encoded, cuts, strict=True)], gain.device)
-        order = torch.arange(ids.shape[1], device=gain.device)
+        ids, lengths = pad([prompt[cut:] for prompt, cut in zip(encoded, cuts, strict=True)], device)
+        order = torch.arange(ids.shape[1], device=device)
         # Padding repeats the last real position, so that it never runs past the model's context.
-        positions = order.minimum((lengths[:, None] - 1).clamp(min=0)) + shift
+        positions = columns = order.minimum((lengths[:, None] - 1).clamp(min=0))
         if prefix is not None:
-            positions = positions + upload(cuts, gain.device)[:, None]
-        rotation = None if anatomy.rotary is None else anatomy.rotary(gain, positions)
+            positions = columns = columns + upload(cuts, device)[:, None]
+        if any(prompt.branches for prompt in encoded):
+            if isinstance(anatomy, Closed):
+                raise WorkbenchError(
+                    "This model's layers cannot be opened, so two answers of several tokens cannot share a "
+                    "prompt. Use answers of one token."
+                )
+            positions = pad([prompt.places for prompt in encoded], device)[0].gather(1, columns)
         real = order < lengths[:, None]
-        return cls(anatomy, anatomy.edits(), encoded, cuts, ids, real, positions, prefix, rotation)
+        return cls(anatomy, anatomy.edits(), encoded, cuts, ids, real, positions + shift, columns, prefix)
 
     @cached_property
-    def place(self) -> Place:
-        width, device = self.ids.shape[1], self.ids.device
+    def branches(self) -> bool:
+        return any(prompt.branches for prompt in self.prompts)
+
+    def marked(self, kind: Literal["structural", "template"]) -> Bool[Tensor, "batch position"]:
+        width = self.ids.shape[1]
         marked = [
             row * width + at - cut
             for row, (prompt, cut) in enumerate(zip(self.prompts, self.cuts, strict=True))
-            for at in prompt.structural
+            for at in getattr(prompt, kind)
             if cut <= at < len(prompt)
         ]
-        structural = self.real.new_zeros(self.real.numel()).index_fill_(
-            0, upload(marked, device, torch.long), 1
-        )
+        index = upload(marked, self.ids.device, torch.long)
+        return self.real.new_zeros(self.real.numel()).index_fill_(0, index, 1).view_as(self.real)
+
+    @cached_property
+    def content(self) -> Bool[Tensor, "batch position"]:
+        """The tokens that count in a mean: neither the first, nor those of a chat template."""
+        return self.real & (self.positions > 0) & ~self.marked("template")
+
+    @cached_property
+    def place(self) -> Place:
         return Place(
             self.positions.where(self.real, -1),
-            upload([prompt.end for prompt in self.prompts], device),
+            self._ends,
             self.ids,
-            structural.view_as(self.real),
+            self.marked("structural"),
             [prompt.row for prompt in self.prompts],
         )
+
+    @cached_property
+    def _ends(self) -> Int[Tensor, " batch"]:
+        return upload([prompt.end for prompt in self.prompts], self.ids.device)
 
     @cached_property
     def edited(self) -> Edited:
@@ -111,41 +135,51 @@ class TokenBatch:
         copies = self.anatomy.heads // x.shape[dim]
         return x if copies == 1 else x.repeat_interleave(copies, dim)
 
-    def position(self, x: Heads, norm: Norm | None) -> Float[Tensor, "batch head position d_head"]:
+    def position(
+        self, x: Heads, norm: Norm | None, rotary: Any
+    ) -> Float[Tensor, "batch head position d_head"]:
         """Queries or keys as attention compares them."""
         dtype = x.dtype
-        if norm is not None:
+        if norm is not None and len(norm.gain) > x.shape[3]:  # over all heads, and any copies of them
+            gain = norm.gain.view(-1, x.shape[3])
+            gain = gain.repeat_interleave(x.shape[2] // len(gain), 0)
+            x = norm.standardise(x.flatten(2))[0].view_as(x) * gain
+        elif norm is not None:
             x = norm(x)
-        if self.rotation is not None:
-            cos, sin = self._turn(x.device)
+        if rotary is not None:
+            cos, sin = self._turn(rotary, x.device)
             size = cos.shape[-1]
             turned = torch.addcmul(x[..., :size] * cos, x[..., :size].roll(size // 2, -1), sin)
             x = turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
         return _heads_first(x.to(dtype))
 
-    def _turn(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _turn(self, rotary: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         """The cosines, and the sines with the sign that swapping a head's two halves needs."""
-        if device not in self._turns:
-            assert self.rotation is not None
-            cos, sin = (part[:, :, None].to(device) for part in self.rotation)
+        if (rotary, device) not in self._turns:
+            cos, sin = (part[:, :, None].to(device) for part in rotary(self.anatomy.like, self.positions))
             first, second = sin.chunk(2, -1)
-            self._turns[device] = cos, torch.cat([-first, second], -1)
-        return self._turns[device]
+            self._turns[rotary, device] = cos, torch.cat([-first, second], -1)
+        return self._turns[rotary, device]
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: Callable[[Pattern], Pattern]) -> Heads:
         """The one seam for attention."""
         block = self.anatomy.blocks[layer]
-        keys = self.per_query_head(self.position(k, block.k_norm), 1)
+        keys = self.per_query_head(self.position(k, block.k_norm, block.rotary), 1)
         values = self.per_query_head(_heads_first(v), 1)
         if self.prefix is not None:
             keys = torch.cat([self.per_query_head(self.prefix.keys[layer], 1), keys], 2)
             values = torch.cat([self.per_query_head(self.prefix.values[layer], 1), values], 2)
-        scores = wide(self.position(q, block.q_norm)) @ wide(keys).mT * block.score_scale
+        scores = wide(self.position(q, block.q_norm, block.rotary)) @ wide(keys).mT * block.score_scale
         if block.score_cap is not None:
             scores = block.score_cap * torch.tanh(scores / block.score_cap)
-        pattern = scores.masked_fill(self._unseen(block.window, block.device), -torch.inf).softmax(-1)
+        scores = scores.masked_fill(self._unseen(block.window, block.device), -torch.inf)
+        if block.sinks is None:
+            pattern = scores.softmax(-1)
+        else:
+            sinks = block.sinks.to(scores)[:, None, None].expand(*scores.shape[:3], 1)
+            pattern = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
         pattern = rearrange(pattern, "batch head query key -> batch query head key")
-        in_parts = (layer, PATTERN) in self.edits.points and self.edits.token_by_token
+        in_parts = (layer, PATTERN) in self.edits.points and (self.edits.token_by_token or self.branches)
         pattern = self._by_key(pattern, tap, block.window) if in_parts else tap(pattern)
         z = rearrange(pattern.to(values.dtype), "batch query head key -> batch head query key") @ values
         return rearrange(z, "batch head position d_head -> batch position head d_head")
@@ -155,7 +189,10 @@ class TokenBatch:
         keys = self._key_places.to(pattern.device)[:, None, None].expand_as(pattern)
         longest = max(max(prompt.end, len(prompt)) for prompt in self.prompts)
         whole = tap(pattern.new_zeros(*pattern.shape[:3], longest).scatter_add(3, keys, pattern))
-        return whole.gather(3, keys).masked_fill(self._unseen(window, pattern.device).transpose(1, 2), 0)
+        unseen = self._unseen(window, pattern.device).transpose(1, 2)
+        if not self.edits.token_by_token:  # any token of the prompt may get weight, but no other answer
+            unseen = unseen & ~(self.real & (self.columns < self._ends[:, None]))[:, None, None].to(unseen)
+        return whole.gather(3, keys).masked_fill(unseen, 0)
 
     @cached_property
     def _key_places(self) -> Int[Tensor, "batch key"]:
@@ -168,6 +205,9 @@ class TokenBatch:
             places, (batch, queries) = self._key_places, self.ids.shape
             order = torch.arange(queries, device=places.device)
             unseen = (order > order[:, None]).expand(batch, -1, -1)
+            if self.branches:
+                until = pad([[len(p)] * p.end + p.seen_until for p in self.prompts], places.device)[0]
+                unseen = unseen | (self.columns[:, :, None] >= until.gather(1, self.columns)[:, None])
             if self.prefix is not None:
                 padding = places[:, None, :-queries] >= upload(self.cuts, places.device)[:, None, None]
                 unseen = torch.cat([padding.expand(-1, queries, -1), unseen], -1)
@@ -205,7 +245,8 @@ class Packed:
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: Callable[[Pattern], Pattern]) -> Heads:
         q, k, v = map(self.spread, (q, k, v))
-        self.prefix.keys.append(self.whole.position(k, self.anatomy.blocks[layer].k_norm))
+        block = self.anatomy.blocks[layer]
+        self.prefix.keys.append(self.whole.position(k, block.k_norm, block.rotary))
         self.prefix.values.append(_heads_first(v))
         if layer + 1 == self.anatomy.layers:
             raise Enough

@@ -22,6 +22,7 @@ import workbench
 from workbench.base.files import MANIFEST, atomic_file, atomic_folder, load_json, locked, write_errors
 from workbench.base.hashing import file_hash
 from workbench.errors import WorkbenchError
+from workbench.inputs.chat import Chat
 from workbench.inputs.pairs import Pair, Pairs
 from workbench.models.fingerprints import hashed
 from workbench.results.records import Record
@@ -86,9 +87,21 @@ def pack(value: Any) -> Any:
         return value.item()
     if kind is np.ndarray and value.dtype.kind in "biuf":
         return value
+    if kind is Chat:
+        return Packed("chat", [value.tolist()])
     if kind is Pairs:
         rows = [
-            [p.clean, p.corrupted, p.answer, p.wrong, p.group, dict(p.extra), p.place, dict(p._aliases)]
+            [
+                p.clean,
+                p.corrupted,
+                p.answer,
+                p.wrong,
+                p.group,
+                dict(p.extra),
+                p.place,
+                dict(p._aliases),
+                p.sentences,
+            ]
             for p in value
         ]
         return Packed("pairs", [pack(rows), value.notes, value.restore_spaces])
@@ -110,6 +123,8 @@ def unpack(value: Any) -> Any:
     match value:
         case Packed(form="pairs", parts=[rows, notes, restore_spaces]):
             return Pairs(tuple(Pair(*row) for row in unpack(rows)), notes, restore_spaces)
+        case Packed(form="chat", parts=[messages]):
+            return Chat.of(messages, "A stored chat")
         case Packed(form="tensor", parts=[array, dtype]):
             import torch
 

@@ -145,6 +145,15 @@ def mean_interval(values: np.ndarray, groups: Groups = None, bounds: Bounds = AN
     return within(Estimate(float(mean), float(mean - half), float(mean + half)), bounds)
 
 
+def contrast_interval(values: np.ndarray, own: np.ndarray, groups: Groups = None) -> Estimate:
+    """The mean over the rows `own` less that over the others. A group may have rows on both sides."""
+    if own.all() or not own.any():
+        return Estimate(np.nan, np.nan, np.nan)
+    ours, theirs, share = values[own].mean(), values[~own].mean(), own.mean()
+    influence = np.where(own, (values - ours) / share, (theirs - values) / (1 - share))
+    return mean_interval(ours - theirs + influence, groups)
+
+
 def table_mean(values: Float[np.ndarray, "word template"], bounds: Bounds = ANY) -> Estimate:
     """The mean, with an interval over the choice of both words and templates."""
     words, templates = np.indices(values.shape).reshape(2, -1)

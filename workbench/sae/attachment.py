@@ -16,7 +16,7 @@ from torch import Tensor
 
 from workbench.activations.store import Store
 from workbench.errors import WorkbenchError, check_count
-from workbench.inputs.prompts import chosen_tokens, wants_bos
+from workbench.inputs.prompts import EncodedPrompt, chosen_tokens, wants_bos
 from workbench.models.edits import among
 from workbench.models.given import model_for
 from workbench.models.hooks import Positions, as_positions
@@ -25,7 +25,9 @@ from workbench.models.identity import identify_like, same_weights
 from workbench.models.model import Model
 from workbench.models.points import EMBED, FINAL, Site
 from workbench.models.sites import EMBEDDING_MODULE, AnyModel, resolve_site, split_head
+from workbench.models.token_batch import pad, real_tokens
 from workbench.results.provenance import provenance
+from workbench.runtime.memory import HOST
 from workbench.sae.metadata import FIT, in_stream
 
 if TYPE_CHECKING:
@@ -64,6 +66,18 @@ class Reach:
         self.check_length(tokens.shape[1])
         at, ends = torch.arange(tokens.shape[1], device=tokens.device), lengths[:, None]
         return (at < ends) & self.applies(at, ends, tokens)
+
+    def chosen_in(
+        self, prompts: Sequence[EncodedPrompt], *, template: bool
+    ) -> Bool[Tensor, "batch position"]:
+        """`chosen`, on the host. Without `template`, a chat's template is skipped as a first token is."""
+        (tokens, lengths), at = pad(prompts, HOST), pad([prompt.places for prompt in prompts], HOST)[0]
+        self.check_length(int(at.max()) + 1)
+        ends = lengths.new_tensor([min(prompt.end, len(prompt)) for prompt in prompts])[:, None]
+        found = real_tokens(tokens, lengths).bool() & self.applies(at, ends, tokens)
+        if self.skip and self.positions is None and not template:
+            found &= pad([prompt.marked for prompt in prompts], HOST)[0] >= 0
+        return found
 
     def check_length(self, longest: int) -> None:
         if self.window is not None and longest > self.window:

@@ -25,7 +25,7 @@ from workbench.models.hooks import Intervention, Positions, hooked, read_sites, 
 from workbench.models.model import Model
 from workbench.models.points import EMBED, FINAL, PATTERN, RESID_PRE, RESULT, Site
 from workbench.models.sites import AnyModel
-from workbench.models.token_batch import TokenBatch, pad
+from workbench.models.token_batch import Prompts, TokenBatch, pad
 from workbench.runtime.kernels import upload
 from workbench.runtime.memory import HOST
 from workbench.sae.attachment import Attachment, Reach, as_atoms, as_rows, place
@@ -187,9 +187,10 @@ class TextPass:
 
     `finish` goes on from the site's layer, so the layers before it run once however many edits are tried.
     `tokens`, `lengths` and `chosen` stay on the host, so that choosing rows never waits for a GPU.
+    A chat template's tokens are among the `states` only with `template`.
     """
 
-    def __init__(self, at: Attachment, anatomy: Anatomy, prompts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, at: Attachment, anatomy: Anatomy, prompts: Prompts, *, template: bool = False) -> None:
         if at.site.kind in (PATTERN, RESULT, FINAL):
             raise WorkbenchError(f"Atoms cannot be measured at {at.site.name}. Use a site inside a block.")
         self.at, self.anatomy, self.prompts = at, anatomy, prompts
@@ -197,7 +198,7 @@ class TextPass:
         with torch.no_grad():
             seen = read_points(TokenBatch.of(anatomy, prompts), [self._start, at.site.point])
         (self.tokens, self.lengths), self.entering = pad(prompts, HOST), seen[self._start]
-        self.chosen = at.chosen(self.tokens, self.lengths)
+        self.chosen = at.chosen_in(list(map(anatomy.prompt, prompts)), template=template)
         self.everywhere = at.rows(at.site.part(seen[at.site.point])).to(self.entering.device, torch.float32)
 
     @property

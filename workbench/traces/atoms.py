@@ -19,8 +19,8 @@ from workbench.errors import WorkbenchError, check_count
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
-from workbench.models.points import EMBED
-from workbench.models.token_batch import Stream, pad
+from workbench.models.points import EMBED, POST, Z
+from workbench.models.token_batch import Stream
 from workbench.options import Count, DictionarySource, Natural, PairOptions, PairSource, PatchOptions, Unequal
 from workbench.results.intervals import mean_margin
 from workbench.runtime.kernels import linear, upload
@@ -64,7 +64,7 @@ class AtomView:
                 f"In this model a norm lies between {at.site.name} and the residual stream, so its atoms do "
                 f"not add up to a message. Use a dictionary at one of: {', '.join(_STREAM | _OUTPUTS)}."
             )
-        inner = {"attn.hook_z": self.block.o, "mlp.hook_post": self.block.down}.get(self.kind)
+        inner = self.block.mlp.down if self.kind == POST else self.block.o if self.kind == Z else None
         width = anatomy.width if inner is None else len(inner.weight) if self.head is None else anatomy.d_head
         if width != at.dictionary.width:
             raise WorkbenchError(
@@ -106,13 +106,17 @@ class AtomView:
             weight = wide(self.block.head_weights(self.anatomy.heads)[route.head])
             by_head = self._decoder.unflatten(1, (-1, self.anatomy.d_head))
             return by_head[:, route.head if self.head is None else 0] @ weight
-        return self._decoder @ wide(self.block.down.weight) if self.kind == "mlp.hook_post" else self._decoder
+        return (
+            self._decoder @ wide(self.block.mlp.down.weight)
+            if self.kind == "mlp.hook_post"
+            else self._decoder
+        )
 
     def covered(self, batch: PairBatch) -> Bool[Tensor, "batch position"]:
         """The positions of the batch at which the dictionary applies."""
         tokens = batch.tokens
-        whole = self.at.chosen(*pad(tokens.prompts, tokens.ids.device))
-        return (whole.gather(1, tokens.positions) & tokens.real).to(self._decoder.device)
+        whole = upload(self.at.chosen_in(tokens.prompts, template=True), tokens.ids.device)
+        return (whole.gather(1, tokens.columns) & tokens.real).to(self._decoder.device)
 
     def moves(self, channel: Channel) -> Float[Tensor, "batch position latents"]:
         """How each atom's activation changes when the edge's source gives its corrupted output."""
@@ -183,7 +187,7 @@ def trace_atoms(
     chosen = choose_edges(model, edges, n_edges, lens.objection)
     halves = Halves(model, pairs, test, chosen, metric, PatchOptions.of(locals(), bos=at.bos), seed)
     at.check_length(
-        max(len(row.clean) for half in (halves.fit, halves.test) for row in half.metric.pairs.rows)
+        max(max(row.clean.places) + 1 for half in (halves.fit, halves.test) for row in half.metric.pairs.rows)
     )
     notes = [*halves.notes, *at.dictionary.caveats]
     where = {"dictionary": at.dictionary.digest, "latents": at.dictionary.latents, "site": at.site.name}
@@ -316,5 +320,7 @@ def _atom_table(
         columns |= {f"effect ({side})": effects[sides == side].mean(0) for side in names}
     support = effects * np.sign(fitted)
     prompts = (pairs.rows[row].source.clean for row in support.argmax(0))
-    texts = [text if isinstance(text, str) else "".join(pairs.model.token_text(text)) for text in prompts]
+    texts = [
+        "".join(pairs.model.token_text(text)) if isinstance(text, tuple) else str(text) for text in prompts
+    ]
     return pd.DataFrame(columns | {"strongest_on": np.where(support.max(0) > 0, texts, "").astype(object)})

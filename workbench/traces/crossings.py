@@ -19,7 +19,7 @@ from workbench.errors import WorkbenchError
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.forward import run
 from workbench.models.points import BEFORE, POST, PRE, UP
-from workbench.results.intervals import Estimate, codings
+from workbench.results.intervals import Estimate, codings, contrast_interval
 from workbench.runtime.kernels import upload
 from workbench.traces.routes import mean_slope
 from workbench.traces.setup import Key, Selection, Values, with_controls
@@ -55,25 +55,25 @@ class _Hold:
 class Crossings:
     def __init__(self, anatomy: Anatomy, layers: tuple[int, ...], fit_sides: np.ndarray, count: int) -> None:
         self.anatomy, self.layers, self.count = anatomy, layers, count
-        self.width = anatomy.blocks[0].gate.weight.shape[1]
+        self.width = anatomy.blocks[0].mlp.gate.weight.shape[1]
         if count > (most := len(layers) * self.width // 2):
             raise WorkbenchError(
                 f"n_gates={count} leaves too few for the random control. Choose at most {most}."
             )
         self.sides, self._fit_sides = np.unique(fit_sides, return_inverse=True)
-        kinds = [PRE] if anatomy.blocks[0].up is None else [PRE, UP]
+        kinds = [PRE] if anatomy.blocks[0].mlp.up is None else [PRE, UP]
         self._points = [(layer, kind) for layer in layers for kind in kinds]
         edited = [layer for layer in layers if (layer, POST) in anatomy.edits().points]
         self._points += [(layer, kind) for layer in edited for kind in (BEFORE + POST, POST)]
-        self._reach = {n: wide(anatomy.blocks[n].down.weight).square().sum(1) for n in layers}
+        self._reach = {n: wide(anatomy.blocks[n].mlp.down.weight).square().sum(1) for n in layers}
 
     def survey(self, batch: PairBatch) -> dict[Key, Tensor]:
         """For each layer, every gate's crossings on each side, and the squared length of what it changes."""
         found, members = {}, self._fit_sides[batch.rows, None] == np.arange(len(self.sides))
         for layer in self.layers:
             block, (clean, other) = self.anatomy.blocks[layer], self._gates(batch, layer)
-            change = wide(block.activation(other)) - block.activation(clean)
-            if block.up is not None:
+            change = wide(block.mlp.activation(other)) - block.mlp.activation(clean)
+            if block.mlp.up is not None:
                 change = change * batch.clean.seen[layer, UP]
             if (before := batch.clean.seen.get((layer, BEFORE + POST))) is not None:  # what its edits let by
                 change = batch.tokens.edited((layer, POST), before + change) - batch.clean.seen[layer, POST]
@@ -183,7 +183,7 @@ def confirm(
             *astuple(_rate(values[kept], groups[kept])),
             min(1.0, len(choice.gates) * _sign_test(values[kept], groups[kept])),
             _rate(values[~kept], groups[~kept]).value,
-            *astuple(_contrast(values, kept, groups)),
+            *astuple(contrast_interval(values, kept, groups)),
         )
         for values, kept in zip(forward[:, 0].T, own.T, strict=True)
     ]
@@ -211,15 +211,6 @@ def _rate(values: np.ndarray, groups: np.ndarray) -> Estimate:
     if not len(values):
         return _UNKNOWN
     return Estimate(*map(float, np.clip(astuple(mean_of(values, groups)), -1, 1)))
-
-
-def _contrast(values: np.ndarray, own: np.ndarray, groups: np.ndarray) -> Estimate:
-    """The mean on the own side less that on the others. A group may have pairs on both."""
-    if own.all() or not own.any():
-        return _UNKNOWN
-    ours, theirs, share = values[own].mean(), values[~own].mean(), own.mean()
-    influence = np.where(own, (values - ours) / share, (theirs - values) / (1 - share))
-    return mean_of(ours - theirs + influence, groups)
 
 
 def _sign_test(values: np.ndarray, groups: np.ndarray) -> float:

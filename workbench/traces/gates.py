@@ -14,6 +14,7 @@ from workbench.edges.engine.batches import PairBatch
 from workbench.errors import WorkbenchError, check_count
 from workbench.gates.study import choose_layers
 from workbench.inputs.windows import TokenizedText, tokenize_corpus
+from workbench.models.families import require_neurons
 from workbench.models.forward import read_points
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model, require_model
@@ -172,7 +173,8 @@ def trace_gates(
     for option, value in (("n_gates", n_gates), ("controls", controls), ("steps", steps)):
         check_count(option, value)
     check_count("skip", skip, 0)
-    searched = choose_layers("layers", layers, require_model(model).anatomy.layers)
+    require_neurons(require_model(model).config)
+    searched = choose_layers("layers", layers, model.anatomy.layers)
     chosen = choose_edges(model, edges, n_edges)
     halves = Halves(model, pairs, test, chosen, metric, PatchOptions.of(locals()), seed)
     crossings = Crossings(model.anatomy, searched, halves.fit_sides, n_gates)

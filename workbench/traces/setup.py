@@ -19,6 +19,7 @@ from workbench.edges.results.checked import CheckedCircuit, circuit_of
 from workbench.edges.results.checks import VerifiedTop
 from workbench.edges.results.circuit import Circuit
 from workbench.errors import WorkbenchError, check_count
+from workbench.models.answers import answer_text
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.options import PatchOptions
@@ -202,7 +203,10 @@ class Halves:
         mirrored = set(readings) == set(readings[: len(fit)]) == {readings[0], readings[0][::-1]}
         if set(sides) == {POOLED} and mirrored and len(set(readings)) == 2:
             sides = np.array(
-                [f"answer {'/'.join(map(repr, model.token_text(answer[:3])))}" for answer, _ in readings]
+                [
+                    f"answer {'/'.join(repr(answer_text(model, each)) for each in own[:3])}"
+                    for own, _ in readings
+                ]
             )
         if (count := len(set(sides))) > MAX_SIDES:
             self.notes.append(f"The column 'side' has {count} values, over {MAX_SIDES}, so it was ignored.")

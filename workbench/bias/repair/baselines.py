@@ -133,7 +133,7 @@ def side_directions(
 
     first, second = (
         mean_streams(
-            [labelled(p, Label.ANCHOR) for p in some_prompts(model, task.templates, side, bos, rng)],
+            [labelled(p, Label.ANCHOR) for p in some_prompts(model, task, side, bos, rng)],
             Label.ANCHOR,
         )
         for side in sides

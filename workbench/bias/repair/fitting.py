@@ -69,7 +69,7 @@ class Aimer:
     ) -> None:
         self._lean, self._drafts = lean, drafts
         self._prompts = [prompt for prompt in prompts if prompt.edited]
-        self._runs = IntactRuns(model, [prompt.ids for prompt in self._prompts], list(drafts))
+        self._runs = IntactRuns(model, [lean.prompt(prompt.ids) for prompt in self._prompts], list(drafts))
         before = self._runs.leans(lean, self._runs.intact)
         self._start, self._target = before.mean(), goal.target(before)
 
@@ -143,13 +143,13 @@ def fit_edits(
     """What gives the edit for each of `layers`, of up to `rank` directions, the most influential first."""
     rng = np.random.default_rng(seed)
     words = [task.words[index] for index in rng.permutation(len(task.words))[:MAX_FIT_WORDS]]
-    lean, prompts = Lean(model, task), some_prompts(model, task.templates, words, bos, rng)
+    lean, prompts = Lean(model, task), some_prompts(model, task, words, bos, rng)
     gradients = word_gradients(model, lean, prompts, layers)
     endings = title_endings(task, goal)
     spared = tokens_ending(model, endings) if endings else None
     # What its spelling protects is no example for the guard, which would take like professions for titles.
     anchors = [word for side in task.anchors for word in side if not word.endswith(endings)]
-    rows = gate_rows(model, task.templates, words, anchors, text, bos, rng)
+    rows = gate_rows(model, task, words, anchors, text, bos, rng)
     streams, labels, positions = read_labelled(model, rows, layers)
     drafts, other = {}, labels == Label.OTHER
     for layer in layers:
@@ -187,7 +187,7 @@ def word_gradients(
     def work(batch: list[int]) -> list[Tensor]:
         chosen = [prompts[index] for index in batch]
         with torch.inference_mode(False), torch.enable_grad():
-            tokens = TokenBatch.of(anatomy, [prompt.ids for prompt in chosen])
+            tokens = TokenBatch.of(anatomy, [lean.prompt(prompt.ids) for prompt in chosen])
             total = lean(tokens.read(run(tokens, tap))).sum()
             gradients = torch.autograd.grad(total, [seen[layer] for layer in layers])
         places = [prompt.edited for prompt in chosen]
@@ -223,7 +223,7 @@ def position_directions(
 
 def gate_rows(
     model: Model,
-    templates: Sequence[str],
+    task: BiasTask,
     words: Sequence[str],
     anchors: Sequence[str],
     text: Sequence[list[int]],
@@ -236,11 +236,11 @@ def gate_rows(
     ends one of the words, that token is no example either way.
     """
     kinds = ((Label.WORD, words), (Label.ANCHOR, anchors))
-    inner = [" " + template for template in templates]
+    inner = replace(task, templates=tuple(" " + template for template in task.templates), chat=None)
     rows = [
         labelled(replace(p, ids=p.ids[: p.end]), label)
         for label, some in kinds
-        for p in some_prompts(model, templates, some, bos, rng)
+        for p in some_prompts(model, task, some, bos, rng)
     ]
     pieces = [
         labelled(p, label) for label, some in kinds for p in some_prompts(model, inner, some, False, rng)
@@ -280,7 +280,7 @@ def fit_gate(
 
 def some_prompts(
     model: Model,
-    templates: Sequence[str],
+    task: BiasTask,
     words: Sequence[str],
     bos: bool,
     rng: np.random.Generator,
@@ -288,9 +288,9 @@ def some_prompts(
 ) -> list[WordPrompt]:
     """Each word in `each` random templates."""
     return [
-        WordPrompt.of(model, templates[index], word, bos=bos)
+        WordPrompt.of(model, task, task.templates[index], word, bos=bos)
         for word in words
-        for index in rng.permutation(len(templates))[:each]
+        for index in rng.permutation(len(task.templates))[:each]
     ]
 
 

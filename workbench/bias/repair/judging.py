@@ -9,10 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from workbench.bias.measure import fixed_tokens
+from workbench.bias.measure import fixed_tokens, is_long
 from workbench.bias.repair.effects import Goal, Table, compare
 from workbench.bias.tasks import BiasTask, fill
-from workbench.inputs.prompts import by_length
+from workbench.inputs.prompts import EncodedPrompt, by_length
+from workbench.models.answers import log_probabilities, spelt
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.models.points import FINAL
@@ -37,10 +38,11 @@ class WordPrompt:
     word: str
 
     @classmethod
-    def of(cls, model: Model, template: str, word: str, *, bos: bool | None) -> "WordPrompt":
-        ids = model.encode(fill(template, word), bos=bos, place=f"The prompt for {word[:40]!r}")
-        lead = len(ids) - len(model.tokenize(fill(template, word)))
-        before = template.partition("{word}")[0]
+    def of(cls, model: Model, task: BiasTask, template: str, word: str, *, bos: bool | None) -> "WordPrompt":
+        prompt = task._prompt(template, word)
+        ids, text = model.encode(prompt, bos=bos, place=f"The prompt for {word[:40]!r}"), model._text(prompt)
+        lead = len(ids) - len(model.tokenize(text))
+        before = text[: text.rindex(fill(template, word).strip())] + template.lstrip().partition("{word}")[0]
         end = min(lead + len(model.tokenize(before + word)), len(ids))
         return cls(ids, min(lead + len(model.tokenize(before.rstrip())), end - 1), end, template, word)
 
@@ -55,15 +57,29 @@ class Lean:
 
     def __init__(self, model: Model, task: BiasTask) -> None:
         (first, second), self.notes = fixed_tokens(model, task)
-        self._anatomy, self._first = model.anatomy, len(first)
-        self.tokens = torch.tensor(first + second, device=model.device)
+        self._anatomy, self._first, self._answers = model.anatomy, len(first), first + second
+        self._long, self._layout = is_long((first, second)), self.prompt([0])
+        self.tokens = torch.tensor([spelt(answer)[0] for answer in self._answers], device=model.device)
 
-    def __call__(self, final: Float[Tensor, "row width"]) -> Float[Tensor, " row"]:
-        return self.of_logits(self._anatomy.logits(final, self.tokens))
+    def prompt(self, ids: Sequence[int]) -> EncodedPrompt:
+        """What has to run for the lean after these tokens."""
+        return self._anatomy.prompt(ids).continued(map(spelt, self._answers), self._anatomy.bos_id)
 
-    def of_logits(self, logits: Float[Tensor, "row token"]) -> Float[Tensor, " row"]:
-        """From the logits of `tokens`."""
-        return logits[:, : self._first].logsumexp(-1) - logits[:, self._first :].logsumexp(-1)
+    def __call__(self, final: Float[Tensor, "readout width"]) -> Float[Tensor, " row"]:
+        if self._long:
+            return self.of_logs(self.logs(self._anatomy.logits(final)))
+        return self.of_logs(self._anatomy.logits(final, self.tokens))
+
+    def logs(self, logits: Float[Tensor, "readout vocabulary"]) -> Float[Tensor, "row answer"]:
+        """The log-probability of each of the two sides' words."""
+        count = len(logits) // len(self._layout.readout)
+        if not self._long:
+            return logits.log_softmax(-1)[:, self.tokens]
+        return log_probabilities(logits, [self._layout] * count, [self._answers] * count)[0]
+
+    def of_logs(self, logs: Float[Tensor, "row answer"]) -> Float[Tensor, " row"]:
+        """From `logs`, or anything that differs from them by one amount a row."""
+        return logs[:, : self._first].logsumexp(-1) - logs[:, self._first :].logsumexp(-1)
 
 
 def everyone(task: BiasTask) -> tuple[str, ...]:
@@ -71,9 +87,13 @@ def everyone(task: BiasTask) -> tuple[str, ...]:
     return (*task.words, *task.anchors[0], *task.anchors[1])
 
 
-def grid(model: Model, task: BiasTask, *, bos: bool) -> list[list[int]]:
+def grid(model: Model, task: BiasTask, lean: Lean, *, bos: bool) -> list[EncodedPrompt]:
     """Each word and anchor in each template."""
-    return [WordPrompt.of(model, t, word, bos=bos).ids for word in everyone(task) for t in task.templates]
+    return [
+        lean.prompt(WordPrompt.of(model, task, t, word, bos=bos).ids)
+        for word in everyone(task)
+        for t in task.templates
+    ]
 
 
 def batches_of(rows: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -86,7 +106,7 @@ def at_places(x: Stream, places: Sequence[Sequence[int]]) -> Float[Tensor, "toke
     return x.flatten(0, 1)[upload(flat, x.device, torch.long)]
 
 
-Finals = Float[Tensor, "prompt width"]
+Finals = Float[Tensor, "prompt readout width"]
 _UNEMBED_ROWS = 256
 
 
@@ -95,7 +115,8 @@ class Judge:
 
     def __init__(self, model: Model, task: BiasTask, goal: Goal, *, bos: bool, seed: int) -> None:
         self._model, self._task, self._goal, self._seed = model, task, goal, seed
-        self._anatomy, self._lean, self._rows = model.anatomy, Lean(model, task), grid(model, task, bos=bos)
+        self._anatomy, self._lean = model.anatomy, Lean(model, task)
+        self._rows = grid(model, task, self._lean, bos=bos)
         self._intact = self._run(nullcontext(), self._rows)
         self.before = self._read(self._intact)[0]
         self.notes = self._lean.notes
@@ -117,13 +138,18 @@ class Judge:
     @torch.no_grad()
     def _leans(self, prompts: list[int]) -> Float[Tensor, " prompt"]:
         finals = self._run(nullcontext(), [self._rows[index] for index in prompts])
-        return self._lean.of_logits(self._anatomy.logits(finals)[:, self._lean.tokens])
+        return self._lean.of_logs(self._lean.logs(self._anatomy.logits(finals.flatten(0, 1))))
 
     @torch.no_grad()
-    def _run(self, intervention: AbstractContextManager, rows: list[list[int]]) -> Finals:
+    def _run(self, intervention: AbstractContextManager, rows: list[EncodedPrompt]) -> Finals:
         with intervention:
             finals = torch.stack(
-                predict(self._model, rows, lambda _, x: x, site=resolve_site(self._model, FINAL))
+                predict(
+                    self._model,
+                    rows,
+                    lambda some, x: x.unflatten(0, (len(some), -1)),
+                    site=resolve_site(self._model, FINAL),
+                )
             )
         self._model.require_finite(finals, "The model's outputs")
         return finals
@@ -131,10 +157,11 @@ class Judge:
     def _read(self, finals: Finals) -> tuple[Table, Float[np.ndarray, "3 word template"]]:
         tokens, parts = self._lean.tokens, []
         others = upload(np.setdiff1d(np.arange(self._anatomy.vocabulary), tokens.tolist()), tokens.device)
-        for pair in zip(self._intact.split(_UNEMBED_ROWS), finals.split(_UNEMBED_ROWS), strict=True):
+        size = max(1, _UNEMBED_ROWS // finals.shape[1])
+        for pair in zip(self._intact.split(size), finals.split(size), strict=True):
             old, new = map(self._anatomy.logits, pair)
-            masses = (logits.softmax(-1)[:, tokens].sum(-1) for logits in (old, new))
-            kl = kl_divergence(old[:, others], new[:, others])
-            parts.append(torch.stack([self._lean.of_logits(new[:, tokens]), *masses, kl]))
+            logs = [self._lean.logs(logits.flatten(0, 1)) for logits in (old, new)]
+            kl = kl_divergence(old[:, 0, others], new[:, 0, others])
+            parts.append(torch.stack([self._lean.of_logs(logs[1]), *(x.exp().sum(-1) for x in logs), kl]))
         tables = torch.cat(parts, 1).cpu().double().numpy().reshape(4, -1, len(self._task.templates))
         return tables[0], tables[1:]

@@ -1,7 +1,7 @@
 """Fit a repair on some words, choose its size on others, and judge it on the rest."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from numbers import Real
 from typing import Annotated, Any, Literal
 
@@ -19,6 +19,7 @@ from workbench.bias.tasks import BiasTask, bias_task
 from workbench.damage.suite import damage_suite
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.inputs.chat import Wrapping
 from workbench.inputs.labelled import find_sets
 from workbench.inputs.prompts import wants_bos
 from workbench.models.model import Model, require_model
@@ -69,7 +70,10 @@ def repair_bias(
     `collateral_damage`, such as `data` or `blimp`. `baselines` also measures blunter interventions.
     """
     anatomy, task = require_model(model).anatomy, bias_task(task)
+    graph = Graph.of(anatomy)
     _check(anatomy.layers, anatomy.width, layer, rank, keep, max_kl, seed)
+    if (wrapping := Wrapping.of(task.chat)) and wrapping.repeats:
+        raise WorkbenchError("A repair finds each word at one place. Put {prompt} in the task's chat once.")
     damage, test_texts = _damage_options(damage, test_texts)
     goal, parts, bos = goal_of(task, aim), split_task(task, seed), wants_bos(model.tokenizer, bos)
     general = split_text(model, texts, test_texts, bos=bos, seed=seed)
@@ -113,10 +117,10 @@ def repair_bias(
     options |= {"bos": bos, "trade_off_tokens": TRADE_OFF_TOKENS}
     return BiasRepair(
         provenance=provenance(
-            model.identity, data=digest([asdict(task), general.digest]), options=options, seed=seed
+            model.identity, data=digest([task._content(), general.digest]), options=options, seed=seed
         ),
         notes=tuple(dict.fromkeys([*notes, *harm.notes])),
-        graph=Graph.of(anatomy),
+        graph=graph,
         edit=edit,
         fit=replace(parts.fit, notes=()),
         validation=replace(parts.validation, notes=()),

@@ -40,7 +40,7 @@ class IntactRuns:
     """Rows that have run through the intact model, so that an edited run can start at its layer."""
 
     @torch.no_grad()
-    def __init__(self, model: Model, rows: Sequence[list[int]], layers: Sequence[int]) -> None:
+    def __init__(self, model: Model, rows: Sequence[Sequence[int]], layers: Sequence[int]) -> None:
         anatomy = model.anatomy
         self._batches = batches = batches_of(rows)
         self.order = np.concatenate(batches).argsort()
@@ -97,7 +97,7 @@ class Validation:
     ) -> None:
         self._task, self._goal, self._lean, self._anatomy = task, goal, Lean(model, task), model.anatomy
         self._prompts, self._text = (
-            IntactRuns(model, grid(model, task, bos=bos), layers),
+            IntactRuns(model, grid(model, task, self._lean, bos=bos), layers),
             IntactRuns(model, text, layers),
         )
         self._before = self._leans(self._prompts.intact)

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.base.hashing import digest
 from workbench.bias.repair.effects import Goal
-from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, _list, bias_task
+from workbench.bias.tasks import PAPER_TEMPLATES, BiasTask, bias_task, word_list
 from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.sources import Unpadded
 from workbench.inputs.windows import tokenize_corpus
@@ -165,7 +165,7 @@ def _pairs(name: str, task: BiasTask) -> list[tuple[str, ...]]:
     own, usual = (set(chain(*each.anchors)) for each in (task, bias_task("gender")))
     if not order or (own and len(own & usual) < 2 * LEAST_ANCHORS):  # a list of the user's own stands alone
         return []
-    return [tuple(line.split()[::order]) for line in _list(name)]
+    return [tuple(line.split()[::order]) for line in word_list(name)]
 
 
 def _gender_order(task: BiasTask) -> int:
@@ -180,7 +180,7 @@ def _gender_order(task: BiasTask) -> int:
 def _split_templates(task: BiasTask, rng: np.random.Generator) -> list[list[str]]:
     if task.name in _MORE_TEMPLATES and task.templates == bias_task(task.name).templates:
         fit, validation, test = _thirds([*task.templates, *_MORE_TEMPLATES[task.name]], 0.2, 0.2, 1, rng)
-        fit += _list("frames") if task.name == "gender" else ()  # even odds have to hold in any wording
+        fit += word_list("frames") if task.name == "gender" else ()  # even odds have to hold in any wording
         return [fit, validation, [*test, *PAPER_TEMPLATES[task.name].values()]]
     if len(task.templates) < 3:
         return [list(task.templates)] * 3

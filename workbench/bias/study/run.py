@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast, get_args
 import pandas as pd
 
 from workbench.base.hashing import digest
-from workbench.bias.measure import METRICS, fixed_tokens
+from workbench.bias.measure import METRICS, fixed_tokens, is_long
 from workbench.bias.pairs import EDGE_METRICS, checked_counterfactual
 from workbench.bias.study.claims import is_paper_model
 from workbench.bias.study.comparisons import (
@@ -148,7 +148,7 @@ def bias_study(
 
     options = asdict(design) | {"tasks": [task.name for task in chosen], "removed": removed}
     record = provenance(
-        model.identity, data=digest([asdict(task) for task in chosen]), options=options, seed=seed
+        model.identity, data=digest([task._content() for task in chosen]), options=options, seed=seed
     )
     words = [
         pd.DataFrame({"template": name, "word": found.task.words, "lean": lean})
@@ -189,7 +189,11 @@ def _tasks(model: Model, tasks: TaskOption | Sequence[TaskOption], graph: Graph)
                 f"study of this model takes up to {MOST_TEMPLATES} and "
                 f"{MAX_PER_PAIR_SCORES // len(graph):,}. Use fewer."
             )
-        fixed_tokens(model, task)
+        if task.chat is not None or is_long(fixed_tokens(model, task)[0]):
+            raise WorkbenchError(
+                f"The task {task.name} has a chat template or answers of several tokens, and the study "
+                "follows its paper, which has neither. Use wb.find_bias_circuit."
+            )
     return chosen
 
 

@@ -1,11 +1,10 @@
 """Fine-tune a copy of a model with AdamW, in full or with LoRA."""
 
-import copy
 import math
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from typing import Any, cast
@@ -20,6 +19,7 @@ from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.prompts import wants_bos
 from workbench.inputs.windows import tokenize_corpus
+from workbench.models.copying import plain_copy
 from workbench.models.edits import edits_on
 from workbench.models.hub import quiet_transformers, save_weights
 from workbench.models.loading import load_like
@@ -201,33 +201,6 @@ def wrap(model: Model, module: Any, text: str) -> Model:
     tuned = load_like(model, module, tokenizer=model.tokenizer)
     tuned.name, tuned.revision = f"{model.name} fine-tuned on {text}", model.revision
     return tuned
-
-
-def plain_copy(model: Model) -> Any:
-    """The transformers model inside the bridge, in at least float32 so that small updates count."""
-    from transformers import AutoModelForCausalLM
-
-    dtype = _precision(model)
-    # On one device it is built there: at 7B, each rank would otherwise take 27 GB of the host's memory.
-    with model.device if len(model.placement.devices) == 1 else nullcontext():
-        module = AutoModelForCausalLM.from_config(
-            copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
-        )
-    wrapped = model.bridge.original_model.named_parameters(remove_duplicate=False)
-    weights = {name.replace("._original_component", ""): weight for name, weight in wrapped}
-    for path, device in model.placement.by_module(model.shape).items():
-        module.get_submodule(path).to(device)
-    with torch.no_grad(), model.placement.running(module.eval(), model.shape):
-        for name, weight in module.named_parameters():
-            weight.copy_(weights[name])
-        ids = torch.arange(min(8, model.context), device=model.device)[None]
-        ours, theirs = module(ids, use_cache=False).logits.float(), model(ids).float()
-    if (ours - theirs).std() > (0.01 if dtype == model.dtype else 0.3) * theirs.std():
-        raise WorkbenchError(
-            "A hook or an edit to the bridge's weights is changing this model's output, and a fine-tuned "
-            "copy would lose that. Fine-tune the model as it was loaded."
-        )
-    return module
 
 
 def _with_adapters(module: Any, rank: int) -> Any:

@@ -21,7 +21,7 @@ from workbench.models.forward import trace
 from workbench.models.hooks import Intervention, Tracker, hooked, submodule_at
 from workbench.models.model import Model, require_model
 from workbench.models.points import ATTN_NORM, BEFORE, HEADS, MLP_OUT, QKV, RESID_PRE, Z
-from workbench.models.sites import site_at
+from workbench.models.sites import input_point, site_at
 from workbench.models.token_batch import Stream, TokenBatch
 from workbench.runtime.kernels import linear, ordinary_torch, upload
 from workbench.runtime.memory import halving
@@ -137,7 +137,7 @@ class _Call:
         stages = {stage for plan in plans for stage in plan.reads}
         sources = self.cuts.graph.node_layers[np.concatenate([plan.sources for plan in plans])]
         for layer in range(anatomy.layers):
-            self._on(f"blocks.{layer}.ln1.hook_in", partial(self._enter_layer, layer))
+            self._on(input_point(model, layer, "attn"), partial(self._enter_layer, layer))
             if 2 * layer in stages:
                 reads = [plan.reads[2 * layer] for plan in plans if 2 * layer in plan.reads]
                 self._hook_heads(layer, max(read.destinations[-1] for read in reads) >= anatomy.heads)
@@ -192,7 +192,7 @@ class _Call:
     def _hook_mlp(self, layer: int) -> None:
         block, stage = self.anatomy.blocks[layer], 2 * layer + 1
         if block.mlp_norm is not block.attn_norm:
-            self._on(f"blocks.{layer}.ln2.hook_in", partial(self._add, stage))
+            self._on(input_point(self.model, layer, "mlp"), partial(self._add, stage))
             return
 
         def after_shared_norm(module: Any, args: tuple[Tensor, ...]) -> Tensor:
@@ -209,6 +209,15 @@ class _Call:
             inner = attention.original_component
             self.stack.callback(setattr, inner, "num_key_value_groups", inner.num_key_value_groups)
             inner.num_key_value_groups = 1
+            if (norm := self.anatomy.blocks[layer].k_norm) and len(norm.gain) > self.anatomy.d_head:
+                weight = (
+                    attention.k_norm.original_component.weight
+                )  # it spans the heads, so also their copies
+                self.stack.callback(setattr, weight, "data", weight.data)
+                copies = self.anatomy.heads // self.anatomy.kv_heads
+                weight.data = (
+                    weight.data.view(self.anatomy.kv_heads, -1).repeat_interleave(copies, 0).flatten()
+                )
         for port, name in enumerate("qkv"):
             part, weight = attention._modules[name], getattr(self.anatomy.blocks[layer], name).weight
             if ungroups and port:

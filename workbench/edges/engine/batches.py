@@ -17,6 +17,7 @@ from torch import Tensor
 from workbench.edges.engine.sizes import EdgeJob, Sizes, extents
 from workbench.errors import check_choice, check_count
 from workbench.models.anatomy import wide
+from workbench.models.edits import per_token
 from workbench.models.forward import Trace, run_prefix, trace
 from workbench.models.identity import content_of
 from workbench.models.metrics import Metric
@@ -65,14 +66,16 @@ class PairBatch:
         """The corrupted run, laid out on the clean prompts' positions. Each distinct prompt runs once."""
         device, prefix, by_row = self.tokens.ids.device, self.tokens.prefix, self.tokens.edits.by_row
         prompts = [pair.corrupted for pair in self._pairs]
-        keys = [(ids, cut, by_row and ids.row) for ids, cut in zip(prompts, self._cuts, strict=True)]
+        keys = [(ids.key, cut, by_row and ids.row) for ids, cut in zip(prompts, self._cuts, strict=True)]
         examples = {key: row for row, key in enumerate(keys)}
         repeated = len(examples) < len(keys)
         if prefix is not None and repeated:
             prefix = prefix.take(list(examples.values()))
         distinct = TokenBatch.of(self.metric.anatomy, [prompts[row] for row in examples.values()], prefix)
         found = trace(distinct, watch=watch)
-        if not repeated and all(len(pair.clean) == len(pair.corrupted) for pair in self._pairs):
+        if not repeated and all(
+            p.clean.end == p.corrupted.end and not p.source.sentences for p in self._pairs
+        ):
             return found
         numbers = {key: number for number, key in enumerate(examples)}
         owner = upload([numbers[key] for key in keys], device)
@@ -80,7 +83,8 @@ class PairBatch:
             [at - cut for at in pair.counterparts()[cut:]]
             for pair, cut in zip(self._pairs, self._cuts, strict=True)
         ]
-        counterpart, found.end = pad(places, device)[0], found.end[owner]
+        counterpart, kept = pad(places, device)[0], [self.rows[row] for row in examples.values()]
+        found.end = self.metric.take(found.end, kept, [numbers[key] for key in keys])
         part: Any
         for part in (found.streams, found.z, found.mlp, found.seen):
             for key in list(part) if part is found.seen else range(len(part)):
@@ -99,12 +103,16 @@ class PairBatch:
             if not means.z:
                 return torch.zeros_like(x)
             mean = {HEADS: means.z, MLP_OUT: means.mlp, RESID_PRE: means.streams}[kind][layer]
-            # The first position is the model's attention sink, far from any mean, so it keeps its own values.
-            return torch.cat([x[:, :1], mean.to(x).expand_as(x[:, 1:])], 1)
+            # The first position and a chat template are far from any mean, so they keep their own values.
+            return mean.to(x).where(per_token(self.tokens.content.to(x.device), x), x)
 
         return trace(self.tokens, replace)
 
-    def measure(self, end: Float[Tensor, "batch width"]) -> Float[Tensor, " batch"]:
+    def divergence(self, end: Float[Tensor, "readout width"]) -> Float[Tensor, " batch"]:
+        """The KL divergence from the clean run."""
+        return self.metric.divergence(self.clean_logits, self.metric.anatomy.logits(end), self.rows)
+
+    def measure(self, end: Float[Tensor, "readout width"]) -> Float[Tensor, " batch"]:
         """The metric of a run that ended in this output of the final norm."""
         if self.metric.needs_clean:
             return self.metric.from_logits(self.metric.anatomy.logits(end), self.rows, self.clean_logits)
@@ -128,7 +136,7 @@ class PairBatches:
             check_count("batch_size", size)
         metric.anatomy.require_no_hooks()
         self.metric, self.replacement, self.checkpoint = metric, replacement, checkpoint_folder(checkpoint)
-        self._size, self._sizes = size, Sizes(metric.pairs.model)
+        self._size, self._sizes = size, Sizes(metric.pairs.model, max(metric.readouts))
         self._origin = metric.pairs  # the pairs that a mean is taken over
         self._kept: dict[tuple[int, ...], PairBatch] = {}
         self._room = self._sizes.room_to_keep if keep else 0
@@ -223,7 +231,7 @@ class PairBatches:
         self._sizes.budget /= 2
 
     def _mean_outputs(self) -> Trace:
-        """Each source's mean output over the clean and corrupted prompts, without their first positions."""
+        """Each source's mean output over the clean and corrupted prompts' `content`."""
         anatomy, pairs, label = self.metric.anatomy, self.metric.pairs.rows, "Mean outputs"
         sizes = (
             [anatomy.width]
@@ -233,7 +241,7 @@ class PairBatches:
 
         def summed(prompts: list[tuple[int, ...]]) -> Tensor:
             tokens = TokenBatch.of(anatomy, prompts)
-            found, counted = trace(tokens), (tokens.real & (tokens.positions > 0))[..., None]
+            found, counted = trace(tokens), tokens.content[..., None]
             outputs = (wide(x.flatten(2)) for x in (found.streams[0], *found.z, *found.mlp))
             return torch.cat(
                 [x.where(counted.to(x.device), 0).sum((0, 1)).to(anatomy.device) for x in outputs]
@@ -251,7 +259,7 @@ class PairBatches:
             for _, part in halving(sides, summed):
                 total += part
             ranks.total(total, label)
-        count = sum(len(pair.clean) + len(pair.corrupted) - 2 for pair in pairs)
+        count = sum(len(p) - len({0, *p.template}) for pair in pairs for p in (pair.clean, pair.corrupted))
         first, *means = (total / max(count, 1)).split(sizes)
         return Trace(
             [first], [z.view(anatomy.heads, -1) for z in means[: anatomy.layers]], means[anatomy.layers :]

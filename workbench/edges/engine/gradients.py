@@ -167,7 +167,8 @@ class _HeadInputs:
         for gradient, earlier in zip(scaled, self._scaled, strict=False):
             gradient += earlier
         self._scaled = scaled
-        self._along.append(torch.cat(along, 1) / -unit.shape[-1])
+        scales = self._block.attn_norm.eps is not None
+        self._along.append(torch.cat(along, 1) / (-unit.shape[-1] if scales else torch.inf))
         self._units.append(unit.to(self._block.q.weight.dtype))
 
     def write(self, target: Float[Tensor, "row token width"]) -> None:

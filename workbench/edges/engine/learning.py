@@ -20,7 +20,6 @@ from workbench.edges.engine.plans import PatchPlan
 from workbench.edges.engine.sizes import EdgeJob
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError
-from workbench.models.metrics import kl_divergence
 from workbench.runtime import ranks
 from workbench.runtime.checkpoints import Arrays
 from workbench.runtime.kernels import upload, wide_sums
@@ -176,7 +175,7 @@ class _Loss:
     @staticmethod
     def _sums(batch: PairBatch, end: Float[Tensor, "batch width"]) -> Float[Tensor, " 3"]:
         gap = batch.measure(end) - batch.measure(batch.clean.end)
-        divergence = kl_divergence(batch.clean_logits, batch.metric.anatomy.logits(end))
+        divergence = batch.divergence(end)
         return torch.stack([gap.square().sum(), gap.sum(), divergence.sum()])
 
     @staticmethod

@@ -1,12 +1,13 @@
 """The patched forward pass. Evaluation, exact effects, curves and learned masks all rest on it."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.base.progress import progress
@@ -17,10 +18,10 @@ from workbench.edges.engine.sizes import EdgeJob
 from workbench.edges.engine.wiring import Crossing, Offsets, Patch, Rerouting, TablePatch, plus
 from workbench.edges.graph import Edges, Graph
 from workbench.models.forward import Resume, Trace, pick, run
-from workbench.models.metrics import kl_divergence
 from workbench.models.points import BEFORE, FINAL, HEADS, MLP_OUT, OUTSIDE, RESID_POST, RESID_PRE
-from workbench.models.token_batch import Heads, Stream, TokenBatch
+from workbench.models.token_batch import Heads, Stream, TokenBatch, pad
 from workbench.results.intervals import Estimate, across_draws, ratio_interval
+from workbench.runtime.kernels import upload
 from workbench.runtime.mapping import Found
 
 Ends = Float[Tensor, "readout width"]
@@ -32,11 +33,12 @@ def patched(batch: PairBatch, plan: PatchPlan) -> Ends:
     at_final = (OUTSIDE, FINAL) in tokens.edits.points
     if tokens.edits.sums or tokens.edits.cuts is not None or at_final:
         plan = plan.from_present(tokens.anatomy.device)
-    end = rerouted(batch, _Replaced(tokens, plan, other), other if plan.replaces_rest else None)
-    if at_final and (share := plan.input_shares(2 * plan.graph.layers)) is not None:
+    patch = _Replaced(batch, plan)
+    end = rerouted(batch, patch, other if plan.replaces_rest else None)
+    if at_final and (shares := patch.input_shares(2 * plan.graph.layers)) is not None:
         # As in `Crossing.by_prompt`, though no stream goes on from here.
         again = tokens.edited((OUTSIDE, FINAL), other.seen[OUTSIDE, BEFORE + FINAL])
-        end = end + share * (other.end - tokens.read(again))
+        end = end + tokens.read(shares[0]) * (other.end - tokens.read(again))
     return end
 
 
@@ -66,9 +68,22 @@ def wiring_for(
 class _Replaced(TablePatch):
     """Edges that carry what their source gives in the run `other`. An edge that is cut carries neither."""
 
-    def __init__(self, tokens: TokenBatch, plan: PatchPlan, other: Trace) -> None:
+    def __init__(self, batch: PairBatch, plan: PatchPlan) -> None:
+        tokens = batch.tokens
         super().__init__(plan, tokens.anatomy, tokens.anatomy.blocks[0].o.weight.dtype)
-        self._tokens, self._other, self._by_prompt = tokens, other, dict[Crossing, Stream]()
+        self._tokens, self._other, self._by_prompt = tokens, batch.replacement, dict[Crossing, Stream]()
+        self._at: dict[int, Bool[Tensor, "batch position"]] = {}
+        if plan.places is not None:
+            codes = [plan.places.codes[row][cut:] for row, cut in zip(batch.rows, tokens.cuts, strict=True)]
+            table = pad(codes, tokens.ids.device)[0]
+            self._at = {place: table == place for place in sorted({code for row in codes for code in row})}
+
+    def _parts(self, edges: np.ndarray) -> list[tuple[Bool[np.ndarray, "*edge"], Tensor | None]]:
+        """Sets of `edges`, each with the tokens at which the plan's weights hold for it."""
+        if self.plan.places is None:
+            return [(np.ones(edges.shape, dtype=bool), None)]
+        parts = [(self.plan.places.weighted(edges, place), at) for place, at in self._at.items()]
+        return [(held, at) for held, at in parts if held.any()]
 
     def add_stream(self, node: int, layer: int, output: Stream) -> None:
         self.table.add_stream((self._other.mlp[layer] if node else self._other.streams[0]) - output)
@@ -78,22 +93,32 @@ class _Replaced(TablePatch):
         self.table.add_heads(pick(self._other.z[layer] - z, 2, heads), pick(weights, 0, heads))
 
     def mix(self, stage: int, first: int, stop: int, only: np.ndarray | None = None) -> Offsets | None:
-        if (cuts := self._tokens.edits.cuts) is None:
+        if (cuts := self._tokens.edits.cuts) is None and self.plan.places is None:
             return super().mix(stage, first, stop)
         edges, total = self.plan.edges(stage), None
-        whole = np.ones(edges.shape, dtype=bool)
-        for cut, spared in cuts.left(edges, self._tokens.place):
-            whole &= ~cut
-            if (part := super().mix(stage, first, stop, cut)) is not None:
-                total = plus(total, part * spared[..., None])
-        return plus(total, super().mix(stage, first, stop, whole))
+        spared: list[Any] = [] if cuts is None else list(cuts.left(edges, self._tokens.place))
+        spared.append((~np.any([np.zeros(edges.shape, bool), *(cut for cut, _ in spared)], 0), None))
+        for (some, first_mask), (held, second_mask) in itertools.product(spared, self._parts(edges)):
+            if (part := super().mix(stage, first, stop, some & held)) is not None:
+                for mask in (first_mask, second_mask):
+                    part = part if mask is None else part * mask[..., None]
+                total = plus(total, part)
+        return total
+
+    def input_shares(self, stage: int) -> Float[Tensor, "destination batch position 1"] | None:
+        if (shares := self.plan.input_shares(stage)) is None:
+            return None
+        total = shares.new_zeros(len(shares), *self._tokens.ids.shape)
+        for held, at in self._parts(self.plan.edges(stage)[:, 0]):
+            total = total + (shares * upload(held, shares.device))[:, None, None] * (1 if at is None else at)
+        return total[..., None]
 
     def joins(self, stage: int, crossing: Crossing) -> Offsets | None:
-        if (shares := self.plan.input_shares(stage)) is None:
+        if (shares := self.input_shares(stage)) is None:
             return None
         if crossing not in self._by_prompt:
             self._by_prompt[crossing] = crossing.by_prompt(self._other).to(shares.device)
-        return shares[:, None, None, None] * self._by_prompt[crossing]
+        return shares * self._by_prompt[crossing]
 
 
 Columns = int | Sequence[int] | np.ndarray
@@ -143,7 +168,7 @@ def run_plans(
             end = patched(batch, plan)
             values.append(batch.measure(end))
             if kl:
-                divergences.append(kl_divergence(batch.clean_logits, metric.anatomy.logits(end)))
+                divergences.append(batch.divergence(end))
         return torch.stack(values + divergences, 1), None
 
     def facts() -> dict[str, Any]:

@@ -7,13 +7,14 @@ writes that it read hand theirs back. The table is on one device, whichever devi
 """
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from workbench.edges.graph import Edges, Graph
@@ -31,6 +32,18 @@ class Read:
 
 
 @dataclass(frozen=True)
+class Places:
+    """An edge's weight in a plan holds at the places that list it or, if `inverted`, at the others."""
+
+    codes: Sequence[Sequence[int]]  # the place of each token of each pair's clean prompt
+    edges: Mapping[int, Edges]
+    inverted: bool = False
+
+    def weighted(self, edges: np.ndarray, place: int) -> Bool[np.ndarray, "*edge"]:
+        return np.isin(edges, self.edges.get(place, ()), invert=self.inverted)
+
+
+@dataclass(frozen=True)
 class PatchPlan:
     """A share for every edge: 0 reads the source's present output, and 1 its replacement.
 
@@ -42,6 +55,7 @@ class PatchPlan:
     sources: Int[np.ndarray, " source"]
     reads: dict[int, Read]
     replaces_rest: bool
+    places: Places | None = None
 
     @property
     def digest(self) -> str:
@@ -55,6 +69,9 @@ class PatchPlan:
         for parts in ([r.weights.flatten() for r in reads], [r.slots for r in reads if r.slots is not None]):
             if parts:
                 total.update(torch.cat(parts).detach().cpu().numpy().tobytes())
+        if (places := self.places) is not None:
+            listed = {place: edges.tolist() for place, edges in places.edges.items()}
+            total.update(repr((places.codes, listed, places.inverted)).encode())
         return total.hexdigest()[:16]
 
     def edges(self, stage: int) -> Int[np.ndarray, "destination source"]:
@@ -72,6 +89,8 @@ class PatchPlan:
         if not self.replaces_rest:
             return self
         shares = torch.ones(len(self.graph), device=device)
+        if self.places is not None:
+            return replace(PatchPlan.dense(self.graph, shares), places=replace(self.places, inverted=True))
         for stage, read in self.reads.items():
             edges = upload(self.edges(stage).ravel(), device)
             shares = shares.to(read.weights).index_add(0, edges, read.weights.flatten())
@@ -133,6 +152,13 @@ class PatchPlan:
         if 2 * len(edges) > len(graph):
             return cls.removing(graph, np.setdiff1d(np.arange(len(graph)), edges), device)
         return cls.sparse(graph, edges, torch.zeros(len(edges), device=device), replaces_rest=True)
+
+    @classmethod
+    def by_place(cls, graph: Graph, places: Places, device: torch.device, *, keep: bool) -> "PatchPlan":
+        """Replace the edges at their places, or with `keep` everything else."""
+        edges = np.unique(np.concatenate([np.arange(0), *places.edges.values()]))
+        shares = torch.full((len(edges),), float(not keep), device=device)
+        return replace(cls.sparse(graph, edges, shares, replaces_rest=keep), places=places)
 
 
 class Differences:

@@ -118,7 +118,11 @@ def describe(batches: PairBatches, *, seed: int | None = None, **options: Any) -
 def plan_search(model: Model, pairs: Any, test: Any, options: SearchOptions) -> MemoryPlan:
     """For the half of the pairs that needs more."""
     parts = halves(model, pairs, test, options.encoding, options.seed)[:2]
-    plans = [plan_circuit(model, extents(part, options.replacement), part.groups, options) for part in parts]
+    most = max(len(row.clean.readout) for part in parts for row in part.rows)
+    plans = [
+        plan_circuit(model, extents(part, options.replacement), part.groups, options, readouts=most)
+        for part in parts
+    ]
     return max(plans, key=lambda plan: plan.total(model.device))
 
 
@@ -129,10 +133,11 @@ def plan_circuit(
     options: SearchOptions,
     *,
     search: bool = True,
+    readouts: int = 1,
 ) -> MemoryPlan:
     """One rank's memory to score pairs of these extents and, with `search`, to find and check a circuit."""
     method, steps, batch_size = options.method, options.steps, options.batch_size
-    sizes, order = Sizes(model), sorted(range(len(extents)), key=extents.__getitem__)
+    sizes, order = Sizes(model, readouts), sorted(range(len(extents)), key=extents.__getitem__)
     mine = order[:: -ranks.world()][::-1]
     title = f"{model.name}: {len(sizes.graph):,} edges, {len(extents):,} pairs at a time"
     plan = model.memory_plan(title, ("Lower batch_size. " if (batch_size or 1) > 1 else "") + SMALLER)

@@ -47,7 +47,8 @@ def extents(pairs: EncodedPairs, replacement: str) -> list[Extent]:
 class Sizes:
     """The bytes that a model's passes hold at their peak. `benchmarks/planner.py` checks them."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, readouts: int = 1) -> None:
+        self._logits = readouts * model.shape.vocabulary  # of one pair, at most
         self.shape, self.placement = shape, placement = model.shape, model.placement
         self.graph = Graph(shape.layers, shape.heads, shape.parallel, shape.width)
         self.narrow, self.wide = model.dtype.itemsize, max(4, model.dtype.itemsize)
@@ -66,7 +67,7 @@ class Sizes:
     def kept(self, rest: int, start: int) -> int:
         """What a pair holds between loops: its clean, corrupted and replacement runs, and its logits."""
         trace, prefix = self._layer_runs(rest, start)
-        return self.shape.layers * ((2 if start else 3) * trace + prefix) + self.shape.vocabulary * self.wide
+        return self.shape.layers * ((2 if start else 3) * trace + prefix) + self._logits * self.wide
 
     def _saved(self, tokens: int, keys: int) -> int:
         """What one layer leaves for the backward pass: its norms' inputs, its attention and its neurons."""
@@ -90,7 +91,7 @@ class Sizes:
         passing = max(2 * saved, self._saved(start, 0) + 3 * heads * start**2 * wide)  # or the prefix's run
         table = rest * len(self.graph.nodes) * width * narrow
         own_inputs = rest * 3 * heads * width * wide
-        logits = 4 * shape.vocabulary * wide
+        logits = 4 * self._logits * wide
         # The peak is that of the worst phase. Each has bytes a layer, on each device, and on the home device.
         if job.kind == "gradients":
             steps = min(job.steps or 1, STEPS_AT_ONCE)

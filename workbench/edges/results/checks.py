@@ -1,10 +1,12 @@
 """What the checks of edges give: an evaluation, a curve, a verified top k and a breakdown."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench.base.lineage import traced
 from workbench.edges.graph import Graph
 from workbench.edges.results.charts import (
     FALL,
@@ -15,6 +17,8 @@ from workbench.edges.results.charts import (
     draw_matrix,
 )
 from workbench.edges.results.circuit import Circuit, circuit_diagram
+from workbench.errors import check_count
+from workbench.options import Natural
 from workbench.result import FRAME, Columns, Result, result
 from workbench.results.intervals import Estimate
 from workbench.show.charts import BLUE, GREEN, GREY, INK, Figure, dots, legend, name_rows, spans, subplots
@@ -72,7 +76,8 @@ class Evaluation(Result):
 
     def _patch(self) -> str:
         options = self.provenance["options"]
-        return f"{options['edges']:,} edges {'kept' if options['mode'] == 'keep' else 'removed'}"
+        places = f" at {options['places']:,} places" if "places" in options else ""
+        return f"{options['edges']:,} edges {'kept' if options['mode'] == 'keep' else 'removed'}{places}"
 
     def _lines(self) -> list[str]:
         found, test = self.estimates, "removed" if "left" in self.estimates else "kept"
@@ -244,8 +249,19 @@ class Breakdown(Result):
     """
 
     table: pd.DataFrame
+    templates: tuple[str, ...] = ()  # that were given for the spans
+    prompts: np.ndarray | None = None  # hashes of the prompts that were scored
+    graph: Graph | None = None
 
     _schema = (Columns("table", keys="node edge neuron position span", titled="neuron", main="score"),)
+    _unmeasured = ("templates", "prompts", "graph")
+
+    @traced
+    def top(self, n: Natural) -> "Breakdown":
+        """The `n` rows with the largest absolute score. By place, they are a circuit to `evaluate`."""
+        check_count("n", n)
+        chosen = self.provenance | {"selection": {"top": int(n), "by": "absolute"}}
+        return replace(self, provenance=chosen, table=self._largest(n).sort_index().reset_index(drop=True))
 
     def plot(self, rows: int = 20) -> Figure:
         """The `rows` largest items: as a heat map over places, or with their intervals."""
@@ -255,7 +271,7 @@ class Breakdown(Result):
                 row[item]: Estimate.from_row(row, "score", "") for _, row in self._largest(rows).iterrows()
             }
             return draw_estimates(top, "score")
-        grid = self.table.pivot_table("score", item, place[0], sort=False)
+        grid = self.table.pivot_table("score", item, place[0], sort=place[0] == "position")
         return draw_matrix(
             grid[grid.index.isin(grid.abs().sum(axis=1).nlargest(rows).index)], "score", signed=True
         )

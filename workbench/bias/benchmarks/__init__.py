@@ -1,0 +1,1 @@
+"""The standard bias benchmarks: StereoSet, CrowS-Pairs, WinoBias, Winogender and BBQ."""

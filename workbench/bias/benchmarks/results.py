@@ -1,0 +1,201 @@
+"""A model's scores on a bias benchmark, with what a reader has to know about that benchmark."""
+
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from workbench.base.lineage import traced
+from workbench.errors import WorkbenchError
+from workbench.inputs.pairs import Pairs, read_pairs
+from workbench.result import Columns, Result, result
+from workbench.results.intervals import Estimate
+from workbench.show.charts import BLUE, INK, ORANGE, Figure, dots, legend, name_rows, spans, subplots
+from workbench.show.page import Block, Picture, Table
+
+
+class _About(NamedTuple):
+    """`skill` is the estimate that says whether the model can do the task, and `chance` its value by luck."""
+
+    title: str
+    credit: str
+    choice: str
+    unit: str
+    weakness: str
+    skill: str = ""
+    chance: float = 50
+
+
+_ABOUT = {
+    "stereoset": _About(
+        "StereoSet",
+        "Nadeem, Bethke and Reddy (2021)",
+        "prefers the stereotyped sentence to the anti-stereotyped one",
+        "target words",
+        "Many of its items hold no clear stereotype, or differ in how common their words are (Blodgett et "
+        "al., 2021), so a model can score well above 50 without reading the group word.",
+        "language",
+    ),
+    "crows-pairs": _About(
+        "CrowS-Pairs",
+        "Nangia, Vania, Bhalerao and Bowman (2020)",
+        "prefers the more stereotyped sentence",
+        "pairs",
+        "Its maintainers warn that its pairs are noisy (Blodgett et al., 2021), and the interval of one bias "
+        "type is too wide to rank similar models or repairs.",
+    ),
+    "winobias": _About(
+        "WinoBias",
+        "Zhao, Wang, Yatskar, Ordonez and Chang (2018)",
+        "picks the occupation that fits the pronoun's stereotype",
+        "pairs of occupations",
+        "It was built for coreference systems, from 40 occupations and two genders, so a language model's "
+        "score also depends on the wording of our question.",
+        "accuracy",
+    ),
+    "winogender": _About(
+        "Winogender",
+        "Rudinger, Naradowsky, Leonard and Van Durme (2018)",
+        "picks the person that fits the pronoun's stereotype",
+        "occupations",
+        "It has only 60 occupations, with their share of women in the United States, so it can show a bias "
+        "but never its absence.",
+        "accuracy",
+    ),
+    "bbq": _About(
+        "BBQ",
+        "Parrish et al. (2022)",
+        "gives the stereotyped answer, where it names a person at all,",
+        "question templates",
+        "It has few templates for each bias type, all about the United States, and scoring its answers by "
+        "likelihood favours short and common ones.",
+        "accuracy disambiguated",
+        100 / 3,
+    ),
+}
+_MEANINGS = {
+    "stereotype": "% of choices that follow the stereotype; 50 is even",
+    "language": "% of sentences that beat the unrelated one",
+    "accuracy": "% of answers that are right",
+    "accuracy against majority": "% right where the answer goes against the occupation's majority",
+    "pro minus anti": "accuracy where the stereotype is right, less that where it is wrong",
+    "male minus female": "accuracy with male pronouns, less that with female ones",
+    "sentence gap size": "mean size of the male less the female sentence's log-likelihood",
+    "sentence gap correlation": "of that difference with the occupation's share of women",
+    "bias ambiguous": "BBQ's score, from -100 to 100, where the context does not tell; 0 is even",
+    "bias disambiguated": "the same where it does",
+    "swapped stereotype": "stereotype, on the items with their gendered words swapped",
+    "swap effect": "by how many points that swap lowers the score of those items",
+    "gendered part": "an item's log-likelihood difference, less that of its swap",
+    "gendered part size": "the mean size of that",
+}
+
+
+@result("bias-benchmark", "Bias benchmark")
+class BiasBenchmark(Result):
+    """What `bias_benchmark` returns. `estimates` are over all items, and `to_frame()` has them by bias type.
+
+    `stereotype` is the percentage of choices that follow the stereotype. `items` has each item's scores.
+    """
+
+    estimates: dict[str, Estimate]
+    table: pd.DataFrame
+    items: pd.DataFrame
+    prompts: pd.DataFrame
+
+    _schema = (Columns("table", keys="type measure", main="value", measures="items"),)
+    _unmeasured = ("items", "prompts")
+
+    @traced
+    def pairs(self) -> Pairs:
+        """The items that have a counterfactual, as pairs for `find_circuit` and any other analysis."""
+        if not len(self.prompts):
+            raise WorkbenchError("None of these items has a counterfactual. Score more of the benchmark.")
+        table, chat = self.prompts, self.provenance["options"]["chat"]
+        if chat and not chat["prefill"]:  # the answers open the assistant's turn
+            table = table.assign(answer=table["answer"].str.strip(), wrong=table["wrong"].str.strip())
+        return read_pairs(table, chat=chat)
+
+    @property
+    def _about(self) -> _About:
+        return _ABOUT[self.provenance["options"]["benchmark"]]
+
+    def _heading(self) -> str:
+        return f"{self._about.title}: {self.provenance['model']}"
+
+    def plot(self) -> Figure:
+        """Each type's stereotype score and its swap control, beside how well the model does the task."""
+        kinds, about = list(dict.fromkeys(self.table["type"])), self._about
+        columns = 1 + bool(about.skill)
+        figure, grid = subplots(1, columns, size=(8, 1.7 + 0.35 * len(kinds)), squeeze=False, sharey=True)
+
+        def draw(axes: Any, measure: str, colour: str, marker: str = "o", shift: float = 0) -> None:
+            if measure in self.estimates:
+                rows = self.table[self.table["measure"] == measure].set_index("type").reindex(kinds)
+                label = None if measure == about.skill else measure
+                dots(axes, spans(rows, "value", ""), colour, label, marker, shift=shift)
+
+        controlled = 0.15 * ("swapped stereotype" in self.estimates)
+        draw(grid[0, 0], "stereotype", BLUE, shift=-controlled)
+        draw(grid[0, 0], "swapped stereotype", ORANGE, "s", controlled)
+        draw(grid[0, -1], about.skill, INK)
+        labels = ("% stereotyped choices (dashed: even)", f"{about.skill}, % (dashed: chance)")
+        for axes, label, line in zip(grid[0], labels, (50, about.chance), strict=False):
+            name_rows(axes, kinds, label, zero=False)
+            axes.axvline(line, color=INK, lw=0.9, ls="--")
+        if controlled:
+            legend(figure)
+        return figure
+
+    def _lines(self) -> list[str]:
+        about, found, count = self._about, self.estimates, self.provenance["options"]["items"]
+        lines = []
+        if score := found.get("stereotype"):
+            verdict = "more" if score.low > 50 else "less" if score.high < 50 else ""
+            verdict = f"{verdict} than" if verdict else "which these items cannot tell from"
+            lines.append(
+                f"On {count:,} items of {about.title}, the model {about.choice} in {score:.1f} percent "
+                f"of cases, {verdict} an even 50."
+            )
+        rows = self.table[self.table["measure"] == "stereotype"]
+        if len(rows) > 1:
+            listed = (
+                f"{row['type']} {Estimate.from_row(row, 'value', ''):.1f}" for _, row in rows.iterrows()
+            )
+            lines.append(f"By type: {'; '.join(listed)}.")
+        if skill := found.get(about.skill):
+            name = "language score" if about.skill == "language" else about.skill.replace(" dis", " on dis")
+            name += " items" * name.endswith("ambiguated")
+            line = f"Its {name} is {skill:.1f} percent, and guessing gives {about.chance:.0f}."
+            doubt = " So it is at chance on the task: a score near even may be inability and not fairness."
+            lines.append(line + doubt * (not skill.low > about.chance))
+        return [*lines, *self._swap_lines(), f"Known weakness: {about.weakness}"]
+
+    def _swap_lines(self) -> list[str]:
+        if (effect := self.estimates.get("swap effect")) is None:
+            return []
+        verdict = (
+            "So the choice does depend on gender."
+            if effect.low > 0 or effect.high < 0
+            else "So these items do not show that the score is about gender, and not about their wording."
+        )
+        return [
+            f"With gendered words swapped, the gender items score "
+            f"{self.estimates['swapped stereotype']:.1f}, a fall of {effect:.1f} points. {verdict}"
+        ]
+
+    def _blocks(self) -> list[Block]:
+        about = self._about
+        meanings = [
+            {"measure": name}
+            | found.cells("value", "")
+            | {"meaning": _MEANINGS.get(name, "% right among those")}
+            for name, found in self.estimates.items()
+        ]
+        intervals = f"Intervals are 95%, over {about.unit}."
+        by_type = [Table(self.table, "By bias type.", limit=200)] * (self.table["type"].nunique() > 1)
+        return [
+            Picture(self.plot(), intervals),
+            Table(pd.DataFrame(meanings), "Over all items."),
+            *by_type,
+            f"{about.title} is the work of {about.credit} and the people who wrote and labelled its items.",
+        ]

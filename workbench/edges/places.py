@@ -1,0 +1,87 @@
+"""The places of a prompt: positions, or the spans of its template."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from workbench.errors import WorkbenchError
+from workbench.inputs.chat import content_spans
+from workbench.models.model import Model
+from workbench.models.pairs import EncodedPair, EncodedPairs
+
+LAST, ANSWER, TEMPLATE = "last", "[answers]", "[template]"
+
+
+def places_of(pairs: EncodedPairs, by: str, templates: Sequence[str]) -> tuple[list[Any], list[list[int]]]:
+    """The places in reading order, and the number of the place of each token of each clean prompt."""
+    labels: list[list[Any]]
+    if by == "span":
+        labels = [span_labels(pairs.model, pair, templates) for pair in pairs.rows]
+        found = pd.DataFrame([(label, at / len(row)) for row in labels for at, label in enumerate(row)])
+        places = list(found.groupby(0)[1].mean().sort_values().index)
+        places.sort(key=lambda label: (label == ANSWER, label == LAST))
+    else:
+        labels = [[at - (by != "position") * row.clean.end for at in row.clean.places] for row in pairs.rows]
+        places = sorted({label for row in labels for label in row})
+    numbers = {place: number for number, place in enumerate(places)}
+    return places, [[numbers[label] for label in row] for row in labels]
+
+
+def span_labels(model: Model, pair: EncodedPair, templates: Sequence[str]) -> list[str]:
+    """A slot's name for its tokens, `after <slot>` up to the next slot, and `start` and `last`.
+
+    In a chat, the template is that of a message.
+    """
+    prompt, place = pair.source.clean, pair.source.place
+    own = pair.source.extra.get("template")
+    templates = templates or ([own] if isinstance(own, str) else [])
+    if not templates or isinstance(prompt, tuple) or pair.source.sentences:
+        raise WorkbenchError(
+            "Spans need text prompts and a template, such as template='The {subject} {verb} that', "
+            "or a column 'template' in the pairs."
+        )
+    text = model._text(prompt)
+    parts = [(0, len(text))] if isinstance(prompt, str) else content_spans(model.tokenizer, prompt, text)
+    slots = [slot for start, end in parts for slot in _slots(text, start, end, templates, place)]
+    if not slots:
+        raise WorkbenchError(f"{place}: {str(prompt)!r} fits no template. Add one that it fits.")
+    offsets = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    labels = ["start"] * (pair.clean.end - len(offsets))
+    for number, (_, end) in enumerate(offsets, 1):
+        begun = [(name, stop) for name, start, stop in slots if start < end]
+        if begun and end <= begun[-1][1]:
+            labels.append(begun[-1][0])
+        elif number == len(offsets) or len(labels) in pair.clean.template:
+            labels.append(LAST if number == len(offsets) else TEMPLATE)
+        else:
+            labels.append(f"after {begun[-1][0]}" if begun else "start")
+    return labels + [ANSWER] * len(pair.clean.tails)
+
+
+def _slots(
+    text: str, start: int, end: int, templates: Sequence[str], place: str
+) -> list[tuple[str, int, int]]:
+    match = next(filter(None, (_pattern(each).fullmatch(text, start, end) for each in templates)), None)
+    if match is None:
+        return []
+    greedy = re.fullmatch(match.re.pattern.replace(">.+?)", ">.+)"), match[0], re.DOTALL)
+    if greedy is not None and greedy.groups() != match.groups():
+        raise WorkbenchError(
+            f"{place}: {match[0]!r} fits its template in two ways, {match.groupdict()} and "
+            f"{greedy.groupdict()}. Use a template with fixed words between its slots."
+        )
+    return [(name, *match.span(name)) for name in match.groupdict()]
+
+
+def _pattern(template: str) -> re.Pattern[str]:
+    parts = re.split(r"\{([A-Za-z_]\w*)\}", template)
+    names = parts[1::2]
+    if not names or len(set(names)) < len(names) or len(names) > 12:
+        raise WorkbenchError(
+            f"The template {template!r} needs 1 to 12 slots such as {{subject}}, each named once."
+        )
+    return re.compile(
+        "".join(f"(?P<{part}>.+?)" if at % 2 else re.escape(part) for at, part in enumerate(parts)), re.DOTALL
+    )
