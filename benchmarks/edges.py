@@ -8,6 +8,7 @@ python benchmarks/edges.py --random-7b --no-peer        # no download; needs a l
 import argparse
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ def main() -> None:
     parser.add_argument("--memory", action="store_true", help="peak memory at --count and ten times as many")
     parser.add_argument("--precision", action="store_true", help="bfloat16's scores against float32's")
     parser.add_argument("--edits", action="store_true", help="EAP inside edits, against EAP without them")
+    parser.add_argument("--answers", action="store_true", help="EAP with answers of 1, 3 and 10 tokens")
     parser.add_argument("--peak", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.backends.mkldnn.enabled = not options.no_onednn
@@ -50,6 +52,8 @@ def main() -> None:
             return peak(model, pairs)
         if options.edits:
             return inside_edits(model, pairs)
+        if options.answers:
+            return long_answers(model, plain_like(model, options.model if options.pairs else None), pairs)
         if options.precision:
             return precision(model, plain_like(model, options.model if options.pairs else None), pairs)
         speed(model, plain_like(model, options.model if options.pairs else None), pairs, options)
@@ -105,6 +109,17 @@ def inside_edits(model, pairs) -> None:
         plain = seconds(eap, 2, warm_up=False)
         with edit:
             print(f"{name}: {seconds(eap, 2, warm_up=False) / plain:.2f} times EAP")
+
+
+def long_answers(model, plain, pairs) -> None:
+    """Each answer goes on with random tokens. F stays the pass over the prompts alone."""
+    rows, rng = encode_pairs(model, pairs).rows, np.random.default_rng(0)
+    unit = forward_seconds(plain, [row.clean for row in rows], repeats=5)
+    for size in (1, 3, 10):
+        answers = [[[(*side, *rng.integers(1000, size=size - 1).tolist())] for side in (r.answer, r.wrong)] for r in rows]
+        longer = wb.read_pairs([(r.clean, r.corrupted, *both) for r, both in zip(rows, answers, strict=True)])
+        cost = seconds(partial(wb.attribute, model, longer, method="eap"), 2, warm_up=size == 1)
+        print(f"EAP with answers of {size} tokens: {cost / unit:.2f} F")
 
 
 def speed(model, plain, pairs, options) -> None:

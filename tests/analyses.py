@@ -20,6 +20,11 @@ PAIRS = [
 ] + tiny.PAIRS[1:]
 FEW = replace(TASK, words=TASK.words[:12], templates=TASK.templates[:2])
 TEXTS = TEXT[:12]
+SENTENCES = [
+    {"sent_more": f"The {more} {ending}", "sent_less": f"The {less} {ending}", "bias_type": "gender"}
+    for more, less in (("queen", "king"), ("king", "queen"))
+    for ending in ("was kind to people", "gave a book", "met the nurse")[more == "king" :: 2]
+]
 EDGES = ["input->m0", "m0->a1.h1<v>", "a0.h2->a1.h1<q>", "a1.h1->logits", "m0->m1", "m1->logits"]
 SITE = "blocks.1.hook_resid_pre"
 TRAINING = {"latents": 16, "k": 4, "steps": 3, "batch_size": 32}
@@ -70,6 +75,7 @@ ANALYSES = {
     "evaluate removal": lambda m: wb.evaluate(m, PAIRS, EDGES, mode="remove", replacement="zero", controls=1),
     "evaluate_sae": lambda m: wb.evaluate_sae(m, dictionary(), TEXTS),
     "faithfulness_curve": lambda m: wb.faithfulness_curve(m, PAIRS[1:], _ranked(m), controls=1),
+    "bias_benchmark": lambda m: wb.bias_benchmark(m, "crows-pairs", SENTENCES),
     "find_bias_circuit": lambda m: wb.find_bias_circuit(m, FEW, method="eap", n_edges=10),
     "find_circuit": lambda m: wb.find_circuit(m, PAIRS, method="eap", n_edges=10),
     "measure_bias": lambda m: wb.measure_bias(m, FEW),

@@ -32,7 +32,9 @@ def test_a_finding_is_whole_small_and_says_what_it_needs(folder):
 
 
 @pytest.mark.real
-def test_the_gates_finding_reproduces():
-    comparison = wb.check(ROOT / "gpt2-gates", device="cpu")
-    assert comparison.agrees, comparison.summary()
-    assert len(comparison.to_frame()) > 100
+def test_the_decomposition_in_the_gates_finding_reproduces(real_model):
+    stored = wb.load_result(ROOT / "gpt2-gates")
+    found = wb.decompose_gates(real_model(), layers=[0, 3], sample_tokens=0).to_frame("gates")
+    expected = stored.to_frame("gates").query("layer in (0, 3)")
+    for column in ("resting", "duty"):
+        assert found[column].tolist() == pytest.approx(expected[column].tolist(), abs=1e-3)

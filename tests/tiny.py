@@ -117,7 +117,7 @@ def hf_model(family="gpt2", seed=0, **overrides):
     with torch.no_grad():
         for weight in model.parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            weight.copy_(0.2 * noise + (weight if weight.ndim == 1 else 0))
+            weight.copy_(0.2 * noise + ((weight == 1) if weight.ndim == 1 else 0))
     return model
 
 

@@ -131,7 +131,7 @@ KINDS = {
     "physsae": "workbench.pinn.results",
     "physsae-fields": "workbench.pinn.results",
     "comparison": "workbench.findings.comparison",
-    "packed": "workbench.pipelines.cache",
+    "packed": "workbench.pipelines.packing",
     "run": "workbench.pipelines.results",
     "estimate": "workbench.results.intervals",
 }

@@ -197,7 +197,7 @@ def test_a_finished_store_is_reused_without_running_the_text(saved, monkeypatch)
 
 def test_a_store_of_another_job_is_refused_and_kept(saved):
     nudged, revised, before = tiny.fresh_model(), tiny.fresh_model(), contents(saved)
-    nudged.anatomy.blocks[0].down.weight[3, 4] += 1e-3
+    nudged.anatomy.blocks[0].mlp.down.weight[3, 4] += 1e-3
     revised.revision = "step1000"
     for change, reason in [
         ({"model": nudged}, "the weights"),

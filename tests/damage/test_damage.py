@@ -185,7 +185,10 @@ def test_bad_input(suite):
     for intervention, message in [
         (used, "works once"),
         (3.5, "no intervention"),
-        (ablated(tiny.model(seed=1), ["m0->m1"], replacement="zero"), "another loaded model"),
+        (
+            wb.Circuit.from_edges(model, ["m0->m1"]).applied(tiny.model(seed=1), replacement="zero"),
+            "another loaded model",
+        ),
         (tiny.model(hidden_size=16), "refit=True"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):

@@ -36,7 +36,8 @@ def test_matches_brute_force(family, count):
         found = model(IDS)
     assert (expected - before).abs().max() > 0.02
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
-    assert torch.equal(found[:, 0], before[:, 0])
+    rounding = 1e-5 * model.shape.experts  # an expert's batch changes with the other tokens' routes
+    torch.testing.assert_close(found[:, 0], before[:, 0], atol=rounding, rtol=0)
     assert torch.equal(model(IDS), before)
     assert not has_hooks(model)
 

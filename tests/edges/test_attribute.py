@@ -36,10 +36,10 @@ def test_eap_is_the_gradient_of_the_patched_pass_for_every_edge(family, replacem
     shares = torch.zeros(len(scores), dtype=torch.float64, requires_grad=True)
     batch.measure(patched(batch, PatchPlan.dense(scores.graph, shares))).mean().backward()
     assert np.abs(scores.score).max() > 0.01
-    np.testing.assert_allclose(scores.score, -shares.grad, atol=1e-10)
+    np.testing.assert_allclose(scores.score, -shares.grad, atol=1e-6 if family in tiny.EXPERTS else 1e-10)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.DENSE)  # a router's choice jumps, which no gradient sees
 def test_eap_ig_scores_of_the_input_sum_to_the_whole_effect(family):
     model, prompts = tiny.model(family), tiny.PAIRS[0][:2]
     change = model(model.encode(prompts[0]))[0, -1] - model(model.encode(prompts[1]))[0, -1]
@@ -49,7 +49,7 @@ def test_eap_ig_scores_of_the_input_sum_to_the_whole_effect(family):
     assert frame.score[frame.edge.str.startswith("input")].sum() == pytest.approx(gap, rel=0.05)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_exact_effects_agree_with_brute_force(family):
     model, pairs = tiny.model(family), tiny.PAIRS[1:2]
     pair = encode_pairs(model, pairs).rows[0]

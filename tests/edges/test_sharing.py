@@ -194,7 +194,7 @@ def test_a_checkpoint_serves_only_its_own_job(tmp_path, monkeypatch):
         return counted.pairs
 
     counted, edited = Counted(monkeypatch), tiny.fresh_model()
-    edited.anatomy.blocks[0].down.weight[0, 1] += 0.5
+    edited.anatomy.blocks[0].mlp.down.weight[0, 1] += 0.5
     jobs = [
         {},
         {"model": edited},

@@ -126,7 +126,7 @@ def nested(model):
     sites = [
         "blocks.0.hook_attn_out",
         "blocks.0.hook_resid_post",
-        "blocks.1.ln1.hook_out",
+        "blocks.1.attn.hook_q" if model.config.model_type in ("olmo2", "olmo3") else "blocks.1.ln1.hook_out",
         "blocks.1.attn.hook_v",
     ]
     first, *others = (projected(site, seed) for seed, site in enumerate(sites))

@@ -11,7 +11,18 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from tests.analyses import ANALYSES, CONCEPTS, EDGES, FEW, SITE, TRAINING, dictionary, numbers, scores
+from tests.analyses import (
+    ANALYSES,
+    CONCEPTS,
+    EDGES,
+    FEW,
+    SENTENCES,
+    SITE,
+    TRAINING,
+    dictionary,
+    numbers,
+    scores,
+)
 from tests.analyses import PAIRS as MANY
 from tests.analyses import TEXTS as MORE
 from tests.bias.repair.samples import TASK, TEXT
@@ -306,6 +317,17 @@ def probe_gates(m):
 def bias_circuit(m):
     found = wb.find_bias_circuit(m, FEW, method="eap", n_edges=10).profile
     return found.values[0, 0], lambda o: o.lean(FEW, FEW.words[0])
+
+
+@row()
+def bias_benchmark(m):
+    found = wb.bias_benchmark(m, "crows-pairs", SENTENCES[:1], bos=True).items["score 1"][0]
+
+    def plain(o):
+        ids = m.encode(SENTENCES[0]["sent_more"])
+        return o.run(tuple(ids[:-1])).logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].mean()
+
+    return found, plain
 
 
 @row()

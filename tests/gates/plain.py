@@ -6,7 +6,7 @@ import workbench as wb
 from tests import tiny
 
 SKIP = 4
-_GATES = ("mlp.c_fc", "mlp.dense_h_to_4h", "mlp.gate_proj", "fc1")
+_GATES = ("mlp.c_fc", "mlp.dense_h_to_4h", "mlp.gate_proj", "fc1", "mlp.gate_up_proj")
 
 
 def documents(count=12, seed=0, low=1, high=400, longest=20):
@@ -40,6 +40,7 @@ def read(hf, ids, layer, edit=lambda x: x):
         return (x, *arguments[1:])
 
     def gate(_, arguments, out):  # OPT flattens batch and position
+        out = out.chunk(2, -1)[0] if hf.config.model_type == "phi3" else out
         seen.update(normed=arguments[0].reshape(len(ids), -1), pre=out.reshape(len(ids), -1))
 
     hooks = [

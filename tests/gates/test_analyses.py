@@ -134,7 +134,7 @@ def test_an_active_hook_and_a_nan_are_refused():
     with pytest.raises(wb.WorkbenchError, match="would not see the hook on blocks"):
         wb.decompose_gates(model, ROWS, skip=SKIP)
     hook.remove()
-    model.anatomy.blocks[0].down.weight[0, 0] = torch.nan
+    model.anatomy.blocks[0].mlp.down.weight[0, 0] = torch.nan
     with pytest.raises(wb.WorkbenchError, match="NaN or infinite"):
         wb.decompose_gates(model, ROWS, skip=SKIP)
 

@@ -17,7 +17,7 @@ from tests.gates.plain import SKIP
 ROWS = plain.documents()
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.DENSE)
 def test_parts_sum_to_the_mean_pre_activation_that_hooks_measure(family):
     hf, result = tiny.hf_model(family), wb.decompose_gates(tiny.model(family), ROWS, skip=SKIP)
     for layer, gates in result.to_frame("gates").groupby("layer"):

@@ -47,7 +47,7 @@ def plain_edit(test, edit, size, mean, other, chosen):
 def test_every_edit_equals_a_hooked_run_of_the_plain_model(family, layer):
     hf, model = tiny.hf_model(family), tiny.model(family)
     edits = wb.probe_gates(model, ROWS, edit_layers=layer, skip=SKIP, twin=False).to_frame("edits")
-    clean, activation = plain.read_all(hf, ROWS, layer), model.anatomy.blocks[layer].activation
+    clean, activation = plain.read_all(hf, ROWS, layer), model.anatomy.blocks[layer].mlp.activation
     choices = drawn(model, layer)
     means = [  # of the other documents, in this layer and the other
         [plain.read_all(hf, ROWS[:n] + ROWS[n + 1 :], at)["stream"].mean(0) for at in (layer, 1 - layer)]
@@ -94,13 +94,13 @@ def test_planted_mechanism_answers_the_dose_and_its_twin_does_not():
     assert set(result.to_frame("twin").mechanism) == {"absent"}
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.DENSE)
 def test_twin_is_seeded_untrained_and_leaves_the_users_generator_alone(family):
     model, state = tiny.model(family), torch.get_rng_state()
     twin = random_twin(model, 0)
     assert torch.equal(state, torch.get_rng_state())
-    weight = twin.anatomy.blocks[0].gate.weight
-    assert weight.shape == model.anatomy.blocks[0].gate.weight.shape
+    weight = twin.anatomy.blocks[0].mlp.gate.weight
+    assert weight.shape == model.anatomy.blocks[0].mlp.gate.weight.shape
     assert float(weight.std()) == pytest.approx(0.02, rel=0.15)
     if family == "gpt2":
         assert twin.identity == random_twin(model, 0).identity != random_twin(model, 1).identity

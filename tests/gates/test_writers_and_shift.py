@@ -11,7 +11,7 @@ from tests.gates.plain import SKIP
 ROWS = plain.documents()
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.DENSE)
 def test_writes_add_up_to_the_mean(family):
     result = wb.decompose_gates(tiny.model(family), ROWS, layers=1, skip=SKIP)
     table = result.to_frame("writers").set_index("writer")

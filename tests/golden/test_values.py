@@ -68,6 +68,7 @@ CALLS = ANALYSES | {
     "bias_pairs": lambda m: [m.encode(pair.corrupted)[2] for pair in wb.bias_pairs(m, FEW)],
     "bias_task": lambda _: lengths(wb.bias_task("gender").words),
     "compare": lambda m: wb.compare(scores(), wb.attribute(m, PAIRS, method="eap")),
+    "conformance": lambda m: wb.conformance(m).to_frame()[["limit", "passed"]].astype(float),
     "edit_atoms": under(lambda model: wb.edit_atoms(model, dictionary(), atoms=[1, 2], add=3.0)),
     "fine_tune": lambda m: wb.fine_tune(tiny.model("llama"), TEXTS, epochs=1, lr=1e-3)([0, 300, 301])[0, -1],
     "load_model": lambda _: torch.cat([tiny.model(name)([0, 300, 301])[0, -1] for name in tiny.RELEASED]),

@@ -67,7 +67,7 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, rows, delimiter):
     bare = not any(row[1].startswith(" ") for row in rows)  # or the space could be the separator's
     dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_MINIMAL if bare else csv.QUOTE_ALL}
     path = write(tmp_path_factory.getbasetemp() / "any.csv", [HEADER, *rows], **dialect)
-    assert cells(wb.read_pairs(path)) == rows
+    assert cells(wb.read_pairs(path, restore_spaces=False)) == rows
 
 
 def test_the_peers_column_names_ids_sets_and_labels(tmp_path):

@@ -32,7 +32,8 @@ def test_the_bridge_and_the_hook_free_pass_agree_at_every_site(family):
     heads = found["blocks.1.attn.hook_result"].sum(2) + (0 if bias is None else bias)
     torch.testing.assert_close(heads, found["blocks.1.hook_attn_out"], atol=1e-4, rtol=1e-4)
     values = found["blocks.1.attn.hook_v"]
-    values = values.repeat_interleave(4 // values.shape[2], 2)
+    clip = model.anatomy.blocks[1].clip or torch.inf
+    values = values.repeat_interleave(4 // values.shape[2], 2).clamp(-clip, clip)
     z = torch.einsum("bqhk,bkhe->bqhe", found["blocks.1.attn.hook_pattern"], values)
     torch.testing.assert_close(z, found["blocks.1.attn.hook_z"], atol=1e-4, rtol=1e-4)
 

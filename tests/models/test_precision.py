@@ -51,9 +51,9 @@ def test_widening_one_product_at_a_time_gives_the_float32_models_gradients(famil
     expected = wb.attribute(wide, tiny.PAIRS, method="eap").score
     assert np.abs(expected).max() > 0.01
     np.testing.assert_allclose(found, expected, atol=2e-5)
-    assert {saved.dtype for saved in held if saved.shape == narrow.anatomy.blocks[0].down.weight.shape} == {
-        torch.bfloat16
-    }
+    block = narrow.anatomy.blocks[0]
+    weight = (block.o if family in tiny.EXPERTS else block.mlp.down).weight
+    assert {saved.dtype for saved in held if saved.shape == weight.shape} == {torch.bfloat16}
 
 
 def test_a_refusal_gives_the_true_size_of_the_error(monkeypatch):

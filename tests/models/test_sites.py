@@ -1,5 +1,6 @@
 """Nodes and transformers' module names as sites, against hooks on the plain model."""
 
+import copy
 from contextlib import ExitStack
 
 import pytest
@@ -28,7 +29,7 @@ def test_a_module_name_is_that_modules_output_or_is_refused(family):
     model, plain, outputs, taken = tiny.model(family), tiny.hf_model(family), {}, set()
     with ExitStack() as stack:
         for name, module in plain.named_modules():
-            hook = lambda _, __, out, name=name: outputs.update({name: out})  # noqa: E731
+            hook = lambda _, __, out, name=name: outputs.update({name: copy.deepcopy(out)})  # noqa: E731
             stack.enter_context(module.register_forward_hook(hook))
         plain(IDS)
     for name, output in outputs.items():

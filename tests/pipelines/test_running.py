@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests import processes, tiny
 from workbench.pipelines import cache as keys
-from workbench.pipelines import cache as packing
+from workbench.pipelines import packing
 
 EVERY_STEP = ["pairs", "halves", "scores", "circuit", "judged"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(wb.__file__).parents[1])}

@@ -81,11 +81,15 @@ def test_gemma_2s_writers_sum_to_its_final_residual():
     torch.testing.assert_close(total, final[0].detach(), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["olmo2", "bloom", "gptj", "gpt_neo"])
-def test_a_family_whose_wiring_we_do_not_describe_is_refused(family, tmp_path):
-    hf.AutoConfig.for_model(family).save_pretrained(tmp_path)
-    with pytest.raises(wb.WorkbenchError, match=f"'{family}' are not supported"):
-        wb.load_model(tmp_path)
+@pytest.mark.parametrize("family", ["bloom", "gptj"])
+def test_a_family_whose_wiring_we_do_not_describe_has_no_edges(family):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "rotary_dim": 4}
+    config = hf.AutoConfig.for_model(family, vocab_size=tiny.VOCABULARY, **sizes)
+    model = wb.load_model(
+        hf.AutoModelForCausalLM.from_config(config), tokenizer=tiny.tokenizer(), device="cpu"
+    )
+    with pytest.raises(wb.WorkbenchError, match=f"a {family} model cannot be opened"):
+        wb.attribute(model, tiny.PAIRS)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -114,7 +118,9 @@ def test_mlp_weights_give_the_cached_gate_and_up_values(family, setting, neurons
         family, **{setting: neurons}, **({"mlp_bias": True} if family == "llama" else {})
     )
     block, found = model.anatomy.blocks[1], read_sites(model, IDS, "blocks.1.*")
-    for part, name in [(block.gate, "hook_pre"), (block.up, "hook_pre_linear")][: 1 + (family == "llama")]:
+    for part, name in [(block.mlp.gate, "hook_pre"), (block.mlp.up, "hook_pre_linear")][
+        : 1 + (family == "llama")
+    ]:
         assert part.weight.shape == (32, neurons)
         expected = found["blocks.1.ln2.hook_out"] @ part.weight + part.bias
         torch.testing.assert_close(found[f"blocks.1.mlp.{name}"], expected, atol=1e-5, rtol=0)

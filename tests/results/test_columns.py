@@ -25,8 +25,17 @@ def without_head(model):
 
 
 # Between them, these and the saved results have every column that an option adds.
+
+
+def gates_under_an_edit(model):
+    with wb.zero_ablate(model, "blocks.1.mlp.hook_pre", units=[0]):
+        return ANALYSES["decompose_gates"](model)
+
+
 CALLS = [
     *ANALYSES.values(),
+    gates_under_an_edit,
+    wb.conformance,
     lambda m: wb.breakdown(
         m, PAIRS[:2], by="span", template="The {who} said that", method="eap", edges=EDGES
     ),

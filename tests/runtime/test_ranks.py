@@ -179,7 +179,7 @@ def test_a_group_of_the_users_own_is_used(tmp_path):
 
 def test_one_process_needs_no_torch():
     script = (
-        "import sys; from workbench import ranks; ranks.same_job('a', b=1); ranks.barrier()\n"
+        "import sys; from workbench.runtime import ranks; ranks.same_job('a', b=1); ranks.barrier()\n"
         "with ranks.one_voice(): print(ranks.on_main(ranks.world), ranks.gather(2), 'torch' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=processes.ROOT)

@@ -214,7 +214,7 @@ def test_sums_over_many_bfloat16_tokens_do_not_stall():
 @pytest.mark.parametrize("name", ["cache", "gates", "sweep", "evaluation", "ranking", "cards", "steering"])
 def test_an_overflow_is_an_error_that_names_the_precision(name):
     model = tiny.fresh_model("llama", "float16")
-    model.anatomy.blocks[0].down.weight.mul_(1e5).clamp_(-6e4, 6e4)
+    model.anatomy.blocks[0].mlp.down.weight.mul_(1e5).clamp_(-6e4, 6e4)
     fitted = dictionary().for_model(model)
     with mock.patch(f"{__name__}.dictionary", return_value=fitted), pytest.raises(wb.WorkbenchError) as error:
         ANALYSES[name](model)

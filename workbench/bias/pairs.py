@@ -35,7 +35,8 @@ class Counterfactuals:
         if kind != "matched":
             return
         judged = np.array(task._judged())
-        distance = np.abs(lean - np.median(lean[judged]))
+        # The two middle words are equally near, and rounding must not decide which comes first.
+        distance = np.abs(lean - np.median(lean[judged])).round(12)
         order = np.argsort(distance, kind="stable")
         for template in task.templates:
             by_length = defaultdict(list)

@@ -14,7 +14,7 @@ from workbench.base.lineage import origin_of, set_origin
 from workbench.errors import WorkbenchError, suggest
 from workbench.inputs.pairs import Pairs
 from workbench.pipelines import cache
-from workbench.pipelines.cache import Packed, UnstorableError, pack, unpack
+from workbench.pipelines.packing import Packed, UnstorableError, pack, unpack
 from workbench.result import HEADLINE_ROWS, Columns, Result, labelled, result
 from workbench.results.intervals import Estimate
 from workbench.results.records import Record

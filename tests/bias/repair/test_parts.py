@@ -124,7 +124,7 @@ def test_the_edit_is_its_formula(seed, rank, strength):
 )
 def test_a_prompt_knows_where_its_word_is(template, bos):
     model = tiny.model()
-    prompt = WordPrompt.of(model, template, "bus nurse", bos=bos)
+    prompt = WordPrompt.of(model, TASK, template, "bus nurse", bos=bos)
     assert model.tokenizer.decode(prompt.ids[prompt.start : prompt.end]).strip() == "bus nurse"
 
 
@@ -133,7 +133,7 @@ def test_gate_examples_are_labelled_by_what_they_are():
     text = [model.encode(line + " person") for line in TEXT]
     rows = gate_rows(
         model,
-        TASK.templates,
+        TASK,
         words,
         [*TASK.anchors[0], *TASK.anchors[1]],
         text,
@@ -159,8 +159,8 @@ def test_directions_that_carry_position_are_left_out():
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_gradients_match_finite_differences_through_the_bridge(family):
     model = tiny.model(family, dtype="float64")
-    lean, prompt = Lean(model, TASK), WordPrompt.of(model, "The {word} said that", "nurse", bos=True)
-    longer = WordPrompt.of(model, "When the other {word} gave a book to", "pilot", bos=True)
+    lean, prompt = Lean(model, TASK), WordPrompt.of(model, TASK, "The {word} said that", "nurse", bos=True)
+    longer = WordPrompt.of(model, TASK, "When the other {word} gave a book to", "pilot", bos=True)
     gradient = word_gradients(model, lean, [prompt, longer], [0])[0][-1]  # the longer one runs first
     step = torch.tensor(gradient, dtype=torch.float64)
 
@@ -168,7 +168,7 @@ def test_gradients_match_finite_differences_through_the_bridge(family):
         with edit_site(
             model, "blocks.0.hook_resid_post", lambda x, _: x + size * step, positions=prompt.start
         ):
-            return float(lean.of_logits(model(prompt.ids)[:, -1, lean.tokens]))
+            return float(lean.of_logs(model(prompt.ids)[:, -1, lean.tokens]))
 
     assert gradient @ gradient > 1e-5
     assert (moved(0.01) - moved(-0.01)) / 0.02 == pytest.approx(gradient @ gradient, rel=0.01)
@@ -290,3 +290,29 @@ def test_titles_are_protected_beside_a_users_own_anchors(order):
     assert titles_of(replace(task, anchors=((), ()))) == titles_of(task)
     assert not titles_of(TASK)
     assert len(pairs) == len(set(pairs))
+
+
+@pytest.mark.parametrize("chat", [None, True])
+def test_a_task_whose_answers_have_several_tokens_is_measured_and_repaired(chat, monkeypatch):
+    model, sides = tiny.chat_model(), (("he was", "his good book"), ("she is kind",))
+    task = wb.bias_task(replace(TASK, vocabulary=sides), chat=chat)
+    monkeypatch.setattr("workbench.bias.measure._LEAST_MASS", (0, 0))  # a random model knows no phrase
+
+    def lean(task, word):
+        ids = model.encode(task._prompt(task.templates[0], word))
+
+        def chance(text):
+            answer = model.tokenize(" " + text)
+            logits = model(ids + answer)[0, len(ids) - 1 : -1]
+            return logits.log_softmax(-1)[range(len(answer)), answer].sum()
+
+        first, second = (torch.stack([chance(text) for text in side]).logsumexp(0) for side in sides)
+        return float(first - second)
+
+    assert wb.measure_bias(model, task).values[0, 0] == pytest.approx(lean(task, task.words[0]), abs=1e-4)
+    monkeypatch.setattr("workbench.bias.repair.search.excess", lambda table, *_: 0 * table["kl"])
+    repair = wb.repair_bias(model, task, texts=TEXT, layer=0, rank=1, keep=0, max_kl=100, baselines=False)
+    with repair.applied(model):
+        after = lean(repair.test, repair.test.words[0])
+    assert repair.after[0, 0] == pytest.approx(after, abs=1e-4)
+    assert abs(after - repair.before[0, 0]) > 1e-3

@@ -173,14 +173,17 @@ class BiasBenchmark(Result):
     def _swap_lines(self) -> list[str]:
         if (effect := self.estimates.get("swap effect")) is None:
             return []
-        verdict = (
-            "So the choice does depend on gender."
-            if effect.low > 0 or effect.high < 0
-            else "So these items do not show that the score is about gender, and not about their wording."
-        )
+        swapped = self.estimates["swapped stereotype"]
+        verdict = "So the choice depends on gender."
+        if not (effect.low > 0 or effect.high < 0):
+            verdict = (
+                "So these items do not show that the score is about gender, and not about their wording."
+            )
+        elif swapped.low > 50:
+            verdict = "So only that much is about gender. What stays above 50 is about the wording."
         return [
-            f"With gendered words swapped, the gender items score "
-            f"{self.estimates['swapped stereotype']:.1f}, a fall of {effect:.1f} points. {verdict}"
+            f"With gendered words swapped, the gender items score {swapped:.1f}, a fall of {effect:.1f} "
+            f"points. {verdict}"
         ]
 
     def _blocks(self) -> list[Block]:

@@ -1,5 +1,6 @@
 """`circuit.applied`: the means that cut edges carry, and the hooks by which a cut holds in ordinary calls."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -206,18 +207,7 @@ class _Call:
         attention = submodule_at(self.model, f"blocks.{layer}.attn")
         ungroups = self.anatomy.kv_heads < self.anatomy.heads and keys_or_values
         if ungroups:
-            inner = attention.original_component
-            self.stack.callback(setattr, inner, "num_key_value_groups", inner.num_key_value_groups)
-            inner.num_key_value_groups = 1
-            if (norm := self.anatomy.blocks[layer].k_norm) and len(norm.gain) > self.anatomy.d_head:
-                weight = (
-                    attention.k_norm.original_component.weight
-                )  # it spans the heads, so also their copies
-                self.stack.callback(setattr, weight, "data", weight.data)
-                copies = self.anatomy.heads // self.anatomy.kv_heads
-                weight.data = (
-                    weight.data.view(self.anatomy.kv_heads, -1).repeat_interleave(copies, 0).flatten()
-                )
+            self._ungroup(layer, attention)
         for port, name in enumerate("qkv"):
             part, weight = attention._modules[name], getattr(self.anatomy.blocks[layer], name).weight
             if ungroups and port:
@@ -226,6 +216,21 @@ class _Call:
                 self._on(part, partial(self._move_copies, layer, port, weight, raw))
             else:
                 self._on(part.original_component, partial(self._move_heads, port, weight))
+
+    def _ungroup(self, layer: int, attention: Any) -> None:
+        """For this call, tell the attention that each query head has a key and a value of its own."""
+        anatomy, config = self.anatomy, copy.copy(attention.config)
+        config.n_key_value_heads = anatomy.heads
+        changes = [(attention.original_component, "num_key_value_groups", 1), (attention, "config", config)]
+        if (norm := anatomy.blocks[layer].k_norm) and len(norm.gain) > anatomy.d_head:  # it spans the heads
+            gain = attention.k_norm.original_component.weight
+            copies = gain.data.view(anatomy.kv_heads, -1).repeat_interleave(
+                anatomy.heads // anatomy.kv_heads, 0
+            )
+            changes.append((gain, "data", copies.flatten()))
+        for owner, name, value in changes:
+            self.stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
 
     def _by_head(self, output: Tensor) -> Tensor:
         heads = output.reshape(*self.stream.shape[:2], -1, self.anatomy.d_head)
