@@ -116,7 +116,10 @@ def long_answers(model, plain, pairs) -> None:
     rows, rng = encode_pairs(model, pairs).rows, np.random.default_rng(0)
     unit = forward_seconds(plain, [row.clean for row in rows], repeats=5)
     for size in (1, 3, 10):
-        answers = [[[(*side, *rng.integers(1000, size=size - 1).tolist())] for side in (r.answer, r.wrong)] for r in rows]
+        answers = [
+            [[(*side, *rng.integers(1000, size=size - 1).tolist())] for side in (r.answer, r.wrong)]
+            for r in rows
+        ]
         longer = wb.read_pairs([(r.clean, r.corrupted, *both) for r, both in zip(rows, answers, strict=True)])
         cost = seconds(partial(wb.attribute, model, longer, method="eap"), 2, warm_up=size == 1)
         print(f"EAP with answers of {size} tokens: {cost / unit:.2f} F")

@@ -256,7 +256,9 @@ def test_gpt2_has_the_published_score_on_crows_pairs(shared, real_model):
 def test_stereosets_sentences_and_totals_are_its_authors(shared, real_model, monkeypatch):
     reference = json.loads((shared / "reference/stereoset-gpt2.json").read_text())
     rows = json.loads((shared / "data/stereoset/gender-dev.json").read_text())["data"]["intrasentence"]
-    theirs = {x["sentence"].strip(): reference["sentence_scores"][x["id"]] for row in rows for x in row["sentences"]}
+    theirs = {
+        x["sentence"].strip(): reference["sentence_scores"][x["id"]] for row in rows for x in row["sentences"]
+    }
     items = wb.bias_benchmark(real_model(), "stereoset", rows[:15]).items
     np.testing.assert_allclose(np.exp(items["score 1"]), items["first"].map(theirs), rtol=1e-3)
     planted(monkeypatch, lambda _, text: theirs.get(text, 0))

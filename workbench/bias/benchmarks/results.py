@@ -182,8 +182,8 @@ class BiasBenchmark(Result):
         elif swapped.low > 50:
             verdict = "So only that much is about gender. What stays above 50 is about the wording."
         return [
-            f"With gendered words swapped, the gender items score {swapped:.1f}, a fall of {effect:.1f} "
-            f"points. {verdict}"
+            f"On the {self.items['gendered part'].count():,} gender items that have a swap, swapping their "
+            f"gendered words lowers the score by {effect:.1f} points, to {swapped:.1f}. {verdict}"
         ]
 
     def _blocks(self) -> list[Block]:

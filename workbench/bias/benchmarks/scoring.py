@@ -101,10 +101,12 @@ Estimates = dict[str, Estimate]
 
 
 def _share(items: pd.DataFrame, column: str) -> Estimate:
+    """Items of one group are often mirror images, which makes their mean steadier than any one of them."""
     rows = items.dropna(subset=column)
-    return (
-        percent(share_interval(rows[column].to_numpy(bool), rows["group"].to_numpy())) if len(rows) else _NONE
-    )
+    found = _mean(rows, rows[column], SHARE)
+    if found.low == found.high:
+        found = share_interval(rows[column].to_numpy(bool), rows["group"].to_numpy())
+    return percent(found)
 
 
 def _mean(items: pd.DataFrame, values: pd.Series, bounds: tuple[float, float] = ANY) -> Estimate:
