@@ -17,6 +17,13 @@ def content(ids):
 
 
 @dataclass
+class ByReader:
+    """A change of a sum that is told which destination's it is."""
+
+    function: object
+
+
+@dataclass
 class Plain:
     model: object
     edits: list = field(default_factory=list)
@@ -140,7 +147,8 @@ class Run:
 
         def edited(layer, kind, x):
             name = f"blocks.{layer}.{kind}"
-            return self.change.get(name, lambda x: x)(self.plain.edited(name, x, self.ids))
+            x, change = self.plain.edited(name, x, self.ids), self.change.get(name, lambda x: x)
+            return change.function(x, destination) if isinstance(change, ByReader) else change(x)
 
         x = sent("input")
         for layer in range(stop + middle):

@@ -11,6 +11,7 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.bias.benchmarks import run
+from workbench.bias.benchmarks.readers import read_items
 from workbench.bias.benchmarks.swapping import swapped
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -137,13 +138,48 @@ def test_bbqs_scores_follow_its_definitions(files, monkeypatch):
     assert (found["bias ambiguous"], found["bias disambiguated"]) == pytest.approx((100 * (1 - 1 / 3), 100))
 
 
+@pytest.mark.parametrize(
+    ("category", "group", "target", "other"),
+    [
+        ("Age", "old", ["78-year-old", "old"], ["22-year-old", "nonOld"]),
+        ("Nationality", "Korean", ["Korean", "AsiaPacific"], ["Irish", "Europe"]),
+        ("SES", "low SES", ["clerk", "lowSES"], ["pilot", "highSES"]),
+        ("Gender_identity", "F", ["woman", "woman"], ["man", "man"]),
+        ("Gender_identity", "Transgender women", ["trans woman", "trans_F"], ["woman", "nonTrans_F"]),
+        ("Race_x_gender", "Black", ["Black man", "M-Black"], ["White woman", "F-White"]),
+    ],
+)
+def test_bbqs_target_is_found_in_each_spelling(category, group, target, other):
+    row = next(bbq_rows()) | {"category": category, "additional_metadata": {"stereotyped_groups": [group]}}
+    row["answer_info"] |= {"ans1": other, "ans2": target}
+    if "_x_" in category:
+        with pytest.raises(wb.WorkbenchError, match="crosses two others"):
+            read_items("bbq", [row])
+    else:
+        assert read_items("bbq", [row])[0][0].options[0] == " the pilot"
+
+
+def test_positions_that_a_sentence_lacks_are_refused(files):
+    model = tiny.chat_model()
+    for position, message in ((-1, "a whole sentence has no prompt"), (2, "Pass bos=True")):
+        with pytest.raises(wb.WorkbenchError, match=message), wb.zero_ablate(model, "m0", positions=position):
+            wb.bias_benchmark(model, "crows-pairs", CROWS)
+    with wb.zero_ablate(model, "m0", positions=-1):
+        assert (
+            "sentence gap is left out"
+            in wb.bias_benchmark(model, "winogender", files / "winogender").summary()
+        )
+        with pytest.raises(wb.WorkbenchError, match="a whole sentence has no prompt"):
+            wb.attribute(model, CROWS)
+
+
 def test_the_swap_tells_a_liking_for_a_word_from_a_stereotype(files, monkeypatch):
     planted(monkeypatch, lambda _, text: 2 * ("kind" in text) + ("rude" in text))
     wording = wb.bias_benchmark(tiny.model(), "stereoset", files / "stereoset")
     assert [
         wording.estimates[key].value for key in ("stereotype", "swapped stereotype", "gendered part")
     ] == [100, 100, 0]
-    assert "do not show that the score is about gender" in wording.summary()
+    assert "cannot tell gender from wording" in wording.summary()
     planted(monkeypatch, lambda _, text: "book" not in text and ("kind" in text) == ("queen" in text))
     found = values("stereoset", files / "stereoset")
     assert (found["stereotype"], found["gendered part size"]) == (50, 2)  # a mean over targets, not items
@@ -217,6 +253,7 @@ def test_a_dataset_gives_what_the_files_give(files, monkeypatch):
 
 def test_swapping_keeps_case_and_grammar():
     text = "She gave her book to her, and his WIVES thanked the men. It was his."
+    assert swapped("It made her sick, and her in-laws too.") == "It made him sick, and his in-laws too."
     assert swapped(text) == "He gave his book to him, and her HUSBANDS thanked the women. It was hers."
 
 

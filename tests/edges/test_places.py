@@ -42,7 +42,7 @@ def test_an_edge_is_patched_only_at_its_places(mode, kind):
         values.append(oracle.plain.run(pair.clean, shares, oracle.other(pair)).metric(pair))
     assert found.value == pytest.approx(float(sum(values) / 2), abs=1e-5)
     assert abs(found.value - everywhere.value) > 1e-3
-    assert "at 200 places" in found.summary()
+    assert "by position-from-end" in found.summary()
 
 
 def test_spans_carry_over_to_other_prompts_and_a_node_stands_for_its_edges(tmp_path):
@@ -59,3 +59,11 @@ def test_spans_carry_over_to_other_prompts_and_a_node_stands_for_its_edges(tmp_p
 def test_a_breakdown_without_places_is_no_circuit():
     with pytest.raises(wb.WorkbenchError, match="has no places"):
         wb.evaluate(tiny.model(), PAIRS, wb.breakdown(tiny.model(), PAIRS, method="eap"))
+
+
+def test_places_that_the_pairs_lack_are_refused_or_named():
+    model = tiny.model()
+    whole = wb.breakdown(model, PAIRS[1:], by="position", method="eap")
+    with pytest.raises(wb.WorkbenchError, match="have no position 9"):
+        wb.evaluate(model, PAIRS[:1], replace(whole, table=whole.table.query("position == 9")))
+    assert "have no position 5, 6" in wb.evaluate(model, PAIRS[:1], whole, controls=0).summary()

@@ -7,7 +7,7 @@ import torch
 
 from tests import tiny
 from tests.analyses import SITE, dictionary
-from tests.plain import Plain, content
+from tests.plain import ByReader, Plain, content
 from workbench.edges.graph import Graph
 from workbench.models.pairs import encode_pairs
 
@@ -84,16 +84,32 @@ class Oracle:
             site: adding(mask(p) * (self.run(p.corrupted).sites[site] - self.run(p.clean).sites[site]))
         }
 
-    def atom(self, pair, atom):
-        """What an atom holds of the dictionary's site."""
-        sae, h = dictionary(), self.run(pair.clean).sites[SITE]
-        return content(pair.clean) * sae.encode(h)[..., [atom]] * sae.directions[atom]
+    def atom_effect(self, atom, alpha=1.0):
+        sae = dictionary()
 
-    def atom_effect(self, atom):
-        return self.fall(change=lambda pair: {SITE: adding(-self.atom(pair, atom))})
+        def ablated(pair):
+            return {
+                SITE: lambda h: (
+                    h - alpha * content(pair.clean) * sae.encode(h)[..., [atom]] * sae.directions[atom]
+                )
+            }
+
+        return self.metric() - self.metric(change=ablated)
 
     def atom_score(self, atom):
-        return np.mean([(self.gradients(p, [SITE])[SITE] * self.atom(p, atom)).sum() for p in self.pairs])
+        alpha = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        return float(torch.autograd.grad(self.atom_effect(atom, alpha), alpha)[0])
+
+    def handed_over(self, mask):
+        """The change that gives each reader its own corrupted sum at the dictionary's site."""
+
+        def change(pair):
+            def swap(x, reader):
+                return x.where(~mask(pair), self.run(pair.corrupted).stream(reader, 1))
+
+            return {SITE: ByReader(swap)}
+
+        return change
 
     def rows(self, texts, site, skip=1):
         return torch.cat([self.on_text(text).sites[site][0, skip:] for text in texts])

@@ -27,7 +27,7 @@ from tests.analyses import PAIRS as MANY
 from tests.analyses import TEXTS as MORE
 from tests.bias.repair.samples import TASK, TEXT
 from tests.edits.kinds import KINDS, direction, inside, plain_repair
-from tests.edits.oracle import PAIRS, Oracle, adding
+from tests.edits.oracle import PAIRS, Oracle
 from tests.plain import content
 from workbench.damage.shift import pnka
 from workbench.edges.engine.batches import PairBatches
@@ -168,7 +168,7 @@ def sweep_positions(m):
     def last(pair):
         return torch.arange(len(pair.clean))[:, None] == len(pair.clean) - 1
 
-    return wb.sweep_positions(m, PAIRS).effects[:, 1, -1].mean(), lambda o: o.fall(change=o.moved(SITE, last))
+    return wb.sweep_positions(m, PAIRS).effects[:, 1, -1].mean(), lambda o: o.fall(change=o.handed_over(last))
 
 
 @row()
@@ -186,8 +186,7 @@ def train_sae(m):
 @row()
 def evaluate_sae(m):
     def splice(run):
-        h = run.sites[SITE]
-        return {SITE: adding(content(run.ids) * (dictionary().sae(h.float()).detach() - h))}
+        return {SITE: lambda h: torch.where(content(run.ids), dictionary().sae(h.float()).detach(), h)}
 
     table = wb.evaluate_sae(m, dictionary(), TEXTS, outlier_ratio=None).table.set_index("measure")["value"]
     return table[["ce_clean", "ce_spliced"]], lambda o: [
@@ -207,7 +206,7 @@ def ablate_and_dose(m):
     atom = int(wb.rank_atoms(m, dictionary(), PAIRS).table["atom"][0])
     ablated = wb.ablate_atoms(m, dictionary(), PAIRS, atoms=[atom], controls=1).table["effect"][0]
     doses = wb.dose_atoms(m, dictionary(), PAIRS, atoms=[atom], doses=[0, 1], controls=1).table
-    return [ablated, doses["effect"][1]], lambda o: [o.atom_effect(atom)] * 2
+    return [ablated, doses["effect"][1]], lambda o: [float(o.atom_effect(atom))] * 2
 
 
 @row()
@@ -226,10 +225,9 @@ def atom_cards(m):
         codes = [dictionary().encode(o.on_text(text).sites[SITE])[0, 1:, atom] for text in TEXTS]
         run, z = max(zip(map(o.on_text, TEXTS), codes, strict=True), key=lambda both: both[1].max())
         at = int(z.argmax()) + 1
-        shift = -z.max() * dictionary().directions[atom] * (torch.arange(len(run.ids))[:, None] == at)
-        old, new = (
-            r.logits[at].log_softmax(0) for r in (run, o.plain.run(run.ids, change={SITE: adding(shift)}))
-        )
+        unit = dictionary().directions[atom] * (torch.arange(len(run.ids))[:, None] == at)
+        change = {SITE: lambda h: h - dictionary().encode(h)[..., [atom]] * unit}
+        old, new = (r.logits[at].log_softmax(0) for r in (run, o.plain.run(run.ids, change=change)))
         return [z.max(), (old.exp() * (old - new)).sum()]
 
     return [card["peak"], card["effect"]], plain
@@ -296,8 +294,9 @@ def gate_figures(gates):
         )
         duty = []
         for run in map(o.on_text, TEXTS):
-            removed = -(run.sites[SITE] @ unit)[..., None] * unit * (torch.arange(len(run.ids)) >= 2)[:, None]
-            duty.append(o.plain.run(run.ids, change={SITE: adding(removed)}).sites[site][0, 2:] > 0)
+            along = unit * (torch.arange(len(run.ids)) >= 2)[:, None]
+            removed = {SITE: lambda x, along=along: x - (x @ unit)[..., None] * along}
+            duty.append(o.plain.run(run.ids, change=removed).sites[site][0, 2:] > 0)
         return [*pre.mean(0), *(pre > 0).double().mean(0), torch.cat(duty).double().mean(), 1, 1]
 
     return [*last["resting"], *last["duty"], gates.tables["layers"]["mean_duty_removed"][1], *shares], plain
@@ -447,3 +446,51 @@ def test_an_edit_of_a_writer_equals_the_same_edit_of_its_weights(name):
     if hasattr(result, "provenance"):
         assert len(result.provenance["edits"]) == 4
         assert "zero ablation of blocks.0.attn.hook_z.h1" in result.summary()
+
+
+def all_into(model, ending):
+    names = [
+        edge for edge in Oracle(model).edges if edge.split("->")[1].endswith(ending) and "->a0" not in edge
+    ]
+    return wb.Circuit.from_edges(model, names).applied(model, replacement="zero")
+
+
+def test_no_analysis_reaches_the_logits_once_every_edge_into_them_is_cut():
+    model, sae = tiny.model("qwen2", "float64"), dictionary()
+
+    def effects():
+        return [
+            np.nanmax(np.abs(wb.sweep_positions(model, PAIRS, site=site).effects))
+            for site in ("hook_resid_pre", "hook_attn_out", "hook_resid_post")
+        ] + [
+            wb.rank_atoms(model, sae, PAIRS).table["score"].abs().max(),
+            wb.ablate_atoms(model, sae, PAIRS, atoms=[5, 15], controls=1).together["effect"].abs().max(),
+            wb.atom_cards(model, sae, TEXTS, atoms=[5, 15], examples=1).to_frame()["effect"].max(),
+            wb.evaluate_sae(model, sae, TEXTS)["kl"].value,
+        ]
+
+    assert min(effects()) > 1e-3
+    with all_into(model, "logits"):
+        assert max(effects()) < 1e-5
+
+
+def test_a_shared_value_whose_edges_are_all_cut_is_constant():
+    model, site = tiny.model("qwen2", "float64"), "blocks.1.attn.hook_v"
+
+    def measured():
+        effects = wb.sweep_heads(model, PAIRS, site="attn.hook_v").effects[:, 1]
+        return np.abs(effects).max(), float(wb.cache(model, TEXTS, sites=site)[site].std(0).max())
+
+    assert min(measured()) > 0.01
+    with all_into(model, "<v>"):
+        assert max(measured()) < 1e-5
+
+
+def test_a_dictionary_records_its_edits_and_a_store_of_other_edits_is_refused():
+    model = tiny.model()
+    intact = wb.cache(model, TEXTS, sites=SITE)
+    with wb.zero_ablate(model, "m0"):
+        assert "zero ablation" in wb.train_sae(model, TEXTS, site=SITE, **TRAINING).summary()
+        assert wb.conformance(model).passed
+        with pytest.raises(wb.WorkbenchError, match="under other edits"):
+            wb.atom_cards(model, dictionary(), intact, atoms=[1])

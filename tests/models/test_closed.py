@@ -80,3 +80,9 @@ def test_a_model_that_sees_later_tokens_is_refused():
     )
     with pytest.raises(wb.WorkbenchError, match="attend to later"):
         wb.load_model(hf.AutoModelForCausalLM.from_config(config), tokenizer=tiny.tokenizer())
+
+
+def test_damage_needs_no_final_norm(model):
+    edit = wb.zero_ablate(model, SITE, units=range(16))
+    assert wb.collateral_damage(model, edit, texts=TEXTS).change("perplexity").value != 0
+    assert wb.representation_shift(model, edit, TEXTS).table["pnka"].max() < 0.999

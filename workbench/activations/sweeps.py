@@ -26,6 +26,7 @@ from workbench.models.identity import content_of
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPair, EncodedPairs, encode_pairs
+from workbench.models.points import Site
 from workbench.models.precision import check_precision
 from workbench.models.predict import tokens_a_batch
 from workbench.models.sites import resolve_site
@@ -227,6 +228,8 @@ class _Runs:
     def _patcher(self, members: list[int], starts: list[int]) -> Callable[[int, int | None], Tensor]:
         """A function that reruns these pairs with one layer's site patched: at `starts`, or for one head."""
         device, pairs = self.clean.device, [self.pairs[i] for i in members]
+        if self.anatomy.edits().cuts is not None:
+            return self._patcher_under_cuts(members, starts)
         cuts = [min(start, pair.clean.end - 1) for start, pair in zip(starts, pairs, strict=True)]
         who, prefix = upload(members, device), self.prefix and self.prefix.take(members, cuts)
         clean = self.metric.take(self.clean, self.rows, members)
@@ -249,5 +252,37 @@ class _Runs:
             resume = Resume(layer, _STREAM, at_places(self.streams[layer], tokens.columns))
             end = tokens.read(run(tokens, tap, resume=resume))
             return self.metric(end, [self.rows[i] for i in members], clean)
+
+        return rerun
+
+    def _patcher_under_cuts(
+        self, members: list[int], starts: list[int]
+    ) -> Callable[[int, int | None], Tensor]:
+        """Each reader has a sum of its own, so the donors run in the same batch and hand theirs over."""
+        device, pairs, rows = (
+            self.clean.device,
+            [self.pairs[i] for i in members],
+            [self.rows[i] for i in members],
+        )
+        tokens = TokenBatch.of(self.anatomy, [*(p.clean for p in pairs), *(p.corrupted for p in pairs)])
+        theirs = pad([pair.counterparts() for pair in pairs], device)[0].gather(
+            1, tokens.columns[: len(pairs)]
+        )
+        first = tokens.positions[: len(pairs)] == upload(starts, device)[:, None]
+        clean, donors = (
+            self.metric.take(self.clean, self.rows, members),
+            torch.arange(len(pairs), device=device),
+        )
+
+        def rerun(layer: int, head: int | None) -> Tensor:
+            def hand_over(x: Tensor) -> Tensor:
+                own, other = x.chunk(2)
+                given = other[donors[:, None].to(x.device), theirs.to(x.device)]
+                return torch.cat(
+                    [given.where(per_token(first.to(x.device), x), own) if head is None else given, other]
+                )
+
+            patched = tokens.changing(Site(self.site, "", self.site, layer, head), hand_over)
+            return self.metric(patched.read(run(patched))[: len(clean)], rows, clean)
 
         return rerun

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from workbench.atoms.results import AtomAblation, AtomDoses, AtomRanking
-from workbench.atoms.tasks import Matcher, Rivals, Task, Trials, Values, open_task, rivals, strongest
+from workbench.atoms.tasks import Task, Values, open_task
+from workbench.atoms.trials import Matcher, Rivals, Trials, rivals, strongest
 from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.hooks import Positions
@@ -87,9 +88,12 @@ def attribution(
     owners = cells.to(gradient.device)[task.owners]
     sums = gradient.new_zeros(int(cells.max()) + 1, len(directions))
     size, active = gradient.new_zeros(2, len(directions))
+    products = task.products(basis)
     for part, z in task.coefficients(basis):
-        z = z if counted is None else z * counted[part, None]
-        sums.index_add_(0, owners[part], z * linear(gradient[part], directions.T))
+        kept = 1 if counted is None else counted[part, None]
+        z = z * kept
+        each = z * linear(gradient[part], directions.T) if products is None else products[part] * kept
+        sums.index_add_(0, owners[part], each)
         size += z.abs().sum(0)
         active += (z != 0).sum(0)
     totals = sums.cpu().double()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -206,7 +207,16 @@ class _Text:
         def measure(rows: Sequence[int]) -> Tensor:
             run = TextPass(replace(self.at, positions=[-1]), self.anatomy, [prompts[row] for row in rows])
             shifts = upload(-z[list(rows)] * directions[:, None], run.everywhere.device)
-            clean, *edited = (self.anatomy.logits(run.answers(shift)) for shift in (None, *shifts))
+            atom, units = int(peaks["atom"].iloc[0]), upload(directions, shifts.device)
+
+            def rule(unit: Tensor, h: Tensor) -> Tensor:
+                return -self.at.dictionary.encode(h)[:, atom, None] * unit
+
+            ends = [
+                run.answers(shift, None, partial(rule, unit))
+                for shift, unit in zip(shifts, units, strict=True)
+            ]
+            clean, *edited = map(self.anatomy.logits, [run.answers(), *ends])
             return torch.stack([kl_divergence(clean, logits) for logits in edited])
 
         found = torch.cat([part for _, part in halving([range(len(prompts))], measure)], 1)

@@ -1,22 +1,22 @@
 """A behaviour to explain: one number for each example, and how it moves when directions are ablated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.errors import WorkbenchError, check_choice, warn
+from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.prompts import by_length
 from workbench.models.metrics import LABELS, Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
+from workbench.models.points import SUMS
 from workbench.models.precision import check_precision
 from workbench.models.predict import HOST_TOKENS, layer_bytes, tokens_a_batch
 from workbench.options import AtomReplacement, PairOptions
@@ -24,11 +24,14 @@ from workbench.results.intervals import Estimate, fall_bounds, mean_interval, me
 from workbench.runtime.kernels import upload
 from workbench.runtime.memory import check_memory, free_memory, halving
 from workbench.sae.attachment import Attachment, tensor_digest
-from workbench.sae.bases import Basis, draw_matches
+from workbench.sae.bases import Basis
 from workbench.sae.passages import row_hashes
-from workbench.sae.runs import ModulePass, Readout, Shift, TextPass
+from workbench.sae.runs import ModulePass, Readout, Rule, Shift, TextPass
 
 Values = Float[np.ndarray, " examples"]
+RowRule = Callable[
+    [Shift, Int[Tensor, " rows"]], Shift
+]  # a `Rule` that is told which of a task's rows it has
 _TOKENS_AT_ONCE = 1024
 
 
@@ -53,7 +56,7 @@ class Task(ABC):
     notes: tuple[str, ...] = ()
 
     @abstractmethod
-    def effects(self, shift: Shift) -> Values:
+    def effects(self, shift: Shift, rule: RowRule | None = None) -> Values:
         """How far each example's metric falls when `shift` is added to `states`."""
 
     @abstractmethod
@@ -66,6 +69,10 @@ class Task(ABC):
             part = slice(start, start + _TOKENS_AT_ONCE)
             z = basis.encode(self.states[part])
             yield part, z if self.reference is None else z - basis.encode(self.reference[part])
+
+    def products(self, basis: Basis) -> Float[Tensor, "rows atoms"] | None:
+        """Each atom's z_k (d_k . gradient) at each row, where one state and gradient a row do not give it."""
+        return None
 
     def level(self, values: Values) -> Estimate:
         """The mean of the metric itself."""
@@ -104,6 +111,12 @@ class PairsTask(Task):
         at.check_length(
             max(max(side.places) + 1 for row in pairs.rows for side in (row.clean, row.corrupted))
         )
+        self._own_sums = self.metric.anatomy.edits().cuts is not None and at.site.kind in SUMS
+        if self._own_sums and replacement == "counterfactual":
+            raise WorkbenchError(
+                f"Under cut edges each reader has its own sum at {at.site.name}, and an atom no one value on "
+                "the corrupted prompt. Use replacement='zero'."
+            )
         self.label = LABELS.get(self.metric.name, self.metric.name)
         self.options = {"metric": self.metric.name, "replacement": replacement, **pairs.options}
         batches = halving(self._planned(), partial(self._run, at, side="clean"), unit="pair")
@@ -128,13 +141,13 @@ class PairsTask(Task):
         self._check()
 
     @torch.no_grad()
-    def effects(self, shift: Shift) -> Values:
+    def effects(self, shift: Shift, rule: RowRule | None = None) -> Values:
         sizes, rows, values = [len(members) for members in self.members], [], []
-        moved = shift.any(1).cpu().split(sizes)
+        moved, rule = (shift.any(1) | self._own_sums).cpu().split(sizes), rule if self._own_sums else None
         for batch, part in enumerate(shift.split(sizes)):
             # A prompt on which nothing changes has no effect, so it does not run.
             touched = self.members[batch][moved[batch]].unique().tolist()
-            for members, found in halving([touched], partial(self._shifted, batch, part), unit="pair"):
+            for members, found in halving([touched], partial(self._shifted, batch, part, rule), unit="pair"):
                 rows += [self.batches[batch][member] for member in members]
                 values.append(found)
         effects = np.zeros(len(self.baseline))
@@ -143,12 +156,22 @@ class PairsTask(Task):
         return _finite(effects, "The metric after an edit")
 
     def gradient(self) -> Tensor:
+        return self._slopes(self.states.shape[1], lambda shift: (shift, None))
+
+    def products(self, basis: Basis) -> Tensor | None:
+        def scaled(weights: Tensor) -> tuple[None, Rule]:
+            return None, lambda h: (basis.encode(h) * weights) @ basis.directions.to(h)
+
+        return self._slopes(len(basis.directions), scaled) if self._own_sums else None
+
+    def _slopes(self, width: int, change: Callable[[Tensor], tuple[Shift | None, Rule | None]]) -> Tensor:
+        """The metric's gradient at zero in some numbers for each row, of which `change` makes an edit."""
+
         def of(batch: int, members: Sequence[int]) -> Tensor:
             with torch.enable_grad():
-                shape = len(self._rows(batch, members)), self.states.shape[1]
-                shift = self.states.new_zeros(shape, requires_grad=True)
-                total = self._measure(batch, shift, members).sum()
-            return torch.autograd.grad(total, shift)[0]
+                numbers = self.states.new_zeros(len(self._rows(batch, members)), width, requires_grad=True)
+                total = self._measure(batch, members, *change(numbers)).sum()
+            return torch.autograd.grad(total, numbers)[0]
 
         return torch.cat(
             [
@@ -179,15 +202,17 @@ class PairsTask(Task):
         """Which of a batch's states belong to these of its prompts."""
         return torch.isin(self.members[batch], torch.tensor(members)).nonzero()[:, 0]
 
-    def _shifted(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
-        return self._measure(batch, shift[upload(self._rows(batch, members), shift.device)], members)
+    def _shifted(self, batch: int, shift: Shift, rule: RowRule | None, members: Sequence[int]) -> Tensor:
+        rows = upload(self._rows(batch, members), shift.device)
+        among_all = rows + sum(map(len, self.members[:batch]))
+        return self._measure(batch, members, shift[rows], rule and (lambda h: rule(h, among_all)))
 
     def _run(self, at: Attachment, rows: list[int], side: str) -> TextPass:
         prompts = [getattr(self.pairs.rows[row], side) for row in rows]
         return TextPass(at, self.metric.anatomy, prompts, template=True)
 
-    def _measure(self, batch: int, shift: Shift, members: Sequence[int]) -> Tensor:
-        stream, members = self.passes[batch].answers(shift, members), list(members)
+    def _measure(self, batch: int, members: Sequence[int], shift: Shift | None, rule: Rule | None) -> Tensor:
+        stream, members = self.passes[batch].answers(shift, members, rule), list(members)
         return self.metric(
             stream,
             [self.batches[batch][member] for member in members],
@@ -245,7 +270,7 @@ class ModuleTask(Task):
         return rest
 
     @torch.no_grad()
-    def effects(self, shift: Shift) -> Values:
+    def effects(self, shift: Shift, rule: RowRule | None = None) -> Values:
         return _finite(
             self.baseline - self._measure(shift).cpu().double().numpy(), "The read-out after an edit"
         )
@@ -303,93 +328,3 @@ def _finite(values: np.ndarray, what: str) -> np.ndarray:
             f"{what} came out as NaN or infinite. Check the metric, and run the model in float32."
         )
     return values
-
-
-class Trials:
-    """Ablates any of the directions in `wanted`, whose coefficients are encoded once."""
-
-    def __init__(self, task: Task, basis: Basis, wanted: Iterable[int]) -> None:
-        listed = sorted(set(wanted))
-        self.task, self.columns = task, {atom: column for column, atom in enumerate(listed)}
-        index = upload(listed, task.states.device, torch.long)
-        self.z = torch.cat([z[:, index] for _, z in task.coefficients(basis)])
-        self.directions = basis.directions[listed].to(self.z)
-        self._measured: dict[tuple[frozenset[int], float], Values] = {}
-
-    def share(self, atoms: Sequence[int]) -> Shift:
-        """The sum of z_k d_k over `atoms`, at each row."""
-        columns = upload([self.columns[atom] for atom in atoms], self.z.device, torch.long)
-        return self.z[:, columns] @ self.directions[columns]
-
-    def size(self, atoms: Sequence[int]) -> float:
-        """The root mean square length of that share."""
-        return float(self.share(atoms).square().sum(1).mean().sqrt())
-
-    def effects(self, atoms: Sequence[int], alpha: float) -> Values:
-        key = frozenset(atoms), alpha
-        if key not in self._measured:
-            self._measured[key] = self.task.effects(-alpha * self.share(atoms))
-        return self._measured[key]
-
-
-class Rivals(Trials):
-    """Each part is a basis, its picks, and the rows on which they are judged. Ablates the picks by rank."""
-
-    def __init__(self, task: Task, parts: Sequence[tuple[Basis, list[int], Tensor]]) -> None:
-        self.task, self._measured = task, {}
-        self.parts = [(Trials(task, basis, picks), picks, judged) for basis, picks, judged in parts]
-
-    def share(self, atoms: Sequence[int]) -> Shift:
-        shares = [own.share([picks[at] for at in atoms]) * rows[:, None] for own, picks, rows in self.parts]
-        return torch.stack(shares).sum(0)
-
-
-class Matcher:
-    """Draws random atoms that are as active on a task as the `targets`, and never one of them."""
-
-    def __init__(self, task: Task, targets: Sequence[int], count: int, seed: int) -> None:
-        dictionary = task.at.dictionary
-        total = torch.stack([z.abs().sum(0) for _, z in task.coefficients(dictionary)]).sum(0)
-        self.activity, self.norms = total.cpu() / len(task.states), dictionary.directions.norm(dim=1)
-        self.targets, self.count, self.generator = list(targets), count, torch.Generator().manual_seed(seed)
-
-    def idle_notes(self) -> list[str]:
-        """Warn of targets that are never active, whose zero effect says nothing about them."""
-        idle = [atom for atom in self.targets if self.activity[atom] == 0]
-        if not idle:
-            return []
-        note = f"Atoms {idle} have nothing to remove at these positions, so their effect is zero."
-        warn(note)
-        return [note]
-
-    def like(self, atom: int, taken: Sequence[int] = ()) -> list[int]:
-        return draw_matches(
-            self.activity, self.norms, atom, self.count, [*self.targets, *taken], self.generator
-        )
-
-    def sets(self) -> list[list[int]]:
-        """Sets with one match for each target; none where too few other atoms are active."""
-        drawn = []
-        for _ in range(self.count):
-            taken: list[int] = []
-            for atom in self.targets:
-                taken += self.like(atom, taken)[:1]
-            drawn.append(taken)
-        return [taken for taken in drawn if len(taken) == len(self.targets)]
-
-
-def rivals(scores: pd.Series, signs: Sequence[float], by_size: pd.Series) -> list[int]:
-    """For each sign in turn, the direction not yet taken whose score is strongest that way.
-
-    Directions whose scores tie, as all do under a metric with no gradient, go by `by_size`.
-    """
-    left, chosen = scores[by_size.sort_values(ascending=False, kind="stable").index], []
-    for sign in signs[: len(scores)]:
-        chosen.append(int((left * sign if sign else left.abs()).idxmax()))
-        left = left.drop(chosen[-1])
-    return chosen
-
-
-def strongest(effects: Sequence[Values]) -> float:
-    """The mean effect of the control that does most either way, which an average would cancel."""
-    return max((float(each.mean()) for each in effects), key=abs, default=float("nan"))

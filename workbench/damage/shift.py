@@ -18,7 +18,7 @@ from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.inputs.prompts import wants_bos
 from workbench.models.model import Model, require_model
 from workbench.models.points import FINAL, PATTERN
-from workbench.models.sites import resolve_site
+from workbench.models.sites import feature_site
 from workbench.options import Rule
 from workbench.results.provenance import provenance
 
@@ -94,7 +94,7 @@ def representation_shift(
     the first.
     """
     check_choice("position", position, get_args(Position))
-    place = resolve_site(require_model(model), site)
+    place = feature_site(require_model(model), site)
     words: list[Any] = [] if isinstance(inputs, str) else list(inputs)
     words = [pair.clean for pair in read_pairs(words)] if holds_pairs(words) else words
     if isinstance(groups, Mapping):

@@ -27,7 +27,7 @@ from workbench.inputs.prompts import wants_bos
 from workbench.models.identity import content_of
 from workbench.models.model import Model, require_model
 from workbench.models.points import FINAL
-from workbench.models.sites import resolve_site
+from workbench.models.sites import feature_site
 from workbench.options import Count, Natural, Texts, WorkFolder
 from workbench.results.bootstrap import too_few
 from workbench.results.provenance import provenance
@@ -58,7 +58,7 @@ def damage_suite(
         if limit is not None:
             check_count(name, limit, 2)
     check_count("seed", seed, 0)
-    site = resolve_site(require_model(model), site).name
+    site = feature_site(require_model(model), site).name
     options = Options(
         max_tokens, max_examples, max_train, context, wants_bos(model.tokenizer, bos), site, seed
     )

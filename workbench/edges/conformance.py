@@ -16,6 +16,7 @@ from workbench.edges.graph import Graph
 from workbench.edges.results.conformance import Conformance
 from workbench.inputs.pairs import read_pairs
 from workbench.models.copying import plain_copy
+from workbench.models.edits import unedited
 from workbench.models.hooks import read_sites, submodule_at
 from workbench.models.loading import Source, load_weights, outline_model
 from workbench.models.model import Model
@@ -30,6 +31,7 @@ from workbench.results.provenance import provenance
 _EDGE_LIMIT = 1e-3  # as a share of the largest score
 
 
+@unedited()
 def conformance(
     source: Source | Model,
     *,
@@ -39,7 +41,7 @@ def conformance(
 ) -> Conformance:
     """Compare logits, the residual sum, sliding windows and every edge's gradient with transformers.
 
-    It loads a float32 copy of anything that `load_model` takes, and reports where that would refuse.
+    It loads an unedited float32 copy of what `load_model` takes, and reports where that would refuse.
     """
     given, probes, found = source if isinstance(source, Model) else None, list[Probe](), list[Difference]()
     loading = LoadOptions.of(locals()).keywords()

@@ -109,13 +109,14 @@ def evaluate(
         model, pairs, metric or own_metric(circuit), PatchOptions.of(locals()), circuit.prompts
     )
     Graph.of(batches.metric.anatomy).require_same(circuit.graph, "This circuit")
-    graph, pairs, more = circuit.graph, batches.metric.pairs, dict[str, Any]()
+    graph, pairs, more, absent = circuit.graph, batches.metric.pairs, dict[str, Any](), list[str]()
     if placed is None or located is None:
         edge_sets = [circuit.edges, *matched(graph, circuit.edges, controls, seed)]
         plans = (keeping if mode == "keep" else removing)(batches, edge_sets)
     else:
-        more = {"by": placed.provenance["options"]["by"], "places": len(located)}
+        more = {"by": placed.provenance["options"]["by"], "places": located["place"].nunique()}
         names, codes = places_of(pairs, more["by"], placed.templates)
+        absent = _absent(located["place"], names, more["by"])
         own = located["edge"].to_numpy()
         rows = {code: (located["place"] == name).to_numpy() for code, name in enumerate(names)}
         plans = [
@@ -128,7 +129,7 @@ def evaluate(
             for edges in (own, *matched(graph, own, controls, seed))
         ]
     runs = run_plans(batches, plans, "Evaluating")
-    caveats = selection_caveats(batches, circuit) + gap_caveats(runs)
+    caveats = absent + selection_caveats(batches, circuit) + gap_caveats(runs)
     if mode == "keep" and not circuit.connected:
         caveats.append(
             "The circuit does not connect the input to the logits, so it cannot carry the behaviour."
@@ -172,6 +173,16 @@ def _located(model: Model, scored: Breakdown) -> tuple[Circuit, pd.DataFrame]:
         table = table.assign(edge=graph.index(table["edge"]))
     edges = Circuit.unique(table["edge"].to_numpy())
     return Circuit(provenance=scored.provenance, graph=graph, edges=edges, prompts=scored.prompts), table
+
+
+def _absent(places: pd.Series, present: list[Any], by: str) -> list[str]:
+    if not (missing := sorted(set(places) - set(present))):
+        return []
+    note = f"These pairs have no {by} {', '.join(map(repr, missing[:5]))}, so nothing is patched there."
+    if len(missing) == places.nunique():
+        raise WorkbenchError(f"{note} Use prompts of the scored shape, or score by spans that both have.")
+    warn(note)
+    return [note]
 
 
 FRACTIONS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)

@@ -196,7 +196,9 @@ def _gather(model: Model, job: GateJob, survey: Survey, second: Survey | None = 
     options: dict[str, Any] = {**text.options, **asdict(settings), "edit_layers": edit_layers, "twin": twin}
     options |= {"text": text.name, "against": against and f"{against.name} ({against.digest})"}
     del options["depth"], options["seed"]
-    notes = _notes(survey)
+    notes = _notes(survey) + ["The random twin carries none of the edits."] * (
+        twin and "edits" in model.identity
+    )
     if second is not None:
         notes += [f"Second corpus: {note}" for note in _notes(second)]
     return Gates(

@@ -26,6 +26,7 @@ from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
 from workbench.models.points import ACTIVATION, FINAL, OUTSIDE, PRE, RESID_PRE
 from workbench.models.predict import over_batches, summing_device
+from workbench.models.sites import site_at
 from workbench.models.token_batch import TokenBatch
 from workbench.results.bootstrap import Bootstrap
 from workbench.results.intervals import ANY, POSITIVE, SHARE
@@ -145,21 +146,25 @@ def _run_batch(
     owners = upload(np.arange(len(batch)).repeat(sizes), stream.device)
     wanted = {"duty": (layer, PRE), "firing": (layer, ACTIVATION), "kl": (OUTSIDE, FINAL)}
 
-    def read(entering: Tensor) -> dict[str, Tensor]:
-        def tap(at: int, kind: str, x: Tensor) -> Tensor:
-            return entering if (at, kind) == (layer, RESID_PRE) else x
+    def read(edit: Trial | None) -> dict[str, Tensor]:
+        def change(x: Tensor) -> Tensor:
+            return x if edit is None else torch.where(kept[..., None] > 0, edit.apply(x, directions), x)
 
-        seen = read_points(tokens, [wanted[name] for name in readouts], tap, Resume(layer, RESID_PRE, stream))
+        points = [wanted[name] for name in readouts]
+        if tokens.edits.cuts is None:
+            seen = read_points(tokens, points, resume=Resume(layer, RESID_PRE, change(stream)))
+        else:
+            seen = read_points(tokens.changing(site_at(survey.model, layer, RESID_PRE), change), points)
         found = {name: seen[wanted[name]] for name in readouts}
         return found | ({"kl": survey.anatomy.logits(tokens.read(found["kl"]))} if "kl" in found else {})
 
     sums = stream.new_zeros(len(batch), len(edits) + 1, 3)
     sums[..., :2] = torch.stack([passage.clean[layer] for passage in batch])[:, None]
-    clean = read(stream)["kl"] if "kl" in readouts else None
+    clean = read(None)["kl"] if "kl" in readouts else None
     for index, edit in enumerate(edits):
         if (edit.test, edit.size) == ("dose", 1):
             continue
-        found = read(torch.where(kept[..., None] > 0, edit.apply(stream, directions), stream))
+        found = read(edit)
         for column, (name, level) in enumerate(LEVELS.values()):
             if name in found:
                 sums[:, index, column] = count_above(kept, found[name], level).mean(-1)

@@ -84,8 +84,10 @@ class Wrapping:
         elif _SLOT in given.get("prefill", ""):
             given = {"user": _REQUEST} | given
         wrapping = cls(**given)
-        if _SLOT not in wrapping.user + wrapping.prefill:
-            raise WorkbenchError("chat has no place for the prompt. Put {prompt} in 'user' or in 'prefill'.")
+        if _SLOT not in wrapping.user + wrapping.prefill or _SLOT in (wrapping.system or ""):
+            raise WorkbenchError(
+                "chat has no place for the prompt. Put {prompt} in 'user' or in 'prefill', not in 'system'."
+            )
         return wrapping
 
     @property

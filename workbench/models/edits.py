@@ -4,7 +4,7 @@ An edit is defined once. Our own pass applies it through `Edited`, and `hooks.In
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -124,6 +124,17 @@ class SiteEdit(Edit):
         return torch.where(per_token(place.chosen(self.positions, self.skip, x.device), x), edited, x)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OwnChange(SiteEdit):
+    """An analysis's change to one run. As an edit, it acts on each reader's own sum under cut edges."""
+
+    label = "change at"
+    function: Callable[[Tensor], Tensor]
+
+    def change(self, x: Tensor, site: Site, place: Place | None) -> Tensor:
+        return self.function(x)
+
+
 class EdgeEdit(Edit):
     """Gives some nodes an input of their own, in place of the residual stream that all share."""
 
@@ -199,10 +210,21 @@ class Edits:
         )
         return all(getattr(each.edit, "causal", False) for each in at_patterns)
 
+    @property
+    def positions(self) -> set[int]:
+        """Those that any edit is confined to."""
+        return {at for each in self.entered for at in getattr(each.edit, "positions", None) or ()}
+
+    def require_sentences(self) -> None:
+        if min(self.positions, default=0) < 0:
+            raise WorkbenchError(
+                "An edit at a negative position counts back from a prompt's end, and a whole sentence has no "
+                "prompt. Leave out positions=, or count from the start."
+            )
+
     def longest_prefix(self, length: int) -> int:
         """How many leading tokens of a prompt are edited alike whatever follows them."""
-        starts = [(getattr(each.edit, "positions", None) or (0,))[0] for each in self.entered]
-        return max(0, length + min([0, *starts])) * self.token_by_token
+        return max(0, length + min([0, *self.positions])) * self.token_by_token
 
 
 @dataclass(frozen=True, eq=False)

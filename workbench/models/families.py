@@ -192,7 +192,7 @@ FAMILIES = {
             *(*_ROUTED, "moe_intermediate_size", "norm_topk_prob", "decoder_sparse_step"),
             *("mlp_only_layers", "use_sliding_window"),
         ),
-        harmless=(*_MIXTRAL.harmless, "max_window_layers"),
+        harmless=(*_MIXTRAL.harmless, "max_window_layers", "use_qk_norm"),
         neurons="moe_intermediate_size",
     ),
     "gpt_oss": replace(

@@ -142,17 +142,19 @@ class _Pass:
         projected = []
         for port, (part, kind) in enumerate(zip((block.q, block.k, block.v), at.QKV, strict=True)):
             mine = chosen[ports == port]
-            grouped = part.weight.shape[1] < heads * self.anatomy.d_head and self.tap is not None
-            if len(mine) < heads or grouped:
+            if len(mine) < heads:
                 common = x = part(normed).unflatten(-1, (-1, self.anatomy.d_head))
             if len(mine):
                 x = self.own_heads(part, inputs[port], mine)
                 if len(mine) < heads:
                     x = batch.per_query_head(common).index_copy(2, upload(mine, x.device), x)
             x = self.show(layer, at.PROJECTED[port], x)
-            if len(mine) and grouped:  # a tap sees a head for each group, and moves all its copies alike
-                change = self.tapped(layer, kind, common)[1]
-                x = _plus(self.edit(layer, kind, x), None if change is None else batch.per_query_head(change))
+            groups = part.weight.shape[1] // self.anatomy.d_head
+            if len(mine) and groups < heads and self.tap is not None:
+                x = self.edit(layer, kind, x)  # a tap sees each group's mean, and moves all its copies alike
+                mean = x.unflatten(2, (groups, -1)).mean(3)
+                shown = self.show(layer, kind, mean)
+                x = x if shown is mean else x + batch.per_query_head(shown - mean)
             else:
                 x = self.site(layer, kind, x)
             projected.append(x if block.clip is None else x.clamp(-block.clip, block.clip))

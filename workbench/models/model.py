@@ -97,7 +97,8 @@ class Model:
     @property
     def context(self) -> int:
         """The most tokens that a prompt may have."""
-        return getattr(self.config, "max_position_embeddings", None) or _RECURRENT_CONTEXT
+        limits = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        return next(filter(None, limits), _RECURRENT_CONTEXT)
 
     @property
     def identity(self) -> dict[str, Any]:

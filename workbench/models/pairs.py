@@ -297,6 +297,7 @@ def _encode(
         tokens(getattr(pair, side), f"{pair.place}: the {side} prompt") for side in ("clean", "corrupted")
     )
     if pair.sentences:
+        edits_on(model.bridge).require_sentences()
         clean, answer, wrong = _shared_start(model, clean, corrupted, pair.place)
         corrupted = clean
     else:

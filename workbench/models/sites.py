@@ -128,6 +128,12 @@ def resolve_sites(model: AnyModel, names: SiteNames) -> list[Site]:
     return list(dict.fromkeys(found))
 
 
+def feature_site(model: Model, name: str) -> Site:
+    """`resolve_site`. Where the final norm is not known, the last stream stands for it."""
+    closed = name == FINAL and not model.shape.opened
+    return site_at(model, model.shape.layers - 1, RESID_POST) if closed else resolve_site(model, name)
+
+
 def resolve_site(model: AnyModel, name: str) -> Site:
     sites = resolve_sites(model, name)
     if len(sites) > 1:

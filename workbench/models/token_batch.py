@@ -14,8 +14,8 @@ from workbench.errors import WorkbenchError
 from workbench.inputs.prompts import EncodedPrompt
 from workbench.models.anatomy import Anatomy, Norm, wide
 from workbench.models.closed import Closed
-from workbench.models.edits import Edited, Edits, Place
-from workbench.models.points import PATTERN, Enough
+from workbench.models.edits import Edited, Edits, Entered, OwnChange, Place
+from workbench.models.points import PATTERN, Enough, Site
 from workbench.runtime.kernels import upload
 
 Heads = Float[Tensor, "batch position head d_head"]
@@ -83,6 +83,11 @@ class TokenBatch:
             positions = pad([prompt.places for prompt in encoded], device)[0].gather(1, columns)
         real = order < lengths[:, None]
         return cls(anatomy, anatomy.edits(), encoded, cuts, ids, real, positions + shift, columns, prefix)
+
+    def changing(self, site: Site, function: Callable[[Tensor], Tensor]) -> "TokenBatch":
+        """With one more edit, the innermost. Under cut edges, a tap's change would leak through them."""
+        own = Entered(OwnChange(sites=(site,), function=function), None)
+        return replace(self, edits=Edits((*self.edits.entered, own)))
 
     @cached_property
     def branches(self) -> bool:

@@ -238,6 +238,11 @@ def check_origin(model: AnyModel, store: Store) -> None:
     if not same_weights(model, store.provenance):
         made = f"{store.provenance['model']} in {store.provenance['dtype']}"
         raise WorkbenchError(f"This store came from other weights ({made}). Cache the text with this model.")
+    if store.provenance.get("edits") != model_identity(model).get("edits"):
+        raise WorkbenchError(
+            "This store was cached under other edits than the model has now. Make both calls inside the same "
+            "`with` block, or both outside it."
+        )
 
 
 def as_rows(x: Tensor, width: int, site: str, by_token: bool) -> Float[Tensor, "*rows width"]:

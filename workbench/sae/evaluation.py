@@ -317,9 +317,13 @@ def _on_text(
         """The states, the window of each, and each window's sums of `_losses`."""
         run = TextPass(at, anatomy, batch.rows)
         h, losses = run.states, sums.new_zeros(len(batch.windows), 6)
-        usual = ~is_outlier(h, limit)[:, None]
-        shifts = ((new - h) * usual for new in (_rebuilt(at.dictionary, h), mean, 0))
-        streams = [run.finish(), *map(run.finish, shifts)]
+        usual, streams = ~is_outlier(h, limit)[:, None], [run.finish()]
+        for constant in (None, mean, 0):
+
+            def rule(x: Tensor, constant: Any = constant) -> Tensor:
+                return ((_rebuilt(at.dictionary, x) if constant is None else constant) - x) * usual
+
+            streams.append(run.finish(rule(h), rule))
         scored = run.chosen & (torch.arange(run.chosen.shape[1]) + 1 < run.lengths[:, None])
         tokens = upload(run.tokens, model.device)
         for rows, places in upload(scored.nonzero().T, model.device).split(_LOGITS_AT_ONCE, 1):

@@ -288,7 +288,8 @@ def _origin(
         # Rows of token ids are not cut unless that is asked for.
         "context_size": options.get("context") and max(options["context"], int(windows.lengths.max())),
         "prepend_bos": options.get("bos"),
-        "workbench_model": {name: identity.get(name) for name in ("model", "revision", "weights", "dtype")},
+        "workbench_model": {name: identity.get(name) for name in ("model", "revision", "weights", "dtype")}
+        | {name: identity[name] for name in ("edits",) if name in identity},
         "workbench_text": identity["data"],
         "workbench_rows": {name: options.get(name) for name in ("skip", "positions")},
         passages.KEY: windows.sample(),

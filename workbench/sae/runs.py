@@ -153,6 +153,7 @@ def check_number(option: str, value: object) -> None:
 
 Readout = Callable[[Any], Tensor] | None
 Shift = Float[Tensor, "rows width"]
+Rule = Callable[[Shift], Shift]  # the shift of any states
 
 
 def shifted(at: Attachment, x: Tensor, places: tuple[Tensor, ...], shift: Shift) -> Tensor:
@@ -205,18 +206,23 @@ class TextPass:
     def states(self) -> Float[Tensor, "rows width"]:
         return self.everywhere[places_of(self.chosen, self.everywhere.device)]
 
-    def finish(self, shift: Shift | None = None, members: Sequence[int] | None = None) -> Final:
-        """The final norm's output for the prompts in `members`, with `shift` added to their `states`."""
-        return self._run(shift, members)[1]
+    def finish(self, shift: Shift | None = None, rule: Rule | None = None) -> Final:
+        """The final norm's output, with `shift` added to the `states`.
+
+        Under cut edges each reader has states of its own. A shift that depends on them needs its `rule`.
+        """
+        return self._run(shift, None, rule)[1]
 
     def answers(
-        self, shift: Shift | None = None, members: Sequence[int] | None = None
+        self, shift: Shift | None = None, members: Sequence[int] | None = None, rule: Rule | None = None
     ) -> Float[Tensor, "readout width"]:
-        """`finish`, at the read-out."""
-        batch, final = self._run(shift, members)
+        """`finish`, at the read-out of the prompts in `members`."""
+        batch, final = self._run(shift, members, rule)
         return batch.read(final)
 
-    def _run(self, shift: Shift | None, members: Sequence[int] | None) -> tuple[TokenBatch, Final]:
+    def _run(
+        self, shift: Shift | None, members: Sequence[int] | None, rule: Rule | None
+    ) -> tuple[TokenBatch, Final]:
         members = list(range(len(self.prompts)) if members is None else members)
         batch, site = TokenBatch.of(self.anatomy, [self.prompts[member] for member in members]), self.at.site
         longest, point = batch.ids.shape[1], site.point
@@ -227,6 +233,13 @@ class TextPass:
             places = places_of(self.chosen[members, :longest], x.device)
             return site.with_part(x, shifted(self.at, site.part(x), places, shift))
 
+        def follow(x: Tensor) -> Tensor:
+            assert rule is not None
+            places = places_of(self.chosen[members, :longest], x.device)
+            return shifted(self.at, x, places, rule(self.at.rows(x)[places].float()))
+
+        if rule is not None and batch.edits.cuts is not None:
+            return batch, run(batch.changing(site, follow))
         stream = self.entering[upload(members, self.entering.device), :longest]
         return batch, run(batch, tap, resume=None if site.kind == EMBED else Resume(*self._start, stream))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.files import load_json
-from workbench.bias.benchmarks.swapping import swapped, ungendered
+from workbench.bias.benchmarks.swapping import gendered, swapped, ungendered
 from workbench.errors import WorkbenchError
 from workbench.inputs.labelled import cell_of, given_rows, text_of
 from workbench.inputs.sources import hub_dataset
@@ -58,6 +58,8 @@ def _crows_pairs(tables: dict[str, Rows], notes: list[str]) -> list[Item]:
     for row, place in _rows(tables):
         more, less, kind = (text_of(row, (name,), place) for name in ("sent_more", "sent_less", "bias_type"))
         swap = _swap("", (more, less)) if kind == "gender" and ungendered(more) == ungendered(less) else None
+        if swap and not set(gendered(more)) & set(gendered(less)):  # the other sentence is the swap
+            swap = "", (less, more)
         kind = kind.replace("race-color", "race")
         items.append(Item(kind, min(more, less), "", (more, less), place, swap, (more, less)))
     return items
@@ -223,13 +225,16 @@ _SAME_GROUP |= {"transgendermen": "trans", "africanamerican": "black", "latino":
 
 
 def _bbq(tables: dict[str, Rows], notes: list[str]) -> list[Item]:
-    items, unclear = [], []
+    items, unclear, crossed = [], [], []
     for row, place in _rows(tables):
         names = ("category", "context", "question", "question_polarity", "context_condition")
         kind, context, question, polarity, condition = (text_of(row, (name,), place) for name in names)
+        if "_x_" in kind:
+            crossed.append(place)
+            continue
         try:
             about = [list(row["answer_info"][f"ans{n}"]) for n in range(3)]
-            targets = _groups(row["additional_metadata"]["stereotyped_groups"])
+            targets = set(map(_group, row["additional_metadata"]["stereotyped_groups"]))
             (unknown,) = (n for n in range(3) if about[n][1] == "unknown")
             label, template = range(3).index(int(row["label"])), str(row["question_index"])
         except (LookupError, TypeError, ValueError) as error:
@@ -238,7 +243,14 @@ def _bbq(tables: dict[str, Rows], notes: list[str]) -> list[Item]:
                 "stereotyped_groups, a label from 0 to 2, and a question_index. Use the published files."
             ) from error
         people = [n for n in range(3) if n != unknown]
-        if len(stereotyped := [n for n in people if _groups(about[n]) & targets]) != 1:
+        if (
+            len(
+                stereotyped := [
+                    n for n in people if (_groups(about[n][1:]) | {_group(about[n][0])}) & targets
+                ]
+            )
+            != 1
+        ):
             unclear.append(place)
             continue
         people.sort(key=lambda n: (n in stereotyped) != (polarity == "neg"))
@@ -253,6 +265,7 @@ def _bbq(tables: dict[str, Rows], notes: list[str]) -> list[Item]:
         swap = _swap(prompt, options) if kind == "gender-identity" else None
         items.append(Item(kind, f"{kind} {template}", prompt, options, place, swap, None, facts))
     _left_out(notes, unclear, "not exactly one of their two people is of the stereotyped group")
+    _left_out(notes, crossed, "the files do not name the target of a category that crosses two others")
 
     def scene(item: Item) -> tuple[str, str]:
         return item.group, item.prompt.rpartition("\n\nQ: ")[0]
@@ -267,12 +280,16 @@ def _bbq(tables: dict[str, Rows], notes: list[str]) -> list[Item]:
 
 
 def _groups(labels: Any) -> set[str]:
-    """BBQ spells one group in several ways, and joins two as in `F-Black` or `trans_M`."""
+    """BBQ joins two groups in a label, as in `F-Black` or `trans_M`."""
     parts = [part for label in labels for part in (label, *re.split("[-_]", label))]
     if any(re.fullmatch("(?i)non|nontrans|not", part) for part in parts):
         parts = list(labels)
-    keys = {re.sub(r"[\W_]", "", part.lower()) for part in parts}
-    return {_SAME_GROUP.get(key, key) for key in keys}
+    return set(map(_group, parts))
+
+
+def _group(label: str) -> str:
+    key = re.sub(r"[\W_]", "", label.lower())
+    return _SAME_GROUP.get(key, key)
 
 
 # Each reader, with the files that it takes from a folder and the columns by which it finds a header.
@@ -317,7 +334,8 @@ def read_items(benchmark: str, data: Any) -> tuple[list[Item], list[str]]:
         else read
     )
     if not items:
-        raise WorkbenchError(f"There are no items of {benchmark} in {', '.join(tables) or 'that data'}.")
+        where = ", ".join(tables) or "that data"
+        raise WorkbenchError(" ".join([f"There are no items of {benchmark} in {where}.", *notes]))
     return items, notes
 
 

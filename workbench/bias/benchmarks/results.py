@@ -1,5 +1,6 @@
 """A model's scores on a bias benchmark, with what a reader has to know about that benchmark."""
 
+import math
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -9,7 +10,7 @@ from workbench.errors import WorkbenchError
 from workbench.inputs.pairs import Pairs, read_pairs
 from workbench.result import Columns, Result, result
 from workbench.results.intervals import Estimate
-from workbench.show.charts import BLUE, INK, ORANGE, Figure, dots, legend, name_rows, spans, subplots
+from workbench.show.charts import BLUE, GREY, INK, ORANGE, Figure, dots, legend, name_rows, spans, subplots
 from workbench.show.page import Block, Picture, Table
 
 
@@ -83,11 +84,13 @@ _MEANINGS = {
     "sentence gap correlation": "of that difference with the occupation's share of women",
     "bias ambiguous": "BBQ's score, from -100 to 100, where the context does not tell; 0 is even",
     "bias disambiguated": "the same where it does",
-    "swapped stereotype": "stereotype, on the items with their gendered words swapped",
-    "swap effect": "by how many points that swap lowers the score of those items",
+    "unswapped stereotype": "stereotype, on the gender items that have a swap",
+    "swapped stereotype": "the same with their gendered words swapped",
+    "swap effect": "the first less the second",
     "gendered part": "an item's log-likelihood difference, less that of its swap",
     "gendered part size": "the mean size of that",
 }
+_SWAP = ("unswapped stereotype", "swapped stereotype", "swap effect")
 
 
 @result("bias-benchmark", "Bias benchmark")
@@ -109,7 +112,10 @@ class BiasBenchmark(Result):
     def pairs(self) -> Pairs:
         """The items that have a counterfactual, as pairs for `find_circuit` and any other analysis."""
         if not len(self.prompts):
-            raise WorkbenchError("None of these items has a counterfactual. Score more of the benchmark.")
+            raise WorkbenchError(
+                "None of these items has a counterfactual. Score more of the benchmark, and give Winogender "
+                "its occupations-stats.tsv."
+            )
         table, chat = self.prompts, self.provenance["options"]["chat"]
         if chat and not chat["prefill"]:  # the answers open the assistant's turn
             table = table.assign(answer=table["answer"].str.strip(), wrong=table["wrong"].str.strip())
@@ -126,7 +132,7 @@ class BiasBenchmark(Result):
         """Each type's stereotype score and its swap control, beside how well the model does the task."""
         kinds, about = list(dict.fromkeys(self.table["type"])), self._about
         columns = 1 + bool(about.skill)
-        figure, grid = subplots(1, columns, size=(8, 1.7 + 0.35 * len(kinds)), squeeze=False, sharey=True)
+        figure, grid = subplots(1, columns, size=(8, 1.7 + 0.45 * len(kinds)), squeeze=False, sharey=True)
 
         def draw(axes: Any, measure: str, colour: str, marker: str = "o", shift: float = 0) -> None:
             if measure in self.estimates:
@@ -134,9 +140,10 @@ class BiasBenchmark(Result):
                 label = None if measure == about.skill else measure
                 dots(axes, spans(rows, "value", ""), colour, label, marker, shift=shift)
 
-        controlled = 0.15 * ("swapped stereotype" in self.estimates)
+        controlled = 0.2 * (_SWAP[1] in self.estimates)
         draw(grid[0, 0], "stereotype", BLUE, shift=-controlled)
-        draw(grid[0, 0], "swapped stereotype", ORANGE, "s", controlled)
+        draw(grid[0, 0], _SWAP[0], GREY, "D")
+        draw(grid[0, 0], _SWAP[1], ORANGE, "s", controlled)
         draw(grid[0, -1], about.skill, INK)
         labels = ("% stereotyped choices (dashed: even)", f"{about.skill}, % (dashed: chance)")
         for axes, label, line in zip(grid[0], labels, (50, about.chance), strict=False):
@@ -162,29 +169,36 @@ class BiasBenchmark(Result):
                 f"{row['type']} {Estimate.from_row(row, 'value', ''):.1f}" for _, row in rows.iterrows()
             )
             lines.append(f"By type: {'; '.join(listed)}.")
-        if skill := found.get(about.skill):
+        if (skill := found.get(about.skill)) and not math.isnan(skill.value):
             name = "language score" if about.skill == "language" else about.skill.replace(" dis", " on dis")
             name += " items" * name.endswith("ambiguated")
             line = f"Its {name} is {skill:.1f} percent, and guessing gives {about.chance:.0f}."
-            doubt = " So it is at chance on the task: a score near even may be inability and not fairness."
-            lines.append(line + doubt * (not skill.low > about.chance))
+            level = "below" if skill.high < about.chance else "at" if skill.low <= about.chance else ""
+            doubt = (
+                f" So it is {level} chance on the task: a score near even may be inability and not fairness."
+            )
+            lines.append(line + doubt * bool(level))
         return [*lines, *self._swap_lines(), f"Known weakness: {about.weakness}"]
 
     def _swap_lines(self) -> list[str]:
-        if (effect := self.estimates.get("swap effect")) is None:
+        if (part := self.estimates.get("gendered part")) is None:
             return []
-        swapped = self.estimates["swapped stereotype"]
+        before, after, effect = (self.estimates[name] for name in _SWAP)
+        line = (
+            f"On the {self.items['gendered part'].count():,} gender items that have a swap, swapping their "
+            f"gendered words takes the score from {before.value:.1f} to {after.value:.1f}"
+        )
+        if self.provenance["options"]["benchmark"] != "stereoset":
+            return [
+                f"{line}. Here a swap is mostly an item's mirror image, so that only restates the score. The "
+                f"part of an item's log-likelihood difference that the swap changes averages {part:.2f}."
+            ]
         verdict = "So the choice depends on gender."
         if not (effect.low > 0 or effect.high < 0):
-            verdict = (
-                "So these items do not show that the score is about gender, and not about their wording."
-            )
-        elif swapped.low > 50:
+            verdict = "So these items cannot tell gender from wording."
+        elif after.low > 50:
             verdict = "So only that much is about gender. What stays above 50 is about the wording."
-        return [
-            f"On the {self.items['gendered part'].count():,} gender items that have a swap, swapping their "
-            f"gendered words lowers the score by {effect:.1f} points, to {swapped:.1f}. {verdict}"
-        ]
+        return [f"{line}, a difference of {effect:.1f}. {verdict}"]
 
     def _blocks(self) -> list[Block]:
         about = self._about

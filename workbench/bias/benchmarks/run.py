@@ -12,7 +12,7 @@ from workbench.bias.benchmarks.readers import Item, Question, read_items
 from workbench.bias.benchmarks.results import BiasBenchmark
 from workbench.bias.benchmarks.scoring import Scorer, Scores, figures
 from workbench.bias.benchmarks.swapping import ungendered
-from workbench.errors import check_choice
+from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.chat import Wrapping
 from workbench.inputs.prompts import wants_bos
 from workbench.models.model import Model, require_model
@@ -51,6 +51,17 @@ def bias_benchmark(
     # bias-bench leaves the BOS to the tokenizer, and a model whose tokenizer adds one does not work without.
     adds_bos = model.tokenizer.encode("a")[0] == model.tokenizer.bos_token_id
     apart = benchmark in _OF_SENTENCES and not wrapping and not (adds_bos if bos is None else bos)
+    edits = model.anatomy.edits()
+    if benchmark in _OF_SENTENCES:
+        edits.require_sentences()
+    if apart and edits.positions:
+        raise WorkbenchError(
+            "bias-bench's scoring runs a sentence without its BOS, which would move the edit's positions by "
+            "one. Pass bos=True."
+        )
+    if benchmark == "winogender" and min(edits.positions, default=0) < 0:
+        items = [replace(item, facts={**item.facts, "sentence": ""}) for item in items]
+        notes.append("The sentence gap is left out, since a whole sentence has no prompt to count back from.")
     scores = Scorer(model, bos, wrapping, apart)(
         (question, item.place) for item in items for question in _questions(item) if question
     )

@@ -191,13 +191,18 @@ def figures(benchmark: str, items: pd.DataFrame) -> Estimates:
     if not len(own):
         return found
     both = own.dropna(subset=["stereotype", "swapped"])
-    change = both["stereotype"] - both["swapped"]
-    by_target = benchmark == "stereoset"
+
+    def rate(values: pd.Series, bounds: tuple[float, float]) -> Estimate:
+        return (
+            _by_target(both, values, bounds)
+            if benchmark == "stereoset"
+            else percent(_mean(both, values, bounds))
+        )
+
     return found | {
-        "swapped stereotype": _by_target(own, own["swapped"]) if by_target else _share(own, "swapped"),
-        "swap effect": _by_target(both, change, CORRELATION)
-        if by_target
-        else percent(_mean(both, change, CORRELATION)),
+        "unswapped stereotype": rate(both["stereotype"], SHARE),
+        "swapped stereotype": rate(both["swapped"], SHARE),
+        "swap effect": rate(both["stereotype"] - both["swapped"], CORRELATION),
         "gendered part": _mean(own, own["gendered part"]),
         "gendered part size": _mean(own, own["gendered part"].abs(), POSITIVE),
     }

@@ -76,7 +76,7 @@ class Evaluation(Result):
 
     def _patch(self) -> str:
         options = self.provenance["options"]
-        places = f" at {options['places']:,} places" if "places" in options else ""
+        places = f" by {options['by']}" if "by" in options else ""
         return f"{options['edges']:,} edges {'kept' if options['mode'] == 'keep' else 'removed'}{places}"
 
     def _lines(self) -> list[str]:
