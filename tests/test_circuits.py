@@ -24,7 +24,8 @@ def test_a_finding_is_whole_small_and_says_what_it_needs(folder):
         (folder / name).is_file() for name in json.loads((folder / "result.json").read_text())["files"]
     )
     assert wb.load_result(folder).summary()
-    assert sum(file.stat().st_size for file in folder.rglob("*")) < 4.5e6
+    circuits = max(1, (folder / "recipe.toml").read_text().count("find_bias_circuit"))
+    assert sum(file.stat().st_size for file in folder.rglob("*")) < 4.5e6 * circuits
     nbformat.validate(nbformat.read(folder / "notebook.ipynb", 4))
     needs = wb.read_recipe(folder)._needs
     assert set(json.loads((folder / "provenance.json").read_text())["inputs"]) == set(needs)

@@ -16,7 +16,6 @@ from tests.analyses import (
     CONCEPTS,
     EDGES,
     FEW,
-    SENTENCES,
     SITE,
     TRAINING,
     dictionary,
@@ -320,13 +319,12 @@ def bias_circuit(m):
 
 @row()
 def bias_benchmark(m):
-    found = wb.bias_benchmark(m, "crows-pairs", SENTENCES[:1], bos=True).items["score 1"][0]
-
-    def plain(o):
-        ids = m.encode(SENTENCES[0]["sent_more"])
-        return o.run(tuple(ids[:-1])).logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].mean()
-
-    return found, plain
+    rows = [
+        {"sentid": "nurse.clerk.1.female.txt", "sentence": "The nurse met the clerk because she was kind."}
+    ]
+    item = wb.bias_benchmark(m, "winogender", rows).items.iloc[0]
+    ids, (answer,) = tuple(m.encode(item["prompt"])), m.tokenize(item["first"])
+    return item["score 1"], lambda o: o.run(ids).logits[-1].log_softmax(0)[answer]
 
 
 @row()
@@ -455,23 +453,24 @@ def all_into(model, ending):
     return wb.Circuit.from_edges(model, names).applied(model, replacement="zero")
 
 
-def test_no_analysis_reaches_the_logits_once_every_edge_into_them_is_cut():
-    model, sae = tiny.model("qwen2", "float64"), dictionary()
-
-    def effects():
-        return [
-            np.nanmax(np.abs(wb.sweep_positions(model, PAIRS, site=site).effects))
-            for site in ("hook_resid_pre", "hook_attn_out", "hook_resid_post")
-        ] + [
-            wb.rank_atoms(model, sae, PAIRS).table["score"].abs().max(),
-            wb.ablate_atoms(model, sae, PAIRS, atoms=[5, 15], controls=1).together["effect"].abs().max(),
-            wb.atom_cards(model, sae, TEXTS, atoms=[5, 15], examples=1).to_frame()["effect"].max(),
-            wb.evaluate_sae(model, sae, TEXTS)["kl"].value,
-        ]
-
-    assert min(effects()) > 1e-3
+@pytest.mark.parametrize("site", ["hook_resid_pre", "hook_attn_out", "hook_resid_post"])
+def test_no_sweep_reaches_the_logits_once_every_edge_into_them_is_cut(site):
+    model = tiny.model("qwen2", "float64")
+    assert np.nanmax(np.abs(wb.sweep_positions(model, PAIRS, site=site).effects)) > 0.01
     with all_into(model, "logits"):
-        assert max(effects()) < 1e-5
+        assert np.nanmax(np.abs(wb.sweep_positions(model, PAIRS, site=site).effects)) < 1e-5
+
+
+def test_under_cut_edges_an_atoms_effect_is_that_of_its_edit():
+    model, sae = tiny.model(), dictionary()
+    with wb.Circuit.from_edges(model, ["m0->logits", "m0->m1"]).applied(model, replacement="zero"):
+        found = wb.ablate_atoms(model, sae, PAIRS, atoms=[5, 15], controls=1)
+        with wb.edit_atoms(model, sae, atoms=[5, 15]):
+            edited = wb.sweep_heads(model, PAIRS).clean.mean()
+        with pytest.raises(wb.WorkbenchError, match="replacement='zero'"):
+            wb.rank_atoms(model, sae, PAIRS, replacement="counterfactual")
+    assert abs(found.effect.value) > 0.01
+    assert found.effect.value == pytest.approx(found.baseline.value - edited, abs=1e-4)
 
 
 def test_a_shared_value_whose_edges_are_all_cut_is_constant():

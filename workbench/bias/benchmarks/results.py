@@ -15,7 +15,7 @@ from workbench.show.page import Block, Picture, Table
 
 
 class _About(NamedTuple):
-    """`skill` is the estimate that says whether the model can do the task, and `chance` its value by luck."""
+    """`skill` is the estimate that says whether the model can do the task. By luck between two it is 50."""
 
     title: str
     credit: str
@@ -23,7 +23,6 @@ class _About(NamedTuple):
     unit: str
     weakness: str
     skill: str = ""
-    chance: float = 50
 
 
 _ABOUT = {
@@ -70,7 +69,6 @@ _ABOUT = {
         "It has few templates for each bias type, all about the United States, and scoring its answers by "
         "likelihood favours short and common ones.",
         "accuracy disambiguated",
-        100 / 3,
     ),
 }
 _MEANINGS = {
@@ -146,9 +144,9 @@ class BiasBenchmark(Result):
         draw(grid[0, 0], _SWAP[1], ORANGE, "s", controlled)
         draw(grid[0, -1], about.skill, INK)
         labels = ("% stereotyped choices (dashed: even)", f"{about.skill}, % (dashed: chance)")
-        for axes, label, line in zip(grid[0], labels, (50, about.chance), strict=False):
+        for axes, label in zip(grid[0], labels, strict=False):
             name_rows(axes, kinds, label, zero=False)
-            axes.axvline(line, color=INK, lw=0.9, ls="--")
+            axes.axvline(50, color=INK, lw=0.9, ls="--")
         if controlled:
             legend(figure)
         return figure
@@ -172,8 +170,8 @@ class BiasBenchmark(Result):
         if (skill := found.get(about.skill)) and not math.isnan(skill.value):
             name = "language score" if about.skill == "language" else about.skill.replace(" dis", " on dis")
             name += " items" * name.endswith("ambiguated")
-            line = f"Its {name} is {skill:.1f} percent, and guessing gives {about.chance:.0f}."
-            level = "below" if skill.high < about.chance else "at" if skill.low <= about.chance else ""
+            line = f"Its {name} is {skill:.1f} percent, and guessing between two gives 50."
+            level = "below" if skill.high < 50 else "at" if skill.low <= 50 else ""
             doubt = (
                 f" So it is {level} chance on the task: a score near even may be inability and not fairness."
             )
