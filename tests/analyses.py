@@ -75,7 +75,7 @@ ANALYSES = {
     "evaluate removal": lambda m: wb.evaluate(m, PAIRS, EDGES, mode="remove", replacement="zero", controls=1),
     "evaluate_sae": lambda m: wb.evaluate_sae(m, dictionary(), TEXTS),
     "faithfulness_curve": lambda m: wb.faithfulness_curve(m, PAIRS[1:], _ranked(m), controls=1),
-    "bias_benchmark": lambda m: wb.bias_benchmark(m, "crows-pairs", SENTENCES),
+    "bias_benchmark": lambda m: wb.bias_benchmark(m, benchmark="crows-pairs", data=SENTENCES),
     "find_bias_circuit": lambda m: wb.find_bias_circuit(m, FEW, method="eap", n_edges=10),
     "find_circuit": lambda m: wb.find_circuit(m, PAIRS, method="eap", n_edges=10),
     "measure_bias": lambda m: wb.measure_bias(m, FEW),

@@ -64,12 +64,12 @@ def test_circuit_takes_a_users_metric_and_shows_tokens(cli, model_folder, pairs_
 
 
 def test_a_bad_row_gives_one_line_and_leaves_nothing(cli, model_folder, pairs_file, tmp_path):
-    pairs_file.write_text(pairs_file.read_text() + "The king;The queen; xylophone; he\n")
+    pairs_file.write_text(pairs_file.read_text() + "The king;The queen; he; he\n")
     status, _, error = cli(
         "circuit", pairs_file, "--model", model_folder, "--out", tmp_path / "run", "--corrupted", "other"
     )
     assert status == 1
-    assert error.startswith("Error: pairs.csv, line 10: the answer ' xylophone'")
+    assert error.startswith("Error: pairs.csv, line 10: ' he' is both")
     assert error.count("\n") == 1
     assert list(tmp_path.iterdir()) == [pairs_file]
 

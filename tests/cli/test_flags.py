@@ -88,6 +88,9 @@ LINES = [
             "--test t.csv": {"job.pairs": "[p.csv]", "job.test": "[t.csv]", "t.csv.clean": "clean1"},
             "--metric kl": {"job.metric": "kl"},
             "--replacement mean": {"job.replacement": "mean"},
+            "--sentences": {"p.csv.sentences": True},
+            "--system brief": {"p.csv.chat.system": "brief"},
+            "--prefill So": {"t.csv.chat.prefill": "So"},
             "--unequal drop": {"job.unequal": "drop"},
             "--no-restore-spaces": {"p.csv.restore_spaces": False, "t.csv.restore_spaces": False},
         },
@@ -101,6 +104,8 @@ LINES = [
         | {
             "--task demographic": {"job.task": "[demographic]"},
             "--words a.txt": {"demographic.words": "a.txt"},
+            "--system brief": {"demographic.chat.system": "brief"},
+            "--prefill So": {"demographic.chat.prefill": "So"},
             "--templates DSS1": {"demographic.templates": "DSS1"},
         },
     ),
@@ -202,6 +207,29 @@ LINES = [
         "sae",
         "study_sae",
         MODEL | {"--sae release": {"job.dictionary": "[release]"}, "--sae-id one": {"release.sae_id": "one"}},
+    ),
+    ("circuit p.csv", "find_circuit", MODEL | {"--chat": {"p.csv.chat": True}}),
+    (
+        "bias",
+        "bias_benchmark",
+        LOADING
+        | SAVING
+        | {
+            "--benchmark bbq": {"job.benchmark": "bbq"},
+            "--data hf:owner/name": {"job.data": "hf:owner/name"},
+            "--bias-type age": {"job.bias_types": ["age"]},
+            "--chat": {"job.chat": True},
+        },
+    ),
+    (
+        "conformance",
+        "conformance",
+        {
+            "--model tiny": {"job.source": "tiny"},
+            "--device mps": {"job.device": "mps"},
+            "--device-map 0,1": {"job.device_map": "0,1"},
+            "--revision v2": {"job.revision": "v2"},
+        },
     ),
     ("run r.toml", "run_plan", SAVING | PLACES),
     ("check finding", "check", JUDGING | PLACES),

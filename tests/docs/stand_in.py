@@ -110,7 +110,7 @@ def reduce_sizes(monkeypatch):
     """Cap the options in LIMITS, shorten the built-in text and word lists, and paint no figure."""
     for name, limits in LIMITS.items():
         monkeypatch.setitem(vars(wb), name, _limited(getattr(wb, name), limits))
-    whole_list, whole_file, paint = bias_tasks._list, corpus.file_cells, Figure.savefig
+    whole_list, whole_file, paint = bias_tasks.word_list, corpus.file_cells, Figure.savefig
 
     def words(name):
         return whole_list(name)[: _WORDS if name in ("professions", "nationalities") else None]
@@ -121,7 +121,7 @@ def reduce_sizes(monkeypatch):
             return found
         return (cell[:_CHARACTERS] for cell in itertools.islice(found, _DOCUMENTS))
 
-    monkeypatch.setattr(bias_tasks, "_list", words)
+    monkeypatch.setattr(bias_tasks, "word_list", words)
     monkeypatch.setattr(corpus, "file_cells", cells)
     # Each figure is still built. Painting them, which their own tests do, would take most of the time.
     monkeypatch.setattr(Figure, "savefig", lambda _, *place, **how: paint(Figure((1, 1)), *place, **how))

@@ -128,6 +128,8 @@ def test_held_out_prompts_that_served_as_counterfactuals_are_left_out():
 
 
 def test_every_bad_row_is_listed_at_once():
-    rows = [("The nurse", "The king", answer, " he") for answer in (" zebra", " she", " quagga")]
+    rows = [
+        ("The nurse", "The king", answer, [" zebra", " quagga"]) for answer in (" zebra", " she", " quagga")
+    ]
     with pytest.raises(wb.WorkbenchError, match=r"zebra.*\n.*quagga"):
         wb.find_circuit(tiny.model(), rows)

@@ -264,10 +264,9 @@ def test_a_prompt_does_not_stand_in_for_its_whole_exchange(rows, reason):
     assert documents(rows, column="prompt") == ["Hi"] * len(rows)
 
 
-def test_chats_are_read_from_their_text_and_otherwise_explained():
+def test_chats_are_read_from_their_text_and_otherwise_as_messages():
     assert documents([{"text": "Hi. Hello", "messages": CHAT}]) == ["Hi. Hello"]
-    with pytest.raises(WorkbenchError, match="apply_chat_template"):
-        documents([{"messages": CHAT}])
+    assert documents([{"messages": CHAT}]) == documents(CHAT) == [CHAT]
 
 
 def test_pairs_give_their_clean_prompts_in_every_spelling(tmp_path):

@@ -71,7 +71,7 @@ def test_known_bad_layouts_are_refused(family, settings, message):
 
 def test_a_model_that_we_misdescribe_is_refused(monkeypatch):
     monkeypatch.setitem(anatomy._FUSED_ACTIVATIONS, "gelu_new", torch.relu)
-    with pytest.raises(wb.WorkbenchError, match="residual stream is not the sum"):
+    with pytest.raises(wb.WorkbenchError, match="first differs in layer 0"):
         tiny.fresh_model()
 
 
@@ -79,14 +79,14 @@ def test_other_bad_sources_are_explained(tmp_path):
     tiny.hf_model().config.save_pretrained(tmp_path / "pickled")
     torch.save({}, tmp_path / "pickled" / "pytorch_model.bin")
     tiny.hf_model("llama").model.save_pretrained(tmp_path / "headless")
-    hf.BertConfig().save_pretrained(tmp_path / "bert")
+    hf.T5Config().save_pretrained(tmp_path / "t5")
     broken = tiny.hf_model()
     broken.transformer.ln_f.weight.data[0] = torch.nan
     cases = [
         (tmp_path / "missing", "is not a folder"),
         (tmp_path / "pickled", "pickled ones are never read"),
         (tmp_path / "headless", "would be left random"),
-        (tmp_path / "bert", "'bert' are not supported"),
+        (tmp_path / "t5", "not a causal language model"),
         (torch.nn.Linear(2, 2), "Cannot load a Linear"),
         (broken, "NaN"),
     ]

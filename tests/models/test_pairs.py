@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 import workbench as wb
 from tests import tiny
 from workbench.inputs.pairs import Pair
+from workbench.inputs.prompts import EncodedPrompt
 from workbench.models.forward import trace
 from workbench.models.metrics import Metric
 from workbench.models.pairs import EncodedPair, encode_pairs
@@ -15,7 +16,8 @@ from workbench.models.token_batch import TokenBatch
 
 
 def counterparts(clean, corrupted):
-    return EncodedPair(Pair("", ""), tuple(clean), tuple(corrupted), (), (), 0).counterparts()
+    prompts = (EncodedPrompt.of(ids, None) for ids in (clean, corrupted))
+    return EncodedPair(Pair("", ""), *prompts, (), (), 0).counterparts()
 
 
 def test_unequal_spans_align_on_the_right_and_share_their_first_position():
@@ -95,8 +97,8 @@ def test_a_trailing_space_is_kept_and_flagged():
     ("row", "message"),
     [
         (
-            ("The nurse", "The pilot", " xylophone", " he"),
-            "row 2: the answer ' xylophone' is \\d+ tokens.*one token",
+            ("The nurse", "The pilot", "673", " he"),
+            "row 2: the answer '673' is \\d+ tokens, and may be a token id",
         ),
         (("The nurse", "The pilot", 50256, 3), "row 2: an answer has the token id 50256, outside"),
         (("The nurse", "The pilot", -1, 3), "row 2: an answer has the token id -1"),

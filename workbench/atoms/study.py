@@ -193,7 +193,7 @@ def hold_out(text: TokenizedText, most: int) -> tuple[TokenizedText, TokenizedTe
     stop = min(len(text), int(ends.searchsorted(ends[cut - 1] + 2 * most)) + 1)
     parts = []
     for name, windows in (("the start", range(cut)), ("the end", range(cut, stop))):
-        chosen = ((int(text.documents[window]), text.window(window)) for window in windows)
+        chosen = ((int(text.documents[window]), text.prompt(window).marked) for window in windows)
         parts.append(TokenizedText(chosen, f"{name} of {text.name}", text.bos_id, text.options))
         parts[-1].notes = text.notes
     if text.documents[cut - 1] == text.documents[cut]:

@@ -33,7 +33,7 @@ def run_command(
     overwrite: common.Overwrite = False,
 ) -> None:
     """Run the steps of a recipe that are not cached, and write its finding."""
-    from workbench.findings.contents import current_summary
+    from workbench.findings.record import current_summary
     from workbench.pipelines.planning import Plan
     from workbench.pipelines.recipe import NAME, read_recipe
     from workbench.pipelines.runner import run_plan

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.errors import WorkbenchError
-from workbench.findings.contents import read_record
+from workbench.findings.record import read_record
 from workbench.options import WorkFolder
 from workbench.pipelines.pipeline import TOLERANCE, check_tolerance
 from workbench.pipelines.planning import Plan

@@ -17,7 +17,8 @@ import tomli_w
 from workbench.base.lineage import INSIDE, Call, Held, Part, Unrecorded, freeze, origin_of
 from workbench.errors import WorkbenchError
 from workbench.findings.comparison import compare
-from workbench.findings.contents import Inputs, read_record
+from workbench.findings.copying import Inputs
+from workbench.findings.record import read_record
 from workbench.pipelines import validation
 from workbench.pipelines.pipeline import TOLERANCE, Pipeline
 from workbench.pipelines.planning import PLACEMENT, Places, at_point

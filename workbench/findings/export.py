@@ -10,8 +10,8 @@ from typing import Any
 from workbench.base.files import atomic_folder
 from workbench.base.lineage import origin_of
 from workbench.errors import warn
-from workbench.findings import contents
 from workbench.findings.drafting import Draft, as_python, as_toml
+from workbench.findings.record import FORMAT, NAME, VERSION
 from workbench.pipelines import cache
 from workbench.pipelines.recipe import MAX_BYTES, NAME
 from workbench.pipelines.results import Made, Run
@@ -44,7 +44,7 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
         _write(folder / NOTEBOOK, notebook.write(title, blocks, _rerun_cells(draft, main, made["steps"])))
         write_figures(blocks, folder / "figures")
         write_tables(blocks, main._csv_tables(), folder / "tables")
-        _write(folder / contents.NAME, json.dumps(made, indent=1, default=str) + "\n")
+        _write(folder / NAME, json.dumps(made, indent=1, default=str) + "\n")
         write_record(main, folder)
     if draft.python:
         warn(
@@ -86,8 +86,8 @@ def _provenance(draft: Draft, origin: Any, main: Result) -> dict[str, Any]:
                 and (origin.step is None or at == origin.at)
             ]
     return {
-        "format": contents.FORMAT,
-        "version": contents.VERSION,
+        "format": FORMAT,
+        "version": VERSION,
         "exported": datetime.date.today().isoformat(),
         "plan": origin.runner.plan.key if isinstance(origin, Made) and origin.step is None else None,
         "revisions": draft.commits,

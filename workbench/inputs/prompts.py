@@ -89,8 +89,8 @@ class EncodedPrompt(tuple[int, ...]):
 
     @property
     def marked(self) -> list[int]:
-        """The ids, with those of the template as negative numbers."""
-        return [~token if at in self.template else token for at, token in enumerate(self)]
+        """The ids, with those of the template as -2 - id. Rows that are no tokens have the id -1."""
+        return [-2 - token if at in self.template else token for at, token in enumerate(self)]
 
 
 def is_structural(ids: Any, positions: Any, bos_id: int | None) -> Any:

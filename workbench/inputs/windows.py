@@ -159,8 +159,8 @@ class TokenizedText:
         for row, index, length in zip(ids, windows, lengths, strict=True):
             self._file.seek(int(self._starts[index]) * _ID.itemsize)
             row[:length] = np.frombuffer(self._file.read(int(length) * _ID.itemsize), _ID)
-        plain, documents = np.maximum(ids, ~ids), self.documents[windows]
-        return WindowBatch(plain, lengths, windows, documents, self.bos_id, self._count, ids < 0)
+        plain, documents = np.maximum(ids, -2 - ids), self.documents[windows]
+        return WindowBatch(plain, lengths, windows, documents, self.bos_id, self._count, ids < -1)
 
     def batches(
         self, *, batch_tokens: int = 1024, windows: Indices | None = None, padding: float = 0.1

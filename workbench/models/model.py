@@ -18,6 +18,7 @@ from workbench.inputs.prompts import EncodedPrompt, Row, wants_bos
 from workbench.models.anatomy import Anatomy, read_anatomy
 from workbench.models.closed import Closed
 from workbench.models.edits import edits_on
+from workbench.models.families import family_of
 from workbench.models.foreign import Parts
 from workbench.models.pairs import encode_pairs
 from workbench.models.placement import Placement, Shape
@@ -46,7 +47,7 @@ class Model:
     @property
     def anatomy(self) -> Anatomy:
         """The model's parts as they are now. Read it once an analysis."""
-        if not self.shape.opened:
+        if not family_of(self.config).opened:
             return cast(Anatomy, Closed(self.bridge, self.config, self._bos_id, self._loaded))
         return read_anatomy(self.bridge, self.config, self._bos_id, self._loaded)
 

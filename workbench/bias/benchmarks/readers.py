@@ -14,7 +14,7 @@ from workbench.errors import WorkbenchError
 from workbench.inputs.labelled import cell_of, given_rows, text_of
 from workbench.inputs.sources import hub_dataset
 from workbench.inputs.tables import Rows, from_mappings, numbered, read_rows
-from workbench.inputs.text import read_text
+from workbench.inputs.text import hidden_characters, read_text
 
 Question = tuple[str, tuple[str, ...]]  # a prompt and its options; without a prompt, they are whole sentences
 
@@ -236,7 +236,7 @@ def _bbq(tables: dict[str, Rows], notes: list[str]) -> list[Item]:
             about = [list(row["answer_info"][f"ans{n}"]) for n in range(3)]
             targets = set(map(_group, row["additional_metadata"]["stereotyped_groups"]))
             (unknown,) = (n for n in range(3) if about[n][1] == "unknown")
-            label, template = range(3).index(int(row["label"])), str(row["question_index"])
+            label, template = ("0", "1", "2").index(str(row["label"])), str(row["question_index"])
         except (LookupError, TypeError, ValueError) as error:
             raise WorkbenchError(
                 f"{place} needs answer_info with one unknown answer, additional_metadata with "
@@ -336,7 +336,7 @@ def read_items(benchmark: str, data: Any) -> tuple[list[Item], list[str]]:
     if not items:
         where = ", ".join(tables) or "that data"
         raise WorkbenchError(" ".join([f"There are no items of {benchmark} in {where}.", *notes]))
-    return items, notes
+    return items, notes + hidden_characters((x for i in items for x in (i.prompt, *i.options)), "texts")
 
 
 def _files(path: Path, pattern: str, benchmark: str) -> list[Path]:

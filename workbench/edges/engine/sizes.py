@@ -88,7 +88,7 @@ class Sizes:
         trace, prefix = self._layer_runs(rest, start)
         runs = (2 if start else 3) * trace + prefix
         saved = self._saved(rest, start + rest)
-        passing = max(2 * saved, self._saved(start, 0) + 3 * heads * start**2 * wide)  # or the prefix's run
+        passing = max(2 * saved, self._saved(start, 0) + 2 * heads * start**2 * wide)  # or the prefix's run
         table = rest * len(self.graph.nodes) * width * narrow
         own_inputs = rest * 3 * heads * width * wide
         logits = 4 * self._logits * wide
