@@ -51,7 +51,8 @@ def test_sparse_gradients_equal_dense_autograd(rows, width, k, dead):
     assert_same_step(sae.double(), x, torch.randperm(20, generator=generator)[:dead], 1e-10)
 
 
-def test_gradients_agree_where_blocks_groups_and_onednn_come_in():
+def test_gradients_agree_where_blocks_groups_and_onednn_come_in(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     sae, generator = random_sae(32, 16_384, 8)
     x = torch.randn(300, 32, generator=generator)
     assert_same_step(sae, x, torch.randperm(16_384, generator=generator)[:500], 1e-4)

@@ -21,8 +21,8 @@ from workbench.errors import WorkbenchError, warn
 from workbench.inputs.corpus import BUILTIN_NOTE
 from workbench.inputs.prompts import Row
 from workbench.models.anatomy import wide
-from workbench.models.edits import Place, SiteEdit, per_token, unedited
-from workbench.models.hooks import Intervention, Positions, given_rows, read_sites, where
+from workbench.models.edits import Place, SiteEdit, given_rows, per_token, unedited
+from workbench.models.hooks import Intervention, Positions, read_sites, where
 from workbench.models.identity import same_weights
 from workbench.models.model import Model
 from workbench.models.points import PATTERN, Site

@@ -13,7 +13,8 @@ from torch import Tensor
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.windows import Indices, TokenizedText, WindowBatch
 from workbench.models.anatomy import wide
-from workbench.models.hooks import Positions, as_positions, has_hooks, hooked, numbered, read_sites
+from workbench.models.edits import numbered
+from workbench.models.hooks import Positions, as_positions, has_hooks, hooked, read_sites
 from workbench.models.model import Model, Outline
 from workbench.models.precision import check_precision, is_narrow
 from workbench.models.predict import over_batches, site_shape, site_values, tokens_a_batch

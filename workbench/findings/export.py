@@ -11,7 +11,8 @@ from workbench.base.files import atomic_folder
 from workbench.base.lineage import origin_of
 from workbench.errors import warn
 from workbench.findings.drafting import Draft, as_python, as_toml
-from workbench.findings.record import FORMAT, NAME, VERSION
+from workbench.findings.record import FORMAT, VERSION
+from workbench.findings.record import NAME as RECORD
 from workbench.pipelines import cache
 from workbench.pipelines.recipe import MAX_BYTES, NAME
 from workbench.pipelines.results import Made, Run
@@ -44,7 +45,7 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
         _write(folder / NOTEBOOK, notebook.write(title, blocks, _rerun_cells(draft, main, made["steps"])))
         write_figures(blocks, folder / "figures")
         write_tables(blocks, main._csv_tables(), folder / "tables")
-        _write(folder / NAME, json.dumps(made, indent=1, default=str) + "\n")
+        _write(folder / RECORD, json.dumps(made, indent=1, default=str) + "\n")
         write_record(main, folder)
     if draft.python:
         warn(

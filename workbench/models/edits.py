@@ -25,6 +25,8 @@ from workbench.runtime.kernels import upload
 from workbench.runtime.tensor_hash import weights_hash
 
 _suspended: ContextVar[bool] = ContextVar("suspended", default=False)
+_rows: ContextVar[Sequence[Row | None] | None] = ContextVar("rows", default=None)
+_ends: ContextVar[Sequence[int] | None] = ContextVar("ends", default=None)
 _carried: WeakKeyDictionary[torch.nn.Module, "Edits"] = WeakKeyDictionary()
 
 
@@ -278,6 +280,28 @@ def unedited() -> Iterator[None]:
 
 def suspended() -> bool:
     return _suspended.get()
+
+
+def given_rows() -> Sequence[Row | None] | None:
+    return _rows.get()
+
+
+def given_ends() -> Sequence[int] | None:
+    return _ends.get()
+
+
+@contextmanager
+def numbered(rows: Sequence[Row | None] | None, ends: Sequence[int] | None = None) -> Iterator[None]:
+    """Say where the rows of the calls in this block come from, for an analysis that has sorted them.
+
+    `ends` are the prompts' lengths, where the rows go on past them.
+    """
+    tokens = _rows.set(rows), _ends.set(ends)
+    try:
+        yield
+    finally:
+        _rows.reset(tokens[0])
+        _ends.reset(tokens[1])
 
 
 def among(values: Tensor, listed: Any) -> Tensor:

@@ -9,8 +9,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.inputs.prompts import Row, by_length
+from workbench.models.edits import numbered
 from workbench.models.families import short_limit
-from workbench.models.hooks import numbered
 from workbench.options import SamplingOptions
 from workbench.runtime.kernels import upload
 from workbench.runtime.memory import halving

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from functools import partial
 from numbers import Integral
 from typing import Any, Self
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_count, warn
-from workbench.inputs.prompts import Row, is_structural
-from workbench.models.edits import Edit, Entered, Place, SiteEdit, carrying
+from workbench.inputs.prompts import is_structural
+from workbench.models.edits import Edit, Entered, Place, SiteEdit, carrying, given_ends, given_rows
 from workbench.models.families import family_of
 from workbench.models.foreign import EditHook, foreign_changes
 from workbench.models.model import Model
@@ -137,9 +136,6 @@ def _in_our_layout(model: Model, site: Site, function: Hook, stack: ExitStack, w
 
 Positions = int | Sequence[int] | None
 
-_rows: ContextVar[Sequence[Row | None] | None] = ContextVar("rows", default=None)
-_ends: ContextVar[Sequence[int] | None] = ContextVar("ends", default=None)
-
 
 class Intervention:
     """Inside this block, the model has the edit: in calls, in generation and in every analysis."""
@@ -217,30 +213,12 @@ class Tracker:
         real = real.to(x.device, torch.bool)
         at = (real.cumsum(1) * real - 1)[:, -width:]
         if not self._past:
-            self._ends = real.sum(1) if (ends := _ends.get()) is None else upload(ends, x.device)
+            self._ends = real.sum(1) if (ends := given_ends()) is None else upload(ends, x.device)
         ids = self._ids.to(x.device) if self._ids is not None and self._ids.ndim == 2 else None
         structural = is_structural(-2 if ids is None else ids, at, self._bos_id)
         return Place(
-            at, None if self._ends is None else self._ends.to(x.device), ids, structural, _rows.get()
+            at, None if self._ends is None else self._ends.to(x.device), ids, structural, given_rows()
         )
-
-
-def given_rows() -> Sequence[Row | None] | None:
-    return _rows.get()
-
-
-@contextmanager
-def numbered(rows: Sequence[Row | None] | None, ends: Sequence[int] | None = None) -> Iterator[None]:
-    """Say where the rows of the calls in this block come from, for an analysis that has sorted them.
-
-    `ends` are the prompts' lengths, where the rows go on past them.
-    """
-    tokens = _rows.set(rows), _ends.set(ends)
-    try:
-        yield
-    finally:
-        _rows.reset(tokens[0])
-        _ends.reset(tokens[1])
 
 
 def where(

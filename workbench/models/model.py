@@ -20,6 +20,7 @@ from workbench.models.closed import Closed
 from workbench.models.edits import edits_on
 from workbench.models.families import family_of
 from workbench.models.foreign import Parts
+from workbench.models.generation import continuations
 from workbench.models.pairs import encode_pairs
 from workbench.models.placement import Placement, Shape
 from workbench.options import Chatting, SamplingOptions
@@ -169,8 +170,6 @@ class Model:
         probability. A prompt gets what it would get alone with its `seed`, of which each may have its own.
         `chat` wraps plain text in the chat template, as in `read_pairs`.
         """
-        from workbench.models.generation import continuations
-
         options, wrapping = SamplingOptions.of(locals()), Wrapping.of(chat)
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         single = not isinstance(prompt, Sequence) or _is_prompt(prompt)

@@ -13,8 +13,9 @@ from workbench.inputs.prompts import EncodedPrompt, by_length
 from workbench.inputs.windows import TokenizedText, WindowBatch
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.answers import Answers, log_probabilities, spelt
+from workbench.models.edits import numbered
 from workbench.models.forward import activations, run
-from workbench.models.hooks import has_hooks, numbered, read_sites
+from workbench.models.hooks import has_hooks, read_sites
 from workbench.models.model import Model
 from workbench.models.points import PATTERN, Site
 from workbench.models.sites import AnyModel

@@ -37,7 +37,8 @@ def linear(
     """`x @ weight + bias`, differentiable in all three.
 
     Large float32 products on a CPU go through oneDNN, which ships in PyTorch and, unlike its default BLAS,
-    uses AVX-512 on AMD processors too. `torch.backends.mkldnn.enabled = False` turns that off.
+    uses AVX-512 on AMD processors too. Without AVX-512 it is the slower of the two, and is not used.
+    `torch.backends.mkldnn.enabled = False` turns it off.
     """
     if (
         x.device.type == "cpu"
@@ -50,6 +51,7 @@ def linear(
         x.device.type == "cpu"
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * weight.shape[1] >= _WORTH_ONEDNN
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
