@@ -88,7 +88,7 @@ class Sizes:
         trace, prefix = self._layer_runs(rest, start)
         runs = (2 if start else 3) * trace + prefix
         saved = self._saved(rest, start + rest)
-        passing = max(2 * saved, self._saved(start, 0) + 2 * heads * start**2 * wide)  # or the prefix's run
+        passing = 2 * saved
         table = rest * len(self.graph.nodes) * width * narrow
         own_inputs = rest * 3 * heads * width * wide
         logits = 4 * self._logits * wide
@@ -113,6 +113,8 @@ class Sizes:
             phases = [(runs + saved + 2 * own_inputs, passing + 4 * own_inputs, 2 * table + 2 * logits)]
         else:
             phases = [(runs + trace + prefix, passing, 0), (runs, passing + 4 * own_inputs, table + logits)]
+        if start:  # the prefix runs before all else
+            phases.append((prefix, self._saved(start, 0) + 2 * heads * start**2 * wide, 0))
         return {
             device: pick(
                 count * layer + each + home * (device == self.placement.home) for layer, each, home in phases
