@@ -1,13 +1,18 @@
-"""The interactive view of a `Diagram`: a page of its own, which a report holds in a sandboxed frame."""
+"""The interactive view of a `Diagram`: a page of its own, which a report holds in a sandboxed frame.
+
+A node's `account` is None, or has `lines` (its explanation in a sentence, then details), `position` (from
+where it attends) and `attention` (rows of a place and its shares on clean and on corrupted prompts).
+"""
 
 import base64
 import hashlib
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-import pandas as pd
+import numpy as np
 
 if TYPE_CHECKING:
     from workbench.show.page import Diagram
@@ -33,8 +38,8 @@ def policy() -> str:
 
 def document(diagram: "Diagram", environment: jinja2.Environment) -> str:
     data = {
-        "nodes": _columns(diagram.nodes),
-        "edges": _columns(diagram.edges),
+        "nodes": _plain(diagram.nodes.to_dict("list")),
+        "edges": _plain(diagram.edges.to_dict("list")),
         "ports": list(diagram.ports),
         "count": diagram.count,
         "total": diagram.total,
@@ -50,12 +55,10 @@ def height(diagram: "Diagram") -> int:
     return min(max(130 + 40 * diagram.nodes["row"].nunique(), 400), 720 if len(diagram.nodes) < 300 else 940)
 
 
-def _columns(frame: pd.DataFrame) -> dict[str, list[Any]]:
-    """Columns for JSON, which has no NaN. Numbers are shortened to keep the page small."""
-
-    def plain(value: Any) -> Any:
-        if not isinstance(value, float):
-            return value
+def _plain(value: Any) -> Any:
+    """Data for JSON, which has no NaN. Numbers are shortened to keep the page small."""
+    if isinstance(value, float | np.floating):
         return float(f"{value:.{_DIGITS}g}") if abs(value) < float("inf") else None
-
-    return {str(name): [plain(value) for value in frame[name].tolist()] for name in frame.columns}
+    if isinstance(value, Mapping):
+        return {key: _plain(part) for key, part in value.items()}
+    return [_plain(part) for part in value] if isinstance(value, list | tuple) else value

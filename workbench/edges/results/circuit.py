@@ -131,12 +131,18 @@ _OPENING = 30
 
 
 def circuit_diagram(
-    circuit: Circuit, *, total: int | None = None, notes: Mapping[str, str] | None = None, remark: str = ""
+    circuit: Circuit,
+    *,
+    total: int | None = None,
+    notes: Mapping[str, str] | None = None,
+    remark: str = "",
+    accounts: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Diagram:
     """The view of up to `MAX_EDGES` edges. It opens on the strongest few, for which it is laid out.
 
     `total` is the number of edges that the circuit's were the best of, if the view stands for all of them.
-    `notes` are shown on hovering, by edge name, and `remark` ends the caption.
+    `notes` are shown on hovering, by edge name, and `remark` ends the caption. `accounts` are shown on
+    choosing a node, by its name; `workbench.show.diagram` gives their form.
     """
     graph, score = circuit.graph, circuit.score
     opening = Sketch.of(graph, circuit.edges, by_strength(circuit.edges, score, _OPENING))
@@ -149,6 +155,7 @@ def circuit_diagram(
         "column": sketch.x,
         "band": [f"layer {layer}" if 0 <= layer < graph.layers else "" for layer in layers],
         "fill": [FILLS[name[0]] for name in names],
+        "account": [(accounts or {}).get(name) for name in names],
     }
     edges = {
         "source": sketch.links[:, 0],
