@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -16,7 +17,8 @@ from workbench.base.files import atomic_folder
 from workbench.results.intervals import Estimate, interval_columns
 from workbench.results.records import Record, write_record
 from workbench.runtime import ranks
-from workbench.show.page import Block, Details, Note, Picture, Table, flatten, render_page
+from workbench.show.glossary import terms_of
+from workbench.show.page import Block, Code, Details, Note, Picture, Table, ending, flatten, render_page
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -99,6 +101,11 @@ def _among(name: object, patterns: str) -> bool:
 
 
 REPORT = "report.html"
+# Notes are stored as text. These words mark one that puts the figures in doubt; the rest get small print.
+_SERIOUS = re.compile(
+    "optimistic|overstate|inflate|too good|mean little|learned by heart|not the file|was found inside|"
+    "changed no|changes nothing|Hardly any|no interval|nothing has an interval|Hooks were|a hook on"
+)
 Kind = TypeVar("Kind", bound="Result")
 
 
@@ -128,6 +135,14 @@ class Result(Record, ABC):
     @abstractmethod
     def _lines(self) -> list[str]:
         """The findings, in a few plain sentences."""
+
+    def _conclusion(self) -> str:
+        """What a page says first: one sentence in plain words, with its interval."""
+        return self._lines()[0]
+
+    def _caveat(self) -> str:
+        """What most limits the conclusion, if anything does. A page gives it the most room."""
+        return ""
 
     def _blocks(self) -> list[Block]:
         """What the report shows below the findings."""
@@ -218,17 +233,49 @@ class Result(Record, ABC):
         return f"{self.title}: {model}" if model else self.title
 
     def _opening(self) -> list[Block]:
-        return [*map(Note, self._edit_lines()), *self._lines(), *map(Note, self.notes)]
+        """The conclusion, the other findings, and the caveats from the most serious down, each said once."""
+        doubts = filter(None, [self._caveat(), *filter(_SERIOUS.search, self.notes)])
+        roles: dict[str, Any] = {self._conclusion(): "conclusion"}
+        warnings = {text: "note" if at else "caveat" for at, text in enumerate(dict.fromkeys(doubts))}
+        roles |= {line: "" for line in self._lines() if line not in roles | warnings} | warnings
+        roles |= {note: "remark" for note in self.notes if note not in roles}
+        said = [Note(text, role) if role else text for text, role in roles.items()]
+        return [*map(Note, self._edit_lines()), *said]
 
-    def _page(self, *, whole: bool, title: str = "", blocks: list[Block] | None = None) -> str:
+    def _report(self, about: str = "") -> list[Block]:
+        """The whole account. Its terms and its author's `about` come directly under the conclusion."""
+        blocks = [*self._opening(), *self._blocks()]
+        at = len(self._edit_lines()) + 1
+        blocks[at:at] = [part for part in about.split("\n\n") if part.strip()]
+        terms = terms_of(blocks, [one.kind for one in (self, *self._held().values())])
+        blocks[at:at] = [terms] if terms.definitions else []
+        return blocks
+
+    def _models(self) -> list[str]:
+        """The models that this was measured on, each with its revision."""
+        records = [one.provenance for one in (self, *self._held().values()) if one.provenance.get("revision")]
+        return list(dict.fromkeys(f"{one['model']} at revision {one['revision']}" for one in records))
+
+    def _ending(self) -> list[Block]:
+        """How the page of a result ends that was saved without a recipe."""
+        needs = (
+            "This page was saved without a recipe, so workbench check cannot rerun it. For that, ask its "
+            "author for the folder that export() writes, which names the outside data. The saved folder "
+            "opens with no model and no data, in Python started inside it:"
+        )
+        return ending([needs], [Code('import workbench as wb\n\nprint(wb.load_result("."))')])
+
+    def _page(
+        self, *, whole: bool, title: str = "", blocks: Sequence[Block] = (), end: Sequence[Block] = ()
+    ) -> str:
         rows = [
             (key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
             for key, value in self.provenance.items()
             if value is not None
         ]
         made = Details("How this was made", [Table(pd.DataFrame(rows, columns=["item", "value"]))])
-        body = [*self._opening(), *self._blocks()] if blocks is None else blocks
-        return render_page(title or self._heading(), [*body, made], whole=whole)
+        body = [*(blocks or self._report()), made, *((end or self._ending()) if whole else ())]
+        return render_page(title or self._heading(), body, whole=whole)
 
     def _repr_html_(self) -> str:
         return self._page(whole=False)

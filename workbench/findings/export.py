@@ -19,7 +19,7 @@ from workbench.pipelines.results import Made, Run
 from workbench.result import REPORT, Result
 from workbench.results.records import write_record
 from workbench.show import notebook
-from workbench.show.page import Block, Heading, write_figures, write_tables
+from workbench.show.page import Code, Heading, write_figures, write_tables
 
 NOTEBOOK = "notebook.ipynb"
 
@@ -35,8 +35,7 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
         while len((recipe := as_toml(draft)).encode(errors="replace")) > MAX_BYTES and draft.shorten():
             pass
         title, about = draft.head.get("title") or main._heading(), draft.head.get("about") or ""
-        opening: list[Block] = [] if isinstance(main, Run) else [*filter(str.strip, about.split("\n\n"))]
-        blocks = [*opening, *main._opening(), *main._blocks()]
+        blocks = main._report(about)
 
         made = _provenance(draft, origin, main)
         main._write_extras(folder)
@@ -60,7 +59,7 @@ def _rerun_cells(draft: Draft, main: Result, steps: list[dict[str, Any]]) -> lis
     if draft.python:
         lacking = "; ".join(dict.fromkeys(part.description for part in draft.python))
         words = f"This finding rests on Python that a recipe cannot hold: {lacking}. These were the calls."
-        return [*cells, *notebook.prose([words]), notebook.listing(code)]
+        return [*cells, *notebook.prose([words]), *notebook.prose([Code(code)])]
     seconds = sum({step["key"]: step["seconds"] for step in steps}.values())
     words = "These calls made the result." + (
         f" They took about {seconds:,.0f} seconds." if seconds >= 1 else ""

@@ -269,9 +269,19 @@ class Run(Result):
             ]
         return "\n\n".join([*self._edit_lines(), *parts, *self._note_lines()])
 
+    def _conclusion(self) -> str:
+        """That of the first reported result, in a sweep's first combination."""
+        values, point = self.values[0], self._short_points()[0]
+        first = next((value for value in values.values() if isinstance(value, Result)), None)
+        said = f"This run reports {', '.join(values) or 'no step'}." if first is None else first._conclusion()
+        return f"{said[:-1]} ({_label(point)}, the first of {len(self.points):,})." if point else said
+
     def _opening(self) -> list[Block]:
-        about = filter(str.strip, self.about.split("\n\n"))
-        return [*map(Note, self._edit_lines()), *about, *(self._lines() if self.points[0] else [])]
+        lines = self._lines() if self.points[0] else []
+        return [*map(Note, self._edit_lines()), Note(self._conclusion(), "conclusion"), *lines]
+
+    def _report(self, about: str = "") -> list[Block]:
+        return super()._report(about or self.about)
 
     def _blocks(self) -> list[Block]:
         blocks: list[Block] = []

@@ -1,6 +1,7 @@
 """The look of every figure, and the marks that results are drawn with. Nothing here touches pyplot."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -75,6 +76,20 @@ def render(figure: matplotlib.figure.Figure, file_type: str) -> bytes:
         axes.set_position(position)
         axes.set_in_layout(laid_out)
     return buffer.getvalue()
+
+
+def labels(figure: matplotlib.figure.Figure) -> dict[str, list[str]]:
+    """The words that a figure shows, each once, by what they name."""
+    axes, legends = figure.axes, [*figure.legends, *filter(None, (a.get_legend() for a in figure.axes))]
+    found = {
+        "Panels": [one.get_title(place) for one in axes for place in ("left", "center")],
+        "Across": [figure.get_supxlabel(), *(one.get_xlabel() for one in axes)],
+        "Up": [figure.get_supylabel(), *(one.get_ylabel() for one in axes)],
+        "Rows": [tick.get_text() for one in axes if one.axison for tick in one.get_yticklabels()],
+        "Series": [text.get_text() for one in legends for text in one.get_texts()],
+    }
+    worded = {part: filter(re.compile(r"(?<![\\\w])[^\W\d]").search, texts) for part, texts in found.items()}
+    return {part: list(dict.fromkeys(" ".join(t.split()) for t in texts)) for part, texts in worded.items()}
 
 
 _LINE = 0.14  # inches that a row's label needs

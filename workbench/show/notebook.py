@@ -10,9 +10,15 @@ import nbformat
 import pandas as pd
 from nbformat import v4
 
-from workbench.show.page import Block, Heading, Highlight, Note, Picture, Table, flatten
+from workbench.show.page import Block, Code, Heading, Highlight, Note, Picture, Table, Terms, flatten
 
 _ROWS = 20
+_ROLES = {
+    "conclusion": "**{}**",
+    "caveat": "> ### The main caveat\n>\n> {}",
+    "note": "> **Note.** {}",
+    "remark": "<small>{}</small>",
+}
 _SET_UP = """import pandas as pd
 
 import workbench as wb
@@ -66,12 +72,6 @@ def printing(code: str, printed: str | None) -> Any:
     return v4.new_code_cell(code, outputs=outputs)
 
 
-def listing(code: str) -> Any:
-    """Code to read, which running the notebook does not run."""
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
-    return v4.new_markdown_cell(f"{fence}python\n{code}\n{fence}")
-
-
 def literal(text: str) -> str:
     """Text that Markdown, HTML and MathJax all leave as it is. Maths does not cross an element's edge."""
 
@@ -85,7 +85,12 @@ def _paragraph(block: Block) -> str:
     if isinstance(block, Heading):
         return f"{'#' * max(block.level + (block.level < 2), 1)} {literal(block.text)}"
     if isinstance(block, Note):
-        return f"> **Note.** {literal(block.text)}"
+        return _ROLES[block.role].format(literal(block.text))
+    if isinstance(block, Terms):
+        return "\n".join(f"- **{literal(term)}:** {literal(it)}" for term, it in block.definitions.items())
+    if isinstance(block, Code):
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", block.text))])
+        return f"{fence}{block.language}\n{block.text}\n{fence}"
     if isinstance(block, Highlight):
         label = f"<i>{literal(block.label)}:</i> " if block.label else ""
         runs = groupby(zip(block.tokens, block.weights, strict=True), key=lambda pair: pair[1] >= 0.5)

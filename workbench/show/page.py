@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jinja2
 import numpy as np
@@ -28,16 +28,30 @@ class Heading:
 
 @dataclass(frozen=True)
 class Note:
-    """A caveat that the reader should not miss."""
+    """A paragraph that is set apart. By default, it is a warning that the reader should not miss."""
 
     text: str
+    role: Literal["conclusion", "caveat", "note", "remark"] = "note"  # from the most room to the least
+
+
+@dataclass(frozen=True)
+class Terms:
+    definitions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Code:
+    """Text to copy."""
+
+    text: str
+    language: str = "python"
 
 
 @dataclass(frozen=True)
 class Table:
     frame: pd.DataFrame
     caption: str = ""
-    limit: int = 40
+    limit: int = 40  # rows; the rest are folded
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,21 @@ class Picture:
         if file_type not in self._files:
             self._files[file_type] = render(self.figure, file_type)
         return self._files[file_type]
+
+    def labels(self) -> dict[str, list[str]]:
+        from workbench.show.charts import labels
+
+        return labels(self.figure)
+
+    @property
+    def alt(self) -> str:
+        """What the figure shows, for a reader who cannot see it."""
+        named = [
+            f"{part}: {'; '.join(texts[:8])}{' and more' * (len(texts) > 8)}."
+            for part, texts in self.labels().items()
+            if texts
+        ]
+        return " ".join(["A chart.", *named, self.caption]).strip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,12 +120,33 @@ class Details:
     blocks: Sequence["Block"]
 
 
-Block = str | Heading | Note | Table | Picture | Highlight | Details
+Block = str | Heading | Note | Terms | Code | Table | Picture | Highlight | Details
+
+MAX_PAGE_BYTES = 3_000_000
+_TABLE_ROWS = (2000, 500, 100, 0)  # to fold away in each table: the most that leave the page within its size
 
 
 def render_page(title: str, blocks: Sequence[Block], *, whole: bool = True) -> str:
-    """A complete document or, with `whole=False`, a fragment for a notebook cell."""
-    return _template().render(title=title, blocks=blocks, whole=whole, policy=diagram.policy())
+    """A complete document or, with `whole=False`, a fragment for a notebook cell, which folds no rows."""
+    tables = [id(block) for block in flatten(blocks) if isinstance(block, Table)]
+    given = {"title": title, "blocks": blocks, "whole": whole, "policy": diagram.policy()}
+    for folded in _TABLE_ROWS if whole else (0,):
+        page = _template().render(given, folded=folded, number=lambda table: tables.index(id(table)))
+        if len(page.encode(errors="replace")) < MAX_PAGE_BYTES:
+            break
+    return page
+
+
+def ending(needs: Sequence[Block], rerun: Sequence[Block]) -> list[Block]:
+    """How a whole page ends: how to get the tool, what it `needs` from outside, and how to `rerun` it."""
+    return [
+        Heading("Run it yourself", level=1),
+        "The circuit-workbench package made this page. With Python 3.11 or later, install it from inside a "
+        "copy of its repository, which the page's author can give you:",
+        Code("pip install .", "sh"),
+        *needs,
+        *rerun,
+    ]
 
 
 @cache
