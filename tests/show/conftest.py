@@ -33,19 +33,18 @@ def visit(browser, tmp_path):
     """Opens HTML as a file, offline. The test fails on any console error, dialog or request for more."""
     problems, contexts = [], []
 
-    def open_page(html, **options):
+    def open_page(html, fragment="", size=(1000, 1900), **options):
         path = tmp_path / f"page-{len(contexts)}.html"
         path.write_text(html, encoding="utf-8")
-        contexts.append(
-            browser.new_context(viewport={"width": 1000, "height": 1900}, offline=True, **options)
-        )
+        viewport = {"width": size[0], "height": size[1]}
+        contexts.append(browser.new_context(viewport=viewport, offline=True, **options))
         page = contexts[-1].new_page()
         own = (path.as_uri(), "data:", "about:")
         page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
         page.on("console", lambda message: message.type != "error" or problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-        page.goto(path.as_uri())
+        page.goto(path.as_uri() + fragment)
         return page
 
     open_page.problems = problems

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from tests.show.examples import SCORES, random_scores, small
+from workbench.edges.results.circuit import circuit_diagram
 from workbench.show.page import Heading, Highlight, Note, Table, render_page
 
 expect = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed").expect
@@ -44,6 +45,15 @@ def node(view, name):
     return view.locator("#nodes").get_by_role("button", name=name, exact=True)
 
 
+def listed(view, section):
+    return view.locator(f"#{section} bdi")
+
+
+def sides(name, edges):
+    """The edges that enter a node, and those that leave it."""
+    return [[edge for edge in edges if re.sub("<.>", "", edge).split("->")[end] == name] for end in (1, 0)]
+
+
 def ink(view):
     """How many pixels of the drawing are clearly blue, and how many clearly orange."""
     return view.locator("#lines").evaluate(
@@ -60,7 +70,7 @@ def ink(view):
 
 
 def paths_through(name, edges):
-    """The edges of every path through a node, by walking each path."""
+    """The edges of every path through a node, by walking each path: its inputs, its outputs, the rest."""
     ends = {edge: re.sub("<.>", "", edge).split("->") for edge in edges}
 
     def walk(at, side):
@@ -68,7 +78,8 @@ def paths_through(name, edges):
         return {*steps, *(edge for step in steps for edge in walk(ends[step][1 - side], side))}
 
     found = walk(name, 0) | walk(name, 1)
-    return [edge for edge in edges if edge in found]
+    inputs, outputs = sides(name, edges)
+    return list(dict.fromkeys([*inputs, *outputs, *(edge for edge in edges if edge in found)]))
 
 
 def test_the_threshold_and_the_slider_choose_the_edges(visit, report):
@@ -151,7 +162,7 @@ def test_search_finds_whole_names_and_edges_below_the_threshold(visit, report):
     expect(view.locator(".found")).to_have_text(["m10"])
     search.fill("a4.h4")
     search.press("Enter")
-    expect(drawn(view)).to_have_text(["m10->logits", "a4.h4->m10"])
+    expect(drawn(view)).to_have_text(["a4.h4->m10", "m10->logits"])
 
 
 def test_the_keyboard_is_enough(visit, report):
@@ -161,12 +172,14 @@ def test_the_keyboard_is_enough(visit, report):
     for key in ("Tab", "ArrowUp", "ArrowUp", "Enter"):
         page.keyboard.press(key)
     expect(node(view, "a1.h2")).to_have_attribute("aria-pressed", "true")
-    expect(drawn(view)).to_have_text(NAMES[:3])
-    for key in ("Tab", "ArrowDown"):
-        page.keyboard.press(key)
-    expect(view.get_by_role("tooltip")).to_contain_text("Score 0.800, rank 2")
+    expect(drawn(view)).to_have_text(paths_through("a1.h2", NAMES))
+    for key, score in {"Tab Tab": "0.800, rank 2", "ArrowDown": "0.700, rank 3", "Tab": "0.900"}.items():
+        for each in key.split():
+            page.keyboard.press(each)
+        expect(view.get_by_role("tooltip")).to_contain_text(f"Score {score}")
     page.keyboard.press("Escape")
     expect(drawn(view)).to_have_text(NAMES)
+    expect(node(view, "a1.h2")).to_be_focused()
 
 
 def test_views_in_one_notebook_are_independent_and_claim_only_what_they_have(visit):
@@ -174,7 +187,7 @@ def test_views_in_one_notebook_are_independent_and_claim_only_what_they_have(vis
     page = visit('<!doctype html><meta charset="utf-8">' + "".join(c._repr_html_() for c in circuits))
     learned, named, empty = (frame(page, number) for number in range(3))
     node(learned, "a1.h2").click()
-    expect(drawn(learned)).to_have_text(NAMES[:3])
+    expect(drawn(learned)).to_have_text(paths_through("a1.h2", NAMES))
     learned.locator(".row").first.hover()
     expect(learned.get_by_role("tooltip")).to_contain_text("No interval")
     expect(drawn(named)).to_have_text(NAMES)
@@ -203,7 +216,8 @@ def test_the_view_opens_on_30_edges_and_holds_3000_edges(visit):
 
 
 def test_text_stays_text(visit):
-    diagram = small()._blocks()[0]
+    account = {"lines": TEXTS, "attention": [[text, 0.5, 0.5] for text in TEXTS], "position": TEXTS[0]}
+    diagram = circuit_diagram(small(), accounts={"m0": account})
     nodes = diagram.nodes.copy()
     nodes.loc[1:6, "name"] = nodes.loc[1:6, "band"] = TEXTS
     diagram = replace(
@@ -223,7 +237,11 @@ def test_text_stays_text(visit):
     assert view.locator("footer .scored").all_text_contents() == TEXTS[:2]
     view.locator(".row").first.hover()
     expect(view.get_by_role("tooltip").locator("div").last).to_have_text(TEXTS[0])
-    assert [place.locator(tag).count() for tag in ("script", "img") for place in (page, view)] == [0, 2, 1, 0]
+    node(view, TEXTS[0]).click()
+    for selector in ("#sentence, #details li", "dt"):
+        expect(view.locator(selector)).to_have_text(TEXTS)
+    expect(view.locator("#position")).to_have_text(f"from {TEXTS[0]}")
+    assert [place.locator(tag).count() for tag in ("script", "img") for place in (page, view)] == [1, 2, 1, 0]
 
 
 def test_the_picture_stands_in_where_scripts_do_not_run(visit, report):

@@ -86,7 +86,7 @@ def test_every_node_has_its_own_place_and_every_edge_climbs(graph, spread):
         f"{nodes.name[e.source]}->{nodes.name[e.target]}{e.port and f'<{e.port}>'}"
         for e in edges.itertuples()
     ]
-    assert names == list(circuit)[:3000]
+    assert names == list(circuit)
 
 
 def test_reporting_and_saving_a_large_graph_names_few_of_its_edges(tmp_path, monkeypatch):
@@ -106,3 +106,15 @@ def test_a_circuit_file_written_in_parts_reads_back_whole(tmp_path):
     scores = random_scores()
     wb.write_mib(tmp_path / "circuit.json", scores=scores)
     np.testing.assert_array_equal(wb.read_mib(tmp_path / "circuit.json").scores.score, scores.score)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("step", [None, 2])
+def test_a_nodes_counts_are_those_of_every_scored_edge(parallel, step):
+    scores = random_scores(Graph(8, 8, parallel, 8))
+    if step:
+        edges = scores.numbers[::step]
+        scores = replace(scores, edges=edges, score=scores.score[edges], margin=scores.margin[edges])
+    nodes, every = scores._blocks()[0].nodes, scores.top(len(scores), prune=False).to_frame()
+    assert nodes.inputs.tolist() == [(every.destination == name).sum() for name in nodes.name]
+    assert nodes.outputs.tolist() == [(every.source == name).sum() for name in nodes.name]

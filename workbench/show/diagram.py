@@ -1,7 +1,8 @@
 """The interactive view of a `Diagram`: a page of its own, which a report holds in a sandboxed frame.
 
-A node's `account` is None, or has `lines` (its explanation in a sentence, then details), `position` (from
-where it attends) and `attention` (rows of a place and its shares on clean and on corrupted prompts).
+A node's `inputs` and `outputs` count all of its edges, also those that the view does not hold. Its `account`
+is None, or has `lines` (its explanation in a sentence, then details), `position` (from where it attends) and
+`attention` (rows of a place and its shares on clean and on corrupted prompts).
 """
 
 import base64
@@ -17,21 +18,24 @@ import numpy as np
 if TYPE_CHECKING:
     from workbench.show.page import Diagram
 
-_SCRIPTS = ("diagram_graph.js", "diagram_canvas.js", "diagram_controls.js")
+_VIEW = ("graph", "canvas", "panel", "controls")
 _DIGITS = 6
 
 
 @cache
-def script() -> str:
-    return "\n".join((files("workbench.show") / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+def script(*parts: str) -> str:
+    """Without the last line's end, as a template includes a file."""
+    texts = ((files("workbench.show") / f"diagram_{part}.js").read_text(encoding="utf-8") for part in parts)
+    return "".join(texts).removesuffix("\n")
 
 
 @cache
 def policy() -> str:
-    """The content security policy: no network, and no script but the view's. A frame inherits its page's."""
-    digest = base64.b64encode(hashlib.sha256(script().encode()).digest()).decode()
+    """The content security policy: no network, and no scripts but the view's. A frame inherits its page's."""
+    digests = (hashlib.sha256(text.encode()).digest() for text in (script(*_VIEW), script("address")))
+    allowed = " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
     return (
-        f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; "
+        f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {allowed}; "
         "base-uri 'none'; form-action 'none'"
     )
 
@@ -44,9 +48,8 @@ def document(diagram: "Diagram", environment: jinja2.Environment) -> str:
         "count": diagram.count,
         "total": diagram.total,
     }
-    names = diagram.nodes["name"]
     return environment.get_template("diagram.html").render(
-        data=data, script=script(), policy=policy(), signs=diagram.signs, example=names.iloc[len(names) // 2]
+        data=data, script=script(*_VIEW), policy=policy(), signs=diagram.signs
     )
 
 

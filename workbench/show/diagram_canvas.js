@@ -2,6 +2,7 @@
 
 const COLOURS = { positive: "#0072B2", negative: "#D55E00", plain: "#6e7781", ghost: "#e9ecf0", band: "#f6f8fa" };
 const GUTTER = 58; // for the names of the bands
+const NARROW = 640; // as in the style sheet: rows stay tall enough for a finger, and scroll
 const MANY = 300; // past this many edges, the weak ones are hairlines
 
 // Give each node a centre. Empty rows and unused outer columns close up, and nodes shrink to fit.
@@ -11,7 +12,7 @@ function arrange(present, stage) {
   const columns = shown.map((node) => node.column);
   const [first, last] = [Math.min(...columns), Math.max(...columns)];
   const across = Math.max(16, Math.min(96, (stage.width - GUTTER - 8) / (last - first + 1)));
-  const down = Math.max(12, Math.min(96, (stage.height - 8) / rows.length));
+  const down = Math.max(innerWidth > NARROW ? 12 : 28, Math.min(96, (stage.height - 8) / rows.length));
   const width = Math.max(stage.width, Math.floor(GUTTER + 8 + across * (last - first + 1)));
   const height = Math.max(stage.height, Math.floor(8 + down * rows.length));
   const level = new Map(rows.map((row, at) => [row, height / 2 + ((rows.length - 1) / 2 - at) * down]));

@@ -1,33 +1,44 @@
-// The controls, the nodes' buttons, the list and the tooltip. Text enters the page only as textContent.
+// The controls, the nodes' buttons, and the state that they change.
 
-const LISTED = 60;
-const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((element) => [element.id, element]));
 const opening = () => ({ count: data.count, complete: false, node: null, query: "" });
 let state = opening();
-let view, layout, frame;
+let view, layout, frame, telling;
+let link = null; // the state as the page's address has it, or null where the page keeps none
 
 // The slider moves one edge at a time at first, and then by a twentieth.
 const steps = new Set([data.count, edges.length]);
 for (let count = 1; count < edges.length; count += Math.max(1, Math.floor(count / 20))) steps.add(count);
 const stops = [...steps].sort((a, b) => a - b);
 
-const whole = (count) => count.toLocaleString("en");
-const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-function figure(value, digits = 3) {
-  const size = Math.abs(value);
-  const text = size && size < 0.001 ? size.toExponential(digits - 1) : size.toPrecision(digits);
-  return (value < 0 ? "−" : "") + text;
-}
-function make(tag, properties, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-}
-
 function change(changes) {
   Object.assign(state, changes);
+  if ("node" in changes || "query" in changes) ui.panel.scrollTop = 0;
+  if ("node" in changes) showAccount(state.node);
   frame ??= requestAnimationFrame(redraw);
+  clearTimeout(telling);
+  telling = setTimeout(tell, 200); // browsers ignore an address that changes at every step of a drag
 }
+
+function tell() {
+  const { node, count, complete, query } = state;
+  const parts = { node: node?.name, edges: count !== data.count && String(count), complete: complete && "1", search: query };
+  const text = String(new URLSearchParams(Object.entries(parts).filter(([, value]) => value)));
+  if (link !== null && link !== text) parent.postMessage((link = text), "*");
+}
+
+window.onmessage = ({ source, data: text }) => {
+  if (source !== parent || typeof text !== "string") return;
+  const known = link ?? "";
+  link = text;
+  if (text === known) return;
+  const parts = Object.fromEntries(new URLSearchParams(text));
+  change({
+    node: named.get(spelled(parts.node ?? "")) ?? null,
+    count: scored && /^\d+$/.test(parts.edges) ? Math.min(edges.length, Number(parts.edges)) : data.count,
+    complete: parts.complete === "1",
+    query: (parts.search ?? "").slice(0, ui.search.maxLength),
+  });
+};
 
 function redraw() {
   frame = undefined;
@@ -38,8 +49,13 @@ function redraw() {
   ui.stage.style.overflowX = layout.width > room.width ? "auto" : "hidden";
   paintLines(ui.lines, view, layout);
   showNodes();
-  showList();
+  showLists(state.node, view);
   showControls();
+  if (state.node) {
+    const [left, top] = [state.node.x - room.width / 2, state.node.y - room.height / 2];
+    const away = Math.abs(left - ui.stage.scrollLeft) > room.width / 2 - 30 || Math.abs(top - ui.stage.scrollTop) > room.height / 2 - 30;
+    if (away) ui.stage.scrollTo(left, top);
+  }
   const focused = document.querySelector(".node:focus-visible, .row:focus-visible");
   if (focused) pointAtElement(focused);
   else point(null);
@@ -58,7 +74,7 @@ function showNodes() {
     const button = (node.button ??= make("button", { type: "button", ariaLabel: node.name, dir: "auto", node }));
     const text = roomy ? node.name : node.short;
     if (button.textContent !== text) button.textContent = text;
-    button.className = `node${lit.has(node) ? "" : " faint"}${view.match?.node(node) ? " found" : ""}`;
+    button.className = `node${lit.has(node) ? "" : " faint"}${view.match?.nodes.has(node) ? " found" : ""}${node.account ? " explained" : ""}`;
     button.ariaPressed = String(node === state.node);
     button.style.cssText = `left: ${node.x - box.width / 2}px; top: ${node.y - box.height / 2}px; background: ${node.fill}`;
     if (!button.isConnected) ui.nodes.append(button);
@@ -66,41 +82,18 @@ function showNodes() {
   oneTabStop(ui.nodes, (state.node ?? nodes[0]).button);
 }
 
-function showList() {
-  const outside = new Set(view.outside);
-  const all = [...view.lit, ...outside].sort((a, b) => a.id - b.id);
-  const listed = all.slice(0, LISTED);
-  const low = Math.min(0, ...listed.map((edge) => edge.low ?? edge.score));
-  const high = Math.max(0, ...listed.map((edge) => edge.high ?? edge.score));
-  const place = (value) => `${(100 * (value - low)) / (high - low || 1)}%`;
-  const rows = listed.map((edge) => {
-    edge.row ??= make("button", { type: "button", edge }, make("bdi", {}, edge.name));
-    if (scored && edge.row.children.length === 1) {
-      edge.row.append(make("b", {}, figure(edge.score, 2)), make("span", { className: "range" }, make("i", {})));
-    }
-    edge.row.className = `row${edge.score < 0 ? " negative" : ""}${outside.has(edge) ? " outside" : ""}`;
-    const marks = { zero: 0, score: edge.score, low: edge.low ?? edge.score, high: edge.high ?? edge.score };
-    if (scored) for (const name in marks) edge.row.style.setProperty(`--${name}`, place(marks[name]));
-    return edge.row;
-  });
-  const focused = document.activeElement;
-  if (rows.length !== ui.list.children.length || rows.some((row, at) => row !== ui.list.children[at])) {
-    ui.list.replaceChildren(...rows);
-    if (rows.includes(focused)) focused.focus();
-  }
-  oneTabStop(ui.list, rows[0]);
-  ui.more.textContent = all.length > LISTED ? `And ${whole(all.length - LISTED)} more. Search to find one.` : "";
-}
-
 function showControls() {
-  const { shown, lit, outside, match } = view;
+  const { shown, lit, listed, match } = view;
   const parts = [`Showing ${whole(shown.length)} of ${plural(data.total, "edge")}.`];
   if (shown.length < state.count) parts.push(`Hidden, as on no complete path: ${whole(state.count - shown.length)}.`);
-  if (state.count === edges.length && edges.length < data.total) parts.push(`The view holds the first ${whole(edges.length)}.`);
-  if (match) parts.push(`The search finds ${whole(lit.length)}${state.node ? ` on paths through ${state.node.name}` : ""}.`);
-  else if (state.node) parts.push(`Paths through ${state.node.name} use ${whole(lit.length)}.`);
-  if (match && outside.length) parts.push(`Found but not drawn: ${whole(outside.length)}.`);
+  if ((match || state.count === edges.length) && edges.length < data.total) parts.push(`The view holds the first ${whole(edges.length)}.`);
+  if (match) parts.push(`The search finds ${whole(listed.length)}${state.node ? ` on paths through ${state.node.name}` : ""}.`);
+  else if (state.node) parts.push(`Paths through ${state.node.name} use ${whole(lit.length)} of those drawn.`);
+  if (match && lit.length < listed.length) parts.push(`Of these, drawn: ${whole(lit.length)}.`);
+  if (sought()) parts.push(`Enter chooses ${sought().name}.`);
   ui.status.textContent = parts.join(" ");
+  const example = [...ends(lit)].find((node) => node.name.includes(".h")) ?? lit[0]?.source;
+  ui.search.placeholder = example ? `Search, as in ${example.name}` : "Search";
   ui.count.value = stops.findLastIndex((stop) => stop <= Math.max(1, state.count));
   ui.count.ariaValueText = plural(state.count, "edge");
   ui.complete.checked = state.complete;
@@ -110,20 +103,7 @@ function showControls() {
   }
 }
 
-function describe({ edge, node }) {
-  if (edge) {
-    if (!scored) return [edge.name];
-    const lines = [edge.name, `Score ${figure(edge.score)}, rank ${whole(edge.id + 1)}`];
-    if (edge.low == null) lines.push("No interval");
-    else lines.push(`95% interval [${figure(edge.low)}, ${figure(edge.high)}]${edge.low <= 0 && edge.high >= 0 ? ", which includes 0" : ""}`);
-    return [...lines, edge.note, view.outside.includes(edge) && "Not drawn. Click to draw it."].filter(Boolean);
-  }
-  const side = (end, word) => {
-    const some = view.shown.filter((edge) => edge[end] === node);
-    return `${plural(some.length, "edge")} ${word}` + (scored && some.length ? `, the strongest ${figure(some[0].score)}` : "");
-  };
-  return [node.name, side("target", "in"), side("source", "out")];
-}
+const sought = () => named.get(spelled(state.query));
 
 // Show the tooltip of `item`, which has an edge or a node, beside a point. Null hides it.
 function point(item, x, y) {
@@ -133,7 +113,7 @@ function point(item, x, y) {
   const isolated = item?.node && item.node === state.node; // whose paths should stay unveiled
   paintMarks(ui.marks, item && !isolated ? view.lit.filter(touches) : [], layout);
   if (!item) return;
-  ui.tip.replaceChildren(...describe(item).map((line) => make("div", { dir: "auto" }, line)));
+  ui.tip.replaceChildren(...describe(item, view).map((line) => make("div", { dir: "auto" }, line)));
   const { width, height } = ui.tip.getBoundingClientRect();
   const left = Math.max(0, Math.min(x + 14, innerWidth - width - 6));
   ui.tip.style.translate = `${left}px ${y + 14 + height < innerHeight ? y + 14 : y - 18 - height}px`;
@@ -150,10 +130,16 @@ function reveal(edge) {
   if (!select(state).shown.includes(edge)) change({ complete: false });
 }
 
-// Tab enters a group once; the arrow keys move within it.
-function oneTabStop(group, otherwise) {
-  const stop = group.contains(document.activeElement) ? document.activeElement : otherwise;
-  for (const button of group.children) button.tabIndex = button === stop ? 0 : -1;
+// Leave the node and the search. The panel's rows are about to go, so the focus returns to the node.
+function clear() {
+  if (ui.panel.contains(document.activeElement)) state.node?.button?.focus({ preventScroll: true });
+  change({ node: null, query: "" });
+}
+
+function pointedAt({ target, clientX, clientY }) {
+  const { left, top } = ui.sheet.getBoundingClientRect();
+  const edge = !target.node && edgeAt(clientX - left, clientY - top, view.lit, layout);
+  point(target.node ? target : edge ? { edge } : null, clientX, clientY);
 }
 
 function neighbour(node, key) {
@@ -179,26 +165,27 @@ ui.threshold.onkeydown = (event) => {
 ui.complete.onchange = () => change({ complete: ui.complete.checked });
 ui.search.oninput = () => change({ query: ui.search.value });
 ui.search.onkeydown = (event) => {
-  const node = event.key === "Enter" && named.get(state.query.trim().toLowerCase());
+  const node = event.key === "Enter" && sought();
   if (!node) return;
   const strongest = edges.find((edge) => edge.source === node || edge.target === node);
   if (strongest && !ends(select(state).shown).has(node)) reveal(strongest);
   change({ node, query: "" });
 };
 ui.reset.onclick = () => change(opening());
-ui.sheet.onclick = ({ target }) => change({ node: target.node && target.node !== state.node ? target.node : null });
-ui.sheet.onpointermove = ({ target, clientX, clientY }) => {
-  const { left, top } = ui.sheet.getBoundingClientRect();
-  const edge = !target.node && edgeAt(clientX - left, clientY - top, view.lit, layout);
-  point(target.node ? target : edge ? { edge } : null, clientX, clientY);
+ui.close.onclick = clear;
+ui.sheet.onpointermove = pointedAt;
+ui.sheet.onclick = (event) => {
+  const { node } = event.target;
+  if (node) change({ node: node === state.node ? null : node, query: "" });
+  else pointedAt(event); // a finger does not hover
 };
 ui.list.onclick = ({ target }) => {
   const edge = target.closest(".row")?.edge;
-  if (edge && !view.shown.includes(edge)) reveal(edge);
+  if (edge && !view.drawn.has(edge)) reveal(edge);
 };
 ui.list.onpointerover = ({ target }) => (target.closest(".row") ? pointAtElement(target.closest(".row")) : point(null));
 ui.sheet.onpointerleave = ui.list.onpointerleave = window.onblur = () => point(null);
-for (const group of [ui.nodes, ui.list]) {
+for (const group of [ui.nodes, ...document.querySelectorAll(".rows")]) {
   group.addEventListener("focusin", ({ target }) => {
     oneTabStop(group);
     target.setAttribute("aria-describedby", "tip");
@@ -209,17 +196,18 @@ for (const group of [ui.nodes, ui.list]) {
     const { key, target } = event;
     if (!key.startsWith("Arrow")) return;
     event.preventDefault();
-    const rows = { ArrowUp: target.previousElementSibling, ArrowDown: target.nextElementSibling };
-    (target.node ? neighbour(target.node, key) : rows[key])?.focus();
+    const rows = [...ui.list.querySelectorAll(".row")];
+    (target.node ? neighbour(target.node, key) : rows[rows.indexOf(target) + { ArrowUp: -1, ArrowDown: 1 }[key]])?.focus();
   };
 }
 document.onkeydown = ({ key }) => {
-  if (key === "Escape") change({ node: null, query: "" });
+  if (key === "Escape") clear();
 };
 
 for (const element of document.querySelectorAll(".scored")) element.hidden = !scored;
 const intervals = edges.some((edge) => edge.low != null);
-document.querySelector("h2").textContent = scored ? `Scores${intervals ? ", with 95% intervals" : " (no intervals)"}` : "Edges";
+ui.columns.textContent = scored ? `Scores${intervals ? ", with 95% intervals" : " (no intervals)"}` : "Edges";
+ui.explained.hidden = !nodes.some((node) => node.account);
 document.querySelector("main").hidden = false;
 // The first drawing waits until the frame has a size.
 new ResizeObserver(() => innerWidth && redraw()).observe(ui.stage, { box: "border-box" });

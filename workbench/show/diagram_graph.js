@@ -11,11 +11,13 @@ const records = (columns) =>
 const nodes = records(data.nodes);
 const edges = records(data.edges);
 const scored = "score" in data.edges;
+for (const node of nodes) Object.assign(node, { into: [], from: [] });
 for (const edge of edges) {
   edge.source = nodes[edge.source];
   edge.target = nodes[edge.target];
   edge.name = `${edge.source.name}->${edge.target.name}${edge.port ? `<${edge.port}>` : ""}`;
-  edge.text = edge.name.toLowerCase();
+  edge.source.from.push(edge);
+  edge.target.into.push(edge);
 }
 const upwards = [...edges].sort((a, b) => a.source.row - b.source.row);
 const downwards = [...upwards].reverse();
@@ -36,41 +38,62 @@ function reach(start, allowed, order, from, to) {
 const above = (node, allowed) => reach(node, allowed, upwards, "source", "target");
 const below = (node, allowed) => reach(node, allowed, downwards, "target", "source");
 
-// Every word must fit. A node's whole name means that node alone, so that m1 does not find m10.
-function matcher(query) {
-  const words = query.toLowerCase().replace(/\s*(→|->)\s*/g, "->").split(/\s+/).filter(Boolean);
-  if (!words.length) return null;
-  const fits = (node, word) => (named.has(word) ? named.get(word) === node : node.name.toLowerCase().includes(word));
-  const touches = (edge, word) => {
-    const ends = word.split("->");
-    const exact = (node, end) => !named.has(end) || named.get(end) === node;
-    if (ends.length === 2) return edge.text.includes(word) && exact(edge.source, ends[0]) && exact(edge.target, ends[1]);
-    return edge.text.includes(word) && (exact(edge.source, word) || exact(edge.target, word));
-  };
+// How people write parts and edges, and the view's own spelling of each. They apply in this order.
+const SPELLINGS = [
+  [/[()]|[-<]$/g, ""],
+  [/\s*(→|-+>|\sto\s)\s*/g, "->"],
+  [/\bmlp[ ._]?(\d+)/g, "m$1"], // MLP 9
+  [/\b(?:(?:layer|head|[lah])[ ._]?)?(\d+)(?:[ .,_]*(?:head|h)[ ._]?|\.|, ?)(\d+)/g, "a$1.h$2"], // 10.9, L10H9
+  [/\b(?:(?:layer|blocks|l)[ ._]?)?(\d+)[ ._]?mlp\b/g, "m$1"], // L9 MLP
+  [/\blayer ?(\d+)/g, "l$1"],
+  [/\bmlps?\b/g, "m"],
+  [/\bembed(ding)?s?\b/g, "input"],
+  [/(\.h\d+)[ ._]?([qkv])\b/g, "$1<$2>"], // 10.9 q
+];
+const spelled = (query) => SPELLINGS.reduce((text, rule) => text.replace(...rule), query.toLowerCase()).trim();
+
+// The nodes that a word means, and its port. A whole name means that node alone: m1 does not find m10.
+function meaning(word) {
+  const [, name, port] = word.match(/^(.*?)(?:<?\b([qkv])>?)?$/);
+  const exact = named.has(name) || /^(a\d+\.h|m)\d+$/.test(name);
+  const fits = (node) =>
+    /^l\d+$/.test(name) ? node.band === `layer ${name.slice(1)}` : node.name.toLowerCase().includes(name);
+  const found = new Set(exact ? [named.get(name)] : nodes.filter(fits));
   return {
-    edge: (edge) => words.every((word) => touches(edge, word)),
-    node: (node) => words.some((word) => fits(node, word)),
+    nodes: name ? [...found] : [],
+    sends: (edge) => !port && found.has(edge.source),
+    receives: (edge) => (!port || port === edge.port) && found.has(edge.target),
   };
 }
 
-// `shown` are drawn, and `lit` are those of them that fit the isolation and the search. `outside` are listed
-// but not drawn: the search's other finds or, with no search, strong edges that lie on no complete path.
+// Every word must fit an edge: one of its ends or, with an arrow, both.
+function matcher(query) {
+  const words = spelled(query).split(/\s+/).filter(Boolean).map((word) => word.split("->").map(meaning));
+  if (!words.length) return null;
+  const fits = (edge, [first, second, third]) =>
+    second ? !third && first.sends(edge) && second.receives(edge) : first.sends(edge) || first.receives(edge);
+  return {
+    edge: (edge) => words.every((word) => fits(edge, word)),
+    nodes: new Set(words.flat().flatMap((end) => end.nodes)),
+  };
+}
+
+// `shown` are drawn, and `lit` are those of them that fit the isolation and the search. `listed` are the lit
+// ones and some that are not drawn: the node's own, the search's other finds, or those on no complete path.
 function select({ count, complete, node, query }) {
   const strongest = edges.slice(0, count);
   const whole = complete && below(nodes.at(-1), above(nodes[0], new Set(strongest)));
   const shown = whole ? strongest.filter((edge) => whole.has(edge)) : strongest;
-  const allowed = new Set(shown);
+  const drawn = new Set(shown);
   const match = matcher(query);
-  let lit = shown;
+  let listed = match ? edges : strongest;
   if (node) {
-    const [up, down] = [above(node, allowed), below(node, allowed)];
-    lit = lit.filter((edge) => up.has(edge) || down.has(edge));
+    const near = new Set([...above(node, drawn), ...below(node, drawn), ...node.into, ...node.from]);
+    listed = edges.filter((edge) => near.has(edge));
   }
-  if (match) lit = lit.filter(match.edge);
-  const wanted = match ? edges.filter(match.edge) : node ? [] : strongest;
-  const outside = wanted.filter((edge) => !allowed.has(edge));
+  if (match) listed = listed.filter(match.edge);
   const present = new Set([nodes[0], nodes.at(-1), ...(node ? [node] : []), ...ends(shown)]);
-  return { shown, lit, outside, match, present };
+  return { shown, drawn, listed, lit: listed.filter((edge) => drawn.has(edge)), match, present };
 }
 
 function ends(some) {

@@ -126,7 +126,8 @@ class Circuit(Result):
         return [circuit_diagram(self), Table(self.to_frame(), limit=20)]
 
 
-MAX_EDGES = 3000
+MAX_EDGES = 15_000  # about 1 MB of a page
+_RANKED = 3000  # the edges that stand for the scores of a whole graph
 _OPENING = 30
 
 
@@ -140,7 +141,7 @@ def circuit_diagram(
 ) -> Diagram:
     """The view of up to `MAX_EDGES` edges. It opens on the strongest few, for which it is laid out.
 
-    `total` is the number of edges that the circuit's were the best of, if the view stands for all of them.
+    `total` is the graph's number of edges, if the circuit's are the best of them and stand for them all.
     `notes` are shown on hovering, by edge name, and `remark` ends the caption. `accounts` are shown on
     choosing a node, by its name; `workbench.show.diagram` gives their form.
     """
@@ -148,6 +149,7 @@ def circuit_diagram(
     opening = Sketch.of(graph, circuit.edges, by_strength(circuit.edges, score, _OPENING))
     sketch = opening.grown(circuit.edges, by_strength(circuit.edges, score, MAX_EDGES))
     names, layers = graph.nodes[sketch.nodes], graph.node_layers[sketch.nodes]
+    outputs, inputs = _degrees(graph, None if total == len(graph) else circuit.edges)[:, sketch.nodes]
     nodes = {
         "name": names,
         "short": [_short(name) for name in names],
@@ -155,6 +157,8 @@ def circuit_diagram(
         "column": sketch.x,
         "band": [f"layer {layer}" if 0 <= layer < graph.layers else "" for layer in layers],
         "fill": [FILLS[name[0]] for name in names],
+        "inputs": inputs,
+        "outputs": outputs,
         "account": [(accounts or {}).get(name) for name in names],
     }
     edges = {
@@ -176,6 +180,16 @@ def circuit_diagram(
         ports=("q", "k", "v"),
         signs=SIGNS,
     )
+
+
+def _degrees(graph: Graph, edges: Edges | None) -> Int[np.ndarray, "2 node"]:
+    """How many of `edges`, or of the whole graph's, leave each node, and how many enter it."""
+    count = len(graph.nodes)
+    if edges is not None:
+        return np.stack([np.bincount(ends, minlength=count) for ends in graph.node_ends(edges)])
+    sources, destinations = np.array([(stage.sources, stage.destinations) for stage in graph.stages]).T
+    entering = np.bincount(graph.destination_nodes, sources.repeat(destinations)).astype(int)
+    return np.stack([(np.arange(count)[:, None] < sources) @ destinations, entering])
 
 
 def _short(name: str) -> str:
@@ -288,7 +302,8 @@ class EdgeScores(Result):
             table = Table(leaders[["edge", "score"]], "The largest scores. They have no intervals.")
         else:
             table = Table(leaders, "The largest scores, with 95% intervals over pairs.")
-        return [circuit_diagram(self.top(MAX_EDGES, prune=False), total=len(self)), table]
+        best = self.top(_RANKED if len(self) == len(self.graph) else len(self), prune=False)
+        return [circuit_diagram(best, total=len(self)), table]
 
 
 def require_scores(scores: object, *, whole: bool = False) -> None:
