@@ -207,7 +207,7 @@ def test_a_damaged_address_or_a_stray_message_changes_nothing_else(visit, explai
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_notebooks_address_is_left_alone(visit, whole):
-    output = small()._page(whole=whole)
+    output = re.sub("<meta http-equiv.*?>", "", small()._page(whole=whole))
     page = visit(f'<!doctype html><meta charset="utf-8"><div>{output}</div>', "#view1.node=m1")
     view = frame(page)
     expect(drawn(view)).to_have_text(NAMES)

@@ -13,9 +13,9 @@ import workbench as wb
 from tests.show.examples import GPT2, LLAMA, SCORES, random_scores, small
 from workbench.edges.graph import Graph, largest, name_column
 from workbench.edges.results.checked import CheckedCircuit
-from workbench.edges.results.circuit import circuit_diagram
+from workbench.edges.results.circuit import EdgeScores, circuit_diagram
 from workbench.edges.results.drawing import strongest
-from workbench.show.page import Picture
+from workbench.show.page import Note, Picture
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -118,3 +118,30 @@ def test_a_nodes_counts_are_those_of_every_scored_edge(parallel, step):
     nodes, every = scores._blocks()[0].nodes, scores.top(len(scores), prune=False).to_frame()
     assert nodes.inputs.tolist() == [(every.destination == name).sum() for name in nodes.name]
     assert nodes.outputs.tolist() == [(every.source == name).sum() for name in nodes.name]
+
+
+@pytest.mark.parametrize(
+    ("method", "caveat"),
+    [("eap", "estimates from gradients"), ("exact", "one edge alone"), ("learned", "only as a ranking")],
+)
+def test_scores_and_circuits_open_with_their_leader_and_their_caveat(method, caveat):
+    circuit = replace(small(score=-np.arange(1.0, 10)), provenance={"options": {"method": method}})
+    scores = EdgeScores(
+        **{n: getattr(circuit, n) for n in ("provenance", "graph", "edges", "score", "margin")}
+    )
+    for result in (circuit, scores):
+        said = {block.role: block.text for block in result._opening() if isinstance(block, Note)}
+        assert said["conclusion"].endswith("is a4.h4->m10, with a score of -9 [-9.25, -8.75].")
+        assert caveat in said["caveat"]
+
+
+def test_a_circuit_claims_no_score_or_interval_that_it_lacks():
+    assert small(margin=None)._conclusion().endswith("input->m0, with a score of 0.9 (no interval).")
+    assert small(score=None, margin=None)._conclusion() == "This circuit holds 9 of the model's 32,491 edges."
+    assert "score" not in small(score=None, margin=None)._caveat()
+    assert random_scores().top(0)._conclusion() == "This circuit holds 0 of the model's 32,491 edges."
+
+
+def test_the_views_picture_says_what_it_shows():
+    alt = "its logits. 9 edges, led by input to m0, m0 to a1.h2, a1.h2 to logits, m0 to m1, m1 to a10.h3."
+    assert f'{alt}">' in small()._page(whole=True)

@@ -61,7 +61,7 @@ def height(diagram: "Diagram") -> int:
 def _plain(value: Any) -> Any:
     """Data for JSON, which has no NaN. Numbers are shortened to keep the page small."""
     if isinstance(value, float | np.floating):
-        return float(f"{value:.{_DIGITS}g}") if abs(value) < float("inf") else None
+        return float(f"{value:.{_DIGITS}g}") if np.isfinite(value) else None
     if isinstance(value, Mapping):
         return {key: _plain(part) for key, part in value.items()}
     return [_plain(part) for part in value] if isinstance(value, list | tuple) else value

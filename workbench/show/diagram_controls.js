@@ -21,7 +21,8 @@ function change(changes) {
 
 function tell() {
   const { node, count, complete, query } = state;
-  const parts = { node: node?.name, edges: count !== data.count && String(count), complete: complete && "1", search: query };
+  const number = count !== data.count && String(count);
+  const parts = { node: node?.name, edges: number, complete: complete && "1", search: query };
   const text = String(new URLSearchParams(Object.entries(parts).filter(([, value]) => value)));
   if (link !== null && link !== text) parent.postMessage((link = text), "*");
 }
@@ -53,8 +54,9 @@ function redraw() {
   showControls();
   if (state.node) {
     const [left, top] = [state.node.x - room.width / 2, state.node.y - room.height / 2];
-    const away = Math.abs(left - ui.stage.scrollLeft) > room.width / 2 - 30 || Math.abs(top - ui.stage.scrollTop) > room.height / 2 - 30;
-    if (away) ui.stage.scrollTo(left, top);
+    const away = (wanted, now, size) => Math.abs(wanted - now) > size / 2 - 30;
+    const { scrollLeft, scrollTop } = ui.stage;
+    if (away(left, scrollLeft, room.width) || away(top, scrollTop, room.height)) ui.stage.scrollTo(left, top);
   }
   const focused = document.querySelector(".node:focus-visible, .row:focus-visible");
   if (focused) pointAtElement(focused);
@@ -74,7 +76,8 @@ function showNodes() {
     const button = (node.button ??= make("button", { type: "button", ariaLabel: node.name, dir: "auto", node }));
     const text = roomy ? node.name : node.short;
     if (button.textContent !== text) button.textContent = text;
-    button.className = `node${lit.has(node) ? "" : " faint"}${view.match?.nodes.has(node) ? " found" : ""}${node.account ? " explained" : ""}`;
+    const classes = { node, faint: !lit.has(node), found: view.match?.nodes.has(node), explained: node.account };
+    button.className = Object.keys(classes).filter((name) => classes[name]).join(" ");
     button.ariaPressed = String(node === state.node);
     button.style.cssText = `left: ${node.x - box.width / 2}px; top: ${node.y - box.height / 2}px; background: ${node.fill}`;
     if (!button.isConnected) ui.nodes.append(button);
@@ -86,8 +89,10 @@ function showControls() {
   const { shown, lit, listed, match } = view;
   const parts = [`Showing ${whole(shown.length)} of ${plural(data.total, "edge")}.`];
   if (shown.length < state.count) parts.push(`Hidden, as on no complete path: ${whole(state.count - shown.length)}.`);
-  if ((match || state.count === edges.length) && edges.length < data.total) parts.push(`The view holds the first ${whole(edges.length)}.`);
-  if (match) parts.push(`The search finds ${whole(listed.length)}${state.node ? ` on paths through ${state.node.name}` : ""}.`);
+  const cut = edges.length < data.total && (match || state.count === edges.length);
+  if (cut) parts.push(`The view holds the first ${whole(edges.length)}.`);
+  const within = state.node ? ` on paths through ${state.node.name}` : "";
+  if (match) parts.push(`The search finds ${whole(listed.length)}${within}.`);
   else if (state.node) parts.push(`Paths through ${state.node.name} use ${whole(lit.length)} of those drawn.`);
   if (match && lit.length < listed.length) parts.push(`Of these, drawn: ${whole(lit.length)}.`);
   if (sought()) parts.push(`Enter chooses ${sought().name}.`);
@@ -197,7 +202,8 @@ for (const group of [ui.nodes, ...document.querySelectorAll(".rows")]) {
     if (!key.startsWith("Arrow")) return;
     event.preventDefault();
     const rows = [...ui.list.querySelectorAll(".row")];
-    (target.node ? neighbour(target.node, key) : rows[rows.indexOf(target) + { ArrowUp: -1, ArrowDown: 1 }[key]])?.focus();
+    const step = { ArrowUp: -1, ArrowDown: 1 }[key];
+    (target.node ? neighbour(target.node, key) : rows[rows.indexOf(target) + step])?.focus();
   };
 }
 document.onkeydown = ({ key }) => {
@@ -209,5 +215,6 @@ const intervals = edges.some((edge) => edge.low != null);
 ui.columns.textContent = scored ? `Scores${intervals ? ", with 95% intervals" : " (no intervals)"}` : "Edges";
 ui.explained.hidden = !nodes.some((node) => node.account);
 document.querySelector("main").hidden = false;
-// The first drawing waits until the frame has a size.
+// The first drawing waits until the frame has a size. A frame that is unfolded learns its size last.
+window.onresize = () => innerWidth && change({});
 new ResizeObserver(() => innerWidth && redraw()).observe(ui.stage, { box: "border-box" });

@@ -47,15 +47,17 @@ function lists(node, { listed, drawn, match }) {
     const some = match ? held.filter(match.edge) : held;
     const counts = [plural(total, noun), `${whole(held.filter((edge) => drawn.has(edge)).length)} drawn`];
     if (match) counts.push(`${whole(some.length)} found`);
-    const rest = `Not listed: ${whole(total - held.length)}. The view holds ${whole(edges.length)} of the ${whole(data.total)} edges.`;
-    return total > 0 && [counts.join(", "), some, total > held.length ? rest : ""];
+    const limit = `The view holds ${whole(edges.length)} of the ${whole(data.total)} edges.`;
+    const rest = total > held.length ? `Not listed: ${whole(total - held.length)}. ${limit}` : "";
+    return total > 0 && [counts.join(", "), some, rest];
   };
   const others = listed.filter((edge) => edge.source !== node && edge.target !== node);
   const rest = others.length > LISTED ? `And ${whole(others.length - LISTED)} more. Search to find one.` : "";
+  const heading = node ? `${whole(others.length)} more drawn on its paths` : "";
   return {
     inputs: node && own("input", node.into, node.inputs),
     outputs: node && own("output", node.from, node.outputs),
-    others: others.length > 0 && [node ? `${whole(others.length)} more drawn on its paths` : "", others.slice(0, LISTED), rest],
+    others: others.length > 0 && [heading, others.slice(0, LISTED), rest],
   };
 }
 
@@ -99,13 +101,14 @@ function describe({ edge, node }, { drawn }) {
   if (edge) {
     if (!scored) return [edge.name];
     const lines = [edge.name, `Score ${figure(edge.score)}, rank ${whole(edge.id + 1)}`];
-    if (edge.low == null) lines.push("No interval");
-    else lines.push(`95% interval [${figure(edge.low)}, ${figure(edge.high)}]${edge.low <= 0 && edge.high >= 0 ? ", which includes 0" : ""}`);
+    const zero = edge.low <= 0 && edge.high >= 0 ? ", which includes 0" : "";
+    lines.push(edge.low == null ? "No interval" : `95% interval [${figure(edge.low)}, ${figure(edge.high)}]${zero}`);
     return [...lines, edge.note, !drawn.has(edge) && "Not drawn. Click to draw it."].filter(Boolean);
   }
   const side = (word, held, total) => {
     const count = held.filter((edge) => drawn.has(edge)).length;
-    const strongest = scored && held.length ? `, the strongest ${held.length < total ? "listed " : ""}${figure(held[0].score)}` : "";
+    const which = held.length < total ? "the strongest listed" : "the strongest";
+    const strongest = scored && held.length ? `, ${which} ${figure(held[0].score)}` : "";
     return `${plural(total, "edge")} ${word}${count < total ? ` (${whole(count)} drawn)` : ""}${strongest}`;
   };
   return [node.name, side("in", node.into, node.inputs), side("out", node.from, node.outputs)];

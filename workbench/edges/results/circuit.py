@@ -15,6 +15,7 @@ from workbench.edges.results.drawing import FILLS, SIGNS, Sketch, by_strength, d
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.options import Natural
 from workbench.result import FRAME, Columns, Result, result
+from workbench.results.intervals import Estimate
 from workbench.results.provenance import provenance
 from workbench.show.charts import Figure
 from workbench.show.page import Block, Diagram, Table
@@ -122,8 +123,37 @@ class Circuit(Result):
         path = "" if self.connected else " They do not connect the input to the logits."
         return [f"{len(self):,} of {len(self.graph):,} edges, between {len(self.nodes)} nodes.{path}"]
 
+    def _conclusion(self) -> str:
+        size = f"This circuit holds {len(self):,} of the model's {len(self.graph):,} edges"
+        if self.score is None or not len(self):
+            return f"{size}."
+        best = self.to_frame().iloc[by_strength(self.edges, self.score, 1)[0]]
+        return f"{size}, and its strongest is {_scored(best)}."
+
+    def _caveat(self) -> str:
+        untested = "This result does not test whether these edges carry the behaviour: wb.evaluate does."
+        return untested if self.score is None else f"{_limit_of_scores(self.provenance)} {untested}"
+
     def _blocks(self) -> list[Block]:
         return [circuit_diagram(self), Table(self.to_frame(), limit=20)]
+
+
+def _scored(row: pd.Series) -> str:
+    score = Estimate(row.score, row.get("low", np.nan), row.get("high", np.nan))
+    return f"{row.edge}, with a score of {score}"
+
+
+def _limit_of_scores(record: dict[str, Any]) -> str:
+    method = record["options"].get("method")
+    if method in ("exact", "verified"):
+        return "Each score is the effect of patching one edge alone, so scores need not add up."
+    if method in ("eap", "eap-ig"):
+        return (
+            "The scores are estimates from gradients, which this result does not check on held-out pairs. "
+            "Their intervals cover the choice of pairs, not the error of the estimate: wb.verify_top "
+            "measures that."
+        )
+    return "Read the scores only as a ranking, which this result does not check on held-out pairs."
 
 
 MAX_EDGES = 15_000  # about 1 MB of a page
@@ -295,6 +325,12 @@ class EdgeScores(Result):
             f"{len(self):,} edges, scored by {source}. A positive score supports the behaviour.",
             f"The largest is {best.edge}, at {best.score:.3g}.",
         ]
+
+    def _conclusion(self) -> str:
+        return f"Of {len(self):,} scored edges, the leader is {_scored(self.rows(self._best(1)).iloc[0])}."
+
+    def _caveat(self) -> str:
+        return _limit_of_scores(self.provenance)
 
     def _blocks(self) -> list[Block]:
         leaders = self.rows(self._best(20))
