@@ -61,6 +61,7 @@ ANALYSES = {
     "attribute exact": lambda m: wb.attribute(m, PAIRS, method="exact", edges=EDGES),
     "attribute learned": lambda m: wb.attribute(m, PAIRS, method="learned", steps=2),
     "attribute mean": lambda m: wb.attribute(m, PAIRS, method="eap", replacement="mean"),
+    "attribute_tokens": lambda m: wb.attribute_tokens(m, PAIRS[-4:]),
     "bias_study": lambda m: wb.bias_study(
         m, replace(FEW, words=TASK.words), n_edges=3, removed=2, damage=False
     ),
@@ -74,10 +75,13 @@ ANALYSES = {
     "evaluate": lambda m: wb.evaluate(m, PAIRS, EDGES, controls=2),
     "evaluate removal": lambda m: wb.evaluate(m, PAIRS, EDGES, mode="remove", replacement="zero", controls=1),
     "evaluate_sae": lambda m: wb.evaluate_sae(m, dictionary(), TEXTS),
+    "explain": lambda m: wb.explain(m, PAIRS, nodes=["a0.h2", "a1.h1", "m0"]),
     "faithfulness_curve": lambda m: wb.faithfulness_curve(m, PAIRS[1:], _ranked(m), controls=1),
     "bias_benchmark": lambda m: wb.bias_benchmark(m, benchmark="crows-pairs", data=SENTENCES),
     "find_bias_circuit": lambda m: wb.find_bias_circuit(m, FEW, method="eap", n_edges=10),
     "find_circuit": lambda m: wb.find_circuit(m, PAIRS, method="eap", n_edges=10),
+    "logit_lens": lambda m: wb.logit_lens(m, PAIRS),
+    "logit_lens prompt": lambda m: wb.logit_lens(m, PAIRS[0][0]),
     "measure_bias": lambda m: wb.measure_bias(m, FEW),
     "probe_gates": lambda m: wb.probe_gates(m, TEXTS, skip=2, edit_layers=[1], twin=False).to_frame("edits"),
     "rank_atoms": lambda m: wb.rank_atoms(m, dictionary(), PAIRS),

@@ -183,9 +183,11 @@ class ScoreOptions(PatchOptions):
 class SearchOptions(ScoreOptions):
     faithfulness: float = 0.8
     n_edges: int | None = None
+    n_explained: int = 12
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, get_args(RankingMethod))
+        check_count("n_explained", self.n_explained, 0)
         super().__post_init__()
         if self.n_edges is not None:
             check_count("n_edges", self.n_edges)

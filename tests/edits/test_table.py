@@ -154,6 +154,36 @@ def verify_top(m):
 
 
 @row()
+def explain(m):
+    found = wb.explain(m, PAIRS, nodes=["a0.h2", "m0", "a1.h0"])
+
+    def plain(o):
+        leaving = [
+            {edge: 1 for edge in o.edges if edge.startswith(f"{node}->")} for node in found.table["node"]
+        ]
+        direct = [{f"{node}->logits": 1} for node in found.table["node"]]
+        return [*map(o.fall, leaving + direct), float(o.metric())]
+
+    return [*found.table["total"], *found.table["direct_change"], found.parts["direct"].sum()], plain
+
+
+@row()
+def logit_lens(m):
+    last = wb.logit_lens(m, PAIRS).table.iloc[-1]
+    top = wb.logit_lens(m, WORDS[0]).table["probability"].iloc[-1]
+    return [last["clean"], top], lambda o: [
+        float(o.metric()),
+        o.on_text(WORDS[0]).logits[-1].softmax(0).max(),
+    ]
+
+
+@row()
+def attribute_tokens(m):
+    curves = wb.attribute_tokens(m, PAIRS).curves.set_index(["curve", "share"])["value"]
+    return [curves["insertion", 1.0], curves["deletion", 0.0]], lambda o: [float(o.metric())] * 2
+
+
+@row()
 def sweep_heads(m):
     head = (torch.arange(4) == 2)[:, None]
     found = wb.sweep_heads(m, PAIRS).effects.mean(0)[:, 2]

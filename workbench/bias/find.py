@@ -56,6 +56,7 @@ def find_bias_circuit(
     steps: Count | None = None,
     faithfulness: Share = SearchOptions.faithfulness,
     n_edges: Count | None = None,
+    n_explained: Natural = SearchOptions.n_explained,
     bos: bool | None = None,
     batch_size: Count | None = None,
     seed: Natural = 0,

@@ -143,6 +143,9 @@ class BiasCircuit(CheckedCircuit):
     profile: BiasProfile
     held_out_words: tuple[str, ...]
 
+    def _heading(self) -> str:
+        return f"The circuit of {self._subject()} in {self.provenance.get('model')}"
+
     def _subject(self) -> str:
         return f"{self.provenance['options']['task']} bias" + " in a chat" * bool(self.profile.task.chat)
 
@@ -150,6 +153,7 @@ class BiasCircuit(CheckedCircuit):
         stand_in = _STAND_INS[self.provenance["options"]["counterfactual"]]
         return [
             *self._circuit_lines(),
+            *self._explained(),
             *self.profile._lines(),
             f"Compared with {stand_in}, the {len(self.held_out_words)} held-out {self.profile.task.noun} "
             f"move the lean towards their own side by {self.estimates['gap']:.2f} on average. "

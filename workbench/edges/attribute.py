@@ -277,15 +277,9 @@ def _neuron_scores(batch: PairBatch, steps: int | None) -> Float[Tensor, "batch 
     anatomy = batch.tokens.anatomy
     points = [(layer, POST) for layer in range(anatomy.layers)]
     clean, other = batch.watch(points)
-    changes = [wide(clean.pop(point)) - other.pop(point) for point in points]
+    changes = {point: wide(clean.pop(point)) - other.pop(point) for point in points}
     totals = [
-        torch.cat(
-            [
-                (change * gradient).sum(1).to(anatomy.device)
-                for change, gradient in zip(changes, run.gradients(batch, run.neurons), strict=True)
-            ],
-            1,
-        )
-        for run in tapped_runs(batch, steps)
+        torch.cat([(changes[at] * x).sum(1).to(anatomy.device) for at, x in run.slopes(batch).items()], 1)
+        for run in tapped_runs(batch, steps, points)
     ]
     return torch.stack(totals).mean(0)

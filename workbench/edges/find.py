@@ -12,11 +12,14 @@ from workbench.edges.engine.patching import PatchedRuns, keeping, removing, run_
 from workbench.edges.engine.plans import PatchPlan
 from workbench.edges.engine.setup import batches_of, describe, halves, own_metric
 from workbench.edges.evaluate import gap_caveats, selection_caveats
+from workbench.edges.explain.explain import explain_nodes, leading_nodes
 from workbench.edges.graph import Edges, Graph, matched
 from workbench.edges.results.checked import CheckedCircuit
 from workbench.edges.results.circuit import Circuit, EdgeScores, require_scores
+from workbench.edges.results.explanation import Explanation
 from workbench.edges.tasks import TASKS, task_pairs
 from workbench.errors import WorkbenchError
+from workbench.models.answers import answer_text
 from workbench.models.metrics import Metric, MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, joined
@@ -72,6 +75,7 @@ def smallest_size(batches: PairBatches, ranking: Edges, target: float) -> int:
 
 
 EXACT_EDGES = 20
+EXPLAINED_PAIRS = 64
 CONTROLS = 5
 ABLATION_SIZES = (1, 3, 10, 30, 100, 300, 1000)
 _TESTS = {"kept": keeping, "removed": removing}
@@ -88,6 +92,7 @@ def find_circuit(
     scores: EdgeScores | None = None,
     faithfulness: Share = SearchOptions.faithfulness,
     n_edges: Count | None = None,
+    n_explained: Natural = SearchOptions.n_explained,
     metric: MetricOption | None = None,
     replacement: Replacement = PatchOptions.replacement,
     bos: bool | None = None,
@@ -105,6 +110,9 @@ def find_circuit(
     Each check has five matched controls, in which the heads of each layer are permuted. `contrast` is another
     task, as pairs or `"ioi"` or `"greater-than"`: its circuit is found in the same way from as many top
     edges, and each circuit is checked on both tasks.
+
+    The `n_explained` leading nodes are explained on up to 64 held-out pairs, as `explain` does it. That needs
+    the counterfactual `replacement` and a metric other than `kl`.
     """
     return search_circuit(model, pairs, test, contrast, metric, SearchOptions.of(locals()), scores)
 
@@ -125,6 +133,7 @@ def search_circuit(
     if scores is not None:
         require_scores(scores, whole=True)
     metric = metric or ("logit-diff" if scores is None else own_metric(scores))
+    differentiable = metric != "kl" and (scores is None or not callable(metric))
     earlier = None if scores is None else scores.prompts
     fit, held_out, notes = halves(model, pairs, test, options.encoding, seed, earlier)
     rival = None if contrast is None else _rival(model, contrast, metric, options)
@@ -198,7 +207,29 @@ def search_circuit(
         ),
         ablation=_ablation(runs, sizes, columns["top"], columns["top matched"].reshape(-1, CONTROLS)),
         examples=held_out.examples(),
+        behaviour=_behaviour(held_out),
+        explanation=_explained(circuit, held_out, metric, options) if differentiable else None,
     )
+
+
+def _behaviour(pairs: EncodedPairs) -> str:
+    """What the model does in the first pair, in a few words."""
+    pair, model = pairs.rows[0], pairs.model
+    own = [token for at, token in enumerate(pair.given[0][: pair.clean.end]) if at not in pair.clean.template]
+    prompt = " ".join("".join(model.token_text([token for token in own if token != model._bos_id])).split())
+    answers = [f"“{answer_text(model, side[0]).strip()[:40]}”" for side in (pair.answer, pair.wrong) if side]
+    what = " over ".join(answers) if pair.answer else "what comes"
+    return f"{what} after “{'…' * (len(prompt) > 60)}{prompt[-60:]}”" if prompt else what
+
+
+def _explained(
+    circuit: Circuit, pairs: EncodedPairs, metric: MetricOption, options: SearchOptions
+) -> Explanation | None:
+    nodes = leading_nodes(circuit)[: options.n_explained]
+    if not nodes or options.replacement != "counterfactual":
+        return None
+    rows = np.sort(np.random.default_rng(options.seed).permutation(len(pairs))[:EXPLAINED_PAIRS])
+    return explain_nodes(pairs.take(rows), nodes, metric, options, options.seed)
 
 
 class _Rival(NamedTuple):

@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Int
+from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.inputs.chat import content_spans
+from workbench.models.answers import spelt
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPair, EncodedPairs
+from workbench.models.token_batch import TokenBatch, pad
 
-LAST, ANSWER, TEMPLATE = "last", "[answers]", "[template]"
+FIRST, LAST, ANSWER, TEMPLATE = "first", "last", "[answers]", "[template]"
 
 
 def places_of(pairs: EncodedPairs, by: str, templates: Sequence[str]) -> tuple[list[Any], list[list[int]]]:
@@ -19,14 +25,84 @@ def places_of(pairs: EncodedPairs, by: str, templates: Sequence[str]) -> tuple[l
     labels: list[list[Any]]
     if by == "span":
         labels = [span_labels(pairs.model, pair, templates) for pair in pairs.rows]
-        found = pd.DataFrame([(label, at / len(row)) for row in labels for at, label in enumerate(row)])
-        places = list(found.groupby(0)[1].mean().sort_values().index)
-        places.sort(key=lambda label: (label == ANSWER, label == LAST))
-    else:
-        labels = [[at - (by != "position") * row.clean.end for at in row.clean.places] for row in pairs.rows]
-        places = sorted({label for row in labels for label in row})
+        return _numbered(labels, _in_order(labels))
+    labels = [[at - (by != "position") * row.clean.end for at in row.clean.places] for row in pairs.rows]
+    return _numbered(labels, sorted({label for row in labels for label in row}))
+
+
+def _in_order(labels: list[list[str]]) -> list[str]:
+    found = pd.DataFrame([(label, at / len(row)) for row in labels for at, label in enumerate(row)])
+    places = found.groupby(0)[1].mean().sort_values().index
+    return sorted(places, key=lambda label: (label == ANSWER, label == LAST))
+
+
+def _numbered(labels: list[list[Any]], places: list[Any]) -> tuple[list[Any], list[list[int]]]:
     numbers = {place: number for number, place in enumerate(places)}
     return places, [[numbers[label] for label in row] for row in labels]
+
+
+@dataclass(frozen=True)
+class Spans:
+    """The spans that a reader is told about, in reading order, and the number of each token's.
+
+    They are the slots of a template, in braces. Pairs without one are divided by what their tokens are: the
+    changed ones, and mentions of an answer.
+    """
+
+    pairs: EncodedPairs
+    names: list[str]
+    codes: list[list[int]]
+
+    @classmethod
+    def of(cls, pairs: EncodedPairs, template: str | Sequence[str]) -> "Spans":
+        templates = [template] if isinstance(template, str) else list(template)
+        try:
+            labels = [list(map(_braced, span_labels(pairs.model, pair, templates))) for pair in pairs.rows]
+        except WorkbenchError:
+            if templates:
+                raise
+            labels = list(map(_roles, pairs.rows))
+        labels = [[FIRST if row[0] in ("start", TEMPLATE) else row[0], *row[1:]] for row in labels]
+        return cls(pairs, *_numbered(labels, _in_order(labels)))
+
+    @property
+    def present(self) -> Bool[np.ndarray, "pair span"]:
+        return np.array([np.isin(np.arange(len(self.names)), row) for row in self.codes])
+
+    def of_batch(self, rows: Sequence[int], tokens: TokenBatch) -> Int[Tensor, "batch position"]:
+        """The codes of whole prompts, with -1 for padding."""
+        return pad([self.codes[row] for row in rows], tokens.ids.device)[0].where(tokens.real, -1)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Each span with its text in the first pair that has it, clean and corrupted."""
+        rows = []
+        for span, row in enumerate(self.present.argmax(0)):
+            pair, own = self.pairs.rows[row], np.flatnonzero(np.equal(self.codes[row], span))
+            theirs = dict.fromkeys(np.array(pair.counterparts())[own])
+            sides = [pair.clean[at] for at in own], [pair.corrupted[at] for at in theirs]
+            rows.append((self.names[span], *("".join(self.pairs.model.token_text(ids)) for ids in sides)))
+        return pd.DataFrame(rows, columns=["span", "clean", "corrupted"])
+
+
+def _braced(label: str) -> str:
+    return label if label in ("start", LAST, ANSWER, TEMPLATE) else re.sub(r"\w+$", r"{\g<0>}", label)
+
+
+def _roles(pair: EncodedPair) -> list[str]:
+    answer, wrong = ({spelt(each)[0] for each in side} for side in (pair.answer, pair.wrong))
+    own, labels = pair.clean, list[str]()
+    for at, (token, other) in enumerate(zip(own, pair.counterparts(), strict=True)):
+        roles = {
+            "changed": token != pair.corrupted[other],
+            ANSWER: at >= own.end,
+            LAST: at == own.end - 1,
+            TEMPLATE: at in own.template,
+            "answer": token in answer - wrong,
+            "wrong": token in wrong - answer,
+            "after": at >= pair.shared,
+        }
+        labels.append(next((role for role, fits in roles.items() if fits), "start"))
+    return labels
 
 
 def span_labels(model: Model, pair: EncodedPair, templates: Sequence[str]) -> list[str]:

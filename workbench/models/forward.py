@@ -99,9 +99,10 @@ class _Pass:
         shared, own = (stream, None) if self.wiring is None else self.wiring.inputs(2 * layer, stream)
         normed, moved = self.tapped(layer, at.ATTN_NORM, block.attn_norm(shared))
         q, k, v = self.project(layer, shared, normed, moved, own)
-        written, heads = block.attn_out(
-            site(at.Z, self.batch.attend(layer, q, k, v, partial(site, at.PATTERN)))
+        z = self.batch.attend(
+            layer, q, k, v, partial(site, at.PATTERN), partial(self.show, layer, at.WEIGHTS)
         )
+        written, heads = block.attn_out(site(at.Z, z))
         if (other := self.show(layer, at.HEADS, heads)) is not heads:
             written = block.from_heads(other)
         middle = stream + site(at.ATTN_OUT, written)
@@ -157,7 +158,8 @@ class _Pass:
                 x = x if shown is mean else x + batch.per_query_head(shown - mean)
             else:
                 x = self.site(layer, kind, x)
-            projected.append(x if block.clip is None else x.clamp(-block.clip, block.clip))
+            x = x if block.clip is None else x.clamp(-block.clip, block.clip)
+            projected.append(self.show(layer, at.ATTENDING[port], x))
         return projected
 
     def own_heads(

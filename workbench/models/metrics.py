@@ -235,6 +235,14 @@ class Metric:
             )
 
 
+def require_direction(metric: MetricOption) -> None:
+    if metric == "kl":
+        raise WorkbenchError(
+            "The KL divergence has no gradient on the clean run, so there is no direction to read along. "
+            "Give the pairs answers, and use a metric such as 'logit-diff'."
+        )
+
+
 def kl_divergence(reference: Logits, logits: Logits) -> Values:
     """KL(reference || logits) in nats."""
     target = reference.to(logits.dtype).log_softmax(-1)

@@ -172,7 +172,7 @@ class Model:
         """
         options, wrapping = SamplingOptions.of(locals()), Wrapping.of(chat)
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        single = not isinstance(prompt, Sequence) or _is_prompt(prompt)
+        single = not isinstance(prompt, Sequence) or is_prompt(prompt)
         given, seeds = [prompt] if single else prompt, np.ravel(seed).tolist()
         if np.ndim(seed) and len(seeds) != len(given):
             raise WorkbenchError(
@@ -255,9 +255,9 @@ class Model:
         """Exactly what the model sees: a row for each token of a text, or of both sides of each pair."""
         if isinstance(prompts, Tensor):
             prompts = prompts.tolist()
-        if _is_prompt(prompts):
+        if is_prompt(prompts):
             prompts = [prompts]
-        if not isinstance(prompts, Sequence) or not all(map(_is_prompt, prompts)):
+        if not isinstance(prompts, Sequence) or not all(map(is_prompt, prompts)):
             return encode_pairs(self, prompts, bos=bos).to_frame()
         rows = []
         for number, text in enumerate(prompts):
@@ -336,7 +336,7 @@ class Outline(Model):
         return self._placement.weight_bytes(self.shape, self._dtype)
 
 
-def _is_prompt(item: Any) -> bool:
+def is_prompt(item: Any) -> bool:
     return (
         isinstance(item, str)
         or is_chat(item)

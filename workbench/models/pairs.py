@@ -94,6 +94,11 @@ class EncodedPairs:
     def take(self, rows: Sequence[int] | np.ndarray) -> "EncodedPairs":
         return replace(self, rows=tuple(self.rows[index] for index in rows))
 
+    @property
+    def whole(self) -> "EncodedPairs":
+        """The same pairs, to be run from their first token and not from their first difference."""
+        return replace(self, rows=tuple(replace(row, longest_prefix=0) for row in self.rows))
+
     def split(self, seed: int) -> tuple["EncodedPairs", "EncodedPairs"]:
         """Two halves, as `Pairs.split` makes them."""
         sources = self.sources

@@ -20,6 +20,8 @@ SUMS = (RESID_PRE, ATTN_OUT, RESID_MID, RESID_POST)  # each holds the outputs of
 # Only our own pass has these. They have no hook, and no edit is made there.
 HEAD_INPUTS = "head inputs"  # [destination, batch, position, width], where heads read streams of their own
 PROJECTED = ("projected q", "projected k", "projected v")  # before any edit of them
+ATTENDING = ("attending q", "attending k", "attending v")  # after every edit, and before norm and rotation
+WEIGHTS = "weights"  # the pattern after every edit, with a key for each column
 HEADS = "heads"  # z as `Block.head_weights` takes it
 MLP_INPUT, LOGITS_INPUT = "MLP input", "logits input"  # before their norms
 GATE_INPUT, ACTIVATION = "gate input", "activation"

@@ -21,6 +21,7 @@ from workbench.runtime.kernels import upload
 Heads = Float[Tensor, "batch position head d_head"]
 Stream = Float[Tensor, "batch position width"]
 Pattern = Float[Tensor, "batch query head key"]
+OnPattern = Callable[[Pattern], Pattern]
 Prompts = Sequence[Sequence[int]]
 
 
@@ -166,8 +167,8 @@ class TokenBatch:
             self._turns[rotary, device] = cos, torch.cat([-first, second], -1)
         return self._turns[rotary, device]
 
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: Callable[[Pattern], Pattern]) -> Heads:
-        """The one seam for attention."""
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: OnPattern, show: OnPattern) -> Heads:
+        """The one seam for attention. `tap` makes the edits, and `show` sees what comes of them."""
         block = self.anatomy.blocks[layer]
         keys = self.per_query_head(self.position(k, block.k_norm, block.rotary), 1)
         values = self.per_query_head(_heads_first(v), 1)
@@ -185,11 +186,11 @@ class TokenBatch:
             pattern = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
         pattern = rearrange(pattern, "batch head query key -> batch query head key")
         in_parts = (layer, PATTERN) in self.edits.points and (self.edits.token_by_token or self.branches)
-        pattern = self._by_key(pattern, tap, block.window) if in_parts else tap(pattern)
+        pattern = show(self._by_key(pattern, tap, block.window) if in_parts else tap(pattern))
         z = rearrange(pattern.to(values.dtype), "batch query head key -> batch head query key") @ values
         return rearrange(z, "batch head position d_head -> batch position head d_head")
 
-    def _by_key(self, pattern: Pattern, tap: Callable[[Pattern], Pattern], window: int | None) -> Pattern:
+    def _by_key(self, pattern: Pattern, tap: OnPattern, window: int | None) -> Pattern:
         """Show `tap` the pattern as a run of the whole prompts would have it, with key k at position k."""
         keys = self._key_places.to(pattern.device)[:, None, None].expand_as(pattern)
         longest = max(max(prompt.end, len(prompt)) for prompt in self.prompts)
@@ -248,7 +249,7 @@ class Packed:
             rows = padded.index_copy_(0, self._real.to(x.device), rows)
         return rows.unflatten(0, self._shape)
 
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: Callable[[Pattern], Pattern]) -> Heads:
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: OnPattern, show: OnPattern) -> Heads:
         q, k, v = map(self.spread, (q, k, v))
         block = self.anatomy.blocks[layer]
         self.prefix.keys.append(self.whole.position(k, block.k_norm, block.rotary))
@@ -257,7 +258,7 @@ class Packed:
             raise Enough
         edited = (layer, PATTERN) in self.edits.points
         return self.pack(
-            self.whole.attend(layer, q, k, v, lambda x: self.spread(tap(self.pack(x))) if edited else x)
+            self.whole.attend(layer, q, k, v, lambda x: self.spread(tap(self.pack(x))) if edited else x, show)
         )
 
     @cached_property

@@ -12,7 +12,7 @@ That holds only where q is the weights times the norm of the one stream. In a la
 whose heads have edges cut, each head gets an input of its own and autograd does the work.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -44,7 +44,7 @@ class Tapped:
 
     trace: Trace = field(init=False)
     inputs: list[list[Tensor]] = field(default_factory=list)
-    neurons: list[Float[Tensor, "batch position neuron"]] = field(default_factory=list)
+    watched: dict[at.Point, Tensor] = field(default_factory=dict)
 
     def gradients(self, batch: PairBatch, at: list[Tensor]) -> tuple[Tensor, ...]:
         with torch.enable_grad():
@@ -52,15 +52,19 @@ class Tapped:
             # A NaN value can have a finite gradient. Seeding with it lets the check on the scores see it.
             return torch.autograd.grad(values, at, 1 + 0 * values.detach())
 
+    def slopes(self, batch: PairBatch) -> dict[at.Point, Tensor]:
+        """The gradient at each watched point."""
+        return dict(zip(self.watched, self.gradients(batch, list(self.watched.values())), strict=True))
 
-def tapped_runs(batch: PairBatch, steps: int | None) -> Iterator[Tapped]:
+
+def tapped_runs(batch: PairBatch, steps: int | None, watch: Collection[at.Point] = ()) -> Iterator[Tapped]:
     """The clean run for EAP; for EAP-IG, runs at `steps` embeddings from the corrupted towards the clean."""
     if steps is None:
-        yield _tapped(batch.tokens, lambda clean: clean)
+        yield _tapped(batch.tokens, lambda clean: clean, watch)
         return
     start = batch.replacement.streams[0]
     for step in range(steps):
-        yield _tapped(batch.tokens, partial(start.lerp, weight=step / steps))
+        yield _tapped(batch.tokens, partial(start.lerp, weight=step / steps), watch)
 
 
 @torch.no_grad()
@@ -194,7 +198,6 @@ def _per_head(x: Tensor, heads: int) -> Tensor:
 
 
 def _add_run(batch: PairBatch, run: Tapped, stages: Sequence[Any]) -> Trace:
-    run.neurons.clear()
     gradients = list(run.gradients(batch, [x for inputs in run.inputs for x in inputs]))
     run.trace.end = run.trace.end.detach()
     for number, stage in reversed(list(enumerate(stages))):  # from the end, freeing each layer's on the way
@@ -230,7 +233,7 @@ def _aligned(count: int) -> int:
 
 
 @torch.enable_grad()
-def _tapped(tokens: TokenBatch, embedding: Callable[[Stream], Stream]) -> Tapped:
+def _tapped(tokens: TokenBatch, embedding: Callable[[Stream], Stream], watch: Collection[at.Point]) -> Tapped:
     """A run that starts from `embedding(the clean one)`."""
     run, opened = Tapped(), _opened(tokens)
 
@@ -243,8 +246,8 @@ def _tapped(tokens: TokenBatch, embedding: Callable[[Stream], Stream]) -> Tapped
         elif kind in (at.HEAD_INPUTS, at.MLP_INPUT, at.LOGITS_INPUT):
             x = x.view_as(x)  # gets this reader's gradient alone
             run.inputs.append([x])
-        elif kind == at.POST:
-            run.neurons.append(x)
+        if (layer, kind) in watch:
+            x = run.watched[layer, kind] = x.view_as(x)  # the pass goes on from a new tensor
         return x
 
     wiring = wiring_for(tokens, Graph.of(tokens.anatomy), opened=opened) if opened else None

@@ -12,6 +12,7 @@ from workbench.edges.results import charts
 from workbench.edges.results.charts import MATCHED, against_contrast, against_matched
 from workbench.edges.results.checks import VerifiedTop
 from workbench.edges.results.circuit import MAX_EDGES, Circuit, EdgeScores, circuit_diagram
+from workbench.edges.results.explanation import Explanation
 from workbench.result import FRAME, Columns, Result, result
 from workbench.results.intervals import Estimate
 from workbench.show.charts import Figure
@@ -37,6 +38,7 @@ class CheckedCircuit(Result):
     and `lead kept` and `lead removed` are by how much the circuit does better. With a contrast, `contrast
     kept`, `contrast lead kept` and their like are for the other task's circuit on this task, `kept on
     contrast` for this circuit on the other task, and `contrast own kept` for the other circuit there.
+    `explanation` says what the leading nodes compute.
     """
 
     scores: EdgeScores
@@ -45,6 +47,8 @@ class CheckedCircuit(Result):
     leaders: pd.DataFrame
     ablation: pd.DataFrame
     examples: pd.DataFrame
+    behaviour: str = ""  # by an example
+    explanation: Explanation | None = None
 
     _schema = (
         Columns(FRAME, keys="edge", main="score", measures="in_circuit exact"),
@@ -80,6 +84,23 @@ class CheckedCircuit(Result):
     def _headline(self) -> dict[str, Any]:
         return self.circuit._headline() | self.estimates
 
+    def _heading(self) -> str:
+        model = self.provenance.get("model")
+        return f"The circuit for {self.behaviour} in {model}" if self.behaviour else super()._heading()
+
+    def _caveat(self) -> str:
+        found, subject = self.estimates, self._subject()
+        if "lead kept" in found and not charts.beats(found["lead kept"]):
+            return (
+                f"The circuit does not clearly reproduce more of the {subject} than matched controls, which "
+                "have other heads. So these results do not show that its heads are the ones that matter."
+            )
+        return (
+            "The circuit carries what differs between the clean and corrupted prompts, on prompts like "
+            f"these. It need not be the only one that reproduces the {subject}, and what both prompts need "
+            "is not in it."
+        )
+
     def _subject(self) -> str:
         return "behaviour"
 
@@ -94,9 +115,15 @@ class CheckedCircuit(Result):
         found, options = self.estimates, self.provenance["options"]
         return [
             *self._circuit_lines(),
+            *self._explained(),
             f"On {options['pairs']:,} {self._pairs()} pairs, the metric ({options['metric']}) is "
             f"{found['clean']}, against {found['empty']} with every edge replaced.",
         ]
+
+    def _explained(self) -> list[str]:
+        """What the two nodes do whose accounts say most."""
+        told = self.explanation._told().head(2) if self.explanation else pd.DataFrame()
+        return [f"{row.node} {row.sentence}" for row in told.itertuples()]
 
     def _circuit_lines(self) -> list[str]:
         found, subject, control = self.estimates, self._subject(), self._control()
@@ -131,6 +158,7 @@ class CheckedCircuit(Result):
             f"The edges were ranked by {options['method']} on {options['fit_pairs']:,} pairs. The size was "
             f"{size}, and edges on no path from the input to the logits were then dropped.",
             self._diagram(),
+            *(told._blocks([told._count(), told._caveat()]) if (told := self.explanation) else []),
             Heading("Where its edges lie"),
             Picture(
                 charts.draw_layers(self.circuit),
@@ -172,7 +200,9 @@ class CheckedCircuit(Result):
             row["edge"]: f"Exact, {self._pairs()}: {Estimate.from_row(row, 'exact'):z.3g}"
             for _, row in self.leaders.iterrows()
         }
-        return circuit_diagram(circuit, total=total, notes=notes, remark="Scores are from the fitting pairs.")
+        accounts = self.explanation._accounts() if self.explanation else None
+        remark = "Scores are from the fitting pairs."
+        return circuit_diagram(circuit, total=total, notes=notes, remark=remark, accounts=accounts)
 
     def _only_ranks(self) -> bool:
         return self.provenance["options"]["method"] not in ("eap", "eap-ig")

@@ -252,17 +252,14 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
     axes.set(xlim=(-reach, reach), ylim=(-0.5, rows.max() + 0.5))
     axes.axis("off")
     if score is not None:
-        keys = [Line2D([], [], color=c, ls=ls, lw=2, alpha=0.7) for c, ls in ((BLUE, "-"), (ORANGE, _DASHES))]
-        figure.legend(
-            keys,
-            SIGNS,
-            loc="outside lower center",
-            ncols=2,
-            frameon=False,
-            fontsize=9,
-        )
+        sign_legend(figure)
     axes.set_title(_title(edges, score, sketch.places), size=10)
     return figure
+
+
+def sign_legend(figure: Figure) -> None:
+    keys = [Line2D([], [], color=c, ls=ls, lw=2, alpha=0.7) for c, ls in ((BLUE, "-"), (ORANGE, _DASHES))]
+    figure.legend(keys, SIGNS, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
 
 
 def _title(edges: Edges, score: np.ndarray | None, shown: np.ndarray) -> str:

@@ -1,0 +1,260 @@
+"""The rules that turn a node's measurements into tables, a group and a sentence. They name no node.
+
+An effect *counts* if its interval excludes zero and it is over `FLOOR` of the gap between clean and corrupted
+prompts. A part *carries* an effect if corrupting that part alone counts, and gives half of it or more.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from workbench.edges.explain.runs import RELATIONS, TOKENS, Choice, Node
+from workbench.edges.graph import Graph
+from workbench.edges.places import Spans
+from workbench.edges.results.explanation import ALL, ROLES, UNEXPLAINED, amount, in_words
+from workbench.models.answers import answer_text, spelt
+from workbench.results.intervals import (
+    ANY,
+    SHARE,
+    Bounds,
+    Estimate,
+    mean_interval,
+    ratio_interval,
+    share_interval,
+)
+
+Row = dict[str, Any]
+Values = Float[np.ndarray, " pair"]
+
+TESTS = ("whole", "route", "pattern", "values", "later patterns frozen")
+_MLP_TESTS = ("whole", "route", "neurons", "control neurons", TESTS[4])
+_PATHS = ("total", "direct")
+FLOOR = 0.002
+LEAST_ATTENTION = 0.05
+_QK_PARTS = 3
+_ANSWER, _WRONG, _ATTENDED = ROLES
+_PATTERNS = {
+    "duplicate": ("duplicate-token head", "an earlier copy of its token"),
+    "induction": ("induction head", "the token after an earlier copy of its token"),
+    "previous": ("previous-token head", "the previous token"),
+    "itself": ("", "itself"),
+}
+
+
+class Sample:
+    """The pairs, of which those in `judging` took no part in any choice."""
+
+    def __init__(self, spans: Spans, judging: Int[np.ndarray, " pair"], gaps: Values) -> None:
+        self.spans, self.pairs, self.present = spans, spans.pairs, spans.present
+        self.factors, self.judging = spans.pairs.factors, np.isin(np.arange(len(gaps)), judging)
+        self.gap = self.mean(gaps)
+
+    def mean(self, values: Values, rows: Any = slice(None), bounds: Bounds = ANY) -> Estimate:
+        if not len(values[rows]):
+            return Estimate(np.nan, np.nan, np.nan)
+        return mean_interval(values[rows], self.factors[rows], bounds)
+
+    def counts(self, effect: Estimate) -> bool:
+        return effect.low * effect.high > 0 and abs(effect.value) > max(FLOOR * abs(self.gap.value), 1e-5)
+
+    @cached_property
+    def goal(self) -> str:
+        """What the metric prefers, by name where all pairs agree."""
+        sides = {(pair.answer, pair.wrong) for pair in self.pairs.rows}
+        if len(sides) > 1 or any(len(side) != 1 for side in next(iter(sides))):
+            return "the answer" if all(answer for answer, _ in sides) else "the metric"
+        return " over ".join(f"“{answer_text(self.pairs.model, side[0]).strip()}”" for side in sides.pop())
+
+
+class Account:
+    """One node. `terms` and each of `neurons` have a mean that chooses, and a mean and margin that judge."""
+
+    def __init__(
+        self, sample: Sample, node: Node, choice: Choice, measures: np.ndarray, terms: Any, neurons: list[Any]
+    ) -> None:
+        self.sample, self.node, self.choice, self._terms, self._neurons = sample, node, choice, terms, neurons
+        sizes = [2 * len(TESTS), 2 * len(sample.spans.names), len(RELATIONS), 1]
+        effects, attention, self._related, self._attended, ids = np.split(measures, np.cumsum(sizes), 1)
+        self._attention, self._ids = (
+            attention.reshape(len(ids), 2, -1),
+            ids.reshape(-1, 2, TOKENS).astype(int),
+        )
+        self._is_head = node.head is not None
+        names = [(test, path) for test in (TESTS if self._is_head else _MLP_TESTS) for path in _PATHS]
+        self._effects = dict(zip(names, effects.T, strict=True))
+        self._here = sample.judging & sample.present[:, choice.position]
+        total, direct = (sample.mean(self._effects["whole", path]) for path in _PATHS)
+        direct_leads = 2 * abs(direct.value) >= abs(total.value) or not sample.counts(total)
+        self.path = "direct" if sample.counts(direct) and direct_leads else "total"
+        self.effect = direct if self.path == "direct" else total
+
+    def row(self) -> Row:
+        sample, effects = self.sample, self._effects
+        total, direct = effects["whole", "total"], effects["whole", "direct"]
+        row: Row = {}
+        for name, values in {"total": total, "direct_change": direct, "indirect": total - direct}.items():
+            row |= sample.mean(values).cells(name)
+        words = dict.fromkeys(("path", "through", "position", "attends", "group", "sentence"), "")
+        if not sample.counts(self.effect):
+            return row | words
+        carriers = [test for test in TESTS[2:4] if self._is_head and self._carries(effects[test, self.path])]
+        through = " and ".join(carriers) or "neurons" * self._few_neurons()
+        return row | words | {"path": self.path, "through": through} | self._story()
+
+    def _story(self) -> Row:
+        names, choice = self.sample.spans.names, self.choice
+        position, target = names[choice.position], names[choice.target]
+        looks = not self._is_head or self._looking(0).value >= LEAST_ATTENTION
+        if not (looks and self._carries(self._effects["route", self.path])):
+            what = "its attention from one span to a few others" if self._is_head else "any one span"
+            sentence = f"{self._does()}, but no simple account fits: that was not traced to {what}."
+            return {"group": UNEXPLAINED, "sentence": sentence}
+        if not self._is_head:
+            sentence = f"works at {in_words(position)} and {self._does()}{self._by_neurons()}."
+            role = self._role("MLP" if self.node.number else "input")
+            return {"position": position, "group": f"{role} at {position}", "sentence": sentence}
+        role, seen = _PATTERNS.get(self._relation(), ("", ""))
+        looked = [f"to {seen or in_words(target)} ({self._looking(0).value:.2f})"]
+        instead = ""
+        for span in (span for span in choice.sources if span != choice.target):
+            clean, corrupted = (self._looking(side, span).value for side in (0, 1))
+            if corrupted > 2 * clean:
+                instead += f", on corrupted prompts to {in_words(names[span])} ({corrupted:.2f}),"
+            else:
+                looked.append(f"to {in_words(names[span])} ({clean:.2f})")
+        sentence = f"attends from {in_words(position)} {' and '.join(looked)}{instead}{self._copies()} and "
+        group = f"{role} at {position}" if role else f"{self._role('head')}, {position} to {target}"
+        sentence = f"{sentence.replace(',,', ',')}{self._does()}."
+        return {"position": position, "attends": target, "group": group, "sentence": sentence}
+
+    def _carries(self, values: Values) -> bool:
+        part = self.sample.mean(values, self.sample.judging)
+        return (
+            self.sample.counts(part)
+            and part.value * self.effect.value > 0
+            and self._share(values).value >= 0.5
+        )
+
+    def _share(self, values: Values) -> Estimate:
+        rows = self.sample.judging
+        return ratio_interval(
+            values[rows], self._effects["whole", self.path][rows], self.sample.factors[rows]
+        )
+
+    def _steers(self) -> bool:
+        return self.path == "total" and self._carries(
+            self._effects["whole", "total"] - self._effects[TESTS[4], "total"]
+        )
+
+    def _role(self, noun: str) -> str:
+        direct = {"head": "mover"}.get(noun, "writer")
+        job = direct if self.path == "direct" else "steering" if self._steers() else "relay"
+        return f"{'negative ' * (self.effect.value < 0)}{job} {noun}"
+
+    def _does(self) -> str:
+        low, high = sorted(np.abs([self.effect.low, self.effect.high]))
+        size = Estimate(abs(self.effect.value), low, high)
+        way = "by changing where later heads look" if self._steers() else "mostly through later nodes"
+        return (
+            f"adds {amount(size)} {'more' if self.effect.value > 0 else 'less'} to {self.sample.goal} than "
+            f"on corrupted prompts, {'directly' if self.path == 'direct' else way}"
+        )
+
+    def _looking(self, side: int, span: int | None = None) -> Estimate:
+        span = self.choice.target if span is None else span
+        return self.sample.mean(self._attention[:, side, span], self._here, SHARE)
+
+    def _relation(self) -> str:
+        """The one of `RELATIONS` that holds most of the attention on the target, if one does."""
+        shares = self._related[self._here].mean(0) / self._looking(0).value
+        return RELATIONS[shares.argmax()] if shares.max() > 0.5 else ""
+
+    def _copies(self) -> str:
+        """Only a direct effect shows that the logits take up what a head writes."""
+        for side, verb in enumerate(("copies", "suppresses")):
+            if self.path == "direct" and self._frequency(side, _ATTENDED).low > 0.5:
+                return f", {verb} the attended token,"
+        return ""
+
+    def _few_neurons(self) -> bool:
+        """Whether the chosen neurons carry the effect, and more of it than their control."""
+        if not self.node.neurons:
+            return False
+        ours, control = (self._effects[test, self.path] for test in _MLP_TESTS[2:4])
+        lead = self.sample.mean((ours - control) * np.sign(self.effect.value), self.sample.judging)
+        return self._carries(ours) and lead.low > 0
+
+    def _by_neurons(self) -> str:
+        if not self._few_neurons():
+            return ""
+        share = self._share(self._effects["neurons", self.path])
+        return f"; {len(self.choice.neurons)} of its neurons carry {share:.0%} of that"
+
+    def tests(self) -> Iterator[Row]:
+        for (test, path), values in self._effects.items():
+            if (test, path) != (TESTS[4], "direct") and ("neurons" not in test or self.node.neurons):
+                rows = self.sample.judging if test in _MLP_TESTS[1:4] else slice(None)
+                yield {"test": test, "path": path} | self.sample.mean(values, rows).cells("effect", "")
+
+    def attention(self) -> Iterator[Row]:
+        names = self.sample.spans.names
+        for span in range(len(names) * self._is_head):
+            row: Row = {"position": names[self.choice.position], "span": names[span]}
+            row |= {"in_route": span in self.choice.sources}
+            yield row | self._looking(0, span).cells("clean") | self._looking(1, span).cells("corrupted")
+
+    def qk(self) -> Iterator[Row]:
+        """The sum, each side's leading parts, and the leading terms. Pairs without the spans are left out."""
+        if not self._is_head:
+            return
+        first, *judged = self._terms
+        names, anatomy = self.sample.spans.names, self.sample.pairs.model.anatomy
+        share = (
+            self.sample.present[self.sample.judging][:, [self.choice.position, self.choice.target]]
+            .all(1)
+            .mean()
+        )
+        mean, half = (values / (share or np.nan) for values in judged)
+        parts = [*Graph.of(anatomy).nodes[: len(first) - 3], "biases", "edits and clipping", ALL]
+        queries, keys = (
+            np.argsort(-own[:-1], kind="stable")[:_QK_PARTS] for own in (first[:, -1], first[-1])
+        )
+        best = np.argsort(-first[:-1, :-1].ravel(), kind="stable")[:_QK_PARTS]
+        terms = zip(*np.divmod(best, len(first) - 1), strict=True)
+        for at in [(-1, -1), *((i, -1) for i in queries), *((-1, j) for j in keys), *terms]:
+            if at == (-1, -1) or first[at] > 1e-5:
+                row = {"span": names[self.choice.target], "query": parts[at[0]], "key": parts[at[1]]}
+                yield row | Estimate(mean[at], mean[at] - half[at], mean[at] + half[at]).cells("term", "")
+
+    def tokens(self) -> Iterator[Row]:
+        """How often a token is among those that the node's change moves most."""
+        model, choosing = self.sample.pairs.model, ~self.sample.judging | self.sample.judging.all()
+        for side, verb in enumerate(("promotes", "suppresses")):
+            seen = Counter(token for token in self._ids[choosing, side].ravel().tolist() if token >= 0)
+            common = [token for token, _ in seen.most_common(TOKENS)]
+            roles = ROLES[: 2 + self._is_head] * bool(common)
+            for token, text in zip([*roles, *common], [*roles, *model.token_text(common)], strict=True):
+                yield {"side": verb, "token": text} | self._frequency(side, token).cells("share", "")
+
+    def _frequency(self, side: int, token: int | str) -> Estimate:
+        rows = self.sample.pairs.rows
+        wanted: Any = {
+            _ANSWER: [[spelt(each)[0] for each in pair.answer] for pair in rows],
+            _WRONG: [[spelt(each)[0] for each in pair.wrong] for pair in rows],
+            _ATTENDED: self._attended,
+        }.get(str(token), [token] * len(rows))
+        found = np.array(
+            [np.isin(own, ids).any() for own, ids in zip(wanted, self._ids[:, side], strict=True)]
+        )
+        here = self._here if self._here.any() else self.sample.judging
+        return share_interval(found[here], self.sample.factors[here])
+
+    def neurons(self) -> Iterator[Row]:
+        for _, mean, half in self._neurons:
+            for at in self.choice.neurons:
+                score = Estimate(mean[0, at], mean[0, at] - half[0, at], mean[0, at] + half[0, at])
+                yield {"neuron": f"{self.node.name}.n{at}"} | score.cells("score", "")
