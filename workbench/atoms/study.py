@@ -36,7 +36,7 @@ from workbench.sae.attachment import check_origin, place, trained_bos, window_of
 from workbench.sae.dictionary import Dictionary
 from workbench.sae.evaluation import evaluate_sae
 from workbench.sae.saelens import load_sae
-from workbench.sae.train import study_plan, train
+from workbench.sae.train import study_plan, train_sae
 
 CONTEXT = 128
 
@@ -172,7 +172,9 @@ def run_study(model: Model, job: Job, pairs: Any, others: Any) -> SaeStudy:
     else:
         origin, texts = (source, None) if isinstance(source, Store) else (model, source)
         trainer = replace(options.trainer, device=model.device)
-        dictionary = train(origin, texts, job.site, TextOptions(), options.training, trainer)
+        dictionary = train_sae(
+            origin, texts, site=job.site, **options.training.keywords(), **trainer.keywords()
+        )
     return _judge(model, dictionary, job, halves, others)
 
 

@@ -99,15 +99,7 @@ def plan_gates(model: Model, texts: Any, against: Any, options: GateOptions) -> 
         wanted, twin = usual if options.edit_layers is None else options.edit_layers, options.twin
         edited = choose_layers("edit_layers", wanted, depth)
     chosen = tuple(sorted({*chosen, *edited}))
-    settings = SurveySettings(
-        layers=chosen,
-        depth=depth if edited else chosen[-1] + 1,
-        skip=options.skip,
-        drop_outliers=options.drop_outliers,
-        sample_tokens=options.sample_tokens,
-        batch_tokens=options.batch_tokens,
-        seed=options.seed,
-    )
+    settings = SurveySettings.of(vars(options), layers=chosen, depth=depth if edited else chosen[-1] + 1)
 
     def read(source: Any) -> TokenizedText:
         return tokenize_corpus(model, source, **options.reading.keywords())

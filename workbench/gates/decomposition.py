@@ -126,11 +126,9 @@ class LayerGates:
         )
 
     def summary(self) -> dict[str, float]:
-        cells, mean, size = (
-            partial(columns, self.bootstrap),
-            self.survey.mean,
-            np.abs(self.coupling),
-        )
+        cells = partial(columns, self.bootstrap)
+        mean = self.survey.mean
+        size = np.abs(self.coupling)
         carried = self.coupling - self.norm_bias
         return {
             "layer": self.layer,

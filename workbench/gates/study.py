@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -128,10 +127,8 @@ def study(model: Model, job: GateJob, checkpoint: str | os.PathLike[str] | None 
 
 
 def _check_precision(model: Model, job: GateJob, survey: Survey) -> None:
-    skip, sites = (
-        job.settings.skip,
-        resolve_sites(model, [f"blocks.{n}.mlp.hook_pre" for n in job.settings.layers]),
-    )
+    skip = job.settings.skip
+    sites = resolve_sites(model, [f"blocks.{n}.mlp.hook_pre" for n in job.settings.layers])
 
     @torch.no_grad()
     def resting(rows: list[int]) -> Tensor:
@@ -152,11 +149,8 @@ def _run(
     """The passes over the texts. Their sums do not depend on the batch size, so a resume may change it."""
 
     def as_released() -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in identify_as_released(model).items()
-            if name in ("weights", "checksum", "layout")
-        }
+        released = identify_as_released(model)
+        return {name: released[name] for name in ("weights", "checksum", "layout")}
 
     shared = checkpoint is not None or ranks.world() > 1
     identity = content_of(model) if shared else {}
@@ -166,23 +160,15 @@ def _run(
     extras = {"edit_layers": job.edit_layers, "twin": job.twin, "checkpoint": checkpoint is not None}
     ranks.same_job("the study of the gates", **identity, **extras)
     for survey, label, name in zip(surveys, ("Gates", "Second corpus"), CHECKPOINT_FILES, strict=False):
-        saved = (
-            None
-            if checkpoint is None
-            else StateFile(checkpoint, name, CHECKPOINT_FORMAT, identity, as_released)
-        )
-        with saved.held() if saved else nullcontext():
+        if checkpoint is None:
+            survey.run(label)
+            continue
+        with (saved := StateFile(checkpoint, name, CHECKPOINT_FORMAT, identity, as_released)).held():
             survey.run(label, saved)
 
 
 def _gather(model: Model, job: GateJob, survey: Survey, second: Survey | None = None) -> Gates:
-    text, against, settings, edit_layers, twin = (
-        job.text,
-        job.against,
-        job.settings,
-        job.edit_layers,
-        job.twin,
-    )
+    text, against, settings, edit_layers = job.text, job.against, job.settings, job.edit_layers
     tables = _decompose(survey, second)
     tables["writers"] = writer_table(survey, Bootstrap(survey.counts, DRAWS, settings.seed))
     if edit_layers:
@@ -190,15 +176,15 @@ def _gather(model: Model, job: GateJob, survey: Survey, second: Survey | None = 
             run_edits(survey, layer, PANEL, held_out=True, readouts=READOUTS).table() for layer in edit_layers
         ]
         tables["edits"] = pd.concat(edits, ignore_index=True)
-    if twin:
+    if job.twin:
         tables |= _twin_tables(model, survey, edit_layers)
 
-    options: dict[str, Any] = {**text.options, **asdict(settings), "edit_layers": edit_layers, "twin": twin}
+    options: dict[str, Any] = text.options | asdict(settings) | {"edit_layers": edit_layers, "twin": job.twin}
     options |= {"text": text.name, "against": against and f"{against.name} ({against.digest})"}
     del options["depth"], options["seed"]
-    notes = _notes(survey) + ["The random twin carries none of the edits."] * (
-        twin and "edits" in model.identity
-    )
+    notes = _notes(survey)
+    if job.twin and "edits" in model.identity:
+        notes.append("The random twin carries none of the edits.")
     if second is not None:
         notes += [f"Second corpus: {note}" for note in _notes(second)]
     return Gates(

@@ -26,8 +26,9 @@ from workbench.models.model import Model
 from workbench.models.points import ACTIVATION, PRE
 from workbench.models.predict import over_batches, summing_device, tokens_a_batch
 from workbench.models.token_batch import Stream, TokenBatch
+from workbench.options import Options
 from workbench.runtime import ranks
-from workbench.runtime.checkpoints import Arrays, Checkpoint, Kept, StateFile
+from workbench.runtime.checkpoints import Arrays, Checkpoint, StateFile
 from workbench.runtime.kernels import upload
 from workbench.runtime.mapping import Found, map_rows
 from workbench.runtime.memory import HOST
@@ -67,10 +68,8 @@ class Passage:
         self.kept = self.kept.new_zeros(len(self.tokens), device=anatomy.device)
         for layer in layers:
             gain = anatomy.blocks[layer].attn_norm.gain
-            self.streams[layer], self.clean[layer] = (
-                gain.new_zeros(len(self.tokens), len(gain)),
-                gain.new_zeros(2),
-            )
+            self.streams[layer] = gain.new_zeros(len(self.tokens), len(gain))
+            self.clean[layer] = gain.new_zeros(2)
 
     def retain(self, layer: int, kind: str, x: Float[Tensor, "position size"]) -> None:
         """Keep the stream that enters a layer, or count the gates that are on."""
@@ -121,7 +120,7 @@ Key = tuple[str, int]  # what is summed, and at which layer
 
 
 @dataclass(frozen=True)
-class SurveySettings:
+class SurveySettings(Options):
     layers: tuple[int, ...]
     depth: int  # how many blocks to run
     skip: int
@@ -206,10 +205,8 @@ class Survey:
         def work(mine: list[int]) -> Iterator[tuple[list[int], Found]]:
             options = {"batch_tokens": self.batch_tokens, "windows": windows[mine]}
             for batch, found in over_batches(self.text, self._measure, **options):
-                yield (
-                    [numbers[window] for window in batch.windows],
-                    (torch.zeros(len(batch.windows), 1), found),
-                )
+                rows = [numbers[window] for window in batch.windows]
+                yield rows, (torch.zeros(len(rows), 1), found)
 
         total = partial(_Sums, self.shapes, self._document[windows] % GROUPS)
         return map_rows(len(windows), work, label, saved, unit="window", total=total)[1]
@@ -311,13 +308,23 @@ class _Sums:
         return self.sums[key]
 
 
-class _Saved(Kept):
+class _Saved(Checkpoint):
+    """Progress in a file of a fixed name, which another run may not take over."""
+
+    def __init__(self, file: StateFile) -> None:
+        super().__init__(file.folder, {})
+        self._file = file
+
     def read(self) -> Arrays | None:
-        """Version 1 has only how many windows are done, since they ran in order."""
-        if (state := super().read()) and "done" in state:
+        state = {name: values.numpy() for name, values in (self._file.read() or {}).items()}
+        if "done" in state:  # version 1 has only how many windows are done, since they ran in order
             done = int(state["done"])
             state |= {"rows": np.arange(done), "table": np.zeros((done, 1), np.float32)}
-        return state
+        return state or None
+
+    def _save(self, arrays: Arrays) -> None:
+        state = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        ranks.on_main(lambda: self._file.write(state), "saving the checkpoint")
 
 
 def _outliers(stream: Stream, counted: Bool[Tensor, "batch position"]) -> Bool[Tensor, "batch position"]:

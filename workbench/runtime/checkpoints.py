@@ -9,7 +9,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -48,9 +48,8 @@ class State(NamedTuple):
         """Damage raises a ValueError. The first PINNs had other keys, and the first files no checksums."""
         try:
             tensors = {name: value.clone() for name, value in load(data).items()}
-            metadata = load_json(data[8 : 8 + int.from_bytes(data[:8], "little")], "Its header")[
-                "__metadata__"
-            ]
+            size = int.from_bytes(data[:8], "little")
+            metadata = load_json(data[8 : 8 + size], "Its header")["__metadata__"]
             header = load_json(metadata.get("pinn") or metadata["workbench"], "Its header")
             identity = dict(header.get("settings") or header["identity"])
             state = cls(tensors, int(header["format"]), identity, float(header.get("seconds", 0)))
@@ -100,7 +99,7 @@ class StateFile:
     def held(self) -> Iterator[None]:
         """Keep other runs out of the folder."""
         with ExitStack() as stack:
-            ranks.on_main(lambda: self._take(stack), "taking the checkpoint")
+            ranks.on_main(lambda: stack.enter_context(locked(self.folder / LOCK)), "taking the checkpoint")
             yield
 
     def read(self) -> dict[str, Tensor] | None:
@@ -111,12 +110,17 @@ class StateFile:
         data = ranks.broadcast_bytes(save(state) if state else None, "the checkpoint")
         return {name: value.clone() for name, value in load(data).items()} if data else None
 
-    def write_state(self, state: dict[str, Tensor]) -> None:
-        """For the main rank."""
-        self._replace(self.name, State(state, self.version, self.identity).to_bytes())
-
-    def _take(self, stack: ExitStack) -> None:
-        stack.enter_context(locked(self.folder / LOCK))
+    def write(self, state: dict[str, Tensor], beside: Mapping[str, bytes] = {}) -> None:
+        """For the main rank. `beside` has further files, which no run resumes from."""
+        try:
+            files = {self.name: State(state, self.version, self.identity).to_bytes(), **beside}
+            for name, content in files.items():
+                with atomic_file(self.folder / name, overwrite=True) as draft:
+                    draft.write_bytes(content)
+        except WorkbenchError as error:
+            raise WorkbenchError(
+                f"{error} The last checkpoint is kept, and the same call resumes."
+            ) from error
 
     def _read(self) -> dict[str, Tensor] | None:
         if (state := read_state(self.folder / self.name, self.version)) is None:
@@ -135,15 +139,6 @@ class StateFile:
                 "Repeat that run's options to resume it, delete it, or choose another folder."
             )
         return state.tensors
-
-    def _replace(self, name: str, content: bytes) -> None:
-        try:
-            with atomic_file(self.folder / name, overwrite=True) as draft:
-                draft.write_bytes(content)
-        except WorkbenchError as error:
-            raise WorkbenchError(
-                f"{error} The last checkpoint is kept, and the same call resumes."
-            ) from error
 
 
 def remove_checkpoint(folder: Path, names: tuple[str, ...]) -> None:
@@ -227,22 +222,6 @@ class Checkpoint:
                 cause = getattr(error.__cause__, "strerror", None) or error
                 warn(f"Progress is not being saved in {self._path.parent} ({cause}). The run goes on.")
                 self._path = None
-
-
-class Kept(Checkpoint):
-    """Progress in a file of a fixed name, which another run may not take over."""
-
-    def __init__(self, file: StateFile) -> None:
-        super().__init__(file.folder, {})
-        self._file = file
-
-    def read(self) -> Arrays | None:
-        state = self._file.read()
-        return None if state is None else {name: values.numpy() for name, values in state.items()}
-
-    def _save(self, arrays: Arrays) -> None:
-        state = {name: torch.from_numpy(values) for name, values in arrays.items()}
-        ranks.on_main(lambda: self._file.write_state(state), "saving the checkpoint")
 
 
 def seal(arrays: Arrays) -> bytes:

@@ -123,7 +123,5 @@ def _swap(mine: Arrays, label: str) -> list[Arrays]:
     """The part of each rank that had any work."""
     if ranks.world() == 1:
         return [mine]
-    data = np.frombuffer(safetensors.numpy.save(mine) if mine else b"", dtype=np.uint8)
-    ends = np.cumsum(ranks.gather(len(data), label))
-    parts = np.split(ranks.gather_rows(data, label), ends[:-1])
-    return [safetensors.numpy.load(part.tobytes()) for part in parts if len(part)]
+    parts = ranks.gather_bytes(safetensors.numpy.save(mine) if mine else b"", label)
+    return [safetensors.numpy.load(part) for part in parts if part]

@@ -139,7 +139,7 @@ def gather(value: Any, label: str = "a gather") -> list[Any]:
     """Each rank's JSON value, in the order of the ranks."""
     if _single():
         return [value]
-    return [json.loads(part) for part in _gather_bytes(json.dumps(value).encode(), label)]
+    return [json.loads(part) for part in gather_bytes(json.dumps(value).encode(), label)]
 
 
 def broadcast(value: Any, label: str = "a broadcast") -> Any:
@@ -147,10 +147,18 @@ def broadcast(value: Any, label: str = "a broadcast") -> Any:
     return gather(value if is_main() else None, label)[0]
 
 
+def gather_bytes(data: bytes, label: str) -> list[bytes]:
+    """Each rank's bytes, in the order of the ranks."""
+    if _single():
+        return [data]
+    with _connected() as groups:
+        sizes = groups.meet(label, len(data))
+        return [part.numpy().tobytes() for part in groups.swap(_as_tensor(data), sizes, label).split(sizes)]
+
+
 def broadcast_bytes(data: bytes | None, label: str = "a broadcast") -> bytes:
     """The main rank's bytes."""
-    mine = data if data and is_main() else b""
-    return mine if _single() else _gather_bytes(mine, label)[0]
+    return gather_bytes(data if data and is_main() else b"", label)[0]
 
 
 def collect_bytes(data: bytes, label: str = "a gather") -> list[bytes]:
@@ -183,15 +191,13 @@ def total(values: T, label: str = "a sum") -> T:
     return values
 
 
-def gather_rows(rows: T | None, label: str = "a gather") -> T:
+def gather_rows(rows: Any, label: str = "a gather") -> Any:
     """Every rank's rows, in the order of the ranks, as an array or as a tensor on the device of one's own.
 
     Their numbers may differ. A rank that has none may pass None, and gets tensors on the CPU.
     """
-    return rows if _single() else _gather_rows(rows, label)  # type: ignore[return-value]
-
-
-def _gather_rows(rows: Any, label: str) -> Any:
+    if _single():
+        return rows
     import numpy as np
     import torch
 
@@ -212,12 +218,6 @@ def _gather_rows(rows: Any, label: str) -> Any:
     count, kind = sum(each[1] for each in details if each), getattr(torch, dtype.removeprefix("torch."))
     whole = bits.view(kind).view(count, *shape) if len(bits) else bits.new_empty(count, *shape, dtype=kind)
     return whole.numpy() if array else whole if rows is None else whole.to(rows.device)
-
-
-def _gather_bytes(data: bytes, label: str) -> list[bytes]:
-    with _connected() as groups:
-        sizes = groups.meet(label, len(data))
-        return [part.numpy().tobytes() for part in groups.swap(_as_tensor(data), sizes, label).split(sizes)]
 
 
 class _Groups:

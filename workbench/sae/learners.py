@@ -25,21 +25,13 @@ DEFAULT_PENALTY = {"relu": 2.0, "gated": 2.0, "jumprelu": 0.3}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings:
-    """Everything but the data that decides a run's weights."""
+class TrainSettings(TrainOptions):
+    """Everything but the data that decides a run's weights: the options, with their defaults filled in."""
 
-    architecture: str
     width: int
     latents: int
-    k: int | None
-    sparsity: float | None
-    batch_size: int
-    steps: int
     lr: float
     dead_after: int
-    normalize: str
-    outlier_ratio: float | None
-    seed: int
     sae_options: dict[str, Any] = field(default_factory=dict)
 
     def rate(self, step: int) -> float:
@@ -163,11 +155,9 @@ class TopKLearner(Learner):
             return backward(batch[part], self.ailing, shares=shares[part])
 
         self.module.zero_grad()
-        weights, sums, size = (
-            list(self.module.parameters()),
-            batch.new_zeros(2 + len(self.idle)),
-            self.rows_at_once,
-        )
+        weights = list(self.module.parameters())
+        sums = batch.new_zeros(2 + len(self.idle))
+        size = self.rows_at_once
         totals: list[Any] = []
         parts = [range(len(batch))[start : start + size] for start in range(0, len(batch), size)]
         for rows, losses in halving(parts, run, unit="row", release=self.module.zero_grad):

@@ -7,8 +7,7 @@ normalisation folded in, for a look at a run that is not done.
 import json
 import math
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -104,27 +103,17 @@ STATE = "training.safetensors"
 FILES = (WEIGHTS, CONFIG, STATE)
 
 
-class Checkpoint(StateFile):
-    def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        identity: dict[str, Any],
-        as_released: Callable[[], dict[str, Any]] = dict,
-    ) -> None:
-        super().__init__(folder, STATE, FORMAT, identity, as_released)
-
-    def write(self, state: dict[str, Tensor], config: dict[str, Any], weights: dict[str, Tensor]) -> None:
-        self.write_state(state)
-        self._replace(CONFIG, json.dumps(config, indent=1).encode())
-        self._replace(WEIGHTS, save(weights))
-
-    def _take(self, stack: ExitStack) -> None:
-        for name in () if (self.folder / STATE).exists() else (WEIGHTS, CONFIG):
-            if (self.folder / name).exists():
-                raise WorkbenchError(
-                    f"{self.folder} holds a {name}, and is no checkpoint. Choose another folder."
-                )
-        super()._take(stack)
+def _checkpoint_in(path: str | os.PathLike[str], identity: dict[str, Any], feed: Feed) -> StateFile:
+    """Somebody's SAE in that folder is refused, since training would write over it."""
+    saved = StateFile(
+        path, STATE, FORMAT, identity, feed.as_released if isinstance(feed, StreamFeed) else dict
+    )
+    found = [name for name in FILES if (saved.folder / name).exists()]
+    if (found := ranks.broadcast(found, "checking the folder")) and STATE not in found:
+        raise WorkbenchError(
+            f"{saved.folder} holds a {found[0]}, and is no checkpoint. Choose another folder."
+        )
+    return saved
 
 
 # Steps between two looks at the log. A look makes the host wait for a GPU.
@@ -139,7 +128,7 @@ class TrainingRun:
         feed: Feed,
         settings: TrainSettings,
         device: torch.device,
-        checkpoint: Checkpoint | None,
+        checkpoint: StateFile | None,
         autocast: bool = False,
     ) -> None:
         self.feed, self.settings, self.device, self.checkpoint = feed, settings, device, checkpoint
@@ -169,7 +158,8 @@ class TrainingRun:
                 if due or self.done % look_every == 0:
                     self.outliers += int(ranks.total(self._left_out, "the outliers"))
                     self._left_out.zero_()
-                    self._check(self.log[: self.done].isfinite().all(1))
+                    if (faulty := ~self.log[: self.done].isfinite().all(1)).any():
+                        self._stop(int(faulty.nonzero()[0]) + 1)
                     latest = dict(zip(LOGGED, self.log[self.done - 1].tolist(), strict=True))
                     bar.set_postfix(latest, refresh=False)
                 if due:
@@ -205,12 +195,12 @@ class TrainingRun:
         if checkpoint := self.checkpoint:
             counts = {"done": torch.tensor(self.done), "outliers": torch.tensor(self.outliers)}
             state |= counts | vars(self.scaling) | {"log": self.log}
-            ranks.on_main(lambda: checkpoint.write(state, *self.export()), "saving the checkpoint")
+            ranks.on_main(lambda: checkpoint.write(state, self._for_saelens()), "saving the checkpoint")
             self.saved = self.done
 
-    def _check(self, finite: Tensor) -> None:
-        if not finite.all():
-            self._stop(int((~finite).nonzero()[0]) + 1)
+    def _for_saelens(self) -> dict[str, bytes]:
+        config, weights = self.export()
+        return {CONFIG: json.dumps(config, indent=1).encode(), WEIGHTS: save(weights)}
 
     def _stop(self, step: int) -> None:
         kept = ""
@@ -261,37 +251,24 @@ def train_sae(
     default on a GPU that has it; weights, gradients and sums stay in float32.
     """
     given = locals()
-    return train(source, texts, site, TextOptions.of(given), TrainOptions.of(given), TrainerOptions.of(given))
-
-
-def train(
-    source: Any,
-    texts: Any,
-    site: str | None,
-    reading: TextOptions,
-    options: TrainOptions,
-    trainer: TrainerOptions,
-) -> Dictionary:
-    checkpoint, checkpoint_every = trainer.checkpoint, trainer.checkpoint_every
+    reading, options, trainer = TextOptions.of(given), TrainOptions.of(given), TrainerOptions.of(given)
     with ranks.together("training an SAE"), torch.inference_mode(False), torch.no_grad():
         feed = open_feed(source, texts, site, reading.keywords())
         settings = settings_for(feed.width, options)
         place = pick_device(trainer.device or getattr(source, "device", None))
         autocast = has_bfloat16(place) if trainer.autocast is None else bool(trainer.autocast)
-        training_plan(
-            settings, place, feed.count, feed.capture if isinstance(feed, StreamFeed) else None
-        ).check()
+        stream = feed if isinstance(feed, StreamFeed) else None
+        training_plan(settings, place, feed.count, stream.capture if stream else None).check()
         identity = asdict(settings) | {"data": feed.fingerprint()}
         saving = {"checkpoint": checkpoint is not None, "checkpoint_every": checkpoint_every}
         ranks.same_job("training an SAE", **identity, **saving, device=place.type, autocast=autocast)
-        if checkpoint is not None and isinstance(feed, StreamFeed) and feed.hooked:
+        if checkpoint is not None and stream and stream.hooked:
             raise WorkbenchError(
                 "A checkpoint cannot tell one hook on the model from another. Leave out "
                 "checkpoint=; or store the edited activations with wb.cache(path=...), and train on those."
             )
         precision = {"autocast": True} if autocast else {}
-        released = feed.as_released if isinstance(feed, StreamFeed) else dict
-        folder = None if checkpoint is None else Checkpoint(checkpoint, identity | precision, released)
+        folder = None if checkpoint is None else _checkpoint_in(checkpoint, identity | precision, feed)
         with folder.held() if folder else nullcontext():
             run = TrainingRun(feed, settings, place, folder, autocast)
             run.train(checkpoint_every)
