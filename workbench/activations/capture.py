@@ -14,7 +14,6 @@ import safetensors.torch
 import torch
 
 from workbench.activations import results, shards
-from workbench.activations import shards as folders
 from workbench.activations.reading import Capture, pick_dtype
 from workbench.activations.store import Store
 from workbench.base.hashing import digest
@@ -74,7 +73,7 @@ def cache(
     """
     options = CacheOptions.of(locals())
     with ranks.together("caching"):
-        ranks.on_main(lambda: None if path is None else folders.check_folder(path), "checking the folder")
+        ranks.on_main(lambda: None if path is None else shards.check_folder(path), "checking the folder")
         folder = None if path is None else Path(path).expanduser().resolve()
         capture = prepare(model, texts, sites, folder, options, tokenizer)
         manifest = _manifest(capture) | {"asked": _spellings(model, sites)}
@@ -131,7 +130,7 @@ def check_room(capture: Capture, folder: Path | None) -> MemoryPlan:
 def _room_check(folder: Path | None) -> Callable[[int], None]:
     if folder is None:
         return lambda size: check_memory(size, f"Pass path= to keep it on disk. {LESS}")
-    used = folders.used_bytes(folder)
+    used = shards.used_bytes(folder)
     return lambda size: check_disk(size - used, folder) if ranks.is_main() else None
 
 
@@ -195,14 +194,8 @@ def _manifest(capture: Capture) -> dict[str, Any]:
         notes.append("Hooks were on the model, and what they changed is in these activations.")
     if empty := int((capture.counts == 0).sum()):
         notes.append(f"{empty:,} of {len(text):,} windows were too short to give a row.")
-    settings = {
-        **options,
-        **identity,
-        "stored_dtype": options["dtype"],
-        "data": text.digest,
-        "hooked": hooked,
-    }
-    settings["bos_id"] = text.bos_id
+    stored = {"stored_dtype": options["dtype"], "data": text.digest, "hooked": hooked, "bos_id": text.bos_id}
+    settings = options | identity | stored
     windows, rows = _cut(capture)
     return {
         "key": digest([settings, uuid.uuid4().hex if hooked else None]),
@@ -222,11 +215,8 @@ def _cut(capture: Capture) -> tuple[list[int], list[int]]:
     """How many windows and rows each shard has. Neither the batch size nor the ranks have a say."""
     windows, rows, tokens = [0], [0], 0
     for length, count in zip(capture.text.lengths.tolist(), capture.counts.tolist(), strict=True):
-        if (
-            rows[-1]
-            and count
-            and (tokens + length > SHARD_TOKENS or (rows[-1] + count) * capture.row_bytes > SHARD_BYTES)
-        ):
+        full = tokens + length > SHARD_TOKENS or (rows[-1] + count) * capture.row_bytes > SHARD_BYTES
+        if full and rows[-1] and count:
             windows.append(0)
             rows.append(0)
             tokens = 0
@@ -273,20 +263,20 @@ def _in_memory(capture: Capture, manifest: dict[str, Any]) -> Store:
 def _to_disk(capture: Capture, wanted: dict[str, Any], folder: Path, *, overwrite: bool) -> Store:
     def begin() -> tuple[dict[str, Any], list[int], bool]:
         """The folder's manifest, the shards to make, and whether anything is left to write."""
-        earlier = None if overwrite else folders.earlier_manifest(folder, wanted, capture.model)
+        earlier = None if overwrite else shards.earlier_manifest(folder, wanted, capture.model)
         check_room(capture, folder).check()
         manifest = wanted if earlier is None else earlier | {"asked": wanted["asked"]}
         numbers = range(len(manifest["rows"]))
-        todo = list(numbers) if earlier is None else folders.missing_shards(folder, earlier)
+        todo = list(numbers) if earlier is None else shards.missing_shards(folder, earlier)
         if kept := set(numbers).difference(todo):
             _check_still_agrees(capture, Store(manifest, folder), sum(manifest["rows"][: min(kept)]))
         if not todo and all((folder / name).exists() for name in results.FILES):
             return manifest, todo, False
-        stack.enter_context(folders.locked(folder))
+        stack.enter_context(shards.locked(folder))
         if earlier is None:
             if not overwrite:  # another run may have begun here meanwhile
-                folders.earlier_manifest(folder, manifest, capture.model)
-            folders.clear(folder)
+                shards.earlier_manifest(folder, manifest, capture.model)
+            shards.clear(folder)
             shards.write_manifest(folder, manifest)
         return manifest, todo, True
 
@@ -311,5 +301,5 @@ def _check_still_agrees(capture: Capture, store: Store, row: int) -> None:
         if then.shape != now.shape or (wide(now) - then).norm() > tolerance * wide(then).norm():
             raise WorkbenchError(
                 f"{store.path} holds a store with these weights and settings, but the model now gives other "
-                f"values at {site}. Has its code changed? {folders.REPLACE}"
+                f"values at {site}. Has its code changed? {shards.REPLACE}"
             )

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,21 +36,11 @@ BUFFER_BYTES = 256 * 2**20
 RUN = 8  # neighbouring rows that come off the disk together
 
 
-def shuffled_batches(
-    take: Callable[[np.ndarray], Tensor],
-    count: int,
-    row_bytes: int,
-    *,
-    batch_size: int,
-    seed: int,
-    start: int,
-    epochs: int | None,
-) -> Iterator[Tensor]:
-    """Each epoch deals short runs of rows from all over the store into buffers, and shuffles each buffer."""
+def in_batches(buffers: Iterator[Tensor], batch_size: int) -> Iterator[Tensor]:
+    """The buffers' rows in turn, whatever the size of each buffer. Only the very last batch may be short."""
     held: list[Tensor] = []
     lacking = batch_size
-    for rows in _buffers(count, row_bytes, seed, start * batch_size, epochs):
-        buffer = take(rows)
+    for buffer in buffers:
         while len(buffer):
             held.append(buffer[:lacking].clone())  # a view would keep the whole buffer alive
             buffer, lacking = buffer[lacking:], lacking - len(held[-1])
@@ -63,6 +53,7 @@ def shuffled_batches(
 
 
 def _buffers(count: int, row_bytes: int, seed: int, passed: int, epochs: int | None) -> Iterator[np.ndarray]:
+    """Each epoch deals short runs of rows from all over the store into buffers, and shuffles each buffer."""
     first, passed = divmod(passed, count)
     runs_a_buffer = max(1, BUFFER_BYTES // (RUN * row_bytes))
     for epoch in itertools.count(first) if epochs is None else range(first, epochs):
@@ -167,15 +158,9 @@ class Store:
         pool = None if rows is None else self._numbers(rows)
         if pool is not None and not len(pool):
             raise WorkbenchError("No rows were chosen. Check the mask or slice.")
-        return shuffled_batches(
-            lambda chosen: self.take(chosen if pool is None else pool[chosen], site),
-            len(self if pool is None else pool),
-            self._row_bytes(site),
-            batch_size=batch_size,
-            seed=seed,
-            start=start,
-            epochs=epochs,
-        )
+        count = len(self if pool is None else pool)
+        buffers = _buffers(count, self._row_bytes(site), seed, start * batch_size, epochs)
+        return in_batches((self.take(at if pool is None else pool[at], site) for at in buffers), batch_size)
 
     def norms(self, site: str | None = None) -> Float[np.ndarray, " row"]:
         name = f"norm/{self.site(site)}"
@@ -241,8 +226,7 @@ class Store:
         with atomic_folder(path, overwrite=overwrite, marker=shards.MANIFEST) as folder:
             shards.write_manifest(folder, self._manifest)
             for n in progress(range(count), "Saving", unit=" shards"):
-                shard = self._shards[n] if isinstance(self._shards, list) else self._shards.read(n)
-                shards.write_shard(folder, n, self.key, shard)
+                shards.write_shard(folder, n, self.key, self._shard(n))
             self.report.write_into(folder)
         for stale in sorted(Path(path).expanduser().glob("shard-*.safetensors"))[count:]:
             stale.unlink()
@@ -258,9 +242,10 @@ class Store:
 
     @host_by_default()
     def _read(self, shard: int, name: str) -> Tensor:
-        return (self._shards[shard] if isinstance(self._shards, list) else self._shards.read(shard, name))[
-            name
-        ]
+        return self._shard(shard, name)[name]
+
+    def _shard(self, number: int, name: str | None = None) -> Shard:
+        return self._shards[number] if isinstance(self._shards, list) else self._shards.read(number, name)
 
     def _numbers(self, rows: Rows) -> np.ndarray:
         if rows is None or isinstance(rows, slice):

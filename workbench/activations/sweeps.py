@@ -259,20 +259,16 @@ class _Runs:
         self, members: list[int], starts: list[int]
     ) -> Callable[[int, int | None], Tensor]:
         """Each reader has a sum of its own, so the donors run in the same batch and hand theirs over."""
-        device, pairs, rows = (
-            self.clean.device,
-            [self.pairs[i] for i in members],
-            [self.rows[i] for i in members],
-        )
+        device = self.clean.device
+        pairs = [self.pairs[i] for i in members]
+        rows = [self.rows[i] for i in members]
         tokens = TokenBatch.of(self.anatomy, [*(p.clean for p in pairs), *(p.corrupted for p in pairs)])
         theirs = pad([pair.counterparts() for pair in pairs], device)[0].gather(
             1, tokens.columns[: len(pairs)]
         )
         first = tokens.positions[: len(pairs)] == upload(starts, device)[:, None]
-        clean, donors = (
-            self.metric.take(self.clean, self.rows, members),
-            torch.arange(len(pairs), device=device),
-        )
+        clean = self.metric.take(self.clean, self.rows, members)
+        donors = torch.arange(len(pairs), device=device)
 
         def rerun(layer: int, head: int | None) -> Tensor:
             def hand_over(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench.activations.capture import plan
 from workbench.activations.reading import Capture
-from workbench.activations.store import Store, open_store
+from workbench.activations.store import Store, in_batches, open_store
 from workbench.base.hashing import digest
 from workbench.base.progress import progress
 from workbench.errors import WorkbenchError
@@ -149,15 +149,11 @@ class TensorFeed:
 
     def batches(self, size: int, seed: int, start: int) -> Iterator[Tensor]:
         first, skipped = divmod(start * size, len(self.rows))
-        order = self._order(seed, first)[skipped:]
-        for epoch in itertools.count(first + 1):
-            while len(order) >= size:
-                yield self.rows[order[:size]]
-                order = order[size:]
-            order = torch.cat([order, self._order(seed, epoch)])
-
-    def _order(self, seed: int, epoch: int) -> Tensor:
-        return upload(shuffled(len(self.rows), seed, epoch), self.rows.device)
+        orders = (
+            upload(shuffled(self.count, seed, epoch), self.rows.device)[skipped if epoch == first else 0 :]
+            for epoch in itertools.count(first)
+        )
+        return (self.rows[order] for order in in_batches(orders, size))
 
 
 class StoreFeed:
