@@ -25,7 +25,7 @@ from workbench.options import AtomReplacement, DictionarySource, Natural, PairOp
 from workbench.results.intervals import codings, combined, mean_of_draws, residual_weights
 from workbench.runtime.kernels import linear, upload
 from workbench.sae.attachment import as_atoms, place, tensor_digest
-from workbench.sae.bases import Basis, Components, ica, pca
+from workbench.sae.bases import Basis, control_bases
 from workbench.sae.runs import Readout, atoms_ablated, check_number
 from workbench.sae.saelens import load_sae
 
@@ -119,7 +119,7 @@ def attribution(
 
 
 MAX_ATOMS = 256
-_COMPONENTS, _FITTING_ROWS = 64, 16_384
+_FITTING_ROWS = 16_384
 
 
 @torch.inference_mode(False)
@@ -187,13 +187,12 @@ def ablate_atoms(
     plans = {"atoms": (trials, [[[atom]] for atom in targets], [targets])}
     plans["random"] = (trials, [matches[atom] for atom in targets], sets)
     gradient, folds = chooser.gradient() * (metric != "kl"), _folds(task, chooser, seed)
-    picked: dict[str, list[tuple[Components, list[int], Tensor]]] = {}
+    picked: dict[str, list[tuple[Basis, list[int], Tensor]]] = {}
     for choosing, judged in folds:
         signs = np.sign(attribution(chooser, at.dictionary, gradient, choosing)["score"][targets]).tolist()
         fitting = chooser.states[choosing] if background is None else torch.as_tensor(background)
-        for name, basis in _bases(
-            fitting if choosing.any() else fitting[:0], gradient.device, seed, notes
-        ).items():
+        bases = _bases(fitting if choosing.any() else fitting[:0], gradient.device, seed, notes)
+        for name, basis in bases.items():
             table = attribution(chooser, basis, gradient, choosing)
             picks = rivals(table["score"], signs, table["activation"])
             picked.setdefault(name, []).append((basis, picks, judged))
@@ -215,7 +214,7 @@ def ablate_atoms(
             for row, groups in zip(rows, each, strict=False):
                 row |= _columns(kind, measure(source, groups), task)
             if joint:
-                together.append(_joint_row(kind, source, joint, measure(source, joint), own, task, alpha))
+                together.append(_joint_row(kind, source, joint, measure(source, joint), own, alpha))
 
     options = {
         "atoms": targets,
@@ -250,13 +249,11 @@ def _folds(task: Task, chooser: Task, seed: int) -> list[tuple[Bool[Tensor, " ro
     return folds
 
 
-def _bases(h: Tensor, device: torch.device, seed: int, notes: list[str]) -> dict[str, Components]:
-    order = torch.randperm(len(h), generator=torch.Generator().manual_seed(seed))
-    sample = h[order[:_FITTING_ROWS]].to(device)
+def _bases(h: Tensor, device: torch.device, seed: int, notes: list[str]) -> dict[str, Basis]:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            bases = {"pca": pca(sample, _COMPONENTS), "ica": ica(sample, _COMPONENTS, seed=seed)}
+            bases = control_bases(h, _FITTING_ROWS, seed, device)
     except WorkbenchError as error:
         notes.append(f"There are no PCA or ICA controls. {error} Give more examples, or others as chosen_on.")
         return {}
@@ -272,14 +269,9 @@ def _columns(kind: str, effects: list[Values], task: Task) -> dict[str, Any]:
 
 
 def _joint_row(
-    kind: str,
-    source: Trials,
-    groups: list[list[int]],
-    effects: list[Values],
-    own: Values,
-    task: Task,
-    alpha: float,
+    kind: str, source: Trials, groups: list[list[int]], effects: list[Values], own: Values, alpha: float
 ) -> dict[str, Any]:
+    task = source.task
     found, lead = task.fall(effects), mean_of_draws([own - each for each in effects], task.groups)
     return {
         "ablated": kind,

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.atoms.alignment_results import Footprints
-from workbench.atoms.correlations import Codes, HeldOut, Layout, standardized
+from workbench.atoms.correlations import Codes, HeldOut, standardized
 from workbench.atoms.rows import Rows, read_rows
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.models.sites import AnyModel
@@ -18,7 +18,7 @@ from workbench.options import DictionarySource, ModelSource, Natural, Texts
 from workbench.results.bootstrap import Bootstrap, too_few
 from workbench.results.intervals import SHARE
 from workbench.sae.attachment import as_atoms, place
-from workbench.sae.bases import Basis, draw_matches, ica, pca
+from workbench.sae.bases import Basis, control_bases, draw_matches
 from workbench.sae.dictionary import Dictionary
 from workbench.sae.runs import check_number
 
@@ -67,8 +67,7 @@ def proportional(sizes: Float[np.ndarray, " points"], activation: Float[np.ndarr
 
 
 MAX_VALUES = 200_000_000  # ablations times rows
-_FITTING_ROWS = 4096  # of the default PCA and ICA
-_COMPONENTS = 64
+FITTING_ROWS = 4096  # of the default PCA and ICA
 
 
 def atom_footprints(
@@ -170,19 +169,13 @@ def atom_footprints(
         chosen=chosen,
         bases=tuple(bases),
         fields=np.array(fields, dtype=np.float32),
-        grid=_drawable(layout, len(starts)),
+        grid=layout.grid if len(layout.grid or ()) == 2 and len(starts) == layout.rows else None,
     )
-
-
-def default_baselines(h: Tensor, seed: int) -> dict[str, Basis]:
-    """The leading principal components of a sample of `h`, and the independent components within them."""
-    sample = h[torch.randperm(len(h), generator=torch.Generator().manual_seed(seed))[:_FITTING_ROWS]]
-    return {"pca": pca(sample, _COMPONENTS), "ica": ica(sample, _COMPONENTS, seed=seed)}
 
 
 def _baselines(given: Mapping[str, Basis] | None, rows: Rows, seed: int) -> Mapping[str, Basis]:
     if given is None:
-        return default_baselines(rows.h, seed)
+        return control_bases(rows.h, FITTING_ROWS, seed)
     if not isinstance(given, Mapping) or {"atom", "matched"} & set(given):
         raise WorkbenchError(
             "baselines maps names other than 'atom' and 'matched' to dictionaries or components."
@@ -245,7 +238,3 @@ def _measure(
             }
         )
     return measures
-
-
-def _drawable(layout: Layout, points: int) -> tuple[int, ...] | None:
-    return layout.grid if layout.grid and len(layout.grid) == 2 and points == layout.rows else None

@@ -27,10 +27,8 @@ from workbench.results.provenance import provenance
 from workbench.sae.attachment import Reach, as_rows, place, reach_on, tensor_digest
 from workbench.sae.bases import Basis
 from workbench.sae.dictionary import Dictionary
-from workbench.sae.runs import atoms_ablated, module_chosen, places_of, read_site
+from workbench.sae.runs import Readout, atoms_ablated, module_chosen, places_of, read_site
 from workbench.sae.saelens import load_sae
-
-Readout = Callable[[Any], Tensor] | None
 
 
 class Rows(ABC):
@@ -262,11 +260,9 @@ class TextRows(Rows):
         self._owners = np.repeat(text.documents, text.lengths)[self._kept]
         # Copies of a text are one example, or one could choose an atom and another judge it.
         copies = linked(tuple(self._ids[self._in_text(number)].tolist()) for number in range(self._texts))
-        self.examples, self.identity, self.notes = (
-            copies[self._owners],
-            model.identity,
-            self.notes + text.notes,
-        )
+        self.examples = copies[self._owners]
+        self.identity = model.identity
+        self.notes += text.notes
         self.options |= text.options
 
     def spread(self, values: Any, what: str) -> np.ndarray:
@@ -371,9 +367,8 @@ class TextRows(Rows):
         for number in range(self._texts):
             pieces = list(self._pieces(self._in_text(number), tokens))
             ends = np.cumsum([len(piece) for piece, _ in pieces])
-            for match in filter(
-                lambda match: match[0], pattern.finditer("".join(piece for piece, _ in pieces))
-            ):
+            text = "".join(piece for piece, _ in pieces)
+            for match in filter(lambda match: match[0], pattern.finditer(text)):
                 first, last = np.searchsorted(ends, [match.start(), match.end() - 1], side="right")
                 marks[pieces[first][1][0] : pieces[last][1][-1] + 1] = True
                 missing.discard(match[0].lower())

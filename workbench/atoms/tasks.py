@@ -227,10 +227,8 @@ class PairsTask(Task):
 
     def _aligned(self, batch: int, corrupted: TextPass) -> Tensor:
         """The corrupted run's state at the counterpart of each row of the clean run's."""
-        clean, places = (
-            self.passes[batch],
-            [self.pairs.rows[row].counterparts() for row in self.batches[batch]],
-        )
+        clean = self.passes[batch]
+        places = [self.pairs.rows[row].counterparts() for row in self.batches[batch]]
         members, positions = clean.chosen.nonzero().T.tolist()
         stand_ins = [places[member][position] for member, position in zip(members, positions, strict=True)]
         # A stand-in that the dictionary was not trained on, such as a first token, would give a wild code.

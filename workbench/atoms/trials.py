@@ -19,11 +19,9 @@ class Trials:
 
     def __init__(self, task: Task, basis: Basis, wanted: Iterable[int]) -> None:
         listed = sorted(set(wanted))
-        self.task, self.basis, self.columns = (
-            task,
-            basis,
-            {atom: column for column, atom in enumerate(listed)},
-        )
+        self.task = task
+        self.basis = basis
+        self.columns = {atom: column for column, atom in enumerate(listed)}
         index = upload(listed, task.states.device, torch.long)
         self.z = torch.cat([z[:, index] for _, z in task.coefficients(basis)])
         self.directions = basis.directions[listed].to(self.z)

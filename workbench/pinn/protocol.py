@@ -10,15 +10,16 @@ import pandas as pd
 import torch
 
 from workbench.atoms.alignment import align_atoms
-from workbench.atoms.footprints import atom_footprints, default_baselines
+from workbench.atoms.footprints import FITTING_ROWS, atom_footprints
 from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
 from workbench.options import Count, Natural, Optimizer, WorkFolder
 from workbench.pinn.families import FAMILIES, family_named
 from workbench.pinn.results import CONTROLS, Fields, PinnStudy
-from workbench.pinn.training import TOLERANCE, Pinn, train_pinn
+from workbench.pinn.training import Pinn, not_converged, train_pinn
 from workbench.results.provenance import provenance
 from workbench.runtime import ranks
+from workbench.sae.bases import control_bases
 from workbench.sae.evaluation import match_atoms, variance_explained
 from workbench.sae.runs import read_site
 from workbench.sae.train import train_sae
@@ -65,12 +66,13 @@ def physsae(
     network: dict[str, Any] = {"width": width, "depth": depth, "optimizer": optimizer, "steps": pinn_steps}
     sae = {"latents": latents, "sparsity": sparsity, "steps": sae_steps, "lr": sae_lr}
 
-    pinns, dictionaries, runs = [], [], []
+    pinns, dictionaries, runs, notes = [], [], [], []
     fields: dict[tuple[str, int], Fields] = {}
     for name, seed in progress(list(product(names, pinn_seeds)), "PhysSAE", unit="PINN"):
         pinn = train_pinn(name, seed=seed, cache=cache, device=device, **network)
         about = {"family": name, "pinn_seed": seed}
         pinns.append(about | {"error": pinn.error, "converged": pinn.converged, "seconds": pinn.seconds})
+        notes += [] if pinn.converged else [not_converged(pinn)]
         for layer in layers:
             qualities, tables, drawn = _study_layer(pinn, layer, sae_seeds, sae)
             dictionaries.append(qualities.assign(**about, layer=layer))
@@ -82,7 +84,7 @@ def physsae(
     options = {"families": names, "pinn_seeds": pinn_seeds, "sae_seeds": sae_seeds, "layers": layers}
     return PinnStudy(
         provenance=provenance({}, data=None, options=options | {"pinn": network, "sae": sae}),
-        notes=tuple(_flag(pinn) for pinn in pinns if not pinn["converged"]),
+        notes=tuple(notes),
         pinns=pd.DataFrame(pinns),
         dictionaries=_keys_first(dictionaries),
         runs=_keys_first(runs),
@@ -100,7 +102,7 @@ def _study_layer(
     scattered = torch.rand(points.shape, generator=torch.Generator().manual_seed(0)).to(points)
     scattered[:, 0] = (2 * scattered[:, 0] - 1) * network.family.half_width
     training = read_site(network, scattered, site)  # so that no SAE is judged on the points that trained it
-    baselines = default_baselines(training, seed=0)
+    baselines = control_bases(training, FITTING_ROWS, seed=0)
 
     trained, qualities, tables = [], [], []
     for seed in seeds:
@@ -168,13 +170,6 @@ def _fields(
         converged=pinn.converged,
         half_width=pinn.network.family.half_width,
         images=np.round(127 * images / peaks).astype(np.int8).reshape(*images.shape[:2], *pinn.grid.shape),
-    )
-
-
-def _flag(pinn: dict[str, Any]) -> str:
-    return (
-        f"The {pinn['family']} PINN of seed {pinn['pinn_seed']} did not converge: its relative L2 error is "
-        f"{pinn['error']:.1%}, above {TOLERANCE:.0%}. Its atoms describe the network, not the physics."
     )
 
 

@@ -97,12 +97,15 @@ def train_pinn(
     miss = network(grid.points.to(network.readout.weight)).to(grid.solution) - grid.solution
     pinn = Pinn(network, settings, grid, float(miss.norm() / grid.solution.norm()), seconds)
     if not pinn.converged:
-        warn(
-            f"The {family} PINN of seed {seed} did not converge: its relative L2 error is {pinn.error:.1%}, "
-            f"above {TOLERANCE:.0%}. Its atoms describe the network, not the physics. Try more steps or "
-            "another seed."
-        )
+        warn(f"{not_converged(pinn)} Try more steps or another seed.")
     return pinn
+
+
+def not_converged(pinn: Pinn) -> str:
+    return (
+        f"The {pinn.settings.family} PINN of seed {pinn.settings.seed} did not converge: its relative L2 "
+        f"error is {pinn.error:.1%}, above {TOLERANCE:.0%}. Its atoms describe the network, not the physics."
+    )
 
 
 def _folder(cache: str | os.PathLike[str]) -> Path:

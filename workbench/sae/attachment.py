@@ -59,18 +59,10 @@ class Reach:
         inside = (at >= max(self.skip, span.start)) & (at < span.stop) & ((at - span.start) % span.step == 0)
         return inside & ~among(tokens, self.excluded)
 
-    def chosen(
-        self, tokens: Int[Tensor, "batch position"], lengths: Int[Tensor, " batch"]
-    ) -> Bool[Tensor, "batch position"]:
-        """Where the dictionary applies in a batch that is padded on the right."""
-        self.check_length(tokens.shape[1])
-        at, ends = torch.arange(tokens.shape[1], device=tokens.device), lengths[:, None]
-        return (at < ends) & self.applies(at, ends, tokens)
-
     def chosen_in(
         self, prompts: Sequence[EncodedPrompt], *, template: bool
     ) -> Bool[Tensor, "batch position"]:
-        """`chosen`, on the host. Without `template`, a chat's template is skipped as a first token is."""
+        """Where it applies, on the host. Without `template`, a chat's template is skipped like a BOS."""
         (tokens, lengths), at = pad(prompts, HOST), pad([prompt.places for prompt in prompts], HOST)[0]
         self.check_length(int(at.max()) + 1)
         ends = lengths.new_tensor([min(prompt.end, len(prompt)) for prompt in prompts])[:, None]

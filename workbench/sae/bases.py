@@ -11,6 +11,8 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError, check_count, warn
 
+COMPONENTS = 64
+
 
 class Basis(Protocol):
     """Directions with coefficients: the share of direction k in h is `encode(h)[k] * directions[k]`."""
@@ -58,7 +60,7 @@ def ica(h: Float[Tensor, "rows width"], components: int | None = None, *, seed: 
     from sklearn.decomposition import FastICA
     from sklearn.exceptions import ConvergenceWarning
 
-    principal = pca(h, 64 if components is None else components)
+    principal = pca(h, COMPONENTS if components is None else components)
     fit = FastICA(whiten="unit-variance", whiten_solver="svd", random_state=seed, max_iter=400, tol=1e-3)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
@@ -69,6 +71,12 @@ def ica(h: Float[Tensor, "rows width"], components: int | None = None, *, seed: 
     directions = torch.from_numpy(fit.mixing_.T).to(principal.mean) @ principal.directions
     norms = directions.norm(dim=1, keepdim=True)
     return Components(principal.mean, filters * norms, directions / norms)
+
+
+def control_bases(h: Tensor, rows: int, seed: int, device: torch.device | None = None) -> dict[str, Basis]:
+    """The leading principal components of some `rows` of `h`, and the independent components within them."""
+    sample = h[torch.randperm(len(h), generator=torch.Generator().manual_seed(seed))[:rows]].to(device)
+    return {"pca": pca(sample, COMPONENTS), "ica": ica(sample, COMPONENTS, seed=seed)}
 
 
 def draw_matches(

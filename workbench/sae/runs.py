@@ -178,7 +178,9 @@ def module_chosen(reach: Reach, rows: Tensor, inputs: Any, site: str) -> Bool[Te
     if sequential:
         are_tokens = isinstance(inputs, Tensor) and inputs.shape == rows.shape[:2]
         tokens = inputs.to(rows.device) if are_tokens else rows.new_full(rows.shape[:2], -1)
-        inside = reach.chosen(tokens, torch.full((len(rows),), rows.shape[1], device=rows.device))
+        reach.check_length(length := rows.shape[1])
+        at = torch.arange(length, device=rows.device)
+        inside = reach.applies(at, torch.full_like(at, length), tokens).expand_as(tokens)
         chosen &= inside.reshape(*inside.shape, *[1] * (rows.ndim - 3))
     return chosen
 

@@ -28,19 +28,8 @@ from workbench.sae.attachment import Attachment, place
 from workbench.sae.saelens import load_sae
 from workbench.traces.results import AtomTrace
 from workbench.traces.routes import Channel, Route, dot
-from workbench.traces.setup import (
-    POOLED,
-    EdgeChoice,
-    Halves,
-    Key,
-    Selection,
-    Values,
-    choose_edges,
-    for_each_pair,
-    mean_over_pairs,
-    with_controls,
-)
-from workbench.traces.tables import WHOLE, Parts, by_edge, edge_caveats, part_table, pooled_shares
+from workbench.traces.setup import EdgeChoice, Halves, Key, Selection, Values, choose_edges, with_controls
+from workbench.traces.tables import WHOLE, Parts, by_edge, edge_caveats, pooled_shares
 
 _STREAM = {"hook_resid_pre": 0, "hook_resid_mid": 1, "hook_resid_post": 2}
 _OUTPUTS = {EMBED: "input", "hook_attn_out": "heads", "hook_mlp_out": "MLP"}
@@ -194,14 +183,14 @@ def trace_atoms(
     record = halves.provenance(**where, atoms=n_atoms, controls=controls, steps=steps)
 
     tracer = _Tracer(lens, chosen.routes, steps)
-    fitted = mean_over_pairs(halves.fit, "Choosing atoms", tracer.survey, record)
+    fitted = halves.mean_over_fit("Choosing atoms", tracer.survey, record)
     selections = {
         route.name: _select(
             fitted, route, n_atoms, controls, np.random.default_rng([seed, route.edge - route.node])
         )
         for route in chosen.routes
     }
-    found = for_each_pair(halves.test, "Checking the atoms", partial(tracer.check, selections), record)
+    found = halves.for_each_test("Checking the atoms", partial(tracer.check, selections), record)
 
     parts = {edge: _parts(found, edge) for edge in selections}
     notes += edge_caveats(parts, halves.groups)
@@ -216,9 +205,7 @@ def trace_atoms(
                 for edge, one in selections.items()
             }
         ),
-        parts=by_edge(
-            {edge: part_table(one, halves.groups, halves.test_sides, POOLED) for edge, one in parts.items()}
-        ),
+        parts=by_edge({edge: halves.table(one) for edge, one in parts.items()}),
         control_sizes={edge: one.size for edge, one in selections.items()},
     )
 

@@ -36,17 +36,8 @@ from workbench.runtime.kernels import upload
 from workbench.traces.crossings import Crossings, confirm
 from workbench.traces.results import GateTrace
 from workbench.traces.routes import Channel, Route, dot
-from workbench.traces.setup import (
-    POOLED,
-    EdgeChoice,
-    Halves,
-    Key,
-    Values,
-    choose_edges,
-    for_each_pair,
-    mean_over_pairs,
-)
-from workbench.traces.tables import WHOLE, Parts, by_edge, edge_caveats, look_up, part_table, pooled_shares
+from workbench.traces.setup import POOLED, EdgeChoice, Halves, Key, Values, choose_edges
+from workbench.traces.tables import WHOLE, Parts, by_edge, edge_caveats, look_up, pooled_shares
 
 NULL_DIRECTIONS = 999
 
@@ -184,10 +175,9 @@ def trace_gates(
 
     means = mean_directions(model, text, {route.layer for route in chosen.routes}, skip)
     projections = Projections(chosen.routes, means, controls, steps, seed)
-    fitted = mean_over_pairs(halves.fit, "Choosing gates", crossings.survey, record)
+    fitted = halves.mean_over_fit("Choosing gates", crossings.survey, record)
     choice = crossings.choose(fitted, controls, np.random.default_rng(seed))
-    found = for_each_pair(
-        halves.test,
+    found = halves.for_each_test(
         "Checking the gates",
         lambda batch: crossings.check(choice, steps, batch) | projections.check(batch),
         record,
@@ -197,7 +187,7 @@ def trace_gates(
     table, rates = confirm(choice, found["gates", "crossings"], groups, sides)
     mean, half = mean_margin(found["gates", "each"], groups)
     table = table.assign(effect=mean, effect_low=mean - half, effect_high=mean + half)
-    setting = part_table(crossings.parts(found), groups, sides, POOLED)
+    setting = halves.table(crossings.parts(found))
     parts = {route.name: direction_parts(found, route.name) for route in chosen.routes}
     notes = [*halves.notes, *text.notes, *edge_caveats(parts, groups)]
     if set(halves.fit_sides) == {POOLED}:
@@ -224,7 +214,7 @@ def trace_gates(
         | pooled_shares(parts, groups),
         table=table,
         setting=setting,
-        parts=by_edge({edge: part_table(one, groups, sides, POOLED) for edge, one in parts.items()}),
+        parts=by_edge({edge: halves.table(one) for edge, one in parts.items()}),
         nulls=null_table(found, chosen.routes, groups),
         control_size=choice.selection.size,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -26,21 +27,12 @@ from workbench.options import PatchOptions
 from workbench.runtime import ranks
 from workbench.runtime.mapping import Found
 from workbench.traces.routes import Route
+from workbench.traces.tables import Parts, part_table
 
 # Values under an owner, such as an edge, and a name. A step's first axis is the batch's pairs.
 Key = tuple[str, str]
 Step = Callable[[PairBatch], dict[Key, Tensor]]
 Values = dict[Key, np.ndarray]
-
-
-def mean_over_pairs(batches: PairBatches, label: str, step: Step, record: dict[str, Any]) -> Values:
-    """The mean of each value. `record` is the provenance, on which all processes have to agree."""
-    return _run(batches, label, step, record, each=False)
-
-
-def for_each_pair(batches: PairBatches, label: str, step: Step, record: dict[str, Any]) -> Values:
-    """Each value for all pairs, in their order."""
-    return _run(batches, label, step, record, each=True)
 
 
 @torch.no_grad()
@@ -217,6 +209,17 @@ class Halves:
             self.notes += selection_caveats(self.test, chosen.circuit)
         if len(set(held_out.groups)) < 2:
             self.notes.append("The test rests on one pair or group, so nothing has an interval. Use more.")
+
+    def mean_over_fit(self, label: str, step: Step, record: dict[str, Any]) -> Values:
+        """The mean of each value. `record` is the provenance, on which all processes have to agree."""
+        return _run(self.fit, label, step, record, each=False)
+
+    def for_each_test(self, label: str, step: Step, record: dict[str, Any]) -> Values:
+        """Each value for all the test pairs, in their order."""
+        return _run(self.test, label, step, record, each=True)
+
+    def table(self, parts: Parts) -> pd.DataFrame:
+        return part_table(parts, self.groups, self.test_sides, POOLED)
 
     def provenance(self, **options: Any) -> dict[str, Any]:
         fit, names = self.fit.metric.pairs, [route.name for route in self._chosen.routes]
