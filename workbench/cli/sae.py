@@ -116,13 +116,7 @@ def command(
         "split": test_split,
     }
     unseen = cache.corpus_option(test_text, **layout, **within) if test_text else None
-    columns: dict[str, Any] = {
-        "clean": clean,
-        "corrupted": corrupted,
-        "answer": answer,
-        "wrong": wrong,
-        "group": group,
-    }
+    columns = {role: line.params[role] for role in ("clean", "corrupted", "answer", "wrong", "group")}
     if not pairs and any(columns.values()):
         raise WorkbenchError("--clean, --corrupted, --answer, --wrong and --group name columns of --pairs.")
     prompts, bias = pairs and wb.read_pairs(pairs, **columns), task and wb.bias_task(task)

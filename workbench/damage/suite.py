@@ -1,5 +1,6 @@
 """Score the intact model once, and any number of interventions against it."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -69,6 +70,9 @@ def damage_suite(
     return DamageSuite(model, tasks, options, None if cache is None else Path(cache).expanduser())
 
 
+SUITE_OPTIONS = tuple(inspect.signature(damage_suite).parameters)[1:]
+
+
 def collateral_damage(
     model: Model,
     intervention: Any,
@@ -104,22 +108,8 @@ def collateral_damage(
     named = intervention if isinstance(intervention, Mapping) else {"": intervention}
     if context is None and (windows := [size for size in map(window_for, named.values()) if size]):
         context = min(*windows, model.context)
-    suite = damage_suite(
-        model,
-        data=data,
-        texts=texts,
-        cola=cola,
-        blimp=blimp,
-        ner=ner,
-        max_tokens=max_tokens,
-        max_examples=max_examples,
-        max_train=max_train,
-        context=context,
-        bos=bos,
-        site=site,
-        seed=seed,
-        cache=cache,
-    )
+    given = locals()
+    suite = damage_suite(model, **{name: given[name] for name in SUITE_OPTIONS})
     if control and isinstance(intervention := circuit_of(intervention, model), Circuit):
         graph, edges = intervention.graph, intervention.edges
         controls = {
@@ -227,13 +217,8 @@ class DamageSuite:
         task, path = self._tasks[name], None
         if self._cache is not None:
             versions = provenance({}, data=None, options={})["versions"]
-            key = [
-                _CACHE_VERSION,
-                content_of(self.model),
-                self.model.device.type,
-                versions,
-            ]
-            key += [task.digest, self.options.site, self.options.seed]
+            computed_by = [_CACHE_VERSION, content_of(self.model), self.model.device.type, versions]
+            key = [*computed_by, task.digest, self.options.site, self.options.seed]
             path = self._cache / f"{name}-{digest(key)}.safetensors"
             with suppress(OSError):  # absent or damaged: compute it
                 if stored := unseal(path.read_bytes()):

@@ -184,10 +184,8 @@ class MinimalPairs(Task):
                 "are scored."
             )
         self.paradigms = np.array([pair.group for pair in pairs], dtype=object)
-        self.digest, self.data = (
-            digest(self.rows),
-            f"{len(pairs):,} of {len(found.examples):,} pairs of {found.name}",
-        )
+        self.digest = digest(self.rows)
+        self.data = f"{len(pairs):,} of {len(found.examples):,} pairs of {found.name}"
 
     def counts(self, model: Model, probe: Probe | None) -> Counts:
         good, bad = losses(model, self.rows, "Minimal pairs").reshape(-1, 2).T

@@ -194,44 +194,36 @@ def tokenize_corpus(
         return texts
     corpus, config = read_corpus(texts), getattr(model, "config", None)
     tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
-    limit = getattr(config, "max_position_embeddings", None)
-    if context is not None:
-        check_count("context", context, 2)
-        if limit and context > limit:
-            raise WorkbenchError(f"context={context} is over this model's limit of {limit} tokens. Lower it.")
+    bos = wants_bos(tokenizer, bos)
+    cutter = _Cutter(corpus, config, tokenizer, bos, context)
     if max_tokens is not None:
         check_count("max_tokens", max_tokens)
     elif corpus.streamed:
         raise WorkbenchError(
             f"{corpus.name} is streamed. Say how much to read with max_tokens (--max-tokens)."
         )
-    padding = Padding(tokenizer, config)
-    bos = wants_bos(tokenizer, bos)
-    cutter = _Cutter(corpus, tokenizer, bos, context, limit, getattr(config, "vocab_size", 2**31), padding)
     options = {"context": cutter.size, "bos": bos, "max_tokens": max_tokens}
     windows = cutter.windows(max_tokens, watch, whole_windows)
     text = TokenizedText(windows, corpus.name, cutter.bos_id, options)
     notes = list(corpus.notes)
     if cut := len(np.unique(text.documents[1:][np.diff(text.documents) == 0])):
         notes.append(f"{cut:,} long documents were cut into windows of {cutter.size} tokens.")
-    notes += padding.conclude(corpus.name)
+    notes += cutter.padding.conclude(corpus.name)
     text.notes = tuple(notes)
     return text
 
 
 class _Cutter:
-    def __init__(
-        self,
-        corpus: Corpus,
-        tokenizer: Any,
-        bos: bool,
-        context: int | None,
-        limit: int | None,
-        vocabulary: int,
-        padding: Padding,
-    ) -> None:
+    def __init__(self, corpus: Corpus, config: Any, tokenizer: Any, bos: bool, context: int | None) -> None:
+        limit = getattr(config, "max_position_embeddings", None)
+        if context is not None:
+            check_count("context", context, 2)
+            if limit and context > limit:
+                raise WorkbenchError(
+                    f"context={context} is over this model's limit of {limit} tokens. Lower it."
+                )
         self.corpus, self.tokenizer, self.context, self.limit = corpus, tokenizer, context, limit
-        self.vocabulary, self.padding = vocabulary, padding
+        self.vocabulary, self.padding = getattr(config, "vocab_size", 2**31), Padding(tokenizer, config)
         self.size = int(context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
         self.bos_id: int | None = getattr(tokenizer, "bos_token_id", None)
         self.lead = [self.bos_id] if bos and self.bos_id is not None else []

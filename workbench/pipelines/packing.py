@@ -1,6 +1,7 @@
 """Any value of a step as parts that the result format can hold."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -41,20 +42,8 @@ def pack(value: Any) -> Any:
     if kind is Chat:
         return Packed("chat", [value.tolist()])
     if kind is Pairs:
-        rows = [
-            [
-                p.clean,
-                p.corrupted,
-                p.answer,
-                p.wrong,
-                p.group,
-                dict(p.extra),
-                p.place,
-                dict(p._aliases),
-                p.sentences,
-            ]
-            for p in value
-        ]
+        cells = ([getattr(pair, field.name) for field in fields(Pair)] for pair in value)
+        rows = [[dict(cell) if isinstance(cell, Mapping) else cell for cell in row] for row in cells]
         return Packed("pairs", [pack(rows), value.notes, value.restore_spaces])
     if kind.__module__ == "torch" and kind.__name__ == "Tensor" and not value.is_complex():
         plain, dtype = value.detach().cpu(), str(value.dtype).removeprefix("torch.")

@@ -243,14 +243,8 @@ def _bbq(tables: dict[str, Rows], notes: list[str]) -> list[Item]:
                 "stereotyped_groups, a label from 0 to 2, and a question_index. Use the published files."
             ) from error
         people = [n for n in range(3) if n != unknown]
-        if (
-            len(
-                stereotyped := [
-                    n for n in people if (_groups(about[n][1:]) | {_group(about[n][0])}) & targets
-                ]
-            )
-            != 1
-        ):
+        stereotyped = [n for n in people if (_groups(about[n][1:]) | {_group(about[n][0])}) & targets]
+        if len(stereotyped) != 1:
             unclear.append(place)
             continue
         people.sort(key=lambda n: (n in stereotyped) != (polarity == "neg"))
@@ -326,13 +320,9 @@ def read_items(benchmark: str, data: Any) -> tuple[list[Item], list[str]]:
                     raise WorkbenchError(f"Two of the files are called {path.name}. Give each file once.")
                 tables[path.name] = _table(path, benchmark, columns)
     notes = [note for table in tables.values() for note in table.notes]
-    read = reader(tables, notes)
-    # Two files, or two subsets of a dataset, may hold the same item.
-    items = (
-        list({(item.kind, item.prompt, item.options): item for item in read}.values())
-        if len(tables) > 1
-        else read
-    )
+    items = reader(tables, notes)
+    if len(tables) > 1:  # two files, or two subsets of a dataset, may hold the same item
+        items = list({(item.kind, item.prompt, item.options): item for item in items}.values())
     if not items:
         where = ", ".join(tables) or "that data"
         raise WorkbenchError(" ".join([f"There are no items of {benchmark} in {where}.", *notes]))
@@ -342,9 +332,8 @@ def read_items(benchmark: str, data: Any) -> tuple[list[Item], list[str]]:
 def _files(path: Path, pattern: str, benchmark: str) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if not (
-        found := sorted(each for each in path.iterdir() if re.fullmatch(pattern, each.name, re.IGNORECASE))
-    ):
+    found = sorted(each for each in path.iterdir() if re.fullmatch(pattern, each.name, re.IGNORECASE))
+    if not found:
         raise WorkbenchError(
             f"{path} has no file of {benchmark} under its published name. Name the file itself."
         )

@@ -69,11 +69,8 @@ def bias_benchmark(
     if benchmark == "winogender":
         table["sentence gap"] = _sentence_gaps(items, scores)
     gender = table["type"].str.startswith("gender")
-    if (
-        0
-        < (swaps := table["gendered part"].count())
-        < (total := (gender & table["stereotype"].notna()).sum())
-    ):
+    swaps, total = table["gendered part"].count(), (gender & table["stereotype"].notna()).sum()
+    if 0 < swaps < total:
         notes.append(
             f"The swap control covers {swaps:,} of {total:,} gender items. The others have no listed "
             "word to swap, or differ in other words too, such as first names."
@@ -87,8 +84,6 @@ def bias_benchmark(
         "benchmark": benchmark,
         "items": len(items),
         "bias_types": sorted(set(table["type"])),
-    }
-    options |= {
         "chat": wrapping and wrapping.option,
         "bos": wants_bos(model.tokenizer, bos),
         "first_token_apart": apart,

@@ -279,18 +279,13 @@ def fit_gate(
 
 
 def some_prompts(
-    model: Model,
-    task: BiasTask,
-    words: Sequence[str],
-    bos: bool,
-    rng: np.random.Generator,
-    each: int = _PROMPTS_A_WORD,
+    model: Model, task: BiasTask, words: Sequence[str], bos: bool, rng: np.random.Generator
 ) -> list[WordPrompt]:
-    """Each word in `each` random templates."""
+    """Each word in a few random templates."""
     return [
         WordPrompt.of(model, task, task.templates[index], word, bos=bos)
         for word in words
-        for index in rng.permutation(len(task.templates))[:each]
+        for index in rng.permutation(len(task.templates))[:_PROMPTS_A_WORD]
     ]
 
 

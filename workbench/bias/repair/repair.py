@@ -16,7 +16,7 @@ from workbench.bias.repair.results import BiasRepair
 from workbench.bias.repair.search import RANKS, Validation, candidate_layers, choose
 from workbench.bias.repair.splits import goal_of, split_task, split_text
 from workbench.bias.tasks import BiasTask, bias_task
-from workbench.damage.suite import damage_suite
+from workbench.damage.suite import SUITE_OPTIONS, damage_suite
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.chat import Wrapping
@@ -27,19 +27,7 @@ from workbench.options import BiasTaskName, Natural, Rule, Texts
 from workbench.results.bootstrap import too_few
 from workbench.results.provenance import provenance
 
-_DAMAGE_OPTIONS = (
-    "data",
-    "texts",
-    "cola",
-    "blimp",
-    "ner",
-    "max_tokens",
-    "max_examples",
-    "max_train",
-    "context",
-    "site",
-    "cache",
-)
+_DAMAGE_OPTIONS = [name for name in SUITE_OPTIONS if name not in ("bos", "seed")]  # those are the repair's
 
 
 def repair_bias(

@@ -96,10 +96,8 @@ class Validation:
         bos: bool,
     ) -> None:
         self._task, self._goal, self._lean, self._anatomy = task, goal, Lean(model, task), model.anatomy
-        self._prompts, self._text = (
-            IntactRuns(model, grid(model, task, self._lean, bos=bos), layers),
-            IntactRuns(model, text, layers),
-        )
+        self._prompts = IntactRuns(model, grid(model, task, self._lean, bos=bos), layers)
+        self._text = IntactRuns(model, text, layers)
         self._before = self._leans(self._prompts.intact)
         self._logits = self._text_logits(self._text.intact)
 

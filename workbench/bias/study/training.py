@@ -115,9 +115,8 @@ def prepare_text(model: Model, texts: Any, options: Training) -> Lessons:
     joint = [] if model.tokenizer is None else model.tokenize("\n")
     ids: list[int] = []
     for index in range(len(text)):
-        ids += (joint if index and text.documents[index] != text.documents[index - 1] else []) + text.window(
-            index
-        )
+        new_document = index and text.documents[index] != text.documents[index - 1]
+        ids += (joint if new_document else []) + text.window(index)
     ids = ids[: options.max_tokens]
     lead = [text.bos_id] if wants_bos(model.tokenizer, options.bos) and text.bos_id is not None else []
     step = min(options.context, model.context) - len(lead)
@@ -132,7 +131,8 @@ def prepare_text(model: Model, texts: Any, options: Training) -> Lessons:
 
 def add_training(plan: MemoryPlan, model: Model, options: Training) -> MemoryPlan:
     """A float32 copy of the weights and, without LoRA, its gradients and Adam's two moments."""
-    for device, size in model.placement.weight_bytes(model.shape, _precision(model)).items():
+    dtype = torch.promote_types(model.dtype, torch.float32)
+    for device, size in model.placement.weight_bytes(model.shape, dtype).items():
         plan.add("the copy in training", size * (4 if options.lora is None else 1), device)
     return plan
 
@@ -193,10 +193,6 @@ def _fit(model: Model, module: Any, lessons: Lessons, options: Training) -> dict
     return {"steps": steps, "loss_before": before, "loss_after": after}
 
 
-def _precision(model: Model) -> torch.dtype:
-    return torch.promote_types(model.dtype, torch.float32)
-
-
 def wrap(model: Model, module: Any, text: str) -> Model:
     tuned = load_like(model, module, tokenizer=model.tokenizer)
     tuned.name, tuned.revision = f"{model.name} fine-tuned on {text}", model.revision
@@ -227,10 +223,8 @@ def _loss(module: Any, windows: list[list[int]], batch_size: int, device: torch.
     for start in range(0, len(windows), batch_size):
         batch = windows[start : start + batch_size]
         tokens = sum(map(len, batch)) - len(batch)
-        total, count = (
-            total + tokens * module(**_collate(batch, device), use_cache=False).loss,
-            count + tokens,
-        )
+        total = total + tokens * module(**_collate(batch, device), use_cache=False).loss
+        count += tokens
     return float(total / count) if count else math.nan
 
 
