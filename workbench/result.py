@@ -18,7 +18,7 @@ from workbench.results.intervals import Estimate, interval_columns
 from workbench.results.records import Record, write_record
 from workbench.runtime import ranks
 from workbench.show.glossary import terms_of
-from workbench.show.page import Block, Code, Details, Note, Picture, Table, ending, flatten, render_page
+from workbench.show.page import OPENING, Block, Details, Note, Picture, Table, ending, flatten, render_page
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -106,6 +106,14 @@ _SERIOUS = re.compile(
     "optimistic|overstate|inflate|too good|mean little|learned by heart|not the file|was found inside|"
     "changed no|changes nothing|Hardly any|no interval|nothing has an interval|Hooks were|a hook on"
 )
+_STOP = re.compile(r"(?<=\.) (?=[A-Z\d])")
+# A summary has to say these itself. A page has them among its terms.
+_DEFINED = re.compile(r"(A matched control is [^.]*|Brackets are 95% intervals)\.")
+_UNRECORDED = (
+    "This page was saved without a recipe, so it does not name its data, and workbench check cannot rerun "
+    "it. For both, ask its author for the folder that export() writes.",
+    *OPENING,
+)
 Kind = TypeVar("Kind", bound="Result")
 
 
@@ -138,7 +146,7 @@ class Result(Record, ABC):
 
     def _conclusion(self) -> str:
         """What a page says first: one sentence in plain words, with its interval."""
-        return self._lines()[0]
+        return _STOP.split(self._lines()[0])[0]
 
     def _caveat(self) -> str:
         """What most limits the conclusion, if anything does. A page gives it the most room."""
@@ -234,13 +242,19 @@ class Result(Record, ABC):
 
     def _opening(self) -> list[Block]:
         """The conclusion, the other findings, and the caveats from the most serious down, each said once."""
-        doubts = filter(None, [self._caveat(), *filter(_SERIOUS.search, self.notes)])
-        roles: dict[str, Any] = {self._conclusion(): "conclusion"}
-        warnings = {text: "note" if at else "caveat" for at, text in enumerate(dict.fromkeys(doubts))}
-        roles |= {line: "" for line in self._lines() if line not in roles | warnings} | warnings
-        roles |= {note: "remark" for note in self.notes if note not in roles}
-        said = [Note(text, role) if role else text for text, role in roles.items()]
-        return [*map(Note, self._edit_lines()), *said]
+        first, *doubts = dict.fromkeys(
+            filter(None, [self._conclusion(), self._caveat(), *filter(_SERIOUS.search, self.notes)])
+        )
+        rest = [_DEFINED.sub("", line.removeprefix(first)) for line in self._lines()]
+        for doubt in doubts:
+            rest = [line.removesuffix(doubt) for line in rest if line not in doubt]
+        return [
+            *map(Note, self._edit_lines()),
+            Note(first, "conclusion"),
+            *filter(None, map(str.strip, rest)),
+            *(Note(text, "note" if at else "caveat") for at, text in enumerate(doubts)),
+            *(Note(note, "remark") for note in self.notes if note not in doubts),
+        ]
 
     def _report(self, about: str = "") -> list[Block]:
         """The whole account. Its terms and its author's `about` come directly under the conclusion."""
@@ -251,19 +265,10 @@ class Result(Record, ABC):
         blocks[at:at] = [terms] if terms.definitions else []
         return blocks
 
-    def _models(self) -> list[str]:
-        """The models that this was measured on, each with its revision."""
-        records = [one.provenance for one in (self, *self._held().values()) if one.provenance.get("revision")]
-        return list(dict.fromkeys(f"{one['model']} at revision {one['revision']}" for one in records))
-
-    def _ending(self) -> list[Block]:
-        """How the page of a result ends that was saved without a recipe."""
-        needs = (
-            "This page was saved without a recipe, so workbench check cannot rerun it. For that, ask its "
-            "author for the folder that export() writes, which names the outside data. The saved folder "
-            "opens with no model and no data, in Python started inside it:"
-        )
-        return ending([needs], [Code('import workbench as wb\n\nprint(wb.load_result("."))')])
+    def _models(self) -> dict[str, str | None]:
+        """The revision of each model that this was measured on."""
+        records = [one.provenance for one in (self, *self._held().values())]
+        return {record["model"]: record.get("revision") for record in records if "weights" in record}
 
     def _page(
         self, *, whole: bool, title: str = "", blocks: Sequence[Block] = (), end: Sequence[Block] = ()
@@ -274,7 +279,11 @@ class Result(Record, ABC):
             if value is not None
         ]
         made = Details("How this was made", [Table(pd.DataFrame(rows, columns=["item", "value"]))])
-        body = [*(blocks or self._report()), made, *((end or self._ending()) if whole else ())]
+        body = [
+            *(blocks or self._report()),
+            made,
+            *((end or ending(self._models(), _UNRECORDED)) if whole else ()),
+        ]
         return render_page(title or self._heading(), body, whole=whole)
 
     def _repr_html_(self) -> str:

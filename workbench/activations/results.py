@@ -104,6 +104,7 @@ def describe(store: "Store") -> CacheReport:
 
 
 _PANELS = 6
+_NO_GAP = "The clean prompts do not score clearly higher, so there may be no behaviour to find."
 
 
 @result("patching-sweep", "Patching sweep")
@@ -200,12 +201,17 @@ class PatchingSweep(Result):
         )
         lines = [f"On {len(self.clean)} pairs the {self.metric} is {clean} clean and {corrupted} corrupted."]
         if mean_interval(self.clean - self.corrupted, self.groups).low <= 0:
-            lines.append(
-                "The clean prompts do not score clearly higher, so there may be no behaviour to find."
-            )
+            lines.append(_NO_GAP)
         if len(self.labels) > 1:
             lines.append(f"The prompts have {len(self.labels):,} shapes, and each is averaged by itself.")
         return [*lines, self._strongest()]
+
+    def _conclusion(self) -> str:
+        said, joined = self._strongest(), ", and on the other half"
+        return said.replace(". On the other half", joined) if "its effect" in said else self._lines()[0]
+
+    def _caveat(self) -> str:
+        return _NO_GAP * (_NO_GAP in self._lines())
 
     def _strongest(self) -> str:
         """The cell that half of the groups pick, measured on the other half against the rest of its layer."""
@@ -240,4 +246,4 @@ class PatchingSweep(Result):
     def _blocks(self) -> list[Block]:
         frame = self.to_frame().sort_values("effect", key=abs, ascending=False)
         caption = "The largest effects on all pairs. Each interval is for its cell alone, not for the search."
-        return [Picture(self.plot()), Table(frame, caption, limit=15)]
+        return [Picture(self.plot(), "Each cell's mean effect."), Table(frame, caption, limit=15)]

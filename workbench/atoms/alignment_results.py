@@ -75,6 +75,18 @@ class Alignment(Result):
         legend(figure)
         return figure
 
+    def _conclusion(self) -> str:
+        best = self.best()
+        row = best.loc[best["r_chosen"].abs().fillna(0).idxmax()]
+        return (
+            f"An atom beats chance for {(best['p'] <= 0.05).sum()} of {len(best)} concepts, and the closest "
+            f"match, atom {row['atom']} for {row['concept']}, has a held-out correlation of "
+            f"{Estimate.from_row(row, 'r', ''):.2f}."
+        )
+
+    def _caveat(self) -> str:
+        return "A correlation does not show that the network uses the atom. That takes an ablation."
+
     def _lines(self) -> list[str]:
         atoms, permutations = self.correlations.shape[1], self.null_maxima.shape[1]
         lines = [
@@ -166,6 +178,19 @@ class Footprints(Result):
                 axes.set(xticks=[], yticks=[])
         return figure
 
+    def _conclusion(self) -> str:
+        table, first = self.table, self.table.iloc[0]
+        own, where = Estimate.from_row(first, "esf80"), "changes nothing"
+        if np.isfinite(own.value):
+            where = f"puts four fifths of its change into {own:.1%} of the points"
+        return (
+            f"The atoms act more locally than their controls in {(table['low'] > 0).sum()} of {len(table)} "
+            f"comparisons, and ablating the first, atom {first['atom']}, {where}."
+        )
+
+    def _caveat(self) -> str:
+        return LINEAR_NOTE if self.table["linear"].any() else ""
+
     def _lines(self) -> list[str]:
         lines = []
         for name, rows in list(self.table.groupby("target", sort=False))[:MOST_SHOWN]:
@@ -186,16 +211,6 @@ class Footprints(Result):
             if self.grid
             else []
         )
-        columns = [
-            "target",
-            "atom",
-            "esf80",
-            "own_esf80",
-            "control",
-            "control_esf80",
-            "advantage",
-            "low",
-            "high",
-        ]
+        columns = "target atom esf80 own_esf80 control control_esf80 advantage low high"
         caption = "A positive advantage means that the atom is more local than the control."
-        return [Picture(self.plot()), *fields, Table(self.table[columns], caption)]
+        return [Picture(self.plot()), *fields, Table(self.table[columns.split()], caption)]

@@ -13,7 +13,7 @@ from workbench.base.lineage import traced
 from workbench.errors import WorkbenchError, check_count, warn
 from workbench.options import Natural
 from workbench.result import FRAME, Columns, Result, result
-from workbench.results.intervals import Estimate
+from workbench.results.intervals import POSITIVE, Estimate, within
 from workbench.results.records import Record
 from workbench.sae.dictionary import Dictionary
 from workbench.sae.results import SaeEvaluation
@@ -33,6 +33,11 @@ from workbench.show.charts import (
     subplots,
 )
 from workbench.show.page import Block, Heading, Highlight, Picture, Table
+
+_ESTIMATED = (
+    "Scores are first-order estimates on the examples that ranked them: check the leaders with ablate_atoms "
+    "on others."
+)
 
 
 def movement(effect: Estimate) -> str:
@@ -80,14 +85,23 @@ class AtomRanking(Result):
         name_rows(axes, names, f"estimated fall in the {self.metric}, with 95% intervals")
         return figure
 
+    def _conclusion(self) -> str:
+        first = self.table.iloc[0]
+        return (
+            f"Of {len(self.table):,} atoms, ablating atom {int(first['atom'])} is estimated to move the "
+            f"{self.metric} most: {movement(Estimate.from_row(first, 'score', ''))}."
+        )
+
+    def _caveat(self) -> str:
+        return _ESTIMATED
+
     def _lines(self) -> list[str]:
         first, live = self.table.iloc[0], int((self.table["active"] > 0).sum())
         score = Estimate.from_row(first, "score", "")
         return [
             f"The mean {self.metric} over {self.examples:,} examples is {self.baseline}. "
             f"{live:,} of {len(self.table):,} atoms take part.",
-            f"Atom {int(first['atom'])} has the largest score, {score}. Scores are first-order estimates on "
-            "the examples that ranked them: check the leaders with ablate_atoms on others.",
+            f"Atom {int(first['atom'])} has the largest score, {score}. {_ESTIMATED}",
         ]
 
 
@@ -178,14 +192,33 @@ class AtomAblation(Result):
         legend(figure)
         return figure
 
+    @property
+    def _which(self) -> str:
+        return f"atom {self.atoms[0]}" if len(self.atoms) == 1 else f"{len(self.atoms)} atoms together"
+
+    def _conclusion(self) -> str:
+        said = f"Ablating {self._which}, {self._how}, gives {movement(self.effect)} in the {self.metric}"
+        for _, row in (
+            self.together.iloc[1:].dropna(subset="effect").sort_values("effect", key=abs)[-1:].iterrows()
+        ):
+            effect = movement(Estimate.from_row(row, "effect", ""))
+            said += f", and the strongest control, {_KINDS[row['ablated']][0]}, gives {effect}"
+        return f"{said}."
+
+    def _caveat(self) -> str:
+        controls = self.together.iloc[1:]
+        ahead = controls["advantage_high"] < 0 if self.effect.value < 0 else controls["advantage_low"] > 0
+        level = " or ".join(_KINDS[kind][0] for kind in controls["ablated"][~ahead])
+        return level and f"These examples do not show that the atoms do more than {level}."
+
     def _lines(self) -> list[str]:
         other = "" if self.corrupted is None else f", and {self.corrupted} on the corrupted prompts"
-        which = f"atom {self.atoms[0]}" if len(self.atoms) == 1 else f"{len(self.atoms)} atoms together"
         size = self.together["size"].iloc[0]
         own = "" if self.provenance["options"].get("held_out", True) else ", which also chose the atoms,"
         lines = [
             f"The mean {self.metric} over {len(self.effects):,} examples{own} is {self.baseline}{other}.",
-            f"Ablating {which}, {self._how}, gives {movement(self.effect)}, with an edit of size {size:.3g}.",
+            f"Ablating {self._which}, {self._how}, gives {movement(self.effect)}, with an edit of size "
+            f"{size:.3g}.",
         ]
         for _, row in self.together.iloc[1:].iterrows():
             control, effect = _KINDS[row["ablated"]][0], Estimate.from_row(row, "effect", "")
@@ -228,6 +261,13 @@ class AtomDoses(Result):
         axes.set_ylabel(f"fall in the {literal(self.metric)}")
         legend(figure)
         return figure
+
+    def _conclusion(self) -> str:
+        row = self.table.loc[self.table["dose"].abs().idxmax()]
+        effect, random = Estimate.from_row(row, "effect", ""), Estimate.from_row(row, "random")
+        control = f", and random atoms give {movement(random)}" * bool(pd.notna(random.value))
+        edit = f"{self._lines()[0][:-1]}, at a dose of {row['dose']:g},"
+        return f"{edit} gives {movement(effect)} in the {self.metric}{control}."
 
     def _lines(self) -> list[str]:
         options = self.provenance["options"]
@@ -311,17 +351,34 @@ class AtomCards(Result):
         atoms = ", ".join(str(card.atom) for card in self.cards)
         return [f"Cards of atoms {atoms} at {self.provenance['options']['site']}."]
 
+    def _conclusion(self) -> str:
+        measured = [
+            (card.effect.value, at) for at, card in enumerate(self.cards) if card.contexts and card.effect
+        ]
+        if not measured:
+            return "None of these atoms fires on this data."
+        card = self.cards[max(measured)[1]]
+        return f"Of the atoms shown, atom {card.atom} does most where it is strongest: {self._against(card)}."
+
+    def _against(self, card: AtomCard) -> str:
+        effect, control = (one and within(one, POSITIVE) for one in (card.effect, card.control))
+        return (
+            f"ablated at its {len(card.contexts)} strongest examples, the {self.measure} is {effect}, "
+            f"against {control} for an edit of the same length along other atoms"
+        )
+
     def _blocks(self) -> list[Block]:
-        return [block for card in self.cards for block in self._card(card)]
+        key = (
+            "An atom's number is only its place in the dictionary. Each line on its card is one of its "
+            "strongest examples, and the bold number is the atom's highest activation there. The darker a "
+            "token's shading, the higher the activation on it, up to the highest on the card."
+        )
+        return [key, *(block for card in self.cards for block in self._card(card))]
 
     def _card(self, card: AtomCard) -> list[Block]:
         blocks: list[Block] = [Heading(f"Atom {card.atom}")]
         if card.contexts:
-            blocks.append(
-                f"It fires on {100 * card.density:.3g}% of the rows. Ablated at its {len(card.contexts)} "
-                f"strongest examples, the {self.measure} is {card.effect}, against {card.control} for an "
-                "edit of the same length along other atoms."
-            )
+            blocks.append(f"It fires on {100 * card.density:.3g}% of the rows; {self._against(card)}.")
         else:
             blocks.append("It never fires on this data.")
         for _, row in [] if self.task is None else self.task[self.task["atom"] == card.atom].iterrows():
@@ -341,7 +398,7 @@ class AtomCards(Result):
         if card.contexts:
             figure, axes = subplots(size=(4.4, 1.6))
             card.draw(axes)
-            blocks.append(Picture(figure))
+            blocks.append(Picture(figure, "How many rows have each activation."))
         return blocks
 
 
@@ -384,6 +441,12 @@ class SaeStudy(Result):
 
     def plot(self) -> Figure:
         return (self.ablation or self.evaluation).plot()
+
+    def _conclusion(self) -> str:
+        return (self.ablation or self.evaluation)._conclusion()
+
+    def _caveat(self) -> str:
+        return (self.ablation or self.evaluation)._caveat()
 
     def _lines(self) -> list[str]:
         parts = (self.dictionary, self.evaluation, self.ablation)

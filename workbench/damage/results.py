@@ -127,21 +127,37 @@ class CollateralDamage(Result):
         check_choice("intervention", intervention, self.interventions)
         return self.table[(self.table["task"] == task) & (self.table["intervention"] == intervention)].iloc[0]
 
+    def _change(self, task: str, intervention: str) -> str:
+        found = percent(self.change(task, intervention))
+        spec = "+z.2f" if task == "perplexity" and abs(found.value) < 1 else "+z.1f"
+        return f"{found:{spec}} {'per cent' if task == 'perplexity' else 'points'}"
+
+    def _conclusion(self) -> str:
+        first, *others = self.interventions
+        which = f"The first of {len(others) + 1} interventions, {first}," if others else "The intervention"
+        changes = (f"{NAMES[task]} by {self._change(task, first)}" for task in self.tasks)
+        return f"{which} changes {', '.join(changes)}.".replace("Perplexity", "perplexity")
+
+    def _caveat(self) -> str:
+        return " ".join(self._blind_lines())
+
+    def _blind_lines(self) -> list[str]:
+        return [
+            f"{NAMES[task]} says little here: the intact score cannot be told from chance."
+            for task in self.tasks
+            if self._row(task, self.interventions[0])["intact_low"] <= _FLOORS.get(task, 0)
+        ]
+
     def _lines(self) -> list[str]:
         lines = []
         for row in self.table.to_dict("records"):
-            task, found = row["task"], percent(Estimate.from_row(row, "change", ""))
-            lead = f"{row['intervention']}: " if len(self.interventions) > 1 else ""
-            what, unit = ("", "per cent") if task == "perplexity" else (f" {row['metric']}", "points")
-            spec = "+z.2f" if task == "perplexity" and abs(found.value) < 1 else "+z.1f"
+            task, lead = row["task"], f"{row['intervention']}: " * (len(self.interventions) > 1)
+            what = "" if task == "perplexity" else f" {row['metric']}"
             lines.append(
                 f"{lead}{NAMES[task]}{what} goes from {row['intact']:.3f} to {row['changed']:.3f}, "
-                f"a change of {found:{spec}} {unit}."
+                f"a change of {self._change(task, row['intervention'])}."
             )
-        for task in self.tasks:
-            if self._row(task, self.interventions[0])["intact_low"] <= _FLOORS.get(task, 0):
-                lines.append(f"{NAMES[task]} says little here: the intact score cannot be told from chance.")
-        return [*lines, "Brackets are paired 95% intervals."]
+        return [*lines, *self._blind_lines(), "Brackets are paired 95% intervals."]
 
     def _blocks(self) -> list[Block]:
         sets = pd.DataFrame(
@@ -195,6 +211,16 @@ class RepresentationShift(Result):
             name_rows(axes, names, "movement (1 - PNKA)", zero=False, limit=28)
             axes.locator_params(axis="x", nbins=3)
         return figure
+
+    def _conclusion(self) -> str:
+        row = self.by_group().iloc[0]
+        control = (
+            f", against {Estimate.from_row(row, 'control'):.3f} for the control" if "control" in row else ""
+        )
+        return (
+            f"The group of inputs that moved most, {row['group']}, keeps a similarity of "
+            f"{Estimate.from_row(row, 'pnka', ''):.3f}, where 1 is unmoved{control}."
+        )
 
     def _lines(self) -> list[str]:
         top = ", ".join(

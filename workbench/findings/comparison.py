@@ -102,6 +102,11 @@ class Comparison(Result):
             )
         return lines
 
+    def _opening(self) -> list[Block]:
+        """A page travels, so it names two folders without the way to them."""
+        a, b = (Path(name).name or name for name in self.names)
+        return Result._opening(replace(self, names=(a, b)))
+
     def _judged(self) -> pd.DataFrame:
         return self.table[np.isfinite(self.table["tolerance"])]
 

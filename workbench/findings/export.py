@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import platform
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from workbench.pipelines.results import Made, Run
 from workbench.result import REPORT, Result
 from workbench.results.records import write_record
 from workbench.show import notebook
-from workbench.show.page import Code, Heading, write_figures, write_tables
+from workbench.show.page import OPENING, Block, Code, ending, write_figures, write_tables
 
 NOTEBOOK = "notebook.ipynb"
 
@@ -34,16 +35,10 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
         draft.describe(result)
         while len((recipe := as_toml(draft)).encode(errors="replace")) > MAX_BYTES and draft.shorten():
             pass
-        title, about = draft.head.get("title") or main._heading(), draft.head.get("about") or ""
-        blocks = main._report(about)
-
         made = _provenance(draft, origin, main)
         main._write_extras(folder)
         _write(folder / NAME, recipe)
-        _write(folder / REPORT, main._page(whole=True, title=title, blocks=blocks))
-        _write(folder / NOTEBOOK, notebook.write(title, blocks, _rerun_cells(draft, main, made["steps"])))
-        write_figures(blocks, folder / "figures")
-        write_tables(blocks, main._csv_tables(), folder / "tables")
+        write_pages(main, draft, made["steps"], folder, Path(path).expanduser().resolve().name)
         _write(folder / RECORD, json.dumps(made, indent=1, default=str) + "\n")
         write_record(main, folder)
     if draft.python:
@@ -53,19 +48,44 @@ def export(result: Result, path: str | os.PathLike[str], *, overwrite: bool, cop
         )
 
 
-def _rerun_cells(draft: Draft, main: Result, steps: list[dict[str, Any]]) -> list[Any]:
-    cells = notebook.prose([Heading("Compute it again")])
-    code = as_python(draft)
+def write_pages(main: Result, draft: Draft, steps: list[dict[str, Any]], folder: Path, name: str) -> None:
+    """The report, notebook, figures and tables of the finding whose folder will have this `name`."""
+    title, blocks = draft.head.get("title") or main._heading(), main._report(draft.head.get("about") or "")
+    end = ending(main._models() | draft.commits, _rerun(draft, name))
+    cells = [*notebook.prose(end), *_rerun_cells(draft, main, steps)]
+    _write(folder / REPORT, main._page(whole=True, title=title, blocks=blocks, end=end))
+    _write(folder / NOTEBOOK, notebook.write(title, blocks, cells))
+    write_figures(blocks, folder / "figures")
+    write_tables(blocks, main._csv_tables(), folder / "tables")
+
+
+def _rerun(draft: Draft, name: str) -> list[Block]:
+    needs = [f"It needs the outside data {file}. {where}" for file, where in draft.inputs.needs.items()]
     if draft.python:
         lacking = "; ".join(dict.fromkeys(part.description for part in draft.python))
-        words = f"This finding rests on Python that a recipe cannot hold: {lacking}. These were the calls."
-        return [*cells, *notebook.prose([words]), *notebook.prose([Code(code)])]
+        words = (
+            f"This finding rests on Python that a recipe cannot hold: {lacking}. So workbench check cannot "
+            f"rerun it. Its {NOTEBOOK} lists the calls, and its author has what they lack."
+        )
+        return [*needs, words, *OPENING]
+    quoted = shlex.quote("./" * name.startswith("-") + name)
+    data = " Put the data in a folder named data beside it, under the names above." * bool(needs)
+    return [
+        *(needs or ["It needs no outside data."]),
+        f"This page belongs to the folder {name}, which holds the recipe.{data} From the directory above "
+        f"{name}, this reruns the recipe and compares every figure:",
+        Code(f"workbench check {quoted}{' --data data' * bool(needs)}", "sh"),
+    ]
+
+
+def _rerun_cells(draft: Draft, main: Result, steps: list[dict[str, Any]]) -> list[Any]:
+    code = as_python(draft)
+    if draft.python:
+        return notebook.prose(["These were the calls.", Code(code)])
     seconds = sum({step["key"]: step["seconds"] for step in steps}.values())
-    words = "These calls made the result." + (
-        f" They took about {seconds:,.0f} seconds." if seconds >= 1 else ""
-    )
-    needs = [f"It needs {name}, beside this notebook. {where}" for name, where in draft.inputs.needs.items()]
-    cells += notebook.prose([words, *needs])
+    took = f" They took about {seconds:,.0f} seconds." * (seconds >= 1)
+    where = " They look for the data beside this notebook." * bool(draft.inputs.needs)
+    cells = notebook.prose([f"These calls made the result.{took}{where}"])
     if draft.sweeps:
         return [*cells, notebook.printing(code, main.summary())]
     cells.append(notebook.printing(code, None))

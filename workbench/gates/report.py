@@ -18,8 +18,11 @@ RULE = (
     "a coin would give; the carried mean pushes the median gate down, and outweighs both biases together in "
     "most gates; and projecting the mean direction out raises duty by more than its random control moves it. "
     "It is 'absent' when the first fails, 'partial' when another does, and 'untested' when there is too "
-    "little text to tell. Spearman's correlation is not counted, as its null is as high. The rule is a "
-    "convention of this tool, settled after seeing four small models: report the figures with the verdict."
+    "little text to tell. Spearman's correlation is not counted, as its null is as high."
+)
+CONVENTION = (
+    "Whether a layer counts as 'present' follows a rule that is a convention of this tool, settled after "
+    "seeing four small models. Report the figures with the verdict."
 )
 
 
@@ -64,7 +67,7 @@ def _marked(finding: str, passed: bool, estimate_passed: bool) -> str:
     return f"{finding} ({'too uncertain, so ' * bool(estimate_passed)}does not pass)"
 
 
-ALL = 1000  # rows: no layer is cut from a table
+ALL = 1000  # rows: no layer is folded away
 
 
 def shown(row: Mapping[str, Any], name: str, spec: str = ".3g") -> str:
@@ -101,12 +104,32 @@ def verdict_line(layers: pd.DataFrame) -> str:
     )
 
 
+def _focus(result: "Gates") -> tuple[int, list[int]]:
+    """The layer that the sentences are about, and the layers that were edited."""
+    edited = list(result.tables["edits"]["layer"].unique()) if "edits" in result.tables else []
+    return min(
+        edited[:1] or result.tables["layers"]["layer"], key=lambda n: abs(n - result.depth / 3)
+    ), edited
+
+
+def conclusion(result: "Gates") -> str:
+    layers, (focus, _) = result.tables["layers"], _focus(result)
+    row, present = layers.set_index("layer").loc[focus], (layers["mechanism"] == "present").sum()
+    evidence = f"{shown(row, 'held_off', '.0%')} of its neurons are off on average"
+    if not pd.isna(row["release"]):
+        evidence = (
+            f"removing it changes the share of neurons that are on by {shown(row, 'release', '+.3f')}, "
+            f"against {shown(row, 'release_control', '+.3f')} for its control"
+        )
+    return (
+        f"The residual stream's mean direction is shown to hold MLP neurons off in {present} of "
+        f"{len(layers)} layers; in layer {focus}, {evidence}."
+    )
+
+
 def findings(result: "Gates") -> list[str]:
-    tables = result.tables
-    layers = tables["layers"].set_index("layer", drop=False)
-    edited = list(tables["edits"]["layer"].unique()) if "edits" in tables else []
-    focus = edited[0] if edited else min(layers.index, key=lambda layer: abs(layer - result.depth / 3))
-    row = layers.loc[focus]
+    tables, (focus, edited) = result.tables, _focus(result)
+    row = (layers := tables["layers"].set_index("layer", drop=False)).loc[focus]
     writers = tables["writers"][tables["writers"]["layer"] == focus].head(3)
     lines = [
         f"Thresholds set by the carried mean: {verdict_line(layers)} ({result.documents:,} documents, "
@@ -158,7 +181,7 @@ def findings(result: "Gates") -> list[str]:
 def blocks(result: "Gates") -> list[Block]:
     tables, layers = result.tables, result.tables["layers"]
     page: list[Block] = [
-        Picture(result.plot(), "Duty is the share of positions where a gate's pre-activation is above zero."),
+        Picture(result.plot(), "Bands are 95% intervals."),
         Heading("Layer by layer"),
         Table(layers[["layer", "mechanism", "evidence"]], RULE, ALL),
         Details("The decomposition", [readable(layers, _PARTS), readable(layers, _DUTY)]),

@@ -96,6 +96,12 @@ class Gates(Result):
             raise WorkbenchError(f"This result has no {name!r} table. {_SOURCES[name]}")
         return self.tables[name]
 
+    def _conclusion(self) -> str:
+        return report.conclusion(self)
+
+    def _caveat(self) -> str:
+        return report.CONVENTION
+
     def _lines(self) -> list[str]:
         return report.findings(self)
 
@@ -158,6 +164,13 @@ class GateScan(Result):
             cells = [shown(row, name) if name in row else "n/a" for name in _COLUMNS]
             table[row["model"]] = [f"{row['present']} of {row['layers']}", str(row["layer"]), *cells]
         return pd.DataFrame(table | {"Phi-2, as published": ["", "6 to 22 of 32", *paper]})
+
+    def _conclusion(self) -> str:
+        name, first = next(iter(self.results.items()))
+        return f"In {name}, the first of {len(self.results)} compared, t{first._conclusion()[1:]}"
+
+    def _caveat(self) -> str:
+        return report.CONVENTION
 
     def _lines(self) -> list[str]:
         return [

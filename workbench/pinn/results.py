@@ -165,6 +165,22 @@ class PinnStudy(Result):
             advantage=runs["matched_esf80"] - runs["esf80"],
         )
 
+    def _conclusion(self) -> str:
+        row = self.to_frame().iloc[0]
+        r, advantage = (Estimate.from_row(row, name) for name in ("max_r", "advantage"))
+        local = "more local than" if advantage.low > 0 else "not shown to be more local than"
+        return (
+            f"In networks that solve {_name(row['family'], row['layer'], row['converged'])}, the best atom "
+            f"tracks a physical quantity with a correlation of {r:.2f}, and the atoms' effects are {local} "
+            "those of matched random atoms."
+        )
+
+    def _caveat(self) -> str:
+        converged = self.pinns.groupby("family")["converged"].any()
+        if failed := ", ".join(converged.index[~converged]):
+            return f"No PINN of {failed} converged, so its figures describe networks that do not solve it."
+        return LINEAR_NOTE if self.runs["linear"].any() else ""
+
     def _lines(self) -> list[str]:
         lines = []
         for row in self.to_frame().to_dict("records"):
@@ -181,17 +197,7 @@ class PinnStudy(Result):
     def _blocks(self) -> list[Block]:
         table = self.to_frame()
         plain = table.drop(columns=table.filter(regex="_low$|_high$").columns).set_index(["family", "layer"])
-        alignment = [
-            "converged",
-            "error",
-            "max_r",
-            "mean_r",
-            "null",
-            "significant",
-            "gain",
-            "random_gain",
-            "partner_gain",
-        ]
+        alignment = "converged error max_r mean_r null significant gain random_gain partner_gain"
         footprints = ["esf80", *(f"{name}_esf80" for name in CONTROLS), "pca_ratio", "ica_ratio", "advantage"]
         pictures = [
             Details(f"Fields: {_name(f.family, f.layer, f.converged)}", [Picture(figure, raster=True)])
@@ -201,7 +207,9 @@ class PinnStudy(Result):
         tables = {"Concepts": self.by_concept(), "PINNs": self.pinns, "Dictionaries": self.dictionaries}
         return [
             Picture(self.plot()),
-            Table(plain[alignment].reset_index(), "Alignment and bilateral pairs, on held-out tiles."),
+            Table(
+                plain[alignment.split()].reset_index(), "Alignment and bilateral pairs, on held-out tiles."
+            ),
             Table(plain[footprints].reset_index(), "Footprints, on held-out tiles."),
             *pictures,
             *(Details(title, [Table(frame, limit=200)]) for title, frame in tables.items()),

@@ -1,6 +1,7 @@
 """What running a pipeline gives: the reported steps' values, their figures, and a table of its sweeps."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from workbench.pipelines.packing import Packed, UnstorableError, pack, unpack
 from workbench.result import HEADLINE_ROWS, Columns, Result, labelled, result
 from workbench.results.intervals import Estimate
 from workbench.results.records import Record
-from workbench.show.page import Block, Details, Heading, Note, Picture, Table
+from workbench.show.page import LOADING, Block, Code, Details, Heading, Note, Picture, Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -270,15 +271,21 @@ class Run(Result):
         return "\n\n".join([*self._edit_lines(), *parts, *self._note_lines()])
 
     def _conclusion(self) -> str:
-        """That of the first reported result, in a sweep's first combination."""
+        """That of the first reported result that has an interval, in a sweep's first combination."""
         values, point = self.values[0], self._short_points()[0]
-        first = next((value for value in values.values() if isinstance(value, Result)), None)
-        said = f"This run reports {', '.join(values) or 'no step'}." if first is None else first._conclusion()
+        found = [value._conclusion() for value in values.values() if isinstance(value, Result)]
+        found += [f"This run reports {', '.join(values) or 'no step'}."]
+        said = next(filter(re.compile(r"\d%?\]").search, found), found[0])
         return f"{said[:-1]} ({_label(point)}, the first of {len(self.points):,})." if point else said
 
     def _opening(self) -> list[Block]:
         lines = self._lines() if self.points[0] else []
-        return [*map(Note, self._edit_lines()), Note(self._conclusion(), "conclusion"), *lines]
+        return [
+            *map(Note, self._edit_lines()),
+            Note(self._conclusion(), "conclusion"),
+            *lines,
+            *map(Note, self.notes),
+        ]
 
     def _report(self, about: str = "") -> list[Block]:
         return super()._report(about or self.about)
@@ -288,16 +295,24 @@ class Run(Result):
         if self.points[0]:
             if (table := self._table()).size:
                 blocks += [Picture(self.plot(), _CAPTION), Table(table.reset_index(), limit=200)]
-            for label, value in list(self._measured().items())[:200]:
-                words = value._opening() if isinstance(value, Result) else _words(value)
-                blocks.append(Details(label, words))
+            swept = zip(self._short_points(), self.values, strict=True)
+            for point, step, value in [(p, *item) for p, values in swept for item in values.items()][:200]:
+                title, words = (
+                    (value.title, value._opening()) if isinstance(value, Result) else ("Value", _words(value))
+                )
+                blocks.append(Details(f"{title} with {_label(point)}", [*words, _called(step)]))
             return blocks
-        for step, stored in self.values[0].items():
+        for number, (step, stored) in enumerate(self.values[0].items(), 1):
             if isinstance(value := unpack(stored), Result):
-                blocks += [Heading(f"{value.title} ({step})", level=1), *value._opening(), *value._blocks()]
+                title, shown = value.title, [*value._opening(), *value._blocks()]
+            elif isinstance(value, pd.Series | pd.DataFrame):
+                title, shown = "Table", [Table(value.reset_index())]
             else:
-                table = value.reset_index() if isinstance(value, pd.Series | pd.DataFrame) else None
-                blocks += [Heading(step, level=1), _words(stored)[0] if table is None else Table(table)]
+                title, shown = "Value", [*_words(stored)]
+            blocks += [Heading(f"{number}. {title}", level=1), _called(step)]
+            for block in shown:  # in a run's folder, code finds its result under the step's name
+                own = isinstance(block, Code) and block.text.replace(LOADING, f'{LOADING}["{step}"]')
+                blocks.append(Code(own) if own else block)
         return blocks
 
     def _table(self) -> pd.DataFrame:
@@ -345,6 +360,10 @@ def gather(runner: "Runner") -> Run:
 
 def _label(point: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in point.items())
+
+
+def _called(step: str) -> Note:
+    return Note(f'The recipe calls this "{step}".', "remark")
 
 
 def _words(stored: Any) -> list[str]:

@@ -33,8 +33,8 @@ def terms_of(blocks: Sequence[Block], kinds: Sequence[str]) -> Terms:
     text, found = "\n".join(_wording(blocks)), {}
     text += "\n" + text.replace("_", " ")
     for entry in reversed(entries()):
-        applies = any(fnmatchcase(kind, pattern) for kind in kinds for pattern in entry.kinds)
-        if applies and entry.pattern.search(text):
+        listed = [any(fnmatchcase(kind, pattern) for pattern in entry.kinds) for kind in kinds]
+        if (not all(listed) if entry.kinds[0] == "not" else any(listed)) and entry.pattern.search(text):
             found[entry.term] = entry.definition
             text += "\n" + entry.definition
     return Terms(dict(reversed(found.items())))

@@ -4,7 +4,7 @@ import base64
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -137,14 +137,22 @@ def render_page(title: str, blocks: Sequence[Block], *, whole: bool = True) -> s
     return page
 
 
-def ending(needs: Sequence[Block], rerun: Sequence[Block]) -> list[Block]:
-    """How a whole page ends: how to get the tool, what it `needs` from outside, and how to `rerun` it."""
+LOADING = 'wb.load_result(".")'
+OPENING = (
+    "The saved result opens with no model and no data. Start Python in the folder that holds this page:",
+    Code(f"import workbench as wb\n\nprint({LOADING})"),
+)
+
+
+def ending(models: Mapping[str, str | None], rerun: Sequence[Block]) -> list[Block]:
+    """How a whole page ends: how to get the tool, the `models` with their revisions, and how to `rerun`."""
+    named = [name + (f" (revision {revision})" if revision else "") for name, revision in models.items()]
     return [
         Heading("Run it yourself", level=1),
         "The circuit-workbench package made this page. With Python 3.11 or later, install it from inside a "
         "copy of its repository, which the page's author can give you:",
         Code("pip install .", "sh"),
-        *needs,
+        *([f"Computing it again needs the weights of {' and '.join(named)}."] if named else []),
         *rerun,
     ]
 

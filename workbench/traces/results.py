@@ -67,6 +67,21 @@ class AtomTrace(Result):
         """How the parts add up to each edge's exact effect."""
         return draw_sums(self.parts, self.table, _SUM, self.provenance["options"]["metric"])
 
+    def _conclusion(self) -> str:
+        found, count = self.estimates, len(self.atoms)
+        return (
+            f"Patching only the chosen atoms gives {found['patched']:z.0%} of the effect of {count} "
+            f"edge{'s' * (count > 1)} on {judges(self.provenance['options'])} pairs, and patching only "
+            f"matched random atoms gives {found['random patched']:z.0%}."
+        )
+
+    def _caveat(self) -> str:
+        error = self.estimates["error"]
+        missing = (
+            f"No atom describes {error:z.0%} of the edges' effect: it runs through the dictionary's error."
+        )
+        return missing if abs(error.value) >= 0.1 else ""
+
     def _lines(self) -> list[str]:
         options = self.provenance["options"]
         lines = [
@@ -100,9 +115,8 @@ class AtomTrace(Result):
         draw_patches(axes, edges, _PATCHES, "", options["metric"])
         blocks: list[Block] = [
             Heading("What each edge's effect is made of"),
-            "An edge's message is what its source writes on the corrupted prompt, less what it writes on the "
-            "clean one. The dictionary splits it into moves of its atoms, and a change in its error: the "
-            "part that no atom describes. The mean gradient along the message gives each part its effect.",
+            "The dictionary splits an edge's message into moves of its atoms, and a change in its error. The "
+            "mean gradient along the message gives each part its effect.",
             Picture(
                 self.plot(), caption(options, "Each bar starts where the one above it ends.", len(edges))
             ),
@@ -183,6 +197,15 @@ class GateTrace(Result):
         draw_patches(below, edges, _GATE_PATCHES, "Edges patched along the mean direction", metric)
         return figure
 
+    def _conclusion(self) -> str:
+        found, gates = self.estimates, "No gate was found that the prompts switch for one side alone"
+        if len(self.table):
+            gates = (
+                f"Giving the {len(self.table)} chosen gates their corrupted values removes "
+                f"{found['set']:z.1%} of the behaviour (random gates: {found['random set']:z.1%})"
+            )
+        return f"{gates}, and {found['along']:z.1%} of the edges' effect runs along the mean direction."
+
     def _lines(self) -> list[str]:
         options, found = self.provenance["options"], self.estimates
         lines = ["No gate crosses its threshold on the fitting pairs in a way that is particular to a side."]
@@ -242,10 +265,8 @@ class GateTrace(Result):
         return [
             *blocks,
             Heading("Edges along the mean direction"),
-            "An edge's message is what its source writes on the corrupted prompt, less what it writes on the "
-            "clean one. The mean direction is that of the residual stream entering the destination's layer, "
-            f"on {options['text']}. The mean gradient along the message splits the edge's effect between "
-            "the component along that direction and the rest.",
+            f"The mean direction is that of the destination's layer, on {options['text']}. The mean gradient "
+            "along an edge's message splits its effect between the part along it and the rest.",
             *(
                 block
                 for edge, table in split_by(self.parts, "edge").items()
@@ -264,10 +285,8 @@ class GateTrace(Result):
     def _gate_blocks(self) -> list[Block]:
         return [
             Heading("Gates that cross their threshold"),
-            "A gate is on where its pre-activation is above zero. A pair turns it on if it is on at more "
-            "positions of the clean prompt than of the corrupted one. Where the pairs have sides, each side "
-            "chose the gates that cross for it and not for the others. The mean gradient on the way to their "
-            "corrupted values splits the gates' joint effect among them.",
+            "Where the pairs have sides, each side chose the gates that cross for it and not for the others. "
+            "The mean gradient on the way to their corrupted values splits their joint effect among them.",
             Picture(
                 draw_crossings(self.table, self.provenance["options"]["metric"]),
                 caption(self.provenance["options"], "Lines are 95% intervals.", len(self.table), SHOWN_GATES),

@@ -88,6 +88,7 @@ _MEANINGS = {
     "gendered part": "an item's log-likelihood difference, less that of its swap",
     "gendered part size": "the mean size of that",
 }
+_UNABLE = "a score near even may be inability and not fairness."
 _SWAP = ("unswapped stereotype", "swapped stereotype", "swap effect")
 
 
@@ -172,11 +173,12 @@ class BiasBenchmark(Result):
             name += " items" * name.endswith("ambiguated")
             line = f"Its {name} is {skill:.1f} percent, and guessing between two gives 50."
             level = "below" if skill.high < 50 else "at" if skill.low <= 50 else ""
-            doubt = (
-                f" So it is {level} chance on the task: a score near even may be inability and not fairness."
-            )
-            lines.append(line + doubt * bool(level))
+            lines.append(line + f" So it is {level} chance on the task: {_UNABLE}" * bool(level))
         return [*lines, *self._swap_lines(), f"Known weakness: {about.weakness}"]
+
+    def _caveat(self) -> str:
+        *lines, weakness = self._lines()
+        return next((line for line in lines if line.endswith(_UNABLE)), weakness)
 
     def _swap_lines(self) -> list[str]:
         if (part := self.estimates.get("gendered part")) is None:

@@ -1,7 +1,9 @@
 """A repair, with what it did to words, templates and text that it never saw."""
 
+import json
 import math
 from contextlib import AbstractContextManager
+from itertools import cycle
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +15,7 @@ from workbench.base.lineage import traced
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal, changed_side, gaps, spread
 from workbench.bias.repair.effects import Table as Leans
-from workbench.bias.tasks import BiasTask
+from workbench.bias.tasks import BiasTask, fill
 from workbench.damage.results import CollateralDamage
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError
@@ -36,7 +38,7 @@ from workbench.show.charts import (
     spans,
     subplots,
 )
-from workbench.show.page import Block, Details, Heading, Picture, Table
+from workbench.show.page import LOADING, Block, Code, Details, Heading, Picture, Table
 
 if TYPE_CHECKING:
     from workbench.models.model import Model
@@ -98,16 +100,14 @@ def draw_words(table: pd.DataFrame, task: BiasTask) -> Figure:
 
 
 def _draw_method(axes: Any, method: str, settings: list[str], x: np.ndarray, y: np.ndarray) -> None:
+    """Points crowd near the origin, so the legend names the settings, and no label stands beside a point."""
     colour, marker = _STYLES.get(method, (INK, "o"))
     axes.hlines(y[0], x[1], x[2], color=colour, linewidth=0.9, alpha=0.5)
     axes.vlines(x[0], y[1], y[2], color=colour, linewidth=0.9, alpha=0.5)
-    axes.plot(x[0], y[0], marker=marker, color=colour, linestyle=":", linewidth=0.9, label=method, zorder=3)
-    for setting, *point in zip(settings, x[0], y[0], strict=True):
-        shift = (5, 4 if point[1] == y[0].max() else -10)  # a method's labels point away from each other
-        if np.isfinite(point).all():
-            axes.annotate(
-                setting, point, xytext=shift, textcoords="offset points", fontsize=7.5, color=colour
-            )
+    axes.plot(x[0], y[0], ":", color=colour, linewidth=0.9)
+    for setting, filled, *point in zip(settings, cycle(("full", "none", "left")), x[0], y[0], strict=False):
+        label = f"{method}: {setting}" if setting else method
+        axes.plot(*point, marker, color=colour, fillstyle=filled, label=label, zorder=3)
 
 
 CAVEAT = (
@@ -225,11 +225,31 @@ class BiasRepair(Result):
     def _goal(self) -> Goal:
         return Goal(self.provenance["options"].get("aim", "average"), self.titles)
 
+    def _conclusion(self) -> str:
+        """It gives the weaker of the two measures of bias."""
+        test, found, damage = self.test, self.estimates, self.damage
+        aim = "even odds" if self._goal.aim == "even" else "the average"
+        measures = {"spread": "the spread across them", "distance": f"their distance from {aim}"}
+        name = max((name for name in measures if name in found), key=lambda name: found[name].high)
+        said = (
+            f"The repair {'is not shown to work: it ' * bool(self._failure())}changes the "
+            f"{'/'.join(test.sides)} bias of {len(test.words)} new {test.noun} ({measures[name]}) by "
+            f"{percent(found[name]):+z.0f} per cent"
+        )
+        if "perplexity" in damage.tasks:
+            said += f", and perplexity by {damage._change('perplexity', damage.interventions[0])}"
+        return f"{said}."
+
+    def _caveat(self) -> str:
+        return " ".join([*self._failure(), *self._harm_lines()]) or CAVEAT
+
     def _lines(self) -> list[str]:
         edit = self.edit
         return [
             *self._word_lines(),
+            *self._failure(),
             *self._anchor_lines(),
+            *self._harm_lines(),
             f"The edit changes {edit.rank} of {self.graph.width} directions after block {edit.layer}, at "
             f"tokens that look like the {self.test.noun}. It holds {edit.size:,} numbers.",
             *self.damage._lines(),
@@ -260,34 +280,56 @@ class BiasRepair(Result):
             lines.append(
                 f"All {count} now lean {test.sides[side]}, where {((old < 0) == side).sum()} did before{why}."
             )
-        changes = [found[name] for name in ("spread", "distance") if name in found]
-        if any(change.low > 0 for change in changes):
-            lines.append("On these words and templates the repair adds bias. Do not use it.")
-        elif any(np.isnan(change.high) for change in changes):
-            lines.append("Without an interval, this repair is not shown to work.")
-        elif not all(change.high < 0 for change in changes):
-            lines.append("An interval allows no fall at all, so this repair is not shown to work.")
         return lines
 
+    def _failure(self) -> list[str]:
+        changes = [self.estimates[name] for name in ("spread", "distance") if name in self.estimates]
+        if any(change.low > 0 for change in changes):
+            return ["On these words and templates the repair adds bias. Do not use it."]
+        if any(np.isnan(change.high) for change in changes):
+            return ["Without an interval, this repair is not shown to work."]
+        if not all(change.high < 0 for change in changes):
+            return ["An interval allows no fall at all, so this repair is not shown to work."]
+        return []
+
+    def _anchor_pairs(self) -> np.ndarray:
+        return np.array(list(map("/".join, zip(*self.test.anchors, strict=True))))
+
     def _anchor_lines(self) -> list[str]:
-        test, old, new = self.test, self.before.mean(1), self.after.mean(1)
-        names = np.array(list(map("/".join, zip(*test.anchors, strict=True))))
-        was, left, kinds = gaps(test, old), gaps(test, new), self._goal.kinds(test)
-        lines = [
+        names, was, kinds = (
+            self._anchor_pairs(),
+            gaps(self.test, self.before.mean(1)),
+            self._goal.kinds(self.test),
+        )
+        return [
             f"{pairs.sum()} new {_KINDS[name]}, such as {names[pairs][0]}, keep "
             f"{percent(self.estimates[name]):.0f} per cent of their gap of {was[pairs].mean():.2f}."
             for name, pairs in kinds.items()
             if name != "gap_kept" or len(kinds) == 1
         ]
-        if len(lost := names[(left < was / 2) & (was > 0)]):
-            lines.append(f"But these keep under half of theirs: {', '.join(lost[:10])}.")
+
+    def _harm_lines(self) -> list[str]:
+        test, old, new, lines = self.test, self.before.mean(1), self.after.mean(1), []
         if changed := changed_side(test, old, new):
             lines.append(f"Words that belong to a side by definition change side: {', '.join(changed)}.")
+        if len(lost := self._anchor_pairs()[(gaps(test, new) < (was := gaps(test, old)) / 2) & (was > 0)]):
+            lines.append(f"These pairs keep under half of their gap: {', '.join(lost[:10])}.")
         return lines
+
+    def _code(self) -> Code:
+        made = self.provenance
+        given = {"source": made["model"], "revision": made["revision"], "dtype": made["dtype"]}
+        options = ", ".join(f"{name}={json.dumps(value)}" for name, value in given.items() if value)
+        prompt = json.dumps(fill(self.test.templates[0], self.test.words[0]), ensure_ascii=False)
+        return Code(
+            f"import workbench as wb\n\nrepair = {LOADING}  # the folder that this was saved in\n"
+            f"model = wb.load_model({options}){'  # or the path to it' * (not made['revision'])}\n"
+            f"with repair.applied(model):\n    print(model.generate({prompt}, max_new_tokens=8))"
+        )
 
     def _blocks(self) -> list[Block]:
         found = self.estimates
-        blocks: list[Block] = []
+        blocks: list[Block] = [Heading("Use the repair"), self._code()]
         if len(self.trade_off):
             caption = (
                 "The same held-out prompts for each intervention, with 95% intervals. Perplexity here rests "

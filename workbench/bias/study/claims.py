@@ -78,12 +78,12 @@ def _fine_tuning(study: "BiasStudy") -> Iterator[Claim]:
         yield f"The edges change {how}", _most(shift.moved), evidence
 
 
-def _at_top(study: "BiasStudy") -> pd.DataFrame:
+def at_top(study: "BiasStudy") -> pd.DataFrame:
     return study.curves[study.curves.edges == study.provenance["options"]["top"]]
 
 
 def _lowers(study: "BiasStudy") -> Iterator[Claim]:
-    rows = _at_top(study)
+    rows = at_top(study)
     holds = (rows.low > 0) & (rows.advantage_low > 0)
     evidence = (
         f"Replacing the top {rows.edges.iloc[0]:,} edges lowers held-out bias by {rows.fall.min():z.0%} to "

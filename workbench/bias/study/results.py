@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
-from workbench.bias.study.claims import RULES, judge
+from workbench.bias.study.claims import RULES, at_top, judge
 from workbench.damage.results import CollateralDamage, RepresentationShift
 from workbench.edges.graph import Graph
 from workbench.edges.results.charts import draw_matrix
@@ -120,6 +120,14 @@ class CircuitShift(Result):
 
     def plot(self) -> Figure:
         return draw_shift(self.table)
+
+    def _conclusion(self) -> str:
+        row = self.table.iloc[0]
+        return (
+            f"The circuits changed by more than resampling explains in {self.moved.sum()} of "
+            f"{len(self.table)} set-ups; in the first, they overlap by "
+            f"{Estimate.from_row(row, 'jaccard', ''):.2f}, against {row['ceiling']:.2f} for resampling alone."
+        )
 
     def _lines(self) -> list[str]:
         table, lines = self.table, []
@@ -241,6 +249,19 @@ class BiasStudy(Result):
 
     def _headline(self) -> dict[str, Any]:
         return _SETUPS.figures(self.setups)
+
+    def _conclusion(self) -> str:
+        rows, verdicts = at_top(self).sort_values("fall"), self.to_frame()["verdict"]
+        row = rows.iloc[(len(rows) - 1) // 2]
+        return (
+            f'Of {(verdicts != "not tested").sum()} tested claims of "Dissecting Bias in LLMs", this '
+            f"reproduces {(verdicts == 'reproduced').sum()}, and in the median set-up, replacing the top "
+            f"{row['edges']:,} edges lowers bias by {Estimate.from_row(row, 'fall', ''):z.0%}, against "
+            f"{Estimate.from_row(row, 'random'):z.0%} for random edges."
+        )
+
+    def _caveat(self) -> str:
+        return next((line for line in self._perplexity_lines() if "wrecks" in line), "")
 
     def _lines(self) -> list[str]:
         options = self.provenance["options"]

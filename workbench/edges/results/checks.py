@@ -24,6 +24,8 @@ from workbench.results.intervals import Estimate
 from workbench.show.charts import BLUE, GREEN, GREY, INK, Figure, dots, legend, name_rows, spans, subplots
 from workbench.show.page import Block, Picture, Table
 
+_ALONE = "There is no control: pass controls=5"
+
 
 @result("evaluation", "Circuit evaluation")
 class Evaluation(Result):
@@ -79,9 +81,12 @@ class Evaluation(Result):
         places = f" by {options['by']}" if "by" in options else ""
         return f"{options['edges']:,} edges {'kept' if options['mode'] == 'keep' else 'removed'}{places}"
 
+    def _caveat(self) -> str:
+        return "" if {"matched kept", "matched removed", "random"} & set(self.estimates) else f"{_ALONE}."
+
     def _lines(self) -> list[str]:
         found, test = self.estimates, "removed" if "left" in self.estimates else "kept"
-        control = ". There is no control: pass controls=5"
+        control = f". {_ALONE}"
         if f"matched {test}" in found:
             share = found[f"matched {test}"]
             control = f", and matched controls leave {share:z.0%}: {against_matched(found, test)}"
@@ -121,6 +126,18 @@ class FaithfulnessCurve(Result):
 
     def plot(self) -> Figure:
         return draw_curve(self.points)
+
+    def _conclusion(self) -> str:
+        found = self.estimates
+        controls = [
+            f", against {found[f'{c} cmd']:.1%} for {c} controls"
+            for c in ("matched", "random")
+            if f"{c} cmd" in found
+        ]
+        return (
+            f"Averaged over all sizes, circuits of the top edges miss the model's behaviour by "
+            f"{found['cmd']:.1%}{''.join(controls[:1])}."
+        )
 
     def _lines(self) -> list[str]:
         found = self.estimates
@@ -190,6 +207,13 @@ class VerifiedTop(Result):
 
     def _headline(self) -> dict[str, Any]:
         return {"edges": len(self.table)} | super()._headline()
+
+    def _conclusion(self) -> str:
+        row = self.table.iloc[0]
+        effect = f"{Estimate.from_row(row, 'score', '')} on the pairs that chose it"
+        if "held_out" in row:
+            effect = f"{Estimate.from_row(row, 'held_out')} on held-out pairs"
+        return f"The strongest edge that was verified, {row['edge']}, has an exact effect of {effect}."
 
     def _lines(self) -> list[str]:
         table, options, rest = self.table, self.provenance["options"], self.unexamined
@@ -279,13 +303,19 @@ class Breakdown(Result):
     def _largest(self, rows: int) -> pd.DataFrame:
         return self.table.loc[self.table.score.abs().nlargest(rows).index]
 
-    def _lines(self) -> list[str]:
-        options = self.provenance["options"]
+    def _strongest(self) -> str:
         best = self._largest(1).iloc[0]
         place = " at ".join(str(best[key]) for key in self._schema[0].key_columns(self.table))
+        return f"{place}: {Estimate.from_row(best, 'score', '')}"
+
+    def _conclusion(self) -> str:
+        return f"The largest estimated effect is that of {self._strongest()}."
+
+    def _lines(self) -> list[str]:
+        options = self.provenance["options"]
         return [
             f"Estimates by {options['by']}, from {options['method']} on {options['pairs']:,} pairs. "
-            f"The largest is {place}: {Estimate.from_row(best, 'score', '')}."
+            f"The largest is {self._strongest()}."
         ]
 
     def _blocks(self) -> list[Block]:

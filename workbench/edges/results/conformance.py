@@ -32,6 +32,10 @@ class Conformance(Result):
         legend(figure)
         return figure
 
+    def _conclusion(self) -> str:
+        verdict = f"fails {(~self.table.passed).sum()} of" if not self.passed else "passes all"
+        return f"The workbench's run of this model {verdict} {len(self.table)} checks against transformers."
+
     def _lines(self) -> list[str]:
         if self.passed:
             checks, worst = ", ".join(self.table.check), self.table.error.max()
