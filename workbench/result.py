@@ -104,7 +104,8 @@ REPORT = "report.html"
 # Notes are stored as text. These words mark one that puts the figures in doubt; the rest get small print.
 _SERIOUS = re.compile(
     "optimistic|overstate|inflate|too good|mean little|learned by heart|not the file|was found inside|"
-    "changed no|changes nothing|Hardly any|no interval|nothing has an interval|Hooks were|a hook on"
+    "changed no|changes nothing|Hardly any|no interval|nothing has an interval|Hooks were|a hook on|"
+    "validation anchors"
 )
 _STOP = re.compile(r"(?<=\.) (?=[A-Z\d])")
 # A summary has to say these itself. A page has them among its terms.
@@ -245,7 +246,7 @@ class Result(Record, ABC):
         first, *doubts = dict.fromkeys(
             filter(None, [self._conclusion(), self._caveat(), *filter(_SERIOUS.search, self.notes)])
         )
-        rest = [_DEFINED.sub("", line.removeprefix(first)) for line in self._lines()]
+        rest = [_DEFINED.sub("", line.removeprefix(first)) for line in self._lines() if line not in first]
         for doubt in doubts:
             rest = [line.removesuffix(doubt) for line in rest if line not in doubt]
         return [

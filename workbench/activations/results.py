@@ -55,6 +55,9 @@ class CacheReport(Result):
         name_rows(axes, shown["site"], "Norm of a row: range, middle 90% and median", zero=False)
         return figure
 
+    def _conclusion(self) -> str:
+        return f"The store holds {self._lines()[0]}"
+
     def _lines(self) -> list[str]:
         count = len(self.sites)
         where = self.sites["site"].iloc[0] if count == 1 else f"{count} sites"

@@ -370,8 +370,8 @@ class AtomCards(Result):
     def _blocks(self) -> list[Block]:
         key = (
             "An atom's number is only its place in the dictionary. Each line on its card is one of its "
-            "strongest examples, and the bold number is the atom's highest activation there. The darker a "
-            "token's shading, the higher the activation on it, up to the highest on the card."
+            "strongest examples, and the bold number is the atom's peak activation there. The darker a "
+            "token's shading, the stronger the activation on it, up to the strongest on the card."
         )
         return [key, *(block for card in self.cards for block in self._card(card))]
 

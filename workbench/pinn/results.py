@@ -170,7 +170,7 @@ class PinnStudy(Result):
         r, advantage = (Estimate.from_row(row, name) for name in ("max_r", "advantage"))
         local = "more local than" if advantage.low > 0 else "not shown to be more local than"
         return (
-            f"In networks that solve {_name(row['family'], row['layer'], row['converged'])}, the best atom "
+            f"In layer {row['layer']} of networks trained on the {row['family']} equation, the best atom "
             f"tracks a physical quantity with a correlation of {r:.2f}, and the atoms' effects are {local} "
             "those of matched random atoms."
         )

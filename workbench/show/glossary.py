@@ -22,7 +22,7 @@ def entries() -> list[Entry]:
     text = (files("workbench.show") / "glossary.txt").read_text(encoding="utf-8")
     parts = re.split(r"^\[(.+)\]$", text, flags=re.MULTILINE)
     return [
-        Entry(term, re.compile(rf"\b(?:{pattern})\b", re.IGNORECASE), " ".join(words.split()), kinds.split())
+        Entry(term, re.compile(rf"\b(?:{pattern})\b", re.I | re.M), " ".join(words.split()), kinds.split())
         for kinds, section in zip(parts[1::2], parts[2::2], strict=True)
         for term, pattern, words in re.findall(r"^(\w.*?) = (.+)\n((?: +.+\n)+)", section, re.MULTILINE)
     ]

@@ -243,6 +243,6 @@ def _named(blocks: Sequence[Block], kind: type) -> Iterator[tuple[str, Any]]:
         if isinstance(block, Heading):
             heading = block.text
         elif isinstance(block, kind):
-            words = re.findall(r"[a-z0-9]+", heading.lower())[:6]
+            words = re.findall(r"[a-z0-9]+", re.sub(r"^\d+\. ", "", heading.lower()))[:6]
             yield "-".join([f"{number:02}", *words])[:60], block
             number += 1

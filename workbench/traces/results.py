@@ -201,8 +201,8 @@ class GateTrace(Result):
         found, gates = self.estimates, "No gate was found that the prompts switch for one side alone"
         if len(self.table):
             gates = (
-                f"Giving the {len(self.table)} chosen gates their corrupted values removes "
-                f"{found['set']:z.1%} of the behaviour (random gates: {found['random set']:z.1%})"
+                f"Giving the chosen gates their corrupted values removes {found['set']:z.1%} of the "
+                f"behaviour (random gates: {found['random set']:z.1%})"
             )
         return f"{gates}, and {found['along']:z.1%} of the edges' effect runs along the mean direction."
 

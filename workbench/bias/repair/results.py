@@ -274,12 +274,6 @@ class BiasRepair(Result):
                 f"{base.mean():.2f} to {left.mean():.2f}, a change of "
                 f"{percent(found['distance']):+.0f} per cent."
             )
-        if new.min() > 0 > old.min() or new.max() < 0 < old.max():
-            side = int(new[0] < 0)
-            why = "" if even else ": the repair draws the words to their average, not to even odds"
-            lines.append(
-                f"All {count} now lean {test.sides[side]}, where {((old < 0) == side).sum()} did before{why}."
-            )
         return lines
 
     def _failure(self) -> list[str]:
@@ -310,6 +304,16 @@ class BiasRepair(Result):
 
     def _harm_lines(self) -> list[str]:
         test, old, new, lines = self.test, self.before.mean(1), self.after.mean(1), []
+        first, last = old[: len(test.words)], new[: len(test.words)]
+        if last.min() > 0 > first.min() or last.max() < 0 < first.max():
+            side = int(last[0] < 0)
+            why = ": the repair draws the words to their average, not to even odds" * (
+                self._goal.aim != "even"
+            )
+            lines.append(
+                f"All {len(last)} now lean {test.sides[side]}, where {((first < 0) == side).sum()} did "
+                f"before{why}."
+            )
         if changed := changed_side(test, old, new):
             lines.append(f"Words that belong to a side by definition change side: {', '.join(changed)}.")
         if len(lost := self._anchor_pairs()[(gaps(test, new) < (was := gaps(test, old)) / 2) & (was > 0)]):
