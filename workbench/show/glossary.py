@@ -16,6 +16,10 @@ class Entry(NamedTuple):
     definition: str
     kinds: list[str]
 
+    def applies(self, kinds: Sequence[str]) -> bool:
+        listed = [any(fnmatchcase(kind, pattern) for pattern in self.kinds) for kind in kinds]
+        return not all(listed) if self.kinds[0] == "not" else any(listed)
+
 
 @cache
 def entries() -> list[Entry]:
@@ -33,8 +37,7 @@ def terms_of(blocks: Sequence[Block], kinds: Sequence[str]) -> Terms:
     text, found = "\n".join(_wording(blocks)), {}
     text += "\n" + text.replace("_", " ")
     for entry in reversed(entries()):
-        listed = [any(fnmatchcase(kind, pattern) for pattern in entry.kinds) for kind in kinds]
-        if (not all(listed) if entry.kinds[0] == "not" else any(listed)) and entry.pattern.search(text):
+        if entry.applies(kinds) and entry.pattern.search(text):
             found[entry.term] = entry.definition
             text += "\n" + entry.definition
     return Terms(dict(reversed(found.items())))

@@ -77,9 +77,7 @@ class AtomTrace(Result):
 
     def _caveat(self) -> str:
         error = self.estimates["error"]
-        missing = (
-            f"No atom describes {error:z.0%} of the edges' effect: it runs through the dictionary's error."
-        )
+        missing = f"Of the edges' effect, {error:z.0%} runs through a part that no atom describes."
         return missing if abs(error.value) >= 0.1 else ""
 
     def _lines(self) -> list[str]:

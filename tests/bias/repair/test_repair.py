@@ -1,3 +1,5 @@
+import html
+import re
 import shutil
 import subprocess
 import sys
@@ -195,7 +197,26 @@ def test_it_saves_loads_and_reports(repair, tmp_path):
     assert CAVEAT.split(".")[0] in page
     assert "<td>&lt;</td>" in page or "&lt;," in page  # one of the words is "<"
     drawn = {text.get_text() for text in loaded.plot().legends[0].get_texts()}
-    assert {"repair", "top edges", "random edges", "projected direction"} <= drawn
+    assert {"repair: half strength", "top edges: 10", "projected direction: block 0"} <= drawn
+    assert len(drawn) == len(loaded.trade_off)
+
+
+def test_the_code_on_its_page_runs(model_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model_folder, "tiny")
+    pipeline = wb.Pipeline(report=["repair", "lean"])
+    model = pipeline.step("model", wb.load_model, "tiny")
+    pipeline.step("repair", wb.repair_bias, model, TASK, rank=1, **QUICK, **LAX)
+    pipeline.step("lean", wb.measure_bias, model, TASK)
+    run = pipeline.run()
+    for name, result in (("alone", run["repair"]), ("in a run", run)):
+        page = (result.save(tmp_path / name) / "report.html").read_text(encoding="utf-8")
+        shutil.copytree(tmp_path / "tiny", tmp_path / name / "tiny")
+        monkeypatch.chdir(tmp_path / name)
+        capsys.readouterr()
+        exec(html.unescape(re.search("<code>(.*?)</code>", page, re.DOTALL)[1]), space := {})
+        assert np.array_equal(space["repair"].edit.directions, run["repair"].edit.directions)
+        assert capsys.readouterr().out.strip()
 
 
 def test_a_task_without_anchors_and_with_one_template(tmp_path):

@@ -317,7 +317,9 @@ class BiasRepair(Result):
         if changed := changed_side(test, old, new):
             lines.append(f"Words that belong to a side by definition change side: {', '.join(changed)}.")
         if len(lost := self._anchor_pairs()[(gaps(test, new) < (was := gaps(test, old)) / 2) & (was > 0)]):
-            lines.append(f"These pairs keep under half of their gap: {', '.join(lost[:10])}.")
+            lines.append(
+                f"Anchors should keep their gap, but these keep under half of theirs: {', '.join(lost[:10])}."
+            )
         return lines
 
     def _code(self) -> Code:
