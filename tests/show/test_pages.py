@@ -33,7 +33,6 @@ FIXTURES = ROOT / "tests" / "fixtures"
 INTERVAL = r"\d%? (\[[-+]?[\d.]+(e-\d+)?%?, [-+]?[\d.]+(e-\d+)?%?\]|\((no|unbounded) interval\))"
 WITHOUT_ESTIMATES = {
     "cache-report",
-    "circuit",
     "comparison",
     "conformance",
     "dictionary",
@@ -166,9 +165,9 @@ def test_conclusions_and_caveats_follow_the_numbers():
     assert "No PINN of burgers converged" in replace(pinn, pinns=pinn.pinns.assign(converged=False))._caveat()
 
 
-def test_a_run_leads_with_its_first_result_that_has_an_interval():
+def test_a_run_leads_with_its_first_result_unless_that_is_unchecked_edges():
     values = {"count": 3, "circuit": small(), "kept": kinds()["evaluation"], "top": kinds()["verified-top"]}
-    for kept, first in ((values, "top"), ({"count": 3, "circuit": small()}, "circuit")):
+    for kept, first in ((values, "kept"), ({"count": 3, "circuit": small()}, "circuit")):
         run = Run(provenance={}, name="", about="About it.", points=[{}], values=[kept])
         conclusion, terms, about, *_ = run._report()
         assert (conclusion.text, type(terms), about) == (values[first]._conclusion(), Terms, "About it.")

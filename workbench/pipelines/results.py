@@ -1,7 +1,6 @@
 """What running a pipeline gives: the reported steps' values, their figures, and a table of its sweeps."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -271,11 +270,11 @@ class Run(Result):
         return "\n\n".join([*self._edit_lines(), *parts, *self._note_lines()])
 
     def _conclusion(self) -> str:
-        """That of the first reported result that has an interval, in a sweep's first combination."""
+        """That of the first reported result, in a sweep's first combination. Unchecked edges come last."""
         values, point = self.values[0], self._short_points()[0]
-        found = [value._conclusion() for value in values.values() if isinstance(value, Result)]
-        found += [f"This run reports {', '.join(values) or 'no step'}."]
-        said = next(filter(re.compile(r"\d%?\]").search, found), found[0])
+        results = [value for value in values.values() if isinstance(value, Result)]
+        first = min(results, key=lambda one: one.kind in ("circuit", "edge-scores"), default=None)
+        said = f"This run reports {', '.join(values) or 'no step'}." if first is None else first._conclusion()
         return f"{said[:-1]} ({_label(point)}, the first of {len(self.points):,})." if point else said
 
     def _opening(self) -> list[Block]:
