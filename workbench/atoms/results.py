@@ -17,27 +17,9 @@ from workbench.results.intervals import POSITIVE, Estimate, within
 from workbench.results.records import Record
 from workbench.sae.dictionary import Dictionary
 from workbench.sae.results import SaeEvaluation
-from workbench.show.charts import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    Figure,
-    band,
-    dots,
-    legend,
-    literal,
-    name_rows,
-    panels,
-    spans,
-    subplots,
-)
+from workbench.show import charts
+from workbench.show.charts import BLUE, GREEN, GREY, ORANGE, Figure, band, dots, name_rows, spans, subplots
 from workbench.show.page import Block, Heading, Highlight, Picture, Table
-
-_ESTIMATED = (
-    "Scores are first-order estimates on the examples that ranked them: check the leaders with ablate_atoms "
-    "on others."
-)
 
 
 def movement(effect: Estimate) -> str:
@@ -93,7 +75,10 @@ class AtomRanking(Result):
         )
 
     def _caveat(self) -> str:
-        return _ESTIMATED
+        return (
+            "Scores are first-order estimates on the examples that ranked them: check the leaders with "
+            "ablate_atoms on others."
+        )
 
     def _lines(self) -> list[str]:
         first, live = self.table.iloc[0], int((self.table["active"] > 0).sum())
@@ -101,7 +86,7 @@ class AtomRanking(Result):
         return [
             f"The mean {self.metric} over {self.examples:,} examples is {self.baseline}. "
             f"{live:,} of {len(self.table):,} atoms take part.",
-            f"Atom {int(first['atom'])} has the largest score, {score}. {_ESTIMATED}",
+            f"Atom {int(first['atom'])} has the largest score, {score}. {self._caveat()}",
         ]
 
 
@@ -145,12 +130,13 @@ class AtomAblation(Result):
         """The effect of ablating all the atoms together."""
         return Estimate.from_row(self.together.iloc[0], "effect", "")
 
-    @property
-    def _how(self) -> str:
+    def _outcome(self) -> str:
         options = self.provenance["options"]
         how = "to the corrupted value" if options.get("replacement") == "counterfactual" else "to zero"
         how = how if options["alpha"] == 1 else f"{options['alpha']:g} times the way {how}"
-        return how if options["positions"] is None else f"{how} at positions {options['positions']}"
+        how = how if options["positions"] is None else f"{how} at positions {options['positions']}"
+        which = f"atom {self.atoms[0]}" if len(self.atoms) == 1 else f"{len(self.atoms)} atoms together"
+        return f"Ablating {which}, {how}, gives {movement(self.effect)}"
 
     @traced
     def applied(self, model: Any, *, dictionary: Any = None) -> AbstractContextManager[Any]:
@@ -189,18 +175,13 @@ class AtomAblation(Result):
         fall = f"fall in the {self.metric}"
         name_rows(alone, [f"atom {atom}" for atom in shown["atom"]], fall, "One at a time")
         name_rows(joint, ["atoms", "random", "PCA", "ICA"], fall, "All together")
-        legend(figure)
+        charts.legend(figure)
         return figure
 
-    @property
-    def _which(self) -> str:
-        return f"atom {self.atoms[0]}" if len(self.atoms) == 1 else f"{len(self.atoms)} atoms together"
-
     def _conclusion(self) -> str:
-        said = f"Ablating {self._which}, {self._how}, gives {movement(self.effect)} in the {self.metric}"
-        for _, row in (
-            self.together.iloc[1:].dropna(subset="effect").sort_values("effect", key=abs)[-1:].iterrows()
-        ):
+        said, controls = f"{self._outcome()} in the {self.metric}", self.together[1:].dropna(subset="effect")
+        if len(controls):
+            row = controls.loc[controls["effect"].abs().idxmax()]
             effect = movement(Estimate.from_row(row, "effect", ""))
             said += f", and the strongest control, {_KINDS[row['ablated']][0]}, gives {effect}"
         return f"{said}."
@@ -213,12 +194,10 @@ class AtomAblation(Result):
 
     def _lines(self) -> list[str]:
         other = "" if self.corrupted is None else f", and {self.corrupted} on the corrupted prompts"
-        size = self.together["size"].iloc[0]
         own = "" if self.provenance["options"].get("held_out", True) else ", which also chose the atoms,"
         lines = [
             f"The mean {self.metric} over {len(self.effects):,} examples{own} is {self.baseline}{other}.",
-            f"Ablating {self._which}, {self._how}, gives {movement(self.effect)}, with an edit of size "
-            f"{size:.3g}.",
+            f"{self._outcome()}, with an edit of size {self.together['size'].iloc[0]:.3g}.",
         ]
         for _, row in self.together.iloc[1:].iterrows():
             control, effect = _KINDS[row["ablated"]][0], Estimate.from_row(row, "effect", "")
@@ -258,8 +237,8 @@ class AtomDoses(Result):
         band(axes, self.table["dose"], spans(self.table, "random"), GREY, "random atoms")
         steered = self.provenance["options"]["mode"] == "steer"
         axes.set_xlabel("amount of each direction added" if steered else "share of the atoms removed (alpha)")
-        axes.set_ylabel(f"fall in the {literal(self.metric)}")
-        legend(figure)
+        axes.set_ylabel(f"fall in the {charts.literal(self.metric)}")
+        charts.legend(figure)
         return figure
 
     def _conclusion(self) -> str:
@@ -342,7 +321,7 @@ class AtomCards(Result):
 
     def plot(self) -> Figure:
         """The histograms of the first twelve atoms."""
-        figure, grid = panels(min(12, len(self.cards)), 3, (3.2, 2))
+        figure, grid = charts.panels(min(12, len(self.cards)), 3, (3.2, 2))
         for card, axes in zip(self.cards, grid, strict=False):
             card.draw(axes)
         return figure
@@ -352,12 +331,9 @@ class AtomCards(Result):
         return [f"Cards of atoms {atoms} at {self.provenance['options']['site']}."]
 
     def _conclusion(self) -> str:
-        measured = [
-            (card.effect.value, at) for at, card in enumerate(self.cards) if card.contexts and card.effect
-        ]
-        if not measured:
+        if not (firing := [card for card in self.cards if card.contexts]):
             return "None of these atoms fires on this data."
-        card = self.cards[max(measured)[1]]
+        card = max(firing, key=lambda card: float(card.effect or 0))
         return f"Of the atoms shown, atom {card.atom} does most where it is strongest: {self._against(card)}."
 
     def _against(self, card: AtomCard) -> str:
@@ -368,19 +344,18 @@ class AtomCards(Result):
         )
 
     def _blocks(self) -> list[Block]:
-        key = (
+        return [
             "An atom's number is only its place in the dictionary. Each line on its card is one of its "
             "strongest examples, and the bold number is the atom's peak activation there. The darker a "
-            "token's shading, the stronger the activation on it, up to the strongest on the card."
-        )
-        return [key, *(block for card in self.cards for block in self._card(card))]
+            "token's shading, the stronger the activation on it, up to the strongest on the card.",
+            *(block for card in self.cards for block in self._card(card)),
+        ]
 
     def _card(self, card: AtomCard) -> list[Block]:
-        blocks: list[Block] = [Heading(f"Atom {card.atom}")]
+        fires = "It never fires on this data."
         if card.contexts:
-            blocks.append(f"It fires on {100 * card.density:.3g}% of the rows; {self._against(card)}.")
-        else:
-            blocks.append("It never fires on this data.")
+            fires = f"It fires on {100 * card.density:.3g}% of the rows; {self._against(card)}."
+        blocks: list[Block] = [Heading(f"Atom {card.atom}"), fires]
         for _, row in [] if self.task is None else self.task[self.task["atom"] == card.atom].iterrows():
             effect, random = Estimate.from_row(row, "effect", ""), Estimate.from_row(row, "random")
             blocks.append(
