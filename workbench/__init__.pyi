@@ -34,6 +34,7 @@ from workbench.edges.compare import stability as stability
 from workbench.edges.conformance import conformance as conformance
 from workbench.edges.evaluate import evaluate as evaluate
 from workbench.edges.evaluate import faithfulness_curve as faithfulness_curve
+from workbench.edges.explain.explain import explain as explain
 from workbench.edges.find import find_circuit as find_circuit
 from workbench.edges.mib import read_mib as read_mib
 from workbench.edges.mib import write_mib as write_mib
@@ -50,6 +51,8 @@ from workbench.gates.analyses import scan_gates as scan_gates
 from workbench.inputs.corpus import read_corpus as read_corpus
 from workbench.inputs.pairs import Pairs as Pairs
 from workbench.inputs.pairs import read_pairs as read_pairs
+from workbench.lenses.inputs import attribute_tokens as attribute_tokens
+from workbench.lenses.lens import logit_lens as logit_lens
 from workbench.models.loading import load_model as load_model
 from workbench.models.model import Model as Model
 from workbench.pinn.protocol import physsae as physsae

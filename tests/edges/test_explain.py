@@ -156,8 +156,11 @@ def test_attention_and_each_intervention_match_plain_hooks(family):
         return found.estimates["clean"].value - float(logits[pair.answer[0]] - logits[pair.wrong[0]])
 
     looks, rest = found.attention, v[0] * (family != "gpt-oss")
-    here, there = names.index(looks["position"][0]), torch.tensor(looks["in_route"].to_numpy())
-    np.testing.assert_allclose(looks[["clean", "corrupted"]].T, [p[here], p2[here]], atol=1e-5)
+    here = list(map(names.index, looks["position"][0].split(" and ")))
+    there = torch.tensor(looks["in_route"].to_numpy())
+    np.testing.assert_allclose(
+        looks[["clean", "corrupted"]].T, [p[here].mean(0), p2[here].mean(0)], atol=1e-5
+    )
     route = z[:, 2].clone()
     route[here] += (p2[here] * there) @ (v2 - rest) - (p[here] * there) @ (v - rest)
     expected = {
@@ -174,7 +177,8 @@ def test_attention_and_each_intervention_match_plain_hooks(family):
         assert abs(value) > 1e-4
     target = names.index(found.qk["span"][0])
     logs = p[here].log().clamp(min=-99)
-    assert found.qk["term"][0] == pytest.approx(float(logs[target] - logs @ logs.softmax(0)), abs=1e-4)
+    leads = (logs[:, target] - (logs * logs.softmax(1)).sum(1)) * (p[here, target] > 0)
+    assert found.qk["term"][0] == pytest.approx(float(leads.mean()), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
@@ -299,6 +303,17 @@ def test_a_found_circuit_explains_its_leading_nodes_on_held_out_pairs(tmp_path):
     assert again._heading().startswith("The circuit for “pilot” over “teacher” after “The pilot said that”")
     for off in ({"n_explained": 0}, {"metric": "kl"}, {"replacement": "mean"}):
         assert wb.find_circuit(planted.copier(), planted.PAIRS, n_edges=2, **off).explanation is None
+
+
+def test_a_circuit_is_not_lost_when_its_nodes_cannot_be_explained():
+    def counted(logits, batch):
+        return logits.gather(1, batch["answer"][:, None])[:, 0].detach()
+
+    model, (fit, test) = planted.copier(), (planted.PAIRS[:2], planted.PAIRS[3:])
+    found = wb.find_circuit(model, fit, test=test, scores=wb.attribute(model, fit), metric=counted, n_edges=2)
+    assert found.explanation is None
+    assert found.faithfulness > 0.9
+    assert "could not be explained. The metric counted has no gradient" in found.summary()
 
 
 def test_a_checkpoint_is_used_again(tmp_path, monkeypatch):

@@ -74,9 +74,15 @@ def test_batches_change_nothing_and_a_chats_template_gets_no_score():
     assert "".join(together.table.query("pair == 0")["token"]) == tiny.PAIRS[0][0]
 
 
-def test_scores_that_do_not_add_up_are_refused():
-    def stepped(logits, batch):
-        return logits[:, 5] + 100 * (logits[:, 5].detach() * 50).floor()
+@pytest.mark.parametrize("family", tiny.EXPERTS)
+def test_what_a_choice_of_experts_hides_from_gradients_is_reported(family):
+    found = wb.attribute_tokens(tiny.model(family), tiny.PAIRS[:1])
+    missed = abs(found.table["score"].sum() - found.estimates["change"].value)
+    assert found.estimates["missed"].value == pytest.approx(missed, abs=1e-5)
+    assert ("The model jumps" in found._caveat()) == (missed > 0.02 * found.table["score"].abs().sum())
+    assert missed > 1e-3
 
-    with pytest.raises(wb.WorkbenchError, match="add up to"):
-        wb.attribute_tokens(tiny.model(), tiny.PAIRS[:1], metric=stepped)
+
+def test_scores_that_do_not_settle_are_refused():
+    with pytest.raises(wb.WorkbenchError, match="have not settled"):
+        wb.attribute_tokens(tiny.model(), tiny.PAIRS[:1], metric=lambda logits, _: (1e5 * logits[:, 5]).sin())

@@ -75,6 +75,10 @@ ANALYSES = {
     "gates": lambda m: wb.decompose_gates(m, TEXTS, skip=1),
     "cache": lambda m: wb.cache(m, TEXTS, sites="blocks.1.attn.hook_z"),
     "sweep": lambda m: wb.sweep_heads(m, tiny.PAIRS),
+    "explain": lambda m: wb.explain(m, tiny.PAIRS, nodes=["m0", "a1.h1"]),
+    "lens": lambda m: wb.logit_lens(m, tiny.PAIRS),
+    "lens of a prompt": lambda m: wb.logit_lens(m, TEXTS[0]),
+    "tokens": lambda m: wb.attribute_tokens(m, tiny.PAIRS[:2]),
 }
 
 

@@ -66,6 +66,12 @@ ANALYSES = {
     "patterns": lambda model: cached(model, "blocks.*.attn.hook_pattern"),
     "edits": edited,
     "sweep": lambda model: wb.sweep_positions(model, tiny.PAIRS[:3]).to_frame(),
+    "explanation": lambda model: (
+        wb.explain(model, tiny.PAIRS, nodes=["input", "a0.h1", "m0", "a1.h2", "m1"]).tests
+    ),
+    "lens": lambda model: wb.logit_lens(model, tiny.PAIRS).to_frame(),
+    "lens of a prompt": lambda model: wb.logit_lens(model, "The nurse said").to_frame(),
+    "tokens": lambda model: wb.attribute_tokens(model, tiny.PAIRS[:2]).to_frame(),
     "gates": lambda model: wb.probe_gates(model, TEXT, skip=2, sample_tokens=50, drop_outliers=True).tables,
     "training": lambda model: wb.train_sae(model, TEXT, site=SITE, autocast=False, **SAE).to_frame(),
     "evaluation": lambda model: wb.evaluate_sae(model, dictionary(), TEXT).to_frame(),

@@ -133,7 +133,6 @@ def search_circuit(
     if scores is not None:
         require_scores(scores, whole=True)
     metric = metric or ("logit-diff" if scores is None else own_metric(scores))
-    differentiable = metric != "kl" and (scores is None or not callable(metric))
     earlier = None if scores is None else scores.prompts
     fit, held_out, notes = halves(model, pairs, test, options.encoding, seed, earlier)
     rival = None if contrast is None else _rival(model, contrast, metric, options)
@@ -196,6 +195,10 @@ def search_circuit(
         edges=size,
         **({} if rival is None else {"contrast": rival.name, "contrast_data": rival.test.digest}),
     )
+    try:
+        explanation = _explained(circuit, held_out, metric, options)
+    except WorkbenchError as error:  # it can need more memory or precision than the circuit did
+        explanation, notes = None, (*notes, f"The circuit's nodes could not be explained. {error}")
     return CheckedCircuit(
         provenance=record["provenance"],
         notes=(*notes, *selection_caveats(checking, scores), *gap_caveats(runs)),
@@ -208,7 +211,7 @@ def search_circuit(
         ablation=_ablation(runs, sizes, columns["top"], columns["top matched"].reshape(-1, CONTROLS)),
         examples=held_out.examples(),
         behaviour=_behaviour(held_out),
-        explanation=_explained(circuit, held_out, metric, options) if differentiable else None,
+        explanation=explanation,
     )
 
 
@@ -226,7 +229,7 @@ def _explained(
     circuit: Circuit, pairs: EncodedPairs, metric: MetricOption, options: SearchOptions
 ) -> Explanation | None:
     nodes = leading_nodes(circuit)[: options.n_explained]
-    if not nodes or options.replacement != "counterfactual":
+    if not nodes or metric == "kl" or options.replacement != "counterfactual":
         return None
     rows = np.sort(np.random.default_rng(options.seed).permutation(len(pairs))[:EXPLAINED_PAIRS])
     return explain_nodes(pairs.take(rows), nodes, metric, options, options.seed)

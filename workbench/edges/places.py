@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,25 @@ class Spans:
         labels = [[FIRST if row[0] in ("start", TEMPLATE) else row[0], *row[1:]] for row in labels]
         return cls(pairs, *_numbered(labels, _in_order(labels)))
 
-    @property
+    @cached_property
+    def changed(self) -> int:
+        """The span in which the prompts most often begin to differ."""
+        starts = [
+            codes[
+                next(
+                    (
+                        at
+                        for at, other in enumerate(pair.counterparts())
+                        if pair.clean[at] != pair.corrupted[other]
+                    ),
+                    0,
+                )
+            ]
+            for pair, codes in zip(self.pairs.rows, self.codes, strict=True)
+        ]
+        return int(np.bincount(starts).argmax())
+
+    @cached_property
     def present(self) -> Bool[np.ndarray, "pair span"]:
         return np.array([np.isin(np.arange(len(self.names)), row) for row in self.codes])
 

@@ -23,7 +23,7 @@ from workbench.models.metrics import MetricOption, require_direction
 from workbench.models.model import Model
 from workbench.models.points import EMBED
 from workbench.options import Count, Natural, PairOptions, PairSource, PatchOptions, Unequal, WorkFolder
-from workbench.results.intervals import mean_interval
+from workbench.results.intervals import POSITIVE, mean_interval
 from workbench.runtime.kernels import upload
 from workbench.runtime.mapping import Found
 
@@ -48,8 +48,8 @@ def attribute_tokens(
     """Share the metric among each clean prompt's tokens, by integrated gradients from the average embedding.
 
     A BOS, a chat template and the answers stay as they are. A pair gets 16 steps, or up to 1,024, until its
-    scores add up to the change in its metric. The ranking is judged by inserting and by deleting tokens in
-    its order, against a random order. Spans are as in `explain`.
+    scores add up to the change in its metric, or settle. The ranking is judged by inserting and by deleting
+    tokens in its order, against a random order. Spans are as in `explain`.
     """
     require_direction(metric)
     check_count("seed", seed, 0)
@@ -110,7 +110,8 @@ def attribute_tokens(
         curves=pd.DataFrame(points),
         estimates={
             name: mean_interval(values, groups) for name, values in (areas | {"change": change}).items()
-        },
+        }
+        | {"missed": mean_interval(np.abs(scores.sum(1) - change), groups, POSITIVE)},
     )
 
 
@@ -154,20 +155,27 @@ class _Blend:
 
 
 def _integrate(batches: PairBatches, blend: _Blend) -> tuple[np.ndarray, np.ndarray, int]:
-    """Each token's score, the change that they add up to, and the most steps that a pair needed."""
+    """Each token's score, the change in the metric, and the most steps that a pair needed.
+
+    A pair is done when its scores add up to its change or, where the model jumps, when they have settled.
+    """
     found, todo = np.zeros((len(blend.free), blend.free.shape[1] + 1)), np.arange(len(blend.free))
+    change, scores = found[:, 0], found[:, 1:]
     for steps in STEPS:
-        work, label = partial(blend.scores, todo, steps), f"Integrating in {steps} steps"
+        work, label, before = (
+            partial(blend.scores, todo, steps),
+            f"Integrating in {steps} steps",
+            scores.copy(),
+        )
         found[todo] = over_pairs(batches.only(todo), EdgeJob("gradients"), work, label, {"path": steps}.copy)[
             0
         ]
-        change, scores = found[:, 0], found[:, 1:]
-        off = np.abs(scores.sum(1) - change) > TOLERANCE * np.abs(scores).sum(1) + 1e-5
+        moved = np.abs(scores - before).sum(1) if steps > STEPS[0] else np.inf
+        off = np.minimum(np.abs(scores.sum(1) - change), moved) > TOLERANCE * np.abs(scores).sum(1) + 1e-5
         if not len(todo := np.flatnonzero(off)):
             return scores, change, steps
     raise WorkbenchError(
-        f"{batches.metric.pairs.rows[todo[0]].source.place}: after {steps:,} steps the tokens' scores add "
-        f"up to {scores[todo[0]].sum():.3g}, and the metric changes by {change[todo[0]]:.3g}. The model "
-        "jumps between the baseline and this prompt, as a choice of experts can, so its gradients miss "
-        "that. Use wb.sweep_positions."
+        f"{batches.metric.pairs.rows[todo[0]].source.place}: the tokens' scores have not settled after "
+        f"{steps:,} steps, as the gradient is too rough between the baseline and this prompt. Use "
+        "wb.sweep_positions."
     )

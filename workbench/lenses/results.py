@@ -112,7 +112,7 @@ class TokenAttribution(Result):
     share of the tokens is inserted or deleted.
 
     `estimates` has the area under each curve, the `insertion lead` and `deletion lead` over a random order,
-    and the `change` in the metric from the baseline, to which a prompt's scores add up.
+    the `change` in the metric from the baseline, and by how much a prompt's scores have `missed` that.
     """
 
     table: pd.DataFrame
@@ -158,6 +158,13 @@ class TokenAttribution(Result):
         ]
 
     def _caveat(self) -> str:
+        missed, size = self.estimates["missed"], self.table["score"].abs().groupby(self.table["pair"]).sum()
+        if missed.value > 0.02 * size.mean() + 1e-5:
+            return (
+                f"A prompt's scores miss the change in its metric by {missed:.3g} on average. The model "
+                "jumps on the way from the baseline, as when it chooses experts or atoms, and no gradient "
+                "shows a jump."
+            )
         return (
             "A deleted token is replaced by the average embedding, which no real text has. Scores and "
             "curves are relative to that baseline, and another would share the effect differently."

@@ -20,7 +20,7 @@ from torch import Tensor
 from workbench.base.hashing import digest
 from workbench.errors import WorkbenchError
 from workbench.inputs.prompts import Row, chosen_tokens
-from workbench.models.points import PATTERN, QKV, RESID_PRE, SUMS, Point, Site
+from workbench.models.points import FINAL, OUTSIDE, PATTERN, QKV, RESID_PRE, SUMS, Point, Site
 from workbench.runtime.kernels import upload
 from workbench.runtime.tensor_hash import weights_hash
 
@@ -199,6 +199,11 @@ class Edits:
         """The edits of edges, merged, or None."""
         edits = [each.edit for each in self.entered if isinstance(each.edit, EdgeEdit)]
         return edits[0].merged(edits) if edits else None
+
+    @property
+    def between_nodes(self) -> bool:
+        """Whether anything acts between a node's output and the logits, and not only inside nodes."""
+        return bool(self.sums) or self.cuts is not None or (OUTSIDE, FINAL) in self.points
 
     @property
     def by_row(self) -> bool:

@@ -31,7 +31,7 @@ def patched(batch: PairBatch, plan: PatchPlan) -> Ends:
     """The final norm's output at the read-out. Differentiable in the plan's shares."""
     tokens, other = batch.tokens, batch.replacement
     at_final = (OUTSIDE, FINAL) in tokens.edits.points
-    if tokens.edits.sums or tokens.edits.cuts is not None or at_final:
+    if tokens.edits.between_nodes:
         plan = plan.from_present(tokens.anatomy.device)
     patch = _Replaced(batch, plan)
     end = rerouted(batch, patch, other if plan.replaces_rest else None)

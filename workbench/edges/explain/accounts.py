@@ -1,11 +1,13 @@
 """The rules that turn a node's measurements into tables, a group and a sentence. They name no node.
 
 An effect *counts* if its interval excludes zero and it is over `FLOOR` of the gap between clean and corrupted
-prompts. A part *carries* an effect if corrupting that part alone counts, and gives half of it or more.
+prompts. A part *carries* an effect if corrupting that part alone gives half of it or more, both on average
+and pair by pair, where the interval has to exclude zero.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import astuple
 from functools import cached_property
 from typing import Any
 
@@ -23,16 +25,24 @@ from workbench.results.intervals import (
     Bounds,
     Estimate,
     mean_interval,
-    ratio_interval,
     share_interval,
 )
 
 Row = dict[str, Any]
+Rows = Iterator[tuple[Any, ...]]
 Values = Float[np.ndarray, " pair"]
 
 TESTS = ("whole", "route", "pattern", "values", "later patterns frozen")
 _MLP_TESTS = ("whole", "route", "neurons", "control neurons", TESTS[4])
 _PATHS = ("total", "direct")
+# The columns of what each of these methods of an account yields.
+TABLES = {
+    "tests": "test path effect low high",
+    "attention": "position span in_route clean clean_low clean_high corrupted corrupted_low corrupted_high",
+    "qk": "span query key term low high",
+    "tokens": "side token share low high",
+    "neurons": "neuron score low high",
+}
 FLOOR = 0.002
 LEAST_ATTENTION = 0.05
 _QK_PARTS = 3
@@ -86,7 +96,8 @@ class Account:
         self._is_head = node.head is not None
         names = [(test, path) for test in (TESTS if self._is_head else _MLP_TESTS) for path in _PATHS]
         self._effects = dict(zip(names, effects.T, strict=True))
-        self._here = sample.judging & sample.present[:, choice.position]
+        self._here = sample.judging & sample.present[:, choice.positions].any(1)
+        self._position = " and ".join(sample.spans.names[at] for at in sorted(choice.positions))
         total, direct = (sample.mean(self._effects["whole", path]) for path in _PATHS)
         direct_leads = 2 * abs(direct.value) >= abs(total.value) or not sample.counts(total)
         self.path = "direct" if sample.counts(direct) and direct_leads else "total"
@@ -107,48 +118,42 @@ class Account:
 
     def _story(self) -> Row:
         names, choice = self.sample.spans.names, self.choice
-        position, target = names[choice.position], names[choice.target]
+        position, where = names[choice.positions[0]], in_words(self._position)
         looks = not self._is_head or self._looking(0).value >= LEAST_ATTENTION
         if not (looks and self._carries(self._effects["route", self.path])):
             what = "its attention from one span to a few others" if self._is_head else "any one span"
             sentence = f"{self._does()}, but no simple account fits: that was not traced to {what}."
             return {"group": UNEXPLAINED, "sentence": sentence}
         if not self._is_head:
-            sentence = f"works at {in_words(position)} and {self._does()}{self._by_neurons()}."
+            sentence = f"works at {where} and {self._does()}{self._by_neurons()}."
             role = self._role("MLP" if self.node.number else "input")
             return {"position": position, "group": f"{role} at {position}", "sentence": sentence}
+        target = names[choice.sources[0]]
         role, seen = _PATTERNS.get(self._relation(), ("", ""))
         looked = [f"to {seen or in_words(target)} ({self._looking(0).value:.2f})"]
         instead = ""
-        for span in (span for span in choice.sources if span != choice.target):
+        for span in choice.sources[1:]:
             clean, corrupted = (self._looking(side, span).value for side in (0, 1))
             if corrupted > 2 * clean:
                 instead += f", on corrupted prompts to {in_words(names[span])} ({corrupted:.2f}),"
             else:
-                looked.append(f"to {in_words(names[span])} ({clean:.2f})")
-        sentence = f"attends from {in_words(position)} {' and '.join(looked)}{instead}{self._copies()} and "
+                looked.append(
+                    f"to {'itself' if (span,) == choice.positions else in_words(names[span])} ({clean:.2f})"
+                )
+        sentence = f"attends from {where} {' and '.join(looked)}{instead}{self._copies()} and "
         group = f"{role} at {position}" if role else f"{self._role('head')}, {position} to {target}"
         sentence = f"{sentence.replace(',,', ',')}{self._does()}."
         return {"position": position, "attends": target, "group": group, "sentence": sentence}
 
     def _carries(self, values: Values) -> bool:
-        part = self.sample.mean(values, self.sample.judging)
-        return (
-            self.sample.counts(part)
-            and part.value * self.effect.value > 0
-            and self._share(values).value >= 0.5
-        )
-
-    def _share(self, values: Values) -> Estimate:
-        rows = self.sample.judging
-        return ratio_interval(
-            values[rows], self._effects["whole", self.path][rows], self.sample.factors[rows]
-        )
+        rows, whole = self.sample.judging, self._effects["whole", self.path]
+        alike, half = self.sample.mean(values * np.sign(whole), rows), whole[rows] / 2
+        on_average = np.sign(self.effect.value) * values[rows].mean() >= abs(half.mean())
+        return bool(on_average and alike.low > 0 and alike.value >= np.abs(half).mean())
 
     def _steers(self) -> bool:
-        return self.path == "total" and self._carries(
-            self._effects["whole", "total"] - self._effects[TESTS[4], "total"]
-        )
+        whole, frozen = (self._effects[test, "total"] for test in TESTS[::4])
+        return self.path == "total" and not self.choice.direct and self._carries(whole - frozen)
 
     def _role(self, noun: str) -> str:
         direct = {"head": "mover"}.get(noun, "writer")
@@ -159,19 +164,28 @@ class Account:
         low, high = sorted(np.abs([self.effect.low, self.effect.high]))
         size = Estimate(abs(self.effect.value), low, high)
         way = "by changing where later heads look" if self._steers() else "mostly through later nodes"
+        total = self.sample.mean(self._effects["whole", "total"])
+        if self.path == "direct":
+            undone = total.value / self.effect.value < 0.5
+            way = (
+                f"directly, though later nodes leave a total effect of {amount(total)}"
+                if undone
+                else "directly"
+            )
         return (
             f"adds {amount(size)} {'more' if self.effect.value > 0 else 'less'} to {self.sample.goal} than "
-            f"on corrupted prompts, {'directly' if self.path == 'direct' else way}"
+            f"on corrupted prompts, {way}"
         )
 
     def _looking(self, side: int, span: int | None = None) -> Estimate:
-        span = self.choice.target if span is None else span
+        span = self.choice.sources[0] if span is None else span
         return self.sample.mean(self._attention[:, side, span], self._here, SHARE)
 
     def _relation(self) -> str:
-        """The one of `RELATIONS` that holds most of the attention on the target, if one does."""
-        shares = self._related[self._here].mean(0) / self._looking(0).value
-        return RELATIONS[shares.argmax()] if shares.max() > 0.5 else ""
+        """The one of `RELATIONS`, if any, that has most of the attention which is not on the first token."""
+        shares = self._related[self._here].mean(0)
+        others = self._attention[self._here, 0, int(self.choice.sources[0] > 0) :].sum(1).mean()
+        return RELATIONS[shares.argmax()] if 2 * shares.max() > others else ""
 
     def _copies(self) -> str:
         """Only a direct effect shows that the logits take up what a head writes."""
@@ -186,38 +200,35 @@ class Account:
             return False
         ours, control = (self._effects[test, self.path] for test in _MLP_TESTS[2:4])
         lead = self.sample.mean((ours - control) * np.sign(self.effect.value), self.sample.judging)
-        return self._carries(ours) and lead.low > 0
+        return self._carries(ours) and bool(lead.low > 0)
 
     def _by_neurons(self) -> str:
         if not self._few_neurons():
             return ""
-        share = self._share(self._effects["neurons", self.path])
-        return f"; {len(self.choice.neurons)} of its neurons carry {share:.0%} of that"
+        effect = self.sample.mean(self._effects["neurons", self.path], self.sample.judging)
+        return f"; {len(self.choice.neurons)} of its neurons have an effect of {amount(effect)}"
 
-    def tests(self) -> Iterator[Row]:
+    def tests(self) -> Rows:
         for (test, path), values in self._effects.items():
-            if (test, path) != (TESTS[4], "direct") and ("neurons" not in test or self.node.neurons):
+            skipped = test == TESTS[4] and (path == "direct" or self.choice.direct)
+            if not skipped and ("neurons" not in test or self.node.neurons):
                 rows = self.sample.judging if test in _MLP_TESTS[1:4] else slice(None)
-                yield {"test": test, "path": path} | self.sample.mean(values, rows).cells("effect", "")
+                yield test, path, *astuple(self.sample.mean(values, rows))
 
-    def attention(self) -> Iterator[Row]:
+    def attention(self) -> Rows:
         names = self.sample.spans.names
         for span in range(len(names) * self._is_head):
-            row: Row = {"position": names[self.choice.position], "span": names[span]}
-            row |= {"in_route": span in self.choice.sources}
-            yield row | self._looking(0, span).cells("clean") | self._looking(1, span).cells("corrupted")
+            shares = (end for side in (0, 1) for end in astuple(self._looking(side, span)))
+            yield self._position, names[span], span in self.choice.sources, *shares
 
-    def qk(self) -> Iterator[Row]:
+    def qk(self) -> Rows:
         """The sum, each side's leading parts, and the leading terms. Pairs without the spans are left out."""
         if not self._is_head:
             return
         first, *judged = self._terms
         names, anatomy = self.sample.spans.names, self.sample.pairs.model.anatomy
-        share = (
-            self.sample.present[self.sample.judging][:, [self.choice.position, self.choice.target]]
-            .all(1)
-            .mean()
-        )
+        target = self.choice.sources[0]
+        share = (self._here & self.sample.present[:, target])[self.sample.judging].mean()
         mean, half = (values / (share or np.nan) for values in judged)
         parts = [*Graph.of(anatomy).nodes[: len(first) - 3], "biases", "edits and clipping", ALL]
         queries, keys = (
@@ -227,10 +238,9 @@ class Account:
         terms = zip(*np.divmod(best, len(first) - 1), strict=True)
         for at in [(-1, -1), *((i, -1) for i in queries), *((-1, j) for j in keys), *terms]:
             if at == (-1, -1) or first[at] > 1e-5:
-                row = {"span": names[self.choice.target], "query": parts[at[0]], "key": parts[at[1]]}
-                yield row | Estimate(mean[at], mean[at] - half[at], mean[at] + half[at]).cells("term", "")
+                yield names[target], parts[at[0]], parts[at[1]], *_ends(mean[at], half[at])
 
-    def tokens(self) -> Iterator[Row]:
+    def tokens(self) -> Rows:
         """How often a token is among those that the node's change moves most."""
         model, choosing = self.sample.pairs.model, ~self.sample.judging | self.sample.judging.all()
         for side, verb in enumerate(("promotes", "suppresses")):
@@ -238,7 +248,7 @@ class Account:
             common = [token for token, _ in seen.most_common(TOKENS)]
             roles = ROLES[: 2 + self._is_head] * bool(common)
             for token, text in zip([*roles, *common], [*roles, *model.token_text(common)], strict=True):
-                yield {"side": verb, "token": text} | self._frequency(side, token).cells("share", "")
+                yield verb, text, *astuple(self._frequency(side, token))
 
     def _frequency(self, side: int, token: int | str) -> Estimate:
         rows = self.sample.pairs.rows
@@ -253,8 +263,11 @@ class Account:
         here = self._here if self._here.any() else self.sample.judging
         return share_interval(found[here], self.sample.factors[here])
 
-    def neurons(self) -> Iterator[Row]:
+    def neurons(self) -> Rows:
         for _, mean, half in self._neurons:
             for at in self.choice.neurons:
-                score = Estimate(mean[0, at], mean[0, at] - half[0, at], mean[0, at] + half[0, at])
-                yield {"neuron": f"{self.node.name}.n{at}"} | score.cells("score", "")
+                yield f"{self.node.name}.n{at}", *_ends(mean[0, at], half[0, at])
+
+
+def _ends(mean: float, margin: float) -> tuple[float, float, float]:
+    return mean, mean - margin, mean + margin

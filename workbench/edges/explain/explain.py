@@ -14,8 +14,8 @@ from workbench.base.progress import progress
 from workbench.edges.engine.batches import PairBatch, PairBatches
 from workbench.edges.engine.gradients import edge_scores
 from workbench.edges.engine.setup import batches_of, describe, encode, over_pairs, own_metric
-from workbench.edges.engine.sizes import IG_STEPS, EdgeJob
-from workbench.edges.explain.accounts import LEAST_ATTENTION, TESTS, Account, Sample
+from workbench.edges.engine.sizes import EdgeJob
+from workbench.edges.explain.accounts import LEAST_ATTENTION, TABLES, TESTS, Account, Sample
 from workbench.edges.explain.runs import RELATIONS, TOKENS, Choice, Node, Trials, Watched
 from workbench.edges.graph import Graph
 from workbench.edges.places import Spans
@@ -40,6 +40,7 @@ from workbench.runtime.kernels import upload
 from workbench.runtime.mapping import Found
 
 NEURONS = 10
+_LINK_STEPS = 3
 _PORTS = ("", "<q>", "<k>", "<v>")
 
 
@@ -115,8 +116,7 @@ def explain_nodes(
     batches = batches_of(pairs, metric, options)
     job = _Job(batches, numbers, Spans.of(pairs, template), options, seed)
     surveys = job.survey()
-    lengths = np.bincount(np.concatenate(job.spans.codes)) / len(pairs)
-    choices = [_choose(lengths, *(means for means, _, _ in survey)) for survey in surveys]
+    choices = [_choose(job.spans, *(means for means, _, _ in survey)) for survey in surveys]
     ends, parts, measures, terms = job.measure(choices)
     sample = Sample(job.spans, job.judging, ends[:, 0] - ends[:, 1])
     accounts = [
@@ -129,9 +129,10 @@ def explain_nodes(
     ]
     tables = {
         name: pd.DataFrame(
-            [{"node": each.node.name} | row for each in accounts for row in getattr(each, name)()]
+            [(each.node.name, *row) for each in accounts for row in getattr(each, name)()],
+            columns=["node", *columns.split()],
         )
-        for name in ("tests", "attention", "qk", "tokens", "neurons")
+        for name, columns in TABLES.items()
     }
     record = describe(batches, seed=seed, nodes=[node.name for node in job.nodes], template=template or None)
     if len(job.judging) == len(pairs):
@@ -172,7 +173,8 @@ class _Job:
         lead: int = 0,
     ) -> tuple[np.ndarray, list[tuple[np.ndarray, ...]]]:
         """Each pair's kept values. For each of `shapes`, the mean on the choosing pairs, and the mean and
-        margin on the judging ones. A 16-bit model is judged on the first `lead` values.
+        margin on the judging ones. Work that intervenes starts with `lead` effects, on which a 16-bit model
+        is judged.
         """
         facts, kept, found = (
             {"nodes": [n.name for n in self.nodes], "spans": self.spans.codes, "of": facts},
@@ -184,10 +186,10 @@ class _Job:
             def watched(batch: PairBatch, rows: np.ndarray = rows) -> Found:
                 return work(Watched(batch, rows[batch.rows].tolist(), self.spans, self.nodes))
 
-            reported = (lambda values: values[:lead]) if lead else None
-            table, moments = over_pairs(
-                self._whole.only(rows), EdgeJob("gradients"), watched, label, facts.copy, reported
+            job, reported = (
+                (EdgeJob(), lambda values: values[:lead]) if lead else (EdgeJob("gradients"), None)
             )
+            table, moments = over_pairs(self._whole.only(rows), job, watched, label, facts.copy, reported)
             kept.append(table)
             found.append(moments.result())
         table = np.empty((len(self.spans.codes), kept[0].shape[1]))
@@ -225,14 +227,10 @@ class _Job:
             trials = Trials(self.batches.metric, watched.rows, self.nodes)
             for node, choice in progress(plan, "This batch", unit="node"):
                 changes, zero = watched.changes(node, choice), 0 * trials.intact
-                found = [
-                    zero if x is None else path(node, x)
-                    for x in changes
-                    for path in (trials.total, trials.direct)
-                ]
-                yield torch.stack(
-                    [*found, trials.total(node, watched.change(node), frozen=True), found[1]], 1
-                )
+                paths = trials.total, trials.direct
+                found = [zero if x is None else path(node, x) for x in changes for path in paths]
+                frozen = zero if choice.direct else trials.total(node, watched.change(node), frozen=True)
+                yield torch.stack([*found, frozen, zero], 1)
 
         def work(watched: Watched) -> Found:
             batch, tested = watched.batch, list(effects(watched))
@@ -267,12 +265,12 @@ class _Job:
         )
 
         def work(batch: PairBatch) -> Found:
-            scores = edge_scores(batch, graph, IG_STEPS)
+            scores = edge_scores(batch, graph, _LINK_STEPS)
             sums = scores.new_zeros(len(scores), len(links))
             return sums.index_add(1, upload(index, sums.device), scores[:, upload(edges, sums.device)]), None
 
         judging, facts = self.batches.only(self.judging), {"boxes": boxes.tolist()}
-        each, _ = over_pairs(judging, EdgeJob("gradients", IG_STEPS), work, "Joining groups", facts.copy)
+        each, _ = over_pairs(judging, EdgeJob("gradients", _LINK_STEPS), work, "Joining groups", facts.copy)
         score, half = mean_margin(each, judging.metric.pairs.factors)
         ends = [(names[source], names[target], _PORTS[port].strip("<>")) for source, target, port in links]
         table = pd.DataFrame(ends, columns=["source", "target", "port"])
@@ -280,28 +278,34 @@ class _Job:
 
 
 def _choose(
-    lengths: Float[np.ndarray, " span"],
-    tables: Float[np.ndarray, "4 position source"],
-    neurons: Float[np.ndarray, "2 neuron"] | None = None,
+    spans: Spans, tables: Float[np.ndarray, "4 position source"], neurons: np.ndarray | None = None
 ) -> Choice:
     """By the direct effect, unless that is under half of the total one."""
     total, direct, *attention = tables
-    effects = direct if 2 * abs(direct.sum()) >= abs(total.sum()) and direct.any() else total
-    position = int(np.abs(effects.sum(1)).argmax())
+    straight = bool(2 * abs(direct.sum()) >= abs(total.sum()) and direct.any())
+    effects = direct if straight else total
+    positions = _leading(effects.sum(1))
     if neurons is not None:
         count = min(NEURONS, neurons.shape[1] // 2)
         best = np.argsort(-np.sign(total.sum()) * neurons[0], kind="stable")[:count].tolist()
         others = [at for at in np.argsort(-neurons[1], kind="stable").tolist() if at not in best]
-        return Choice(position, neurons=tuple(best), control=tuple(others[:count]))
-    shares = effects[position] * np.sign(effects[position].sum())
-    sources = {at for at in np.argsort(-shares, kind="stable")[:2].tolist() if 3 * shares[at] >= shares.max()}
+        return Choice(straight, tuple(positions), neurons=tuple(best), control=tuple(others[:count]))
+    clean, corrupted = (each[positions].sum(0) / (each[positions].sum() or 1) for each in attention)
+    # The changed span leads, as the cause is there, and otherwise that with the most attention.
+    sources = sorted(_leading(effects[positions].sum(0)), key=lambda at: (at != spans.changed, -clean[at]))
     # Attention that moves has two ends, of which a gradient may see only one. Neither is the first token.
-    clean, corrupted = (each[position] / lengths[position] for each in attention)
     lost = (clean - corrupted) * (np.arange(len(clean)) > 0)
-    ends = {int(lost.argmax()), int(lost.argmin())}
-    if sources & ends and min(lost.max(), -lost.min()) > max(LEAST_ATTENTION, clean[lost.argmax()] / 3):
-        sources |= ends
-    return Choice(position, tuple(sorted(sources)), max(sorted(sources), key=(clean / lengths).__getitem__))
+    ends = int(lost.argmax()), int(lost.argmin())
+    if {*sources} & {*ends} and min(lost.max(), -lost.min()) > max(LEAST_ATTENTION, clean[ends[0]] / 3):
+        sources = list(dict.fromkeys([*ends, *sources]))
+    return Choice(straight, tuple(positions), tuple(sources))
+
+
+def _leading(effects: Float[np.ndarray, " span"]) -> list[int]:
+    """The span with the largest effect, and the next if it adds a third as much or more."""
+    shares = effects * np.sign(effects[np.abs(effects).argmax()])
+    first, *others = np.argsort(-shares, kind="stable")[:2].tolist()
+    return [first, *(at for at in others if 3 * shares[at] > shares[first])]
 
 
 def _direct_table(metric: Metric, parts: Float[np.ndarray, "pair part"], sample: Sample) -> pd.DataFrame:
@@ -309,7 +313,7 @@ def _direct_table(metric: Metric, parts: Float[np.ndarray, "pair part"], sample:
     table = pd.DataFrame(parts, columns=[*Graph.of(metric.anatomy).nodes[:-1], "biases", "edits", "read-out"])
     if metric.option == "logit-diff" and not metric.long:
         table["biases"] += table.pop("read-out")
-    table = table if metric.anatomy.edits() else table.drop(columns="edits")
+    table = table if metric.anatomy.edits().between_nodes else table.drop(columns="edits")
     direct, half = mean_margin(table.to_numpy(), sample.factors)
     return pd.DataFrame(
         {"part": table.columns, "direct": direct, "low": direct - half, "high": direct + half}

@@ -75,14 +75,14 @@ class Node:
 
 @dataclass(frozen=True)
 class Choice:
-    """Where a node seems to act: from the span `position`, on a head's `sources` or by an MLP's `neurons`.
+    """Where a node seems to act: at the spans `positions`, from a head's `sources` or by an MLP's `neurons`.
 
-    `target` is the source whose tokens get the most attention. `control` are as many other neurons.
+    The first position and the first source lead. `control` are as many other neurons.
     """
 
-    position: int
+    direct: bool  # whether its effect seems to go straight to the logits
+    positions: tuple[int, ...]
     sources: tuple[int, ...] = ()
-    target: int = -1
     neurons: tuple[int, ...] = ()
     control: tuple[int, ...] = ()
 
@@ -122,8 +122,8 @@ class Watched:
 
     def survey(self, nodes: Sequence[Node]) -> Iterator[Float[Tensor, "batch ..."]]:
         """For each node, estimates to choose from. Four tables by position and source: its total effect, its
-        direct one, and its clean and corrupted attention. Then each neuron's effect, and the size of its
-        change.
+        direct one, and its clean and corrupted attention. Then each neuron's effect, and the size of the
+        change in its write.
         """
         points = [point for node in nodes for point in (node.point, *node.inside[: bool(node.neurons)])]
         slopes = next(tapped_runs(self.batch, None, points)).slopes(self.batch)
@@ -143,19 +143,19 @@ class Watched:
             if node.neurons:
                 point = node.layer, at.POST
                 change = (wide(self.clean[point]) - self.corrupted[point]) * spans.sum(2, keepdim=True)
-                yield torch.stack([(change * slopes[point]).sum(1), change.abs().sum(1)], 1)
+                lengths = wide(self.anatomy.blocks[node.layer].mlp.down.weight.norm(dim=1))
+                yield torch.stack([(change * slopes[point]).sum(1), change.abs().sum(1) * lengths], 1)
 
     def changes(self, node: Node, choice: Choice) -> list[Change | None]:
         """What corrupting adds to a node's output: all of it, its route alone, and then a head's pattern and
         its values, or an MLP's chosen neurons and their control.
         """
-        spans, whole = self.spans(node), self.change(node)
-        here = spans[:, :, choice.position, None]
+        whole, here = self.change(node), self._within(node, choice.positions)[..., None]
         if node.head is None:
             sets = (choice.neurons, choice.control)
             return [whole, whole * here, *(self._by_neurons(node, some) if some else None for some in sets)]
         (clean, other), (ours, theirs) = self.attention(node), self.values(node)
-        there = spans[:, :, upload(choice.sources, spans.device)].sum(2)[:, None]
+        there = self._within(node, choice.sources)[:, None]
         rested = self.values(node, rested=True)
         route = here * ((other * there) @ rested[1] - (clean * there) @ rested[0])
         parts = route, (other - clean) @ ours, clean @ (theirs - ours)
@@ -180,19 +180,19 @@ class Watched:
 
     def looks(self, node: Node, choice: Choice) -> tuple[Float[Tensor, "batch column"], Tensor]:
         """A head's attention from its position: to each span, clean and corrupted, and to each of `RELATIONS`
-        within its target. Then the token there that gets the most.
+        within its first source. Then the token there that gets the most.
         """
         spans, (clean, other) = self.spans(node), self.attention(node)
-        here, there = self._mean_over(node, choice)[:, None], spans[:, None, :, choice.target]
+        here, there = self._mean_over(node, choice)[:, None], spans[:, None, :, choice.sources[0]]
         related = [(here @ (clean * there * mask.to(clean))).sum(2) for mask in self._relations]
         most = (here @ (clean * there)).argmax(2).to(self.anatomy.device)
         by_span = [(here @ pattern @ spans)[:, 0] for pattern in (clean, other)]
         return torch.cat([*by_span, *related], 1), self.tokens.ids.gather(1, most)
 
     def qk(self, node: Node, choice: Choice) -> Float[Tensor, "batch query_part key_part"]:
-        """The terms of the score of a head's target, less the attention-weighted mean of all scores."""
+        """The terms of the score of a head's first source, less the attention-weighted mean of all scores."""
         assert node.head is not None
-        clean, there = self.attention(node)[0], self.spans(node)[:, None, :, choice.target]
+        clean, there = self.attention(node)[0], self.spans(node)[:, None, :, choice.sources[0]]
         target, every = (F.normalize(x, 1, 2, eps=1e-30) for x in (clean * there, clean))
         weights = (target - every * target.sum(2, keepdim=True)) * self._mean_over(node, choice)[..., None]
         return qk_terms(*qk_parts(self.tokens, self.batch.clean, node.layer, node.head), weights)
@@ -207,7 +207,11 @@ class Watched:
         return ids.where(logits.any(1, keepdim=True), -1)
 
     def _mean_over(self, node: Node, choice: Choice) -> Float[Tensor, "batch position"]:
-        return F.normalize(self.spans(node)[:, :, choice.position], 1, 1)
+        return F.normalize(self._within(node, choice.positions), 1, 1)
+
+    def _within(self, node: Node, chosen: Sequence[int]) -> Float[Tensor, "batch position"]:
+        spans = self.spans(node)
+        return spans[:, :, upload(chosen, spans.device)].sum(2)
 
     @cached_property
     def _relations(self) -> list[Bool[Tensor, "batch query key"]]:

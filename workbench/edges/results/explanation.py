@@ -30,8 +30,12 @@ _WORDS = {
 }
 
 
-def in_words(span: str) -> str:
-    return _WORDS.get(span) or span.replace("after {", "the tokens after {")
+def in_words(names: str) -> str:
+    """A span, or two that are joined by "and"."""
+    said = (
+        _WORDS.get(span) or span.replace("after {", "the tokens after {") for span in names.split(" and ")
+    )
+    return " and ".join(said)
 
 
 def amount(effect: Estimate) -> str:
@@ -67,7 +71,6 @@ class Explanation(Result):
         Columns("tests", keys="node test path", main="effect"),
         Columns("attention", keys="node position span", measures="in_route clean corrupted"),
         Columns("qk", keys="node span query key", main="term"),
-        Columns("tokens", keys="node side token", main="share"),
         Columns("neurons", keys="neuron", main="score"),
         Columns("parts", keys="part", main="direct"),
         Columns("links", keys="source target port", main="score"),
@@ -215,7 +218,7 @@ class Explanation(Result):
         """What the circuit view shows of each node."""
         accounts = {}
         for _, row in self.table.iterrows():
-            looks = self._of(self.attention, row["node"])
+            looks = self.attention[self.attention["node"] == row["node"]]
             sentence = f"{row['node']} {row['sentence']}" if row["sentence"] else NO_EFFECT
             accounts[row["node"]] = {
                 "lines": [sentence, *self._details(row)],
@@ -225,10 +228,6 @@ class Explanation(Result):
                 "position": in_words(looks["position"].iloc[0]) if len(looks) else "",
             }
         return accounts
-
-    @staticmethod
-    def _of(table: pd.DataFrame, node: str) -> pd.DataFrame:
-        return table[table["node"] == node] if len(table) else table
 
     def _details(self, row: pd.Series) -> list[str]:
         def listed(table: pd.DataFrame, names: Any, measure: str) -> str:
@@ -242,7 +241,7 @@ class Explanation(Result):
         if not row["sentence"]:
             return lines
         tables = (self.tests, self.qk, self.tokens, self.neurons)
-        tests, qk, tokens, neurons = (self._of(table, row["node"]) for table in tables)
+        tests, qk, tokens, neurons = (table[table["node"] == row["node"]] for table in tables)
         tests = tests[(tests["path"] == row["path"]) & tests["test"].str.contains("^pattern|values|neurons")]
         if len(tests):
             path = "direct edge" if row["path"] == "direct" else "total"
@@ -252,7 +251,7 @@ class Explanation(Result):
         for side, other in (("query", "key"), ("key", "query")) if row["attends"] else ():
             if len(own := qk[(qk[other] == ALL) & (qk[side] != ALL) & (qk["low"] > 0)]):
                 lines.append(f"QK attribution of its {side}: {listed(own, own[side], 'term')}.")
-        for side, own in tokens[tokens["share"] >= 0.2].groupby("side") if len(tokens) else ():
+        for side, own in tokens[tokens["share"] >= 0.2].groupby("side"):
             names = [name if name in ROLES else repr(name) for name in own["token"]]
             lines.append(
                 f"Among the five tokens that it {side} most, by share of pairs: "

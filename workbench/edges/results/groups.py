@@ -53,7 +53,7 @@ def draw_groups(boxes: pd.DataFrame, arrows: pd.DataFrame, examples: pd.Series, 
         axes.add_patch(patches[box])
         axes.text(*centres[box], label, ha="center", va="center", size=8, zorder=4)
     for (source, target), score, port in arrows.itertuples():
-        ends = centres[source], centres[target]
+        ends: Any = centres[source], centres[target]
         others = np.reshape([at for box, at in centres.items() if box not in (source, target)], (-1, 1, 2))
         bend = min(_BENDS, key=lambda bend: _blocked(_arc(*ends, bend), others, width))
         style: Any = {"color": ORANGE if score < 0 else BLUE, "ls": "--" if score < 0 else "-", "alpha": 0.75}
