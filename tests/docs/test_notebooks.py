@@ -26,6 +26,7 @@ SIZES = {
         "EDGES": 10,
         "CONTROLS": 2,
     },
+    "9-explaining-a-circuit": {"PAIRS": 12, "EDGES": 30, "NODES": 3, "HEAD": "a1.h0"},
 }
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 

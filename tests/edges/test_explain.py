@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from benchmarks.ioi_heads import EXPECTED
 from tests import tiny
 from tests.analyses import EDGES, PAIRS
 from tests.edges import planted
@@ -342,3 +343,10 @@ def test_a_model_whose_layers_cannot_be_opened_is_refused():
     for call in (lambda m: wb.explain(m, PAIRS, nodes="m0"), lambda m: wb.logit_lens(m, PROMPT)):
         with pytest.raises(wb.WorkbenchError, match="mamba"):
             call(tiny.model("mamba"))
+
+
+@pytest.mark.real
+def test_the_nine_main_heads_of_ioi_land_in_their_published_classes(real_model):
+    nine = dict(list(EXPECTED.items())[:9])
+    found = wb.explain(real_model(), wb.task_pairs(real_model(), "ioi", n=24, seed=2), nodes=list(nine))
+    assert found.to_frame().set_index("node")["group"].to_dict() == nine

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import workbench as wb
+from tests.edges import planted
 from tests.show.examples import SCORES, random_scores, small
 from workbench.edges.results.circuit import circuit_diagram
 from workbench.show.page import Heading, Highlight, Note, Table, render_page
@@ -213,6 +215,16 @@ def test_the_view_opens_on_30_edges_and_holds_3000_edges(visit):
     weakest = scores.top(3000, prune=False).to_frame().edge.iloc[-1]
     view.get_by_role("searchbox").fill(weakest)
     expect(drawn(view)).to_have_text([weakest])
+
+
+def test_a_found_circuit_shows_the_account_of_the_chosen_head(visit):
+    found = wb.find_circuit(planted.copier(), planted.PAIRS[:2], test=planted.PAIRS[3:], n_edges=2)
+    view = frame(visit(found._page(whole=True), size=(390, 800)))
+    node(view, "a0.h0").press("Enter")
+    panel = view.locator("aside")
+    expect(panel).to_contain_text("a0.h0 attends from the last token to {noun} (1.00), copies")
+    expect(panel).to_contain_text(re.compile(r"attention from the last token.*\{noun\}\D*(1\.00|100%)"))
+    expect(panel).to_contain_text("Total effect")
 
 
 def test_text_stays_text(visit):

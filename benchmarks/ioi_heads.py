@@ -1,0 +1,34 @@
+"""How many of the 26 heads of Wang et al. (2022) `wb.explain` puts in their published class on IOI.
+
+python benchmarks/ioi_heads.py --seed 1
+"""
+
+import argparse
+
+import workbench as wb
+
+# Each class, with the group that describes its job. Backup name movers do the job of name movers.
+CLASSES = {
+    "name mover": ("mover head, last to {IO}", "9.9 9.6 10.0"),
+    "negative name mover": ("negative mover head, last to {IO}", "10.7 11.10"),
+    "S-inhibition": ("steering head, last to {S2}", "7.3 7.9 8.6 8.10"),
+    "backup name mover": ("mover head, last to {IO}", "9.0 9.7 10.1 10.2 10.6 10.10 11.2 11.9"),
+    "induction": ("induction head at {S2}", "5.5 5.8 5.9 6.9"),
+    "duplicate token": ("duplicate-token head at {S2}", "0.1 0.10 3.0"),
+    "previous token": ("previous-token head at after {S1}", "2.2 4.11"),
+}
+EXPECTED = {
+    f"a{head.replace('.', '.h')}": group for group, heads in CLASSES.values() for head in heads.split()
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--pairs", type=int, default=60)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    model = wb.load_model("openai-community/gpt2")
+    pairs = wb.task_pairs(model, "ioi", n=options.pairs, seed=options.seed)
+    table = wb.explain(model, pairs, nodes=list(EXPECTED)).to_frame()
+    right = table["group"] == table["node"].map(EXPECTED)
+    print(table.assign(right=right)[["node", "group", "right"]].to_string(index=False))
+    print(f"{right.sum()} of {len(table)} heads are in their published class.")
