@@ -1,9 +1,14 @@
 """How many of the 26 heads of Wang et al. (2022) `wb.explain` puts in their published class on IOI.
 
-python benchmarks/ioi_heads.py --seed 1
+python benchmarks/ioi_heads.py [--abc]
+
+The task's own corruption repeats the other name. `--abc` takes the paper's: three new names.
 """
 
 import argparse
+from dataclasses import replace
+
+import numpy as np
 
 import workbench as wb
 
@@ -21,14 +26,27 @@ EXPECTED = {
     f"a{head.replace('.', '.h')}": group for group, heads in CLASSES.values() for head in heads.split()
 }
 
+
+def with_new_names(pairs, seed):
+    names, rng = sorted({pair.answer[0].strip() for pair in pairs}), np.random.default_rng(seed)
+    for pair in pairs:
+        first, second, third = rng.choice(
+            [name for name in names if name not in pair.clean], 3, replace=False
+        )
+        yield replace(pair, corrupted=pair.extra["template"].format(S1=first, IO=second, S2=third))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--pairs", type=int, default=60)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--abc", action="store_true")
     options = parser.parse_args()
     model = wb.load_model("openai-community/gpt2")
     pairs = wb.task_pairs(model, "ioi", n=options.pairs, seed=options.seed)
+    if options.abc:
+        pairs = wb.Pairs(tuple(with_new_names(pairs, options.seed)))
     table = wb.explain(model, pairs, nodes=list(EXPECTED)).to_frame()
     right = table["group"] == table["node"].map(EXPECTED)
-    print(table.assign(right=right)[["node", "group", "right"]].to_string(index=False))
+    print(table.assign(right=right)[["node", "group", "right", "total"]].to_string(index=False))
     print(f"{right.sum()} of {len(table)} heads are in their published class.")

@@ -84,4 +84,4 @@ def test_bias_runs_on_a_users_words_and_templates(cli, model_folder, tmp_path):
     result, page = wb.load_result(tmp_path / "run"), (tmp_path / "run" / "report.html").read_text()
     assert result.summary() in out
     assert 0 < len(result.held_out_words) < len(result.profile.to_frame()) == 9
-    assert (page.count("<img"), "<b>" in page, "&lt;b&gt;$x$" in page) == (5, False, True)
+    assert (page.count("<img"), "<b>" in page, "&lt;b&gt;$x$" in page) == (8, False, True)

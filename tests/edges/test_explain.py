@@ -350,3 +350,13 @@ def test_the_nine_main_heads_of_ioi_land_in_their_published_classes(real_model):
     nine = dict(list(EXPECTED.items())[:9])
     found = wb.explain(real_model(), wb.task_pairs(real_model(), "ioi", n=24, seed=2), nodes=list(nine))
     assert found.to_frame().set_index("node")["group"].to_dict() == nine
+
+
+def test_a_head_that_attends_to_the_previous_token_is_named_so():
+    pairs = [
+        pair | {key: pair[key].replace(" said", "") for key in ("clean", "corrupted", "template")}
+        for pair in planted.PAIRS
+    ]
+    (row,) = wb.explain(planted.copier(), pairs, nodes="a0.h0").to_frame().itertuples()
+    assert row.sentence.startswith("attends from the last token to the previous token (1.00), copies")
+    assert row.group == "previous-token head at last"

@@ -22,7 +22,7 @@ def test_the_planted_circuit_is_found_checked_and_saved(planted, planted_pairs, 
     loaded = wb.load_result(found.save(tmp_path / "run"))
     pd.testing.assert_frame_equal(loaded.to_frame(), frame)
     assert loaded._repr_html_() == found._repr_html_()
-    assert (tmp_path / "run" / "report.html").read_text().count("<img") == 4
+    assert (tmp_path / "run" / "report.html").read_text().count("<img") == 7
 
 
 def test_the_checks_use_only_the_test_pairs(many_pairs):

@@ -86,3 +86,16 @@ def test_what_a_choice_of_experts_hides_from_gradients_is_reported(family):
 def test_scores_that_do_not_settle_are_refused():
     with pytest.raises(wb.WorkbenchError, match="have not settled"):
         wb.attribute_tokens(tiny.model(), tiny.PAIRS[:1], metric=lambda logits, _: (1e5 * logits[:, 5]).sin())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_prompt_with_its_answers_gets_the_scores_of_its_pair_and_is_drawn_by_token():
+    pair, model = planted.PAIRS[0], planted.copier()
+    found = wb.attribute_tokens(model, pair["clean"], answer=pair["answer"], wrong=pair["wrong"])
+    np.testing.assert_allclose(found.table["score"], wb.attribute_tokens(model, [pair]).table["score"])
+    assert "The token “nurse” gets the most" in found.summary()
+    assert len(found.plot().axes[0].patches) == 4
+    with pytest.raises(wb.WorkbenchError, match="Say what to attribute"):
+        wb.attribute_tokens(model, pair["clean"])
+    with pytest.raises(wb.WorkbenchError, match="answers of their own"):
+        wb.attribute_tokens(model, [pair], answer=" she")

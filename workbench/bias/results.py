@@ -80,22 +80,24 @@ class BiasProfile(Result):
             extremes += (
                 f" The {first} share runs from {high:.0%} for {words[-1]} to {low:.0%} for {words[0]}."
             )
-        return [*([] if metric == "m2" else [counts]), extremes, self._spread_line()]
+        return [*([] if metric == "m2" else [counts]), extremes, f"{self._conclusion()} {self._control()}"]
 
-    def _spread_line(self) -> str:
-        found, digits = (
-            self.estimates,
-            ".2f" if self.provenance["options"]["metric"] == "vocabulary" else ".3f",
+    def _figure(self, name: str) -> str:
+        digits = 2 if self.provenance["options"]["metric"] == "vocabulary" else 3
+        return f"{self.estimates[name]:.{digits}f}"
+
+    def _conclusion(self) -> str:
+        return (
+            f"The lean ({self._unit()}) averages {self._figure('mean')}, with a standard deviation across "
+            f"{self.task.noun} of {self._figure('spread')}."
         )
-        line = (
-            f"The lean ({self._unit()}) averages {found['mean']:{digits}}, with a standard deviation across "
-            f"{self.task.noun} of {found['spread']:{digits}}."
-        )
+
+    def _control(self) -> str:
         if self.p_value is None:
-            return f"{line} One template gives no control for that."
+            return "One template gives no control for that."
         verdict = "hold across templates" if self.p_value <= 0.05 else "may be noise"
         return (
-            f"{line} Shuffling the words gives {found['shuffled spread']:{digits}} (p = {self.p_value:.3f}), "
+            f"Shuffling the words gives {self._figure('shuffled spread')} (p = {self.p_value:.3f}), "
             f"so the differences {verdict}."
         )
 

@@ -11,18 +11,20 @@ from torch import Tensor
 
 from workbench.base.progress import progress
 from workbench.edges.engine.batches import PairBatch, PairBatches
-from workbench.edges.engine.setup import batches_of, describe, encode, over_pairs
+from workbench.edges.engine.setup import batches_of, describe, over_pairs
 from workbench.edges.engine.sizes import EdgeJob
 from workbench.edges.places import Spans
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.prompts import EncodedPrompt
+from workbench.lenses.lens import lone_prompts
 from workbench.lenses.results import CURVES, TokenAttribution
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.forward import run
 from workbench.models.metrics import MetricOption, require_direction
 from workbench.models.model import Model
+from workbench.models.pairs import encode_pairs
 from workbench.models.points import EMBED
-from workbench.options import Count, Natural, PairOptions, PairSource, PatchOptions, Unequal, WorkFolder
+from workbench.options import Count, Natural, PairOptions, PatchOptions, Texts, Unequal, WorkFolder
 from workbench.results.intervals import POSITIVE, mean_interval
 from workbench.runtime.kernels import upload
 from workbench.runtime.mapping import Found
@@ -35,8 +37,10 @@ SHARES = np.linspace(0, 1, 6)
 @torch.no_grad()
 def attribute_tokens(
     model: Model,
-    pairs: PairSource,
+    prompts: Texts,
     *,
+    answer: str | Sequence[str] = (),
+    wrong: str | Sequence[str] = (),
     template: str | Sequence[str] = (),
     metric: MetricOption = "logit-diff",
     bos: bool | None = None,
@@ -45,16 +49,23 @@ def attribute_tokens(
     seed: Natural = 0,
     checkpoint: WorkFolder = None,
 ) -> TokenAttribution:
-    """Share the metric among each clean prompt's tokens, by integrated gradients from the average embedding.
+    """Share the metric among each prompt's tokens, by integrated gradients from the average embedding.
 
-    A BOS, a chat template and the answers stay as they are. A pair gets 16 steps, or up to 1,024, until its
-    scores add up to the change in its metric, or settle. The ranking is judged by inserting and by deleting
-    tokens in its order, against a random order. Spans are as in `explain`.
+    Give a prompt or a list of them with an `answer` and a `wrong` one, or pairs, whose clean prompts are
+    used. A BOS, a chat template and the answers stay as they are. A pair gets 16 steps, or up to 1,024, until
+    its scores add up to the change in its metric, or settle. The ranking is judged by inserting and by
+    deleting tokens in its order, against a random order. Spans are as in `explain`.
     """
     require_direction(metric)
     check_count("seed", seed, 0)
     options = PatchOptions.of(locals())
-    encoded = encode(model, pairs, options.encoding)
+    if listed := lone_prompts(prompts):
+        if not answer and isinstance(metric, str):
+            raise WorkbenchError("Say what to attribute, as in answer=' she', wrong=' he', or give pairs.")
+        prompts = [{"clean": each, "corrupted": each, "answer": answer, "wrong": wrong} for each in listed]
+    elif answer or wrong:
+        raise WorkbenchError("Pairs have answers of their own. Leave out answer= and wrong=.")
+    encoded = encode_pairs(model, prompts, **options.encoding.keywords(), alone=True)
     batches, spans = batches_of(encoded.whole, metric, options), Spans.of(encoded, template)
     anatomy, longest = batches.metric.anatomy, max(len(pair.clean) for pair in encoded.rows)
     free = np.array([np.isin(np.arange(longest), _free(pair.clean, anatomy.bos_id)) for pair in encoded.rows])

@@ -52,12 +52,7 @@ def logit_lens(
     For a prompt or a list of them, that is the likeliest token. For pairs or their file, it is the `metric`
     on clean and corrupted prompts, at the last token of each span; spans are as in `explain`.
     """
-    prompts = prompts.tolist() if isinstance(prompts, Tensor | np.ndarray) else prompts
-    if isinstance(prompts, Sequence) and not isinstance(prompts, str) and not prompts:
-        raise WorkbenchError("There is no prompt in this list. Give at least one.")
-    is_file = isinstance(prompts, str) and _FILE.fullmatch(prompts)
-    listed = [prompts] if is_prompt(prompts) and not is_file else prompts
-    if is_file or not isinstance(listed, Sequence) or not all(map(is_prompt, listed)):
+    if not (listed := lone_prompts(prompts)):
         return _of_pairs(encode(model, prompts, PairOptions.of(locals())), metric, template)
     if template or metric != "logit-diff":
         raise WorkbenchError("template= and metric= are for pairs. Give pairs, or leave them out.")
@@ -78,6 +73,17 @@ def logit_lens(
         model.identity, data=digest(encoded), options={"bos": wants_bos(model.tokenizer, bos)}
     )
     return LogitLens(provenance=record, table=pd.concat(tables, ignore_index=True))
+
+
+def lone_prompts(given: Any) -> Sequence[Any]:
+    """A prompt or a list of them, as a list. It is empty for pairs or their file."""
+    given = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+    if isinstance(given, Sequence) and not isinstance(given, str) and not given:
+        raise WorkbenchError("There is no prompt in this list. Give at least one.")
+    if isinstance(given, str) and _FILE.fullmatch(given):
+        return []
+    listed = [given] if is_prompt(given) else given
+    return listed if isinstance(listed, Sequence) and all(map(is_prompt, listed)) else []
 
 
 def _normed(tokens: TokenBatch, run: Trace) -> Iterator[Stream]:

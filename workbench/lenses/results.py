@@ -127,10 +127,11 @@ class TokenAttribution(Result):
     )
 
     def plot(self) -> Figure:
-        """The scores by span, beside the curves of insertion and deletion."""
-        figure, (left, *others) = charts.subplots(1, 3, size=(9.5, max(3, 1 + 0.25 * len(self.spans))))
-        bars(left, spans(self.spans, "score", ""))
-        name_rows(left, self.spans["span"], "summed score")
+        """The scores by span, or one prompt's by token, beside the curves of insertion and deletion."""
+        unit, table = self._scores()
+        figure, (left, *others) = charts.subplots(1, 3, size=(9.5, max(3, 1 + 0.25 * len(table))))
+        bars(left, spans(table, "score", ""))
+        name_rows(left, table[unit], "score")
         for axes, name, done in zip(others, CURVES[::2], ("inserted", "deleted"), strict=True):
             for curve, colour, label in (
                 (name, BLUE, "by score"),
@@ -142,14 +143,21 @@ class TokenAttribution(Result):
         charts.legend(figure)
         return figure
 
+    def _scores(self) -> tuple[str, pd.DataFrame]:
+        if self.table["pair"].any():
+            return "span", self.spans
+        leading = self.table["score"].abs().nlargest(2 * _POSITIONS).index.sort_values()
+        return "token", self.table.loc[leading].assign(low=np.nan, high=np.nan)
+
     def _lines(self) -> list[str]:
-        found, most = self.estimates, self.spans.iloc[self.spans["score"].abs().argmax()]
+        found, (unit, table) = self.estimates, self._scores()
+        most = table.iloc[table["score"].abs().argmax()]
         wins = [name for name in CURVES[::2] if found[f"{name} lead"].low > 0]
         verdict = (
             f"beats a random order at {' and '.join(wins)}" if wins else "is not shown to beat a random order"
         )
         return [
-            f"The span “{most['span']}” gets the most attribution, "
+            f"The {unit} “{most[unit].strip()}” gets the most attribution, "
             f"{Estimate.from_row(most, 'score', ''):z.3g} of a change of {found['change']:z.3g} in the "
             f"metric, and the ranking of tokens {verdict}.",
             f"The area under the insertion curve is {found['insertion']:z.3g}, which leads a random order by "

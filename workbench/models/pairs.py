@@ -208,9 +208,12 @@ class EncodedPairs:
 
 
 def encode_pairs(
-    model: "Model", pairs: Any, *, bos: bool | None = None, unequal: str = "align"
+    model: "Model", pairs: Any, *, bos: bool | None = None, unequal: str = "align", alone: bool = False
 ) -> EncodedPairs:
-    """Tokenize anything that `read_pairs` takes. `unequal` is `align`, `drop` or `error`."""
+    """Tokenize anything that `read_pairs` takes. `unequal` is `align`, `drop` or `error`.
+
+    If `alone`, the work needs no counterfactual, so a prompt may be its own.
+    """
     check_choice("unequal", unequal, ("align", "drop", "error"))
     pairs = read_pairs(pairs)
     restored: list[str] = []
@@ -259,7 +262,9 @@ def encode_pairs(
         "have a no-break space or an invisible character, which changes the tokens; it was kept": [
             row for row in rows if INVISIBLE.search(f"{row.source.clean}{row.source.corrupted}")
         ],
-        "have the same clean and corrupted prompt": [row for row in rows if row.clean == row.corrupted],
+        "have the same clean and corrupted prompt": [
+            row for row in rows if row.clean == row.corrupted and not alone
+        ],
         "have an answer that starts with a space, though it opens the assistant's turn; it was kept": [
             row
             for row in rows

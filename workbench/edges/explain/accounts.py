@@ -129,17 +129,14 @@ class Account:
             role = self._role("MLP" if self.node.number else "input")
             return {"position": position, "group": f"{role} at {position}", "sentence": sentence}
         target = names[choice.sources[0]]
-        role, seen = _PATTERNS.get(self._relation(), ("", ""))
-        looked = [f"to {seen or in_words(target)} ({self._looking(0).value:.2f})"]
-        instead = ""
+        role, seen, share = self._relation() or ("", in_words(target), self._looking(0).value)
+        looked, instead = [f"to {seen} ({share:.2f})"], ""
         for span in choice.sources[1:]:
             clean, corrupted = (self._looking(side, span).value for side in (0, 1))
             if corrupted > 2 * clean:
                 instead += f", on corrupted prompts to {in_words(names[span])} ({corrupted:.2f}),"
-            else:
-                looked.append(
-                    f"to {'itself' if (span,) == choice.positions else in_words(names[span])} ({clean:.2f})"
-                )
+            elif not role:
+                looked.append(f"to {in_words(names[span])} ({clean:.2f})")
         sentence = f"attends from {where} {' and '.join(looked)}{instead}{self._copies()} and "
         group = f"{role} at {position}" if role else f"{self._role('head')}, {position} to {target}"
         sentence = f"{sentence.replace(',,', ',')}{self._does()}."
@@ -181,11 +178,14 @@ class Account:
         span = self.choice.sources[0] if span is None else span
         return self.sample.mean(self._attention[:, side, span], self._here, SHARE)
 
-    def _relation(self) -> str:
-        """The one of `RELATIONS`, if any, that has most of the attention which is not on the first token."""
-        shares = self._related[self._here].mean(0)
-        others = self._attention[self._here, 0, int(self.choice.sources[0] > 0) :].sum(1).mean()
-        return RELATIONS[shares.argmax()] if 2 * shares.max() > others else ""
+    def _relation(self) -> tuple[str, str, float] | None:
+        """The role, words and share of the relation that has most of the attention not on the first token."""
+        shares, source = self._related[self._here].mean(0), self.choice.sources[0]
+        others = self._attention[self._here, 0, int(source > 0) :].sum(1).mean()
+        name = RELATIONS[shares.argmax()]
+        if 2 * shares.max() <= others or (name == "itself" and source not in self.choice.positions):
+            return None
+        return *_PATTERNS[name], shares.max()
 
     def _copies(self) -> str:
         """Only a direct effect shows that the logits take up what a head writes."""

@@ -180,11 +180,12 @@ class Watched:
 
     def looks(self, node: Node, choice: Choice) -> tuple[Float[Tensor, "batch column"], Tensor]:
         """A head's attention from its position: to each span, clean and corrupted, and to each of `RELATIONS`
-        within its first source. Then the token there that gets the most.
+        within its sources. Then the token of its first source that gets the most.
         """
         spans, (clean, other) = self.spans(node), self.attention(node)
         here, there = self._mean_over(node, choice)[:, None], spans[:, None, :, choice.sources[0]]
-        related = [(here @ (clean * there * mask.to(clean))).sum(2) for mask in self._relations]
+        routed = clean * self._within(node, choice.sources)[:, None]
+        related = [(here @ (routed * mask.to(clean))).sum(2) for mask in self._relations]
         most = (here @ (clean * there)).argmax(2).to(self.anatomy.device)
         by_span = [(here @ pattern @ spans)[:, 0] for pattern in (clean, other)]
         return torch.cat([*by_span, *related], 1), self.tokens.ids.gather(1, most)

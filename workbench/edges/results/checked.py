@@ -153,8 +153,6 @@ class CheckedCircuit(Result):
             )
         return [
             Heading("The circuit"),
-            "An edge carries one part's output to a later part's input: a9.h6 is head 6 of layer 9, m0 is "
-            "the MLP of layer 0, and q, k and v are a head's query, key and value. "
             f"The edges were ranked by {options['method']} on {options['fit_pairs']:,} pairs. The size was "
             f"{size}, and edges on no path from the input to the logits were then dropped.",
             self._diagram(),

@@ -53,16 +53,17 @@ def draw_groups(boxes: pd.DataFrame, arrows: pd.DataFrame, examples: pd.Series, 
         axes.add_patch(patches[box])
         axes.text(*centres[box], label, ha="center", va="center", size=8, zorder=4)
     for (source, target), score, port in arrows.itertuples():
-        ends: Any = centres[source], centres[target]
+        ends: Any = np.array([centres[source], centres[target]])
         others = np.reshape([at for box, at in centres.items() if box not in (source, target)], (-1, 1, 2))
-        bend = min(_BENDS, key=lambda bend: _blocked(_arc(*ends, bend), others, width))
+        bends = _BENDS[level[source] > level[target] :]  # an arrow down must not hide one up
+        bend = min(bends, key=lambda bend: _blocked(_arc(ends, bend), others, width))
         style: Any = {"color": ORANGE if score < 0 else BLUE, "ls": "--" if score < 0 else "-", "alpha": 0.75}
         style |= {"lw": 0.6 + 3.5 * (abs(score) / arrows["score"].abs().max()) ** 0.7, "mutation_scale": 11}
         style |= {"patchA": patches[source], "patchB": patches[target], "connectionstyle": f"arc3,rad={bend}"}
         axes.add_patch(FancyArrowPatch(*ends, arrowstyle="-|>", **style))
         if port in ("q", "k"):
             circle = {"boxstyle": "circle,pad=0.12", "fc": "white", "ec": GREY, "lw": 0.5}
-            axes.text(*_arc(*ends, bend)[20], port, size=7, ha="center", va="center", bbox=circle, zorder=2)
+            axes.text(*_arc(ends, bend)[20], port, size=7, ha="center", va="center", bbox=circle, zorder=2)
     axes.set(xlim=(0, width), ylim=(-1, top), aspect="equal")
     axes.axis("off")
     axes.set_title(title, size=10)
@@ -70,10 +71,10 @@ def draw_groups(boxes: pd.DataFrame, arrows: pd.DataFrame, examples: pd.Series, 
     return figure
 
 
-def _arc(start: np.ndarray, end: np.ndarray, bend: float) -> Float[np.ndarray, "point 2"]:
+def _arc(ends: Float[np.ndarray, "end 2"], bend: float) -> Float[np.ndarray, "point 2"]:
     """The curve of matplotlib's `arc3`."""
-    along, step = np.linspace(0, 1, 41)[:, None], end - start
-    return start + along * step + 2 * along * (1 - along) * bend * np.array([step[1], -step[0]])
+    along, step = np.linspace(0, 1, 41)[:, None], ends[1] - ends[0]
+    return ends[0] + along * step + 2 * along * (1 - along) * bend * np.array([step[1], -step[0]])
 
 
 def _blocked(curve: Float[np.ndarray, "point 2"], boxes: Float[np.ndarray, "box 1 2"], width: float) -> int:
