@@ -39,7 +39,7 @@ def with_new_names(pairs, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--pairs", type=int, default=60)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--abc", action="store_true")
     options = parser.parse_args()
     model = wb.load_model("openai-community/gpt2")
@@ -48,5 +48,7 @@ if __name__ == "__main__":
         pairs = wb.Pairs(tuple(with_new_names(pairs, options.seed)))
     table = wb.explain(model, pairs, nodes=list(EXPECTED)).to_frame()
     right = table["group"] == table["node"].map(EXPECTED)
+    jobs = [groups.str.partition(" at ")[0] for groups in (table["group"], table["node"].map(EXPECTED))]
     print(table.assign(right=right)[["node", "group", "right", "total"]].to_string(index=False))
-    print(f"{right.sum()} of {len(table)} heads are in their published class.")
+    print(f"{(jobs[0] == jobs[1]).sum()} of {len(table)} heads have their published job,", end=" ")
+    print(f"and {right.sum()} also its position.")

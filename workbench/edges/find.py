@@ -75,7 +75,7 @@ def smallest_size(batches: PairBatches, ranking: Edges, target: float) -> int:
 
 
 EXACT_EDGES = 20
-EXPLAINED_PAIRS = 64
+EXPLAINED_PAIRS = 48
 CONTROLS = 5
 ABLATION_SIZES = (1, 3, 10, 30, 100, 300, 1000)
 _TESTS = {"kept": keeping, "removed": removing}
@@ -111,7 +111,7 @@ def find_circuit(
     task, as pairs or `"ioi"` or `"greater-than"`: its circuit is found in the same way from as many top
     edges, and each circuit is checked on both tasks.
 
-    The `n_explained` leading nodes are explained on up to 64 held-out pairs, as `explain` does it. That needs
+    The `n_explained` leading nodes are explained on up to 48 held-out pairs, as `explain` does it. That needs
     the counterfactual `replacement` and a metric other than `kl`.
     """
     return search_circuit(model, pairs, test, contrast, metric, SearchOptions.of(locals()), scores)

@@ -236,9 +236,9 @@ class _Job:
             batch, tested = watched.batch, list(effects(watched))
             parts = [torch.stack([batch.measure(run.end) for run in (batch.clean, batch.corrupted)], 1)]
             parts.append(watched.direct.effects())
-            for (node, choice), own in zip(plan, tested, strict=True):
+            for (node, choice), own, ids in zip(plan, tested, watched.promoted(plan), strict=True):
                 looks = [own.new_zeros(len(own), blank)] if node.head is None else watched.looks(node, choice)
-                parts += [own, *looks, watched.promoted(node, choice)]
+                parts += [own, *looks, ids]
             return self._joined(parts), self._joined([*tested, *(watched.qk(*head) for head in heads)])
 
         shapes = [(self.graph.first_head(node.layer) + 3,) * 2 for node, _ in heads]

@@ -34,6 +34,7 @@ Change = Float[Tensor, "batch position size"]  # of a head's z, or of another no
 
 RELATIONS = ("itself", "duplicate", "induction", "previous")
 TOKENS = 5  # at each end of the vocabulary
+_UNEMBEDDED = 128  # rows at once
 
 
 @dataclass(frozen=True)
@@ -198,14 +199,19 @@ class Watched:
         weights = (target - every * target.sum(2, keepdim=True)) * self._mean_over(node, choice)[..., None]
         return qk_terms(*qk_parts(self.tokens, self.batch.clean, node.layer, node.head), weights)
 
-    def promoted(self, node: Node, choice: Choice) -> Int[Tensor, "batch token"]:
-        """The tokens that a node's change at its position raises most, then lowers most; -1 without one."""
+    def promoted(self, plan: Sequence[tuple[Node, Choice]]) -> Iterator[Int[Tensor, "batch token"]]:
+        """The tokens that each node's change at its position raises most, then lowers most, or -1."""
+        writes = unit_gain(self.anatomy.final_norm, torch.stack([self._write(*each) for each in plan]))
+        for some in writes.split(max(1, _UNEMBEDDED // len(self.rows))):
+            logits = wide_linear(some, self.anatomy.unembed.weight, None)
+            ids = torch.cat([logits.topk(TOKENS, largest=side).indices for side in (True, False)], 2)
+            yield from ids.where(logits.any(2, keepdim=True), -1)
+
+    def _write(self, node: Node, choice: Choice) -> Float[Tensor, "batch width"]:
         write = -(self._mean_over(node, choice)[:, None] @ self.change(node))[:, 0]
         if node.head is not None:
             write = write @ wide(self.anatomy.blocks[node.layer].head_weights(self.anatomy.heads)[node.head])
-        logits = wide_linear(unit_gain(self.anatomy.final_norm, write), self.anatomy.unembed.weight, None)
-        ids = torch.cat([logits.topk(TOKENS, largest=side).indices for side in (True, False)], 1)
-        return ids.where(logits.any(1, keepdim=True), -1)
+        return write.to(self.anatomy.device)
 
     def _mean_over(self, node: Node, choice: Choice) -> Float[Tensor, "batch position"]:
         return F.normalize(self._within(node, choice.positions), 1, 1)
