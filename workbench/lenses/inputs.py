@@ -37,7 +37,7 @@ SHARES = np.linspace(0, 1, 6)
 @torch.no_grad()
 def attribute_tokens(
     model: Model,
-    prompts: Texts,
+    pairs: Texts,
     *,
     answer: str | Sequence[str] = (),
     wrong: str | Sequence[str] = (),
@@ -59,13 +59,13 @@ def attribute_tokens(
     require_direction(metric)
     check_count("seed", seed, 0)
     options = PatchOptions.of(locals())
-    if listed := lone_prompts(prompts):
+    if listed := lone_prompts(pairs):
         if not answer and isinstance(metric, str):
             raise WorkbenchError("Say what to attribute, as in answer=' she', wrong=' he', or give pairs.")
-        prompts = [{"clean": each, "corrupted": each, "answer": answer, "wrong": wrong} for each in listed]
+        pairs = [{"clean": each, "corrupted": each, "answer": answer, "wrong": wrong} for each in listed]
     elif answer or wrong:
         raise WorkbenchError("Pairs have answers of their own. Leave out answer= and wrong=.")
-    encoded = encode_pairs(model, prompts, **options.encoding.keywords(), alone=True)
+    encoded = encode_pairs(model, pairs, **options.encoding.keywords(), alone=True)
     batches, spans = batches_of(encoded.whole, metric, options), Spans.of(encoded, template)
     anatomy, longest = batches.metric.anatomy, max(len(pair.clean) for pair in encoded.rows)
     free = np.array([np.isin(np.arange(longest), _free(pair.clean, anatomy.bos_id)) for pair in encoded.rows])
