@@ -151,6 +151,13 @@ class BiasCircuit(CheckedCircuit):
     def _subject(self) -> str:
         return f"{self.provenance['options']['task']} bias" + " in a chat" * bool(self.profile.task.chat)
 
+    def _explained(self) -> list[str]:
+        key = (
+            f"In the accounts of nodes, {{word}} is one of the {self.profile.task.noun}, the answer is the "
+            "side that it leans to, and a share of attention is in round brackets."
+        )
+        return [key, *told] if (told := super()._explained()) else []
+
     def _lines(self) -> list[str]:
         stand_in = _STAND_INS[self.provenance["options"]["counterfactual"]]
         return [

@@ -129,10 +129,9 @@ class Explanation(Result):
     def _count(self) -> str:
         told, idle = self._told(), int((self.table["group"] == "").sum())
         return (
-            f"Of {len(self.table)} nodes, an intervention confirms a simple account of {len(told)}, in "
-            f"{told['group'].nunique()} groups; {len(self.table) - len(told) - idle} fit none, and {idle} "
-            "show no effect. Corrupting the whole prompt lowers the metric "
-            f"({self.provenance['options']['metric']}) by {amount(self.estimates['gap'])}."
+            f"An intervention confirms a simple account of {len(told)} of the {len(self.table)} nodes"
+            f"{f', and finds no effect of {idle}' * bool(idle)}. Corrupting the whole prompt lowers the "
+            f"metric ({self.provenance['options']['metric']}) by {amount(self.estimates['gap'])}."
         )
 
     def _lines(self) -> list[str]:
