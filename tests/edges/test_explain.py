@@ -347,16 +347,63 @@ def test_a_model_whose_layers_cannot_be_opened_is_refused():
 
 @pytest.mark.real
 def test_the_nine_main_heads_of_ioi_land_in_their_published_classes(real_model):
-    nine = dict(list(EXPECTED.items())[:9])
+    nine = dict(list(EXPECTED.items())[:9]) | {head: EXPECTED[head] for head in ("a3.h0", "a5.h5")}
     found = wb.explain(real_model(), wb.task_pairs(real_model(), "ioi", n=24, seed=2), nodes=list(nine))
     assert found.to_frame().set_index("node")["group"].to_dict() == nine
 
 
-def test_a_head_that_attends_to_the_previous_token_is_named_so():
+@pytest.mark.parametrize(("previous", "target"), [(True, "the previous token"), (False, "{noun}")])
+def test_a_slot_before_the_last_token_makes_no_previous_token_head(previous, target):
     pairs = [
         pair | {key: pair[key].replace(" said", "") for key in ("clean", "corrupted", "template")}
         for pair in planted.PAIRS
     ]
-    (row,) = wb.explain(planted.copier(), pairs, nodes="a0.h0").to_frame().itertuples()
-    assert row.sentence.startswith("attends from the last token to the previous token (1.00), copies")
-    assert row.group == "previous-token head at last"
+    (row,) = wb.explain(planted.copier(1, previous), pairs, nodes="a0.h0").to_frame().itertuples()
+    assert row.sentence.startswith(f"attends from the last token to {target} (1.00), copies")
+    assert row.group == "mover head, last to {noun}"
+
+
+@pytest.mark.parametrize("slot", ["last", "start", "first"])
+def test_a_slot_may_have_the_name_of_a_span(slot):
+    found = wb.explain(planted.copier(), planted.PAIRS, nodes="a0.h0", template=f"The {{{slot}}} said that")
+    assert found.table["sentence"][0].startswith(f"attends from the last token to {{{slot}}} (1.00)")
+
+
+def test_a_template_column_that_a_pair_does_not_fit_is_not_dropped_in_silence():
+    pairs = [planted.PAIRS[0] | {"template": "A {noun} ran"}, *planted.PAIRS[1:]]
+    with pytest.warns(UserWarning, match="templates are not used.*fits no template"):
+        wb.explain(planted.copier(), pairs, nodes="a0.h0")
+
+
+def test_few_pairs_do_not_count_against_an_account():
+    sentence = wb.explain(planted.copier(), planted.PAIRS[:2], nodes="a0.h0").table["sentence"][0]
+    assert "too few" in sentence
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_what_a_sentence_claims_is_in_the_tables(seed):
+    rng, words = np.random.default_rng(seed), planted.WORDS
+    ends = ["said that", "was kind because", "met John and", "gave a book to"] * 6
+    pairs = {
+        (f"The {rng.choice(words[:2])} {e}", f"The {rng.choice(words[2:])} {e}", " she", " he") for e in ends
+    }
+    nodes = [*(f"a{layer}.h{head}" for layer in (0, 1) for head in range(4)), "m0", "m1"]
+    found = wb.explain(tiny.fresh_model("llama", seed=seed), sorted(pairs), nodes=nodes)
+    told, tests = found.table.query("sentence != ''"), found.tests.set_index(["node", "test", "path"])
+    assert len(told)
+    for row in told.itertuples():
+        assert "mostly through later" not in row.sentence or row.indirect / row.total > 0.4
+        route, whole = (tests.loc[row.node, test, row.path] for test in ("route", "whole"))
+        if row.group != "no simple account":
+            assert route["effect"] / whole["effect"] >= 0.5
+            assert route["low"] * route["high"] > 0
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2"])
+def test_a_total_effect_is_that_of_corrupting_every_edge_that_leaves_the_node(family):
+    model = tiny.model(family)
+    edges = wb.attribute(model, tiny.PAIRS[:1]).to_frame()["edge"]
+    found = wb.evaluate(model, tiny.PAIRS[:3], circuit=edges[~edges.str.startswith("a0.h2-")], controls=0)
+    fall = found.estimates["clean"].value - found.estimates["value"].value
+    assert wb.explain(model, tiny.PAIRS[:3], nodes="a0.h2").table["total"][0] == pytest.approx(fall, abs=1e-4)
+    assert abs(fall) > 1e-3

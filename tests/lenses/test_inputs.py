@@ -99,3 +99,10 @@ def test_a_prompt_with_its_answers_gets_the_scores_of_its_pair_and_is_drawn_by_t
         wb.attribute_tokens(model, pair["clean"])
     with pytest.raises(wb.WorkbenchError, match="answers of their own"):
         wb.attribute_tokens(model, [pair], answer=" she")
+
+
+def test_prompts_without_spans_are_summed_up_by_token():
+    prompts = ["The nurse said that", "The nurse met John"]
+    found = wb.attribute_tokens(tiny.model(), prompts, answer=" she", wrong=" he")
+    most = found.table.groupby("token")["score"].mean().abs().idxmax()
+    assert f"The token “{most.strip()}” gets the most" in found.summary()

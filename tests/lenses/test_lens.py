@@ -94,3 +94,20 @@ def test_a_chat_and_token_ids_are_prompts():
 def test_bad_input_is_named(prompts, options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.logit_lens(tiny.model(), prompts, **options)
+
+
+def test_the_headline_is_about_every_pair_where_some_end_in_the_change():
+    pairs = [
+        *tiny.PAIRS[:2],
+        *((f"John met the {a}", "John met the king", " she", " he") for a in planted.WORDS[:3]),
+    ]
+    last = wb.logit_lens(tiny.model(), pairs).table.iloc[-1]
+    gap = wb.explain(tiny.model(), pairs, nodes="m0").estimates["gap"].value
+    assert (last["span"], last["difference"]) == ("read-out", pytest.approx(gap, abs=1e-5))
+    assert abs(gap) > 1e-2
+
+
+def test_a_prompt_may_end_like_a_file_and_a_missing_one_is_not_drawn():
+    found = wb.logit_lens(tiny.model(), "The book is king.json")
+    with pytest.raises(wb.WorkbenchError, match="from 0 to 0, not 3"):
+        found.plot(3)

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, warn
 from workbench.inputs.chat import content_spans
 from workbench.models.answers import spelt
 from workbench.models.model import Model
@@ -59,9 +59,11 @@ class Spans:
         templates = [template] if isinstance(template, str) else list(template)
         try:
             labels = [list(map(_braced, span_labels(pairs.model, pair, templates))) for pair in pairs.rows]
-        except WorkbenchError:
+        except WorkbenchError as error:
             if templates:
                 raise
+            if any("{" in str(pair.source.extra.get("template")) for pair in pairs.rows):
+                warn(f"The pairs' templates are not used for spans. {error}")
             labels = list(map(_roles, pairs.rows))
         labels = [[FIRST if row[0] in ("start", TEMPLATE) else row[0], *row[1:]] for row in labels]
         return cls(pairs, *_numbered(labels, _in_order(labels)))
@@ -147,7 +149,8 @@ def span_labels(model: Model, pair: EncodedPair, templates: Sequence[str]) -> li
     for number, (_, end) in enumerate(offsets, 1):
         begun = [(name, stop) for name, start, stop in slots if start < end]
         if begun and end <= begun[-1][1]:
-            labels.append(begun[-1][0])
+            slot = begun[-1][0]
+            labels.append(f"{{{slot}}}" if slot in ("start", LAST) else slot)  # apart from our own spans
         elif number == len(offsets) or len(labels) in pair.clean.template:
             labels.append(LAST if number == len(offsets) else TEMPLATE)
         else:

@@ -1,5 +1,6 @@
 """The logit lens: the final norm and the unembedding, applied to the stream after each block."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -80,7 +81,7 @@ def lone_prompts(given: Any) -> Sequence[Any]:
     given = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
     if isinstance(given, Sequence) and not isinstance(given, str) and not given:
         raise WorkbenchError("There is no prompt in this list. Give at least one.")
-    if isinstance(given, str) and _FILE.fullmatch(given):
+    if isinstance(given, str) and _FILE.fullmatch(given) and (" " not in given or os.path.isfile(given)):
         return []
     listed = [given] if is_prompt(given) else given
     return listed if isinstance(listed, Sequence) and all(map(is_prompt, listed)) else []
@@ -120,13 +121,15 @@ def _of_pairs(pairs: EncodedPairs, option: MetricOption, template: str | Sequenc
     spans, batches = Spans.of(pairs, template), batches_of(pairs.whole, option, PatchOptions())
     metric, layers = batches.metric, pairs.model.shape.layers
     # An answer of several tokens has a value only at the read-out as a whole.
-    names, present = (
-        (["read-out"], np.ones((len(pairs), 1), bool)) if metric.long else (spans.names, spans.present)
-    )
+    names = [] if metric.long else list(spans.names)
     lasts = [
         [max((at for at, code in enumerate(row) if code == span), default=0) for span in range(len(names))]
         for row in spans.codes
     ]
+    present = list(spans.present.T[: len(names)])
+    if any(row[-1] != len(names) - 1 for row in spans.codes):  # the last column is always every pair's end
+        names, present = [*names, "read-out"], [*present, np.ones(len(pairs), bool)]
+        lasts = [[*own, len(row) - 1] for own, row in zip(lasts, spans.codes, strict=True)]
 
     def measure(batch: PairBatch, x: Stream) -> Float[Tensor, "batch span"]:
         if metric.long:
@@ -143,7 +146,7 @@ def _of_pairs(pairs: EncodedPairs, option: MetricOption, template: str | Sequenc
 
     values = over_pairs(batches, EdgeJob(), work, "Reading layers", {"spans": spans.codes}.copy)[0]
     values, tables = values.reshape(len(pairs), 2, layers, len(names)), []
-    for span, (name, rows) in enumerate(zip(names, present.T, strict=True)):
+    for span, (name, rows) in enumerate(zip(names, present, strict=True)):
         clean, corrupted = values[rows, ..., span].swapaxes(0, 1)
         columns: dict[str, Any] = {"layer": range(layers), "span": name}
         for side, own in {"clean": clean, "corrupted": corrupted, "difference": clean - corrupted}.items():

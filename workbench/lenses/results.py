@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from workbench.errors import WorkbenchError
 from workbench.result import Columns, Result, result
 from workbench.results.intervals import Estimate
 from workbench.show import charts
@@ -32,7 +33,11 @@ class LogitLens(Result):
         """Layers by spans or, for one `prompt`, by its last positions."""
         if "span" in self.table:
             return self._draw_pairs()
-        table = self.table[self.table["prompt"] == range(self.table["prompt"].max() + 1)[prompt]]
+        table = self.table[self.table["prompt"] == prompt]
+        if table.empty:
+            raise WorkbenchError(
+                f"Give a prompt's number from 0 to {self.table['prompt'].max()}, not {prompt!r}."
+            )
         table = table[table["position"] > table["position"].max() - _POSITIONS]
         cells, words = (
             table.pivot(index="layer", columns="position", values=name)[::-1]
@@ -80,7 +85,7 @@ class LogitLens(Result):
                 f"layer {start} on."
             ]
         gap = Estimate.from_row(final, "difference")
-        said = f"The metric ends {gap:z.3g} higher on clean than on corrupted prompts"
+        said = f"The metric on clean less corrupted prompts ends at {gap:z.3g}"
         if not gap.low * gap.high > 0:
             return [f"{said}, which these pairs cannot tell from no difference."]
         return [
@@ -127,7 +132,7 @@ class TokenAttribution(Result):
     )
 
     def plot(self) -> Figure:
-        """The scores by span, or one prompt's by token, beside the curves of insertion and deletion."""
+        """The scores by span or by token, beside the curves of insertion and deletion."""
         unit, table = self._scores()
         figure, (left, *others) = charts.subplots(1, 3, size=(9.5, max(3, 1 + 0.25 * len(table))))
         bars(left, spans(table, "score", ""))
@@ -144,22 +149,26 @@ class TokenAttribution(Result):
         return figure
 
     def _scores(self) -> tuple[str, pd.DataFrame]:
-        if self.table["pair"].any():
+        """By token, in the mean where it recurs, if no template or corruption sets several prompts' spans."""
+        if self.table["pair"].any() and not self.spans["span"].isin(["first", "start", "last"]).all():
             return "span", self.spans
-        leading = self.table["score"].abs().nlargest(2 * _POSITIONS).index.sort_values()
-        return "token", self.table.loc[leading].assign(low=np.nan, high=np.nan)
+        keys = ["token"] if self.table["pair"].any() else ["position", "token"]
+        table = self.table.groupby(keys, sort=False, as_index=False)["score"].mean()
+        leading = table["score"].abs().nlargest(2 * _POSITIONS).index.sort_values()
+        return "token", table.loc[leading].assign(low=np.nan, high=np.nan)
 
     def _lines(self) -> list[str]:
         found, (unit, table) = self.estimates, self._scores()
         most = table.iloc[table["score"].abs().argmax()]
+        score = Estimate.from_row(most, "score", "")
+        unsure = ", though its interval allows none" * bool(score.low * score.high <= 0)
         wins = [name for name in CURVES[::2] if found[f"{name} lead"].low > 0]
         verdict = (
             f"beats a random order at {' and '.join(wins)}" if wins else "is not shown to beat a random order"
         )
         return [
-            f"The {unit} “{most[unit].strip()}” gets the most attribution, "
-            f"{Estimate.from_row(most, 'score', ''):z.3g} of a change of {found['change']:z.3g} in the "
-            f"metric, and the ranking of tokens {verdict}.",
+            f"The {unit} “{most[unit].strip()}” gets the most attribution, {score:z.3g} of a change of "
+            f"{found['change']:z.3g} in the metric{unsure}, and the ranking of tokens {verdict}.",
             f"The area under the insertion curve is {found['insertion']:z.3g}, which leads a random order by "
             f"{found['insertion lead']:z.3g}. Under the deletion curve, where less is better, it is "
             f"{found['deletion']:z.3g}, a lead of {found['deletion lead']:z.3g}.",

@@ -189,7 +189,7 @@ def heatmap(
         room = axes.bbox.height / axes.figure.dpi / _LINE
         down = range(0, len(cells), 1 + int(len(cells) / room))
         across = range(0, cells.shape[1], 1 + cells.shape[1] // (49 if turn else 18))
-        axes.set_yticks(down, [literal(values.index[at], 28) for at in down])
+        axes.set_yticks(down, [literal(values.index[at], 32) for at in down])
         names = [literal(values.columns[at], 24) for at in across]
         axes.set_xticks(across, names, rotation=turn, ha="right" if turn % 90 else "center")
     for row, column in np.argwhere(~np.isnan(cells)) if spec else ():

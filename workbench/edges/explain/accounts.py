@@ -1,8 +1,8 @@
 """The rules that turn a node's measurements into tables, a group and a sentence. They name no node.
 
 An effect *counts* if its interval excludes zero and it is over `FLOOR` of the gap between clean and corrupted
-prompts. A part *carries* an effect if corrupting that part alone gives half of it or more, both on average
-and pair by pair, where the interval has to exclude zero.
+prompts. A part *carries* an effect if corrupting that part alone gives half of it or more on the judging
+pairs, both on average and pair by pair, with intervals that exclude zero.
 """
 
 from collections import Counter
@@ -37,7 +37,7 @@ _MLP_TESTS = ("whole", "route", "neurons", "control neurons", TESTS[4])
 _PATHS = ("total", "direct")
 # The columns of what each of these methods of an account yields.
 TABLES = {
-    "tests": "test path effect low high",
+    "tests": "test path pairs effect low high",
     "attention": "position span in_route clean clean_low clean_high corrupted corrupted_low corrupted_high",
     "qk": "span query key term low high",
     "tokens": "side token share low high",
@@ -45,8 +45,14 @@ TABLES = {
 }
 FLOOR = 0.002
 LEAST_ATTENTION = 0.05
+_ELSEWHERE = 0.25  # the attention at other positions that shows a relation to be no accident of the template
 _QK_PARTS = 3
 _ANSWER, _WRONG, _ATTENDED = ROLES
+_WAYS = {
+    "steering": "by changing where later heads look",
+    "relay": "mostly through later nodes",
+    "": "in all",
+}
 _PATTERNS = {
     "duplicate": ("duplicate-token head", "an earlier copy of its token"),
     "induction": ("induction head", "the token after an earlier copy of its token"),
@@ -87,7 +93,7 @@ class Account:
         self, sample: Sample, node: Node, choice: Choice, measures: np.ndarray, terms: Any, neurons: list[Any]
     ) -> None:
         self.sample, self.node, self.choice, self._terms, self._neurons = sample, node, choice, terms, neurons
-        sizes = [2 * len(TESTS), 2 * len(sample.spans.names), len(RELATIONS), 1]
+        sizes = [2 * len(TESTS), 2 * len(sample.spans.names), 2 * len(RELATIONS), 1]
         effects, attention, self._related, self._attended, ids = np.split(measures, np.cumsum(sizes), 1)
         self._attention, self._ids = (
             attention.reshape(len(ids), 2, -1),
@@ -122,8 +128,17 @@ class Account:
         looks = not self._is_head or self._looking(0).value >= LEAST_ATTENTION
         if not (looks and self._carries(self._effects["route", self.path])):
             what = "its attention from one span to a few others" if self._is_head else "any one span"
-            sentence = f"{self._does()}, but no simple account fits: that was not traced to {what}."
-            return {"group": UNEXPLAINED, "sentence": sentence}
+            route = self.sample.mean(self._effects["route", self.path], self.sample.judging)
+            unsure = route.value / self.effect.value >= 0.5 and not route.low * route.high > 0
+            why = (
+                "these pairs are too few to trace that"
+                if unsure
+                else "no simple account fits: that was not traced"
+            )
+            return {
+                "group": UNEXPLAINED,
+                "sentence": f"{self._does()}, but {why} to {what}{self._by_neurons()}.",
+            }
         if not self._is_head:
             sentence = f"works at {where} and {self._does()}{self._by_neurons()}."
             role = self._role("MLP" if self.node.number else "input")
@@ -138,37 +153,38 @@ class Account:
             elif not role:
                 looked.append(f"to {in_words(names[span])} ({clean:.2f})")
         sentence = f"attends from {where} {' and '.join(looked)}{instead}{self._copies()} and "
-        group = f"{role} at {position}" if role else f"{self._role('head')}, {position} to {target}"
+        group = f"{self._role('head')}, {position} to {target}"
+        if role and self.path != "direct":
+            group = f"{role} at {position}"
         sentence = f"{sentence.replace(',,', ',')}{self._does()}."
         return {"position": position, "attends": target, "group": group, "sentence": sentence}
 
     def _carries(self, values: Values) -> bool:
         rows, whole = self.sample.judging, self._effects["whole", self.path]
-        alike, half = self.sample.mean(values * np.sign(whole), rows), whole[rows] / 2
-        on_average = np.sign(self.effect.value) * values[rows].mean() >= abs(half.mean())
-        return bool(on_average and alike.low > 0 and alike.value >= np.abs(half).mean())
+        own, alike = (self.sample.mean(values * np.sign(x), rows) for x in (self.effect.value, whole))
+        on_average = 2 * own.value >= max(abs(whole[rows].mean()), abs(self.effect.value))
+        by_pair = 2 * alike.value >= np.abs(whole[rows]).mean()
+        return bool(on_average and by_pair and own.low > 0 and alike.low > 0)
 
-    def _steers(self) -> bool:
-        whole, frozen = (self._effects[test, "total"] for test in TESTS[::4])
-        return self.path == "total" and not self.choice.direct and self._carries(whole - frozen)
+    @cached_property
+    def _job(self) -> str:
+        """How the effect reaches the logits, if that is confirmed."""
+        if self.path == "direct":
+            return "mover" if self._is_head else "writer"
+        whole = self._effects["whole", "total"]
+        if not self.choice.direct and self._carries(whole - self._effects[TESTS[4], "total"]):
+            return "steering"
+        return "relay" * self._carries(whole - self._effects["whole", "direct"])
 
     def _role(self, noun: str) -> str:
-        direct = {"head": "mover"}.get(noun, "writer")
-        job = direct if self.path == "direct" else "steering" if self._steers() else "relay"
-        return f"{'negative ' * (self.effect.value < 0)}{job} {noun}"
+        return " ".join(filter(None, ("negative" * bool(self.effect.value < 0), self._job, noun)))
 
     def _does(self) -> str:
         low, high = sorted(np.abs([self.effect.low, self.effect.high]))
         size = Estimate(abs(self.effect.value), low, high)
-        way = "by changing where later heads look" if self._steers() else "mostly through later nodes"
-        total = self.sample.mean(self._effects["whole", "total"])
-        if self.path == "direct":
-            undone = total.value / self.effect.value < 0.5
-            way = (
-                f"directly, though later nodes leave a total effect of {amount(total)}"
-                if undone
-                else "directly"
-            )
+        way, total = _WAYS.get(self._job, "directly"), self.sample.mean(self._effects["whole", "total"])
+        if self.path == "direct" and total.value / self.effect.value < 0.5:
+            way += f", though later nodes leave a total effect of {amount(total)}"
         return (
             f"adds {amount(size)} {'more' if self.effect.value > 0 else 'less'} to {self.sample.goal} than "
             f"on corrupted prompts, {way}"
@@ -179,13 +195,19 @@ class Account:
         return self.sample.mean(self._attention[:, side, span], self._here, SHARE)
 
     def _relation(self) -> tuple[str, str, float] | None:
-        """The role, words and share of the relation that has most of the attention not on the first token."""
-        shares, source = self._related[self._here].mean(0), self.choice.sources[0]
-        others = self._attention[self._here, 0, int(source > 0) :].sum(1).mean()
-        name = RELATIONS[shares.argmax()]
-        if 2 * shares.max() <= others or (name == "itself" and source not in self.choice.positions):
-            return None
-        return *_PATTERNS[name], shares.max()
+        """The role, words and share of the relation that has most of the attention not on the first token.
+
+        A head that reads the changed span can fit one by accident, and any can fit the previous token.
+        """
+        (shares, elsewhere), source = np.split(self._related[self._here].mean(0), 2), self.choice.sources[0]
+        others, best = self._attention[self._here, 0, int(source > 0) :].sum(1).mean(), int(shares.argmax())
+        if (name := RELATIONS[best]) == "itself":
+            sure = source in self.choice.positions
+        else:
+            sure = elsewhere[best] >= _ELSEWHERE or (
+                name != "previous" and source != self.sample.spans.changed
+            )
+        return (*_PATTERNS[name], shares[best]) if sure and 2 * shares[best] > others else None
 
     def _copies(self) -> str:
         """Only a direct effect shows that the logits take up what a head writes."""
@@ -212,8 +234,9 @@ class Account:
         for (test, path), values in self._effects.items():
             skipped = test == TESTS[4] and (path == "direct" or self.choice.direct)
             if not skipped and ("neurons" not in test or self.node.neurons):
-                rows = self.sample.judging if test in _MLP_TESTS[1:4] else slice(None)
-                yield test, path, *astuple(self.sample.mean(values, rows))
+                chosen = test in _MLP_TESTS[1:4]
+                rows = self.sample.judging if chosen else slice(None)
+                yield test, path, "judging" if chosen else "all", *astuple(self.sample.mean(values, rows))
 
     def attention(self) -> Rows:
         names = self.sample.spans.names

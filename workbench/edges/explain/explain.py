@@ -221,7 +221,7 @@ class _Job:
         """
         plan = list(zip(self.nodes, choices, strict=True))
         heads = [(node, choice) for node, choice in plan if node.head is not None]
-        blank = 2 * len(self.spans.names) + len(RELATIONS) + 1
+        blank = 2 * len(self.spans.names) + 2 * len(RELATIONS) + 1
 
         def effects(watched: Watched) -> Iterator[Tensor]:
             trials = Trials(self.batches.metric, watched.rows, self.nodes)

@@ -181,7 +181,8 @@ class Watched:
 
     def looks(self, node: Node, choice: Choice) -> tuple[Float[Tensor, "batch column"], Tensor]:
         """A head's attention from its position: to each span, clean and corrupted, and to each of `RELATIONS`
-        within its sources. Then the token of its first source that gets the most.
+        within its sources. Then its attention to each relation from the other positions that have one, and
+        the token of its first source that gets the most.
         """
         spans, (clean, other) = self.spans(node), self.attention(node)
         here, there = self._mean_over(node, choice)[:, None], spans[:, None, :, choice.sources[0]]
@@ -189,6 +190,10 @@ class Watched:
         related = [(here @ (routed * mask.to(clean))).sum(2) for mask in self._relations]
         most = (here @ (clean * there)).argmax(2).to(self.anatomy.device)
         by_span = [(here @ pattern @ spans)[:, 0] for pattern in (clean, other)]
+        others = (spans.sum(2) - self._within(node, choice.positions))[..., None]
+        for mask in self._relations:
+            keys = mask[..., 1:].to(clean) * others  # any head rests on the first token
+            related.append((clean[..., 1:] * keys).sum((1, 2))[:, None] / keys.amax(2).sum(1, True).clamp(1))
         return torch.cat([*by_span, *related], 1), self.tokens.ids.gather(1, most)
 
     def qk(self, node: Node, choice: Choice) -> Float[Tensor, "batch query_part key_part"]:

@@ -11,7 +11,7 @@ from workbench.result import Columns, Result, result
 from workbench.results.intervals import Estimate
 from workbench.show import charts
 from workbench.show.charts import BLUE, GREEN, ORANGE, Figure, dots, name_rows, spans
-from workbench.show.page import Block, Details, Heading, Picture, Table
+from workbench.show.page import Block, Details, Heading, Note, Picture, Table
 
 ALL, UNEXPLAINED = "all", "no simple account"
 NO_EFFECT = "No effect that these pairs can tell from none."
@@ -68,7 +68,7 @@ class Explanation(Result):
 
     _schema = (
         Columns("table", keys="node", main="direct", measures="total direct_change indirect"),
-        Columns("tests", keys="node test path", main="effect"),
+        Columns("tests", keys="node test path pairs", main="effect"),
         Columns("attention", keys="node position span", measures="in_route clean corrupted"),
         Columns("qk", keys="node span query key", main="term"),
         Columns("neurons", keys="neuron", main="score"),
@@ -130,8 +130,9 @@ class Explanation(Result):
         told, idle = self._told(), int((self.table["group"] == "").sum())
         return (
             f"An intervention confirms a simple account of {len(told)} of the {len(self.table)} nodes"
-            f"{f', and finds no effect of {idle}' * bool(idle)}. Corrupting the whole prompt lowers the "
-            f"metric ({self.provenance['options']['metric']}) by {amount(self.estimates['gap'])}."
+            f"{f', and these pairs show no clear effect of {idle}' * bool(idle)}. The metric "
+            f"({self.provenance['options']['metric']}) on clean less corrupted prompts is "
+            f"{amount(self.estimates['gap'])}."
         )
 
     def _lines(self) -> list[str]:
@@ -146,8 +147,9 @@ class Explanation(Result):
 
     def _blocks(self, opening: Sequence[Block] = ()) -> list[Block]:
         options, table = self.provenance["options"], self.table
-        order = [node for nodes in self.groups.values() for node in nodes]
-        said = table.set_index("node").loc[order, ["group", "sentence"]].reset_index()
+        sentences, said = table.set_index("node")["sentence"], list[Block]()
+        for group, nodes in self.groups.items():
+            said += [Heading(group, 3), *(f"{node} {sentences[node]}" for node in nodes)]
         blocks: list[Block] = [
             Heading("What the nodes compute"),
             *opening,
@@ -158,12 +160,13 @@ class Explanation(Result):
                 "are the strongest sums of edge scores between them, which are estimates; q and k mark "
                 "those that go mostly into queries or keys. Paths through other nodes are not drawn.",
             ),
-            Table(
-                said,
+            *said,
+            Note(
                 f"A share of attention is in round brackets. Of {options['pairs']:,} pairs, "
                 f"{options['judging_pairs']:,} judged the spans, neurons and tokens that the others chose. "
-                "A span or some neurons are named only if corrupting them alone gives half of the effect "
-                "or more, and so beats all the rest.",
+                "A sentence names spans or neurons only if corrupting them alone gives half of the effect "
+                "or more on those pairs, and so beats all the rest.",
+                "remark",
             ),
             Heading("Direct and total effects"),
             Picture(
@@ -203,7 +206,7 @@ class Explanation(Result):
 
     def _draw_attention(self) -> Figure:
         table = self.attention[self.attention["node"].isin(self.attention["node"].unique()[:_ROWS])]
-        rows = table["node"] + " from " + table["position"]
+        rows = table["node"] + ": " + table["position"].str.replace(" and ", ", ")
         figure, both = charts.subplots(1, 2, size=(8.5, 1.6 + 0.24 * rows.nunique()), sharey=True)
         for axes, side in zip(both, ("clean", "corrupted"), strict=True):
             cells = (
@@ -244,12 +247,19 @@ class Explanation(Result):
         tests = tests[(tests["path"] == row["path"]) & tests["test"].str.contains("^pattern|values|neurons")]
         if len(tests):
             path = "direct edge" if row["path"] == "direct" else "total"
-            lines.append(f"Effect ({path}) of corrupting only its {listed(tests, tests['test'], 'effect')}.")
+            parts = tests["test"].replace({"neurons": "leading neurons", "control neurons": "as many others"})
+            lines.append(f"Effect ({path}) of corrupting only its {listed(tests, parts, 'effect')}.")
         if len(neurons):
-            lines.append(f"Leading neurons: {', '.join(neurons['neuron'])}.")
+            verdict = "carry" if row["through"] else "are not shown to carry"
+            lines.append(
+                f"Those {len(neurons)} neurons {verdict} its effect: {', '.join(neurons['neuron'])}."
+            )
         for side, other in (("query", "key"), ("key", "query")) if row["attends"] else ():
             if len(own := qk[(qk[other] == ALL) & (qk[side] != ALL) & (qk["low"] > 0)]):
-                lines.append(f"QK attribution of its {side}: {listed(own, own[side], 'term')}.")
+                lines.append(
+                    f"QK attribution, or what in its {side} scores {in_words(row['attends'])} above the "
+                    f"mean: {listed(own, own[side], 'term')}."
+                )
         for side, own in tokens[tokens["share"] >= 0.2].groupby("side"):
             names = [name if name in ROLES else repr(name) for name in own["token"]]
             lines.append(
