@@ -51,7 +51,7 @@ _ANSWER, _WRONG, _ATTENDED = ROLES
 _WAYS = {
     "steering": "by changing where later heads look",
     "relay": "mostly through later nodes",
-    "": "in all",
+    "": "in total",
 }
 _PATTERNS = {
     "duplicate": ("duplicate-token head", "an earlier copy of its token"),
