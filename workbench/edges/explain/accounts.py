@@ -197,16 +197,18 @@ class Account:
     def _relation(self) -> tuple[str, str, float] | None:
         """The role, words and share of the relation that has most of the attention not on the first token.
 
-        A head that reads the changed span can fit one by accident, and any can fit the previous token.
+        A head that reads the changed span whatever it holds can fit one by accident, and any the previous
+        token.
         """
         (shares, elsewhere), source = np.split(self._related[self._here].mean(0), 2), self.choice.sources[0]
         others, best = self._attention[self._here, 0, int(source > 0) :].sum(1).mean(), int(shares.argmax())
         if (name := RELATIONS[best]) == "itself":
             sure = source in self.choice.positions
         else:
-            sure = elsewhere[best] >= _ELSEWHERE or (
-                name != "previous" and source != self.sample.spans.changed
+            stays = (
+                source == self.sample.spans.changed and 2 * self._looking(1).value > self._looking(0).value
             )
+            sure = elsewhere[best] >= _ELSEWHERE or not (name == "previous" or stays)
         return (*_PATTERNS[name], shares[best]) if sure and 2 * shares[best] > others else None
 
     def _copies(self) -> str:

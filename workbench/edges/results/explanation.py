@@ -81,12 +81,11 @@ class Explanation(Result):
 
     @property
     def groups(self) -> dict[str, list[str]]:
-        """The nodes that do each job, from the earliest layers to the latest."""
+        """The nodes that do each job, from the earliest layers to the latest, and then those without one."""
         told = self.table[self.table["group"] != ""]
         layers = told["node"].str.extract(r"(\d+)")[0].astype(float).groupby(told["group"]).mean()
-        return {
-            name: list(told["node"][told["group"] == name]) for name in layers.fillna(-1).sort_values().index
-        }
+        order = sorted(layers.fillna(-1).sort_values().index, key=UNEXPLAINED.__eq__)
+        return {name: list(told["node"][told["group"] == name]) for name in order}
 
     def plot(self) -> Figure:
         """The groups as boxes, by position from left to right and by layer upwards."""
@@ -177,9 +176,10 @@ class Explanation(Result):
             ),
         ]
         if len(self.attention):
-            blocks.append(
-                Picture(self._draw_attention(), "Where each head attends from the span that matters.")
+            caption = (
+                "Each row is a head with the spans that it attends from, and each column a span attended to."
             )
+            blocks += [Heading("Where heads attend"), Picture(self._draw_attention(), caption)]
         details = [f"{node}: {' '.join(account['lines'][1:])}" for node, account in self._accounts().items()]
         return [
             *blocks,
