@@ -35,6 +35,7 @@ from workbench.edges import attribute, mib
 from workbench.edges.results import circuit, drawing
 from workbench.inputs import labelled, tables, text, words
 from workbench.inputs import tables as separated
+from workbench.lenses import lens
 from workbench.options import Rule
 from workbench.pipelines import pipeline, recipe
 from workbench.pipelines.validation import SCHEMA
@@ -98,11 +99,13 @@ LIMITS = [
     ("Permutations of `align_atoms`", alignment, "MAX_PERMUTATIONS"),
     ("Non-zero activations of `align_atoms`", correlations, "MAX_ACTIVE"),
     ("Ablations times rows of `atom_footprints`", footprints, "MAX_VALUES"),
+    ("Layers times tokens of `logit_lens` on prompts", lens, "MAX_CELLS"),
     ("Edges of `trace_atoms` and `trace_gates`", traces, "MAX_EDGES"),
 ]
 CAPS = [
     ("Edges in a circuit's figure", drawing, "MAX_EDGES"),
     ("Edges in a circuit's view in the report", circuit, "MAX_EDGES"),
+    ("A page, beyond which its tables fold away fewer rows", page, "MAX_PAGE_BYTES"),
     ("Rows of each CSV table in a finding", page, "MAX_ROWS"),
     ("Values of the column `side` that a trace tells apart", traces, "MAX_SIDES"),
     ("Words that a repair is fitted on", fitting, "MAX_FIT_WORDS"),

@@ -111,7 +111,7 @@ def test_caching_and_training_go_on_once_there_is_room(tmp_path):
 
 def test_a_command_whose_report_does_not_fit_keeps_both_the_old_result_and_the_new(cli, command, tmp_path):
     out = circuit().save(tmp_path / "run")
-    with disk_full_after(30_000):
+    with disk_full_after(100_000):
         status, printed, error = cli(*command, "--out", out, "--overwrite")
     assert (status, "Traceback" in error, "Free some space" in error) == (1, False, True)
     assert len(wb.load_result(out)) == 2

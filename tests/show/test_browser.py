@@ -223,7 +223,7 @@ def test_a_found_circuit_shows_the_account_of_the_chosen_head(visit):
     node(view, "a0.h0").press("Enter")
     panel = view.locator("aside")
     expect(panel).to_contain_text("a0.h0 attends from the last token to {noun} (1.00), copies")
-    expect(panel).to_contain_text(re.compile(r"attention from the last token.*\{noun\}\D*(1\.00|100%)"))
+    expect(panel).to_contain_text(re.compile(r"attention from the last token.*\{noun\}1\.00", re.DOTALL))
     expect(panel).to_contain_text("Total effect")
 
 

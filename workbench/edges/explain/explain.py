@@ -1,6 +1,6 @@
 """`explain`: choose where each node acts on some pairs, and test that by intervention on the others."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -19,7 +19,8 @@ from workbench.edges.explain.accounts import LEAST_ATTENTION, TABLES, TESTS, Acc
 from workbench.edges.explain.runs import RELATIONS, TOKENS, Choice, Node, Trials, Watched
 from workbench.edges.graph import Graph
 from workbench.edges.places import Spans
-from workbench.edges.results.checked import circuit_of, names_edges
+from workbench.edges.results.checked import CheckedCircuit, circuit_of, names_edges
+from workbench.edges.results.checks import VerifiedTop
 from workbench.edges.results.circuit import Circuit
 from workbench.edges.results.explanation import Explanation
 from workbench.errors import WorkbenchError, check_count, suggest
@@ -48,7 +49,7 @@ def explain(
     model: Model,
     pairs: PairSource,
     *,
-    nodes: Any,
+    nodes: Circuit | CheckedCircuit | VerifiedTop | str | Iterable[str],
     n_nodes: Count | None = None,
     template: str | Sequence[str] = (),
     metric: MetricOption | None = None,
