@@ -165,7 +165,7 @@ def test_the_address_gives_the_same_views_and_opens_at_the_last_one(visit):
     first = frame(page)
     first.get_by_role("searchbox").fill("m0 → 1.2")
     expect(page).to_have_url(re.compile("#view1.search="))
-    page.get_by_text("More", exact=True).click()
+    page.get_by_text("More", exact=True).press("Enter")  # a click just after scrolling can land in a frame
     second = frame(page, 1)
     second.get_by_label("Threshold").fill("0.6")
     second.get_by_label("Complete paths only").check()

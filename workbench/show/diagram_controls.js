@@ -215,7 +215,6 @@ const intervals = edges.some((edge) => edge.low != null);
 ui.columns.textContent = scored ? `Scores${intervals ? ", with 95% intervals" : " (no intervals)"}` : "Edges";
 ui.explained.hidden = !nodes.some((node) => node.account);
 document.querySelector("main").hidden = false;
-// The first drawing waits until the frame has a size. A frame that is unfolded may get one with no event.
-const whenSized = () => (innerWidth ? redraw() : setTimeout(whenSized, 100));
-if (!innerWidth) whenSized();
+// The first drawing waits until the frame has a size. A frame that is unfolded learns its size last.
+window.onresize = () => innerWidth && change({});
 new ResizeObserver(() => innerWidth && redraw()).observe(ui.stage, { box: "border-box" });
