@@ -104,7 +104,7 @@ def bias_analyses(folder):
     (shift,) = study.shifts.values()
     repair = wb.repair_bias(model, TASK, texts=TEXT, rank=2, keep=0, max_kl=100, baselines=False)
     return {
-        "circuit": wb.find_bias_circuit(model, TASK, method="eap", n_edges=30).leaders.exact,
+        "circuit": wb.find_bias_circuit(model, TASK, method="eap", n_edges=30, n_explained=0).leaders.exact,
         "study": np.append(study.curves.fall, shift.bias.fall),
         "saved": wb.load_model(folder, device="cpu")([[1, 2, 3]]).numpy(),
         "repair": repair.after,

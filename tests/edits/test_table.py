@@ -143,7 +143,7 @@ def faithfulness_curve(m):
 
 @row()
 def find_circuit(m):
-    found = wb.find_circuit(m, FIT, test=PAIRS, method="eap", n_edges=10)
+    found = wb.find_circuit(m, FIT, test=PAIRS, method="eap", n_edges=10, n_explained=0)
     return found.leaders["exact"][0], lambda o: o.fall({found.leaders["edge"][0]: 1})
 
 
@@ -343,7 +343,7 @@ def probe_gates(m):
 
 @row("measure_bias", "bias_pairs", "find_bias_circuit")
 def bias_circuit(m):
-    found = wb.find_bias_circuit(m, FEW, method="eap", n_edges=10).profile
+    found = wb.find_bias_circuit(m, FEW, method="eap", n_edges=10, n_explained=0).profile
     return found.values[0, 0], lambda o: o.lean(FEW, FEW.words[0])
 
 

@@ -243,7 +243,7 @@ def test_hostile_prompts_stay_text_in_a_finding(project):
     rows += [(text, "The king said that", " she", " he") for text in ("@halves", "$seed", "@none", "@@x")]
     pipeline = wb.Pipeline(title=HOSTILE[0], about="\n\n".join(HOSTILE), report=["found", "table"])
     model = pipeline.step("model", wb.load_model, "tiny-gpt2")
-    pipeline.step("found", wb.find_circuit, model, rows, n_edges=30)
+    pipeline.step("found", wb.find_circuit, model, rows, n_edges=30, n_explained=0)
     pipeline.step("table", wb.attribute, model, rows, method="eap")
     folder = pipeline.run().export("finding")
     assert wb.check(folder, tolerance=0).agrees
@@ -275,7 +275,7 @@ def test_a_spreadsheet_reads_text_as_text(tmp_path):
 
 @pytest.fixture(scope="module")
 def found():
-    return wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, n_edges=60)
+    return wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, n_edges=60, n_explained=0)
 
 
 def differing(a, b, **options):
@@ -329,7 +329,9 @@ def test_a_large_unit_in_a_column_hides_no_other_row():
 
 def test_the_compare_command_says_what_was_made_differently(tmp_path, cli, found):
     found.save(tmp_path / "a")
-    wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, n_edges=60, method="eap").save(tmp_path / "b")
+    wb.find_circuit(tiny.model(), tiny.PAIRS, test=tiny.PAIRS, n_edges=60, method="eap", n_explained=0).save(
+        tmp_path / "b"
+    )
     status, out, _ = cli("compare", tmp_path / "a", tmp_path / "b")
     assert (status, "options.method: A eap-ig, B eap" in out, "DIFFERS  scores.edges.score" in out) == (
         1,
