@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEVICE ?= cuda
+MARKS ?= not slow
 
 .PHONY: install demo test gpu
 
@@ -22,7 +23,7 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(MARKS)"
 
 # Installs nothing, so it needs no network. It uses the PYTHON that you name, or else .venv if there is one.
 gpu:

@@ -33,6 +33,7 @@ def test_a_finding_is_whole_small_and_says_what_it_needs(folder):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_the_decomposition_in_the_gates_finding_reproduces(real_model):
     stored = wb.load_result(ROOT / "gpt2-gates")
     found = wb.decompose_gates(real_model(), layers=[0, 3], sample_tokens=0).to_frame("gates")

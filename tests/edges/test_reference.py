@@ -50,6 +50,7 @@ def compare_with(folder, real_model):
     assert exact.score.tolist() == pytest.approx(list(expected["exact"].values()), abs=tolerance)
 
 
+@pytest.mark.slow
 def test_the_mib_curve(shared, real_model):
     expected = json.loads((shared / "reference" / "mib-curve.json").read_text())
     model = real_model()

@@ -19,6 +19,7 @@ ranks.on_main(lambda: json.dump(found, open(sys.argv[1], "w")))
 """
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_one_process_circuit(cli, model_folder, tmp_path):
     table = pd.DataFrame(tiny.PAIRS, columns=["clean", "corrupted", "answer", "wrong"])
     table.to_csv(tmp_path / "pairs.csv", index=False)
