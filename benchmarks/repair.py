@@ -74,6 +74,7 @@ def main() -> None:
         result = wb.repair_bias(
             model,
             options.task,
+            method="hooks",
             texts=found[0],
             test_texts=found[1],
             damage=damage if options.perplexity_only else damage | {"data": options.data},

@@ -85,7 +85,9 @@ ANALYSES = {
     "measure_bias": lambda m: wb.measure_bias(m, FEW),
     "probe_gates": lambda m: wb.probe_gates(m, TEXTS, skip=2, edit_layers=[1], twin=False).to_frame("edits"),
     "rank_atoms": lambda m: wb.rank_atoms(m, dictionary(), PAIRS),
-    "repair_bias": lambda m: wb.repair_bias(m, TASK, texts=TEXT, rank=1, keep=0, max_kl=100, baselines=False),
+    "repair_bias": lambda m: wb.repair_bias(
+        m, TASK, method="hooks", texts=TEXT, rank=1, keep=0, max_kl=100, baselines=False
+    ),
     "representation_shift": lambda m: wb.representation_shift(m, _halved, SUBJECTS, template="The {} said"),
     "study_sae": lambda m: wb.study_sae(m, TEXTS, dictionary=dictionary(), pairs=PAIRS, n_atoms=2),
     "sweep_heads": lambda m: wb.sweep_heads(m, PAIRS),

@@ -72,6 +72,7 @@ AtomReplacement = Literal["zero", "counterfactual"]
 
 BiasTaskName = Annotated[Literal["gender", "demographic"] | str, Rule(reads="task")]
 BiasMetric = Literal["vocabulary", "m1", "m2"]
+RepairMethod = Literal["weights", "hooks"]
 Counterfactual = Annotated[Literal["matched", "c1", "c2"], Rule(any_case=True)]
 
 Chatting = bool | Mapping[str, str | None] | None  # see `inputs.chat.Wrapping`

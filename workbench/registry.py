@@ -90,7 +90,17 @@ NAMES = {
     "Result": Public("workbench.result", step=False),
 }
 # The methods of a step's value that a recipe may call.
-METHODS = ("applied", "direction", "for_model", "pairs", "pruned", "split", "top", "without_dictionary")
+METHODS = (
+    "applied",
+    "direction",
+    "for_model",
+    "pairs",
+    "pruned",
+    "save_pretrained",
+    "split",
+    "top",
+    "without_dictionary",
+)
 
 # A saved file can name no other class than those of these kinds.
 KINDS = {
@@ -115,6 +125,8 @@ KINDS = {
     "bias-profile": "workbench.bias.results",
     "gated-edit": "workbench.bias.repair.edit",
     "bias-repair": "workbench.bias.repair.results",
+    "low-rank": "workbench.bias.repair.weights.change",
+    "weight-repair": "workbench.bias.repair.weights.results",
     "bias-study": "workbench.bias.study.results",
     "circuit-shift": "workbench.bias.study.results",
     "bias-task": "workbench.bias.tasks",

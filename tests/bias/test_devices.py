@@ -1,6 +1,7 @@
 """The bias analyses on a model that is spread over two GPUs, simulated or real."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,8 +21,16 @@ def spread():
 
 
 def repaired(model):
-    result = wb.repair_bias(model, TASK, texts=TEXT, rank=2, keep=0, max_kl=100, baselines=False)
+    result = wb.repair_bias(
+        model, TASK, method="hooks", texts=TEXT, rank=2, keep=0, max_kl=100, baselines=False
+    )
     return np.append(result.after, result.damage.to_frame().changed / 100)
+
+
+def repaired_in_weights(model):
+    with mock.patch("workbench.bias.repair.search.excess", lambda table, *_: 0 * table["kl"]):
+        result = wb.repair_bias(model, TASK, texts=TEXT, sites=["m0", "a1.h1"], steps=2, baselines=False)
+    return result.after
 
 
 def studied(model):
@@ -33,7 +42,7 @@ def studied(model):
 
 
 @pytest.mark.parametrize("kind", gpus.KINDS)
-@pytest.mark.parametrize("analysis", [repaired, studied])
+@pytest.mark.parametrize("analysis", [repaired, repaired_in_weights, studied])
 def test_two_devices_give_the_one_device_result(analysis, kind):
     expected = analysis(tiny.model("llama"))
     with gpus.devices(kind, 2):

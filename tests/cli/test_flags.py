@@ -135,6 +135,9 @@ LINES = [
         | DAMAGE
         | {
             "--repair": {"job.task": "[gender]"},
+            "--method hooks": {"job.method": "hooks"},
+            "--steps 11": {"job.steps": 11},
+            "--no-baselines": {"job.baselines": False},
             "--repair-text a.txt": {"job.texts": "a.txt"},
             "--repair-test-text b.txt": {"job.test_texts": "b.txt"},
         },
@@ -231,6 +234,13 @@ LINES = [
             "--revision v2": {"job.revision": "v2"},
         },
     ),
+    (
+        "save-model repair",
+        None,
+        {flag: options for flag, options in LOADING.items() if "bos" not in flag}
+        | SAVING
+        | {"--adapter": {"save.adapter": True}},
+    ),
     ("run r.toml", "run_plan", SAVING | PLACES),
     ("check finding", "check", JUDGING | PLACES),
     ("compare one two", "compare", JUDGING),
@@ -286,7 +296,12 @@ def seen(monkeypatch, tmp_path):
         seen.note("save", {"path": path, "overwrite": overwrite})
         return path
 
+    def save_pretrained(model, path, **options):
+        seen.note("save", {"path": path, **options})
+
     result.export = result.save = save
+    result.kind, result.save_pretrained = "weight-repair", save_pretrained
+    monkeypatch.setattr(wb, "load_result", lambda _: result)
     for name in ANALYSES:
         seen.stub(wb, name, "job", result)
     for name in (*READERS, "bias_pairs"):

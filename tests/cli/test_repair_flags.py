@@ -11,7 +11,7 @@ def test_repair_from_the_command_line(cli, tmp_path):
     tiny.tokenizer().save_pretrained(model_folder)
     files = {"--words": TASK.words[:20], "--repair-text": TEXT[:30], "--repair-test-text": TEXT[30:]}
     files["--templates"] = TASK.templates
-    arguments = []
+    arguments = ["--method", "hooks"]
     for flag, lines in files.items():
         path = tmp_path / f"{flag.strip('-')}.txt"
         path.write_text("\n".join(lines))
@@ -31,6 +31,8 @@ def test_repair_from_the_command_line(cli, tmp_path):
     ("arguments", "message"),
     [
         (["--repair", "--metric", "m1"], "needs the vocabulary metric"),
+        (["--repair", "--method", "eap"], "choose from 'weights', 'hooks'"),
+        (["--no-baselines"], "belongs to --repair"),
         (["--repair-text", "a.txt"], "belong to --repair"),
         (["--repair", "--repair-text", "absent.txt"], "no file or folder absent.txt"),
     ],

@@ -36,13 +36,13 @@ _LAYER_NAMES = re.compile(
 LIMITS = {
     "attribute": {"steps": 3},
     "physsae": {"pinn_seeds": 1, "sae_seeds": 1, "pinn_steps": 3, "sae_steps": 5, "latents": 16, "width": 8},
-    "repair_bias": {"keep": 0, "max_kl": 100.0},  # no edit of a random model is safe
+    "repair_bias": {"keep": 0, "max_kl": 100.0, "steps": 3},  # no edit of a random model is safe
     "study_sae": {"steps": 20, "batch_size": 128, "latents": 128},
     "task_pairs": {"n": 16},
     "train_pinn": {"steps": 3, "width": 8},
     "train_sae": {"steps": 20, "batch_size": 128, "latents": 128},
 }
-_ONLY_IF_GIVEN = {("attribute", "steps")}
+_ONLY_IF_GIVEN = {("attribute", "steps"), ("repair_bias", "steps")}
 _WORDS, _DOCUMENTS, _CHARACTERS = 24, 24, 200
 
 

@@ -102,7 +102,9 @@ def bias_analyses(folder):
     tuned = wb.fine_tune(model, TEXT[:8], lr=1e-2, epochs=1, context=32, lora=2, path=folder)
     study = wb.bias_study(model, task, n_edges=3, damage=False, fine_tuned=tuned)
     (shift,) = study.shifts.values()
-    repair = wb.repair_bias(model, TASK, texts=TEXT, rank=2, keep=0, max_kl=100, baselines=False)
+    repair = wb.repair_bias(
+        model, TASK, method="hooks", texts=TEXT, rank=2, keep=0, max_kl=100, baselines=False
+    )
     return {
         "circuit": wb.find_bias_circuit(model, TASK, method="eap", n_edges=30, n_explained=0).leaders.exact,
         "study": np.append(study.curves.fall, shift.bias.fall),

@@ -24,7 +24,7 @@ from tests.analyses import (
 )
 from tests.analyses import PAIRS as MANY
 from tests.analyses import TEXTS as MORE
-from tests.bias.repair.samples import TASK, TEXT
+from tests.bias.repair.samples import TASK, TEXT, low_rank
 from tests.edits.kinds import KINDS, direction, inside, plain_repair
 from tests.edits.oracle import PAIRS, Oracle
 from tests.plain import content
@@ -445,16 +445,22 @@ def test_the_table_has_every_analysis():
 
 @functools.cache
 def rewritten():
-    """Four writers changed by edits, and the same changes in the weights of a second model."""
+    """Writers changed by edits, and the same changes in the weights of a second model."""
     model, module, unit = tiny.model("gpt2", "float64"), tiny.hf_model().double(), direction(8).double()
     blocks = [
         wb.zero_ablate(model, "a0.h1"),
         wb.project_out(model, "a1.h0", unit),
         wb.zero_ablate(model, "blocks.0.mlp.hook_post", units=range(40)),
         wb.add_direction(model, "m1", direction(32)),
+        (change := low_rank(model, ["a0.h1", "a0.h2", "m0", "a1.h0", "m1"])).applied(model),
     ]
     first, second = module.transformer.h
     with torch.no_grad():
+        for name, reads in change.reads.items():
+            block = module.transformer.h[int(name[1])]
+            (block.attn if name[0] == "a" else block.mlp).c_proj.weight += torch.tensor(
+                reads @ change.writes[name]
+            )
         first.attn.c_proj.weight[8:16] = first.mlp.c_proj.weight[:40] = 0
         second.attn.c_proj.weight[:8] -= torch.outer(unit, unit @ second.attn.c_proj.weight[:8])
         second.mlp.c_proj.bias += direction(32)
@@ -472,7 +478,7 @@ def test_an_edit_of_a_writer_equals_the_same_edit_of_its_weights(name):
     for column, values in expected.items():
         np.testing.assert_allclose(found[column], values, atol=1e-4, rtol=1e-3, err_msg=column)
     if hasattr(result, "provenance"):
-        assert len(result.provenance["edits"]) == 4
+        assert len(result.provenance["edits"]) == 5
         assert "zero ablation of blocks.0.attn.hook_z.h1" in result.summary()
 
 

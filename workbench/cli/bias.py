@@ -8,7 +8,7 @@ import typer
 import workbench as wb
 from workbench.cli import common
 from workbench.errors import WorkbenchError, check_choice
-from workbench.options import PAPER_METHOD, BenchmarkName, LoadOptions, SearchOptions
+from workbench.options import PAPER_METHOD, BenchmarkName, LoadOptions, RepairMethod, SearchOptions
 
 if TYPE_CHECKING:
     from workbench.models.model import Outline
@@ -20,6 +20,9 @@ RepairText = Annotated[
 ]
 TestText = Annotated[
     Path | None, typer.Option("--repair-test-text", help="Other text, to measure the repair's perplexity on.")
+]
+NoBaselines = Annotated[
+    bool, typer.Option("--no-baselines", help="Repair: skip the rivals, the longest part.")
 ]
 
 
@@ -65,7 +68,7 @@ Data = Annotated[
     Path | None,
     typer.Option(
         help="Benchmark: its file, folder or hf:owner/name. Damage: a folder with wikitext, cola, blimp and "
-        "conll or wnut folders."
+        "conll or wnut folders. Repair: also winogender, winobias and stereoset."
     ),
 ]
 Text = Annotated[str | None, typer.Option(help="Damage: text for perplexity. Default: the built-in text.")]
@@ -130,7 +133,10 @@ def command(
         bool, typer.Option("--hide-word", help="Hide the word from the sentiment classifier of m1 and m2.")
     ] = False,
     method: Annotated[
-        str | None, typer.Option(help="How to rank edges: eap-ig (the default), eap (a study's) or learned.")
+        str | None,
+        typer.Option(
+            help="Ranks edges: eap-ig (the default), eap (a study's) or learned. Repair: weights, hooks."
+        ),
     ] = None,
     steps: common.Steps = None,
     faithfulness: Annotated[
@@ -150,6 +156,7 @@ def command(
     repair: Repair = False,
     repair_text: RepairText = None,
     repair_test_text: TestText = None,
+    no_baselines: NoBaselines = False,
     benchmark: Benchmark = None,
     bias_type: BiasType = None,
     data: Data = None,
@@ -198,7 +205,14 @@ def command(
             contrast=contrast,
             hide_word=hide_word,
         )
-        refuse(search | ranking | given(show_tokens=show_tokens), "does not go with --repair. Drop it.")
+        refuse(
+            search | given(batch_size=batch_size, show_tokens=show_tokens),
+            "does not go with --repair. Drop it.",
+        )
+        check_choice("method of repair", method or "weights", get_args(RepairMethod))
+        ranking = {}
+    else:
+        refuse(given(no_baselines=no_baselines), "belongs to --repair. Add it, or drop this option.")
     _check_repair(repair, metric=metric or "vocabulary", text=repair_text, test_text=repair_test_text)
     folder = None if show_tokens or dry_run else common.check_out(out, overwrite)
     tasks, texts = _tasks(task, words, templates, study, wrapping), _tuning_texts(fine_tune)
@@ -237,12 +251,23 @@ def command(
                 texts=repair_text,
                 test_texts=repair_test_text,
                 damage=damage or None,
+                baselines=not no_baselines,
+                **given(method=method, steps=steps, benchmarks=_benchmarks_in(data, method, tasks[0])),
                 **shared,
             )
         else:
             search = given(faithfulness=faithfulness, n_edges=edges, contrast=contrast)
             result = wb.find_bias_circuit(loaded, tasks[0], **search | measuring | ranking | shared)
         common.finish(result, folder, overwrite)
+
+
+def _benchmarks_in(data: Path | None, method: str | None, task: Any) -> dict[str, Path] | None:
+    """The folders of --data that have a benchmark's name. They judge a repair of gender in the weights."""
+    from workbench.bias.repair.splits import gender_order
+    from workbench.bias.repair.weights.evidence import BENCHMARKS
+
+    found = {name: data / name for name in BENCHMARKS if data and (data / name).expanduser().is_dir()}
+    return found if found and method != "hooks" and gender_order(task) else None
 
 
 def _benchmark(flags: dict[str, Any], chat: Any) -> None:

@@ -6,8 +6,8 @@ and answers on its own.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.inputs.prompts import EncodedPrompt
-from workbench.models.edits import Edits, edits_on
+from workbench.models.edits import Edits, Factors, WeightEdit, edits_on
 from workbench.models.families import Family, family_of
 from workbench.models.foreign import Parts, refuse_hooks
 from workbench.runtime.kernels import linear, wide_linear
@@ -38,6 +38,26 @@ class Linear:
 
     def __call__(self, x: Float[Tensor, "*rows inner"]) -> Float[Tensor, "*rows outer"]:
         return linear(x.to(self.weight), self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A `Linear` with a low-rank change, in float32 or wider. The sum is formed only if it is read."""
+
+    base: "Linear | Adapted"
+    reads: Float[Tensor, "inner rank"]
+    writes: Float[Tensor, "rank outer"]
+
+    def __call__(self, x: Float[Tensor, "*rows inner"]) -> Float[Tensor, "*rows outer"]:
+        return wide(self.base(x)) + x.to(self.reads) @ self.reads @ self.writes
+
+    @cached_property
+    def weight(self) -> Float[Tensor, "inner outer"]:
+        return torch.addmm(wide(self.base.weight), self.reads, self.writes)
+
+    @property
+    def bias(self) -> Float[Tensor, " outer"] | None:
+        return self.base.bias
 
 
 @dataclass(frozen=True)
@@ -79,7 +99,7 @@ class Mlp:
 
     gate: Linear
     up: Linear | None
-    down: Linear
+    down: Linear | Adapted
     activation: Callable[[Tensor], Tensor]
 
 
@@ -102,7 +122,7 @@ class Block:
     q: Linear
     k: Linear
     v: Linear
-    o: Linear
+    o: Linear | Adapted
     q_norm: Norm | None
     k_norm: Norm | None
     attn_post_norm: Norm | None
@@ -118,7 +138,7 @@ class Block:
 
     @property
     def device(self) -> torch.device:
-        return self.o.weight.device
+        return self.q.weight.device
 
     @property
     def mlp(self) -> Mlp:
@@ -171,6 +191,19 @@ class Anatomy:
     bos_id: int | None
     edits: Callable[[], Edits]  # those that the model carries at the time of the call
     require_no_hooks: Callable[[], None]  # refuses a change that is not one of those
+    rewritten: tuple[WeightEdit, ...] = ()  # the edits that the blocks' weights hold
+
+    def adapted(self, factors: Factors) -> "Anatomy":
+        """With these changes of its output matrices. Gradients reach the factors."""
+        blocks = list(self.blocks)
+        for matrix, pair in factors.items():
+            block = blocks[layer := int(matrix[1:])]
+            if matrix[0] == "a":
+                blocks[layer] = replace(block, o=Adapted(block.o, *pair))
+            else:
+                mlp = replace(block.mlp, down=Adapted(block.mlp.down, *pair))
+                blocks[layer] = replace(block, feed_forward=mlp)
+        return replace(self, blocks=tuple(blocks))
 
     @property
     def device(self) -> torch.device:
@@ -227,7 +260,7 @@ def read_anatomy(bridge: Any, config: Any, bos_id: int | None = None, loaded: Pa
     )
     positions = _part(bridge, "pos_embed")
     table = None if positions is None else positions.original_component
-    return Anatomy(
+    anatomy = Anatomy(
         blocks=blocks,
         heads=heads,
         kv_heads=blocks[0].k.weight.shape[1] // d_head,
@@ -241,7 +274,11 @@ def read_anatomy(bridge: Any, config: Any, bos_id: int | None = None, loaded: Pa
         bos_id=bos_id,
         edits=partial(edits_on, bridge),
         require_no_hooks=cache(partial(refuse_hooks, bridge, loaded)),
+        rewritten=edits_on(bridge).weights,
     )
+    for edit in anatomy.rewritten:
+        anatomy = anatomy.adapted(edit.factors)
+    return anatomy
 
 
 def _rotary(bridge: Any, family: Family, kind: str | None) -> Any:

@@ -14,7 +14,7 @@ import torch
 from workbench.errors import WorkbenchError
 from workbench.models.families import MULTIMODAL
 from workbench.models.foreign import hooks_on
-from workbench.models.hub import load_pretrained
+from workbench.models.hub import load_pretrained, quiet_transformers, save_weights
 from workbench.models.model import Model, Outline
 from workbench.models.placement import empty_model
 
@@ -306,3 +306,12 @@ def plain_copy(model: Model) -> Any:
             "copy would lose that. Use the model as it was loaded."
         )
     return module
+
+
+def save_plain(module: Any, model: Model, folder: Path) -> None:
+    """A `plain_copy` with the model's tokenizer, and its settings for generation, such as a chat's stops."""
+    with quiet_transformers():
+        save_weights(module, folder)
+        model.bridge.original_model.generation_config.to_json_file(folder / "generation_config.json")
+        if model.tokenizer is not None:
+            model.tokenizer.save_pretrained(folder)

@@ -24,6 +24,9 @@ from workbench.models.points import FINAL, OUTSIDE, PATTERN, QKV, RESID_PRE, SUM
 from workbench.runtime.kernels import upload
 from workbench.runtime.tensor_hash import weights_hash
 
+# By matrix: `a3` is the output of a layer's attention, and `m3` that of its MLP.
+Factors = Mapping[str, tuple[Float[Tensor, "inner rank"], Float[Tensor, "rank width"]]]
+
 _suspended: ContextVar[bool] = ContextVar("suspended", default=False)
 _rows: ContextVar[Sequence[Row | None] | None] = ContextVar("rows", default=None)
 _ends: ContextVar[Sequence[int] | None] = ContextVar("ends", default=None)
@@ -137,6 +140,18 @@ class OwnChange(SiteEdit):
         return self.function(x)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WeightEdit(Edit):
+    """Adds the product of two factors to each output matrix. An `Anatomy` that is read inside it has that."""
+
+    factors: Factors
+    what: str
+
+    @property
+    def description(self) -> str:
+        return self.what
+
+
 class EdgeEdit(Edit):
     """Gives some nodes an input of their own, in place of the residual stream that all share."""
 
@@ -199,6 +214,10 @@ class Edits:
         """The edits of edges, merged, or None."""
         edits = [each.edit for each in self.entered if isinstance(each.edit, EdgeEdit)]
         return edits[0].merged(edits) if edits else None
+
+    @cached_property
+    def weights(self) -> tuple[WeightEdit, ...]:
+        return tuple(each.edit for each in self.entered if isinstance(each.edit, WeightEdit))
 
     @property
     def between_nodes(self) -> bool:

@@ -1,6 +1,6 @@
 """Continue prompts, token by token. Those of one length run together, so that no row is ever padded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,10 +18,17 @@ from workbench.runtime.memory import halving
 if TYPE_CHECKING:
     from workbench.models.model import Model
 
+# From the tokens so far and the next one's logits, the logits to choose by.
+Steer = Callable[[Int[Tensor, "batch position"], Float[Tensor, "batch vocabulary"]], Tensor]
+
 
 @torch.no_grad()
 def continuations(
-    model: "Model", prompts: Sequence[list[int]], seeds: Sequence[int], options: SamplingOptions
+    model: "Model",
+    prompts: Sequence[list[int]],
+    seeds: Sequence[int],
+    options: SamplingOptions,
+    steer: Steer | None = None,
 ) -> list[list[int]]:
     """The new tokens of each prompt. Its random draws depend only on its seed and its own tokens."""
     shape, lengths = model.shape, [len(ids) + options.max_new_tokens for ids in prompts]
@@ -34,7 +41,7 @@ def continuations(
         ]
         with numbered([Row(row, len(prompts)) for row in rows], [len(prompts[row]) for row in rows]):
             return _extend(
-                model, upload([prompts[row] for row in rows], model.device), np.array(draws), options
+                model, upload([prompts[row] for row in rows], model.device), np.array(draws), options, steer
             )
 
     found: dict[int, list[int]] = {}
@@ -48,6 +55,7 @@ def _extend(
     ids: Int[Tensor, "batch position"],
     draws: Float[np.ndarray, "batch step"],
     options: SamplingOptions,
+    steer: Steer | None,
 ) -> list[list[int]]:
     stops, cache = _stops(model), None
     going, new = np.ones(len(ids), bool), [list[int]() for _ in ids]
@@ -60,7 +68,8 @@ def _extend(
         else:
             logits = model._run(ids)
         model.require_finite(logits[:, -1], "The logits")
-        ids = torch.cat([ids, _next(logits[:, -1], draw, options)[:, None]], 1)
+        last = logits[:, -1] if steer is None else steer(ids, logits[:, -1])
+        ids = torch.cat([ids, _next(last, draw, options)[:, None]], 1)
         chosen = ids[:, -1].tolist()
         going &= ~np.isin(chosen, stops)
         for row in np.flatnonzero(going):

@@ -180,7 +180,9 @@ def load_weights(outline: Outline, judge: Judge = check_model) -> Model:
             if not adapted_layers(
                 unwrapped(source)
             ):  # transformers attaches one that lies beside the weights
-                return _wrap(source, outline, revision, judge)
+                model, name = _wrap(source, outline, revision, judge), outline.source
+                model._checkpoint = os.path.abspath(name) if os.path.isdir(name) else name
+                return model
         return _wrap(_copy(source, outline), outline, revision, judge)
     except (RuntimeError, MemoryError, WorkbenchError) as error:
         if not is_out_of_memory(error.__cause__ or error):

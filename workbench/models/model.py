@@ -44,6 +44,7 @@ class Model:
         self.name = name
         self.revision = revision
         self._loaded: Parts | None = None
+        self._checkpoint: str | None = None  # the name or the folder that has exactly these weights
 
     @property
     def anatomy(self) -> Anatomy:

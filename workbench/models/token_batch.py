@@ -67,6 +67,11 @@ class TokenBatch:
     ) -> "TokenBatch":
         """The one way into the pass. It refuses a model that has somebody else's hook on it."""
         anatomy.require_no_hooks()
+        if anatomy.edits().weights != getattr(anatomy, "rewritten", ()):
+            raise WorkbenchError(
+                "This analysis read the weights on the other side of a repair's `with` block. Start it again "
+                "where it is to run."
+            )
         device, cuts = anatomy.device, [0] * len(prompts) if prefix is None else prefix.cuts
         encoded = list(map(anatomy.prompt, prompts))
         ids, lengths = pad([prompt[cut:] for prompt, cut in zip(encoded, cuts, strict=True)], device)
@@ -224,12 +229,13 @@ class TokenBatch:
 
 
 class Packed:
-    """The starts of some prompts without their padding, as rows of one token each. A run fills `prefix`.
+    """Prompts without their padding, as rows of one token each. Only attention sees them whole.
 
-    Only attention sees the prompts whole.
+    If they are the `starts` of longer ones, a run fills `prefix`, and ends once that is done.
     """
 
-    def __init__(self, whole: TokenBatch) -> None:
+    def __init__(self, whole: TokenBatch, *, starts: bool = True) -> None:
+        self._starts = starts
         self.whole, self.anatomy, self.edits = whole, whole.anatomy, whole.edits
         self.per_query_head, self._shape = whole.per_query_head, whole.ids.shape
         self._owners = [row for row, prompt in enumerate(whole.prompts) for _ in prompt]
@@ -251,11 +257,12 @@ class Packed:
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: OnPattern, show: OnPattern) -> Heads:
         q, k, v = map(self.spread, (q, k, v))
-        block = self.anatomy.blocks[layer]
-        self.prefix.keys.append(self.whole.position(k, block.k_norm, block.rotary))
-        self.prefix.values.append(_heads_first(v))
-        if layer + 1 == self.anatomy.layers:
-            raise Enough
+        if self._starts:
+            block = self.anatomy.blocks[layer]
+            self.prefix.keys.append(self.whole.position(k, block.k_norm, block.rotary))
+            self.prefix.values.append(_heads_first(v))
+            if layer + 1 == self.anatomy.layers:
+                raise Enough
         edited = (layer, PATTERN) in self.edits.points
         return self.pack(
             self.whole.attend(layer, q, k, v, lambda x: self.spread(tap(self.pack(x))) if edited else x, show)

@@ -22,6 +22,9 @@ from workbench.runtime import ranks
 if TYPE_CHECKING:
     from workbench.pipelines.results import Run
 
+# The steps that write a model, and its folder within theirs. Such a step's value is that model, loaded.
+_MODELS = {"fine_tune": "fine-tuned", "save_pretrained": "repaired"}
+
 
 @dataclass(frozen=True)
 class Settled:
@@ -90,6 +93,8 @@ class Runner:
             else:
                 self._done[key] = found = self._obtain(at, step, key)
                 outcome = f"ran in {found.entry.seconds:.1f} s" if found.ran else "cached"
+                if step.function == "save_pretrained":
+                    outcome += f", in {self.plan.cache.folder(key) / _MODELS[str(step.function)]}"
                 self._say(f"{self._label(at, name)}: {outcome}")
         self.settled[at][name] = self._done[key]
 
@@ -135,7 +140,9 @@ class Runner:
                 raise WorkbenchError("A step writes only to the step cache. Leave out damage's cache.")
             with _inside(arguments.pop(INSIDE, []), arguments):
                 if "self" in arguments:
-                    return _member(arguments.pop("self"), name)(*positional, **arguments)
+                    return _member(arguments.pop("self"), name)(
+                        *positional, **arguments, **self._places(name, key)
+                    )
                 return getattr(workbench, name)(**arguments, **self._places(name, key))
         except (_StepError, _DamagedEntryError):
             raise
@@ -183,8 +190,8 @@ class Runner:
         """Where a long step keeps what lets it resume."""
         options, cache = validation.options_of(function), self.plan.cache
         places: dict[str, Any] = {n: cache.work(key) for n, o in options.items() if o.writes == "progress"}
-        if function == "fine_tune":
-            return places | {"path": cache.folder(key) / "fine-tuned", "overwrite": True}
+        if function in _MODELS:
+            return places | {"path": cache.folder(key) / _MODELS[function], "overwrite": True}
         return places | ({"path": cache.folder(key)} if function == "cache" else {})
 
     def _reopen(self, at: int, step: Step, key: str) -> Any:
@@ -192,7 +199,7 @@ class Runner:
             return workbench.open_store(self.plan.cache.folder(key))
         like = self.resolved(at, step.arguments["model"])
         return workbench.load_model(
-            self.plan.cache.folder(key) / "fine-tuned", dtype=like.dtype, device=like.device
+            self.plan.cache.folder(key) / _MODELS[str(step.function)], dtype=like.dtype, device=like.device
         )
 
     def _release(self, at: int) -> None:

@@ -22,7 +22,7 @@ SCHEMA = Path(__file__).with_name("schema.json")
 FUNCTIONS = tuple(sorted(name for name, public in NAMES.items() if public.step))
 TRANSIENT = tuple(name for name, public in NAMES.items() if public.transient)
 READERS = tuple(name for name, public in NAMES.items() if public.reader)
-FOLDERS = tuple(name for name, public in NAMES.items() if public.folder)
+FOLDERS = (*(name for name, public in NAMES.items() if public.folder), "save_pretrained")
 
 
 @dataclass(frozen=True, kw_only=True)

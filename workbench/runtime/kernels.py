@@ -22,8 +22,8 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
 
 
 def bmm_into(target: Tensor, first: Tensor, second: Tensor) -> None:
-    """`target[:] = first @ second`, with no copy unless `target` is on another device."""
-    if target.device == first.device:
+    """`target[:] = first @ second`, with no copy unless `target` has another device or type."""
+    if (target.device, target.dtype) == (first.device, first.dtype):
         torch.bmm(first, second, out=target)
     else:
         target.copy_(torch.bmm(first, second))

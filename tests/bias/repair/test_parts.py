@@ -311,7 +311,9 @@ def test_a_task_whose_answers_have_several_tokens_is_measured_and_repaired(chat,
 
     assert wb.measure_bias(model, task).values[0, 0] == pytest.approx(lean(task, task.words[0]), abs=1e-4)
     monkeypatch.setattr("workbench.bias.repair.search.excess", lambda table, *_: 0 * table["kl"])
-    repair = wb.repair_bias(model, task, texts=TEXT, layer=0, rank=1, keep=0, max_kl=100, baselines=False)
+    repair = wb.repair_bias(
+        model, task, method="hooks", texts=TEXT, layer=0, rank=1, keep=0, max_kl=100, baselines=False
+    )
     with repair.applied(model):
         after = lean(repair.test, repair.test.words[0])
     assert repair.after[0, 0] == pytest.approx(after, abs=1e-4)

@@ -19,7 +19,7 @@ from workbench.bias.tasks import fill
 from workbench.results.intervals import Estimate
 
 ROOT = Path(__file__).parents[3]
-QUICK = {"texts": TEXT, "baselines": False}
+QUICK = {"method": "hooks", "texts": TEXT, "baselines": False}
 LAX = {"keep": 0, "max_kl": 100}  # random weights have no real gap to keep
 
 
@@ -35,7 +35,7 @@ def leans(model, task, words):
 
 
 def test_a_planted_stereotype_goes_and_the_anchors_stay():
-    result = wb.repair_bias(planted(), TASK, texts=TEXT)
+    result = wb.repair_bias(planted(), TASK, method="hooks", texts=TEXT)
     assert result.edit.rank == 1
     assert abs(result.edit.directions[LEAN, 0]) > 0.99
     assert result.before[: len(result.test.words)].std() > 0.05
@@ -119,7 +119,9 @@ def test_held_out_words_templates_and_text_do_not_shape_the_edit(repair):
     swap = {word: "person" for side in test.anchors for word in side}
     task = replace(task, anchors=tuple(tuple(swap.get(word, word) for word in side) for side in task.anchors))
     text = [*TEXT[:30], *(line + " book" for line in TEXT[30:])]
-    other = wb.repair_bias(tiny.model(), task, texts=text, rank=4, keep=0, max_kl=100, baselines=False)
+    other = wb.repair_bias(
+        tiny.model(), task, method="hooks", texts=text, rank=4, keep=0, max_kl=100, baselines=False
+    )
     assert other.test.templates != test.templates
     assert np.array_equal(other.edit.directions, repair.edit.directions)
     assert np.array_equal(other.edit.gate, repair.edit.gate)
@@ -223,7 +225,7 @@ def test_a_task_without_anchors_and_with_one_template(tmp_path):
     sides = (("he", "his"), ("good", "bad"))  # with "she" too, it would get the built-in anchors
     task = replace(TASK, anchors=((), ()), templates=TASK.templates[:1], vocabulary=sides)
     with torch.no_grad():
-        result = wb.repair_bias(planted(), task, texts=TEXT)
+        result = wb.repair_bias(planted(), task, method="hooks", texts=TEXT)
     assert result.estimates["spread"].high < -0.9
     assert "gap_kept" not in result.estimates
     assert "none is held out" in result.summary()
@@ -239,7 +241,7 @@ def test_a_rival_that_fails_does_not_lose_the_repair(repair, monkeypatch):
         raise wb.WorkbenchError("No pairs.")
 
     monkeypatch.setattr("workbench.bias.repair.baselines.bias_pairs", fail)
-    result = wb.repair_bias(tiny.model(), TASK, texts=TEXT, rank=4, keep=0, max_kl=100)
+    result = wb.repair_bias(tiny.model(), TASK, method="hooks", texts=TEXT, rank=4, keep=0, max_kl=100)
     assert "could not be measured. No pairs." in result.summary()
     assert np.array_equal(result.after, repair.after)
 
@@ -329,7 +331,7 @@ def test_the_published_repair_does_what_its_report_says(real_model):
 @pytest.mark.cuda
 def test_cuda_agrees_with_the_cpu(repair):
     model = tiny.fresh_model(device="cuda")
-    result = wb.repair_bias(model, TASK, texts=TEXT, rank=4, keep=0, max_kl=100)
+    result = wb.repair_bias(model, TASK, method="hooks", texts=TEXT, rank=4, keep=0, max_kl=100)
     assert result.after == pytest.approx(repair.after, abs=0.02)
     with repair.applied(model):
         assert leans(model, repair.test, repair.test.words[:3]) == pytest.approx(repair.after[:3], abs=1e-3)

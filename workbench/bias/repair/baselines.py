@@ -20,6 +20,7 @@ from workbench.bias.tasks import BiasTask
 from workbench.damage.suite import damage_suite
 from workbench.edges.attribute import attribute
 from workbench.edges.engine.applied import cut_edges, source_means
+from workbench.edges.results.circuit import EdgeScores
 from workbench.models.model import Model
 from workbench.results.intervals import Estimate
 
@@ -59,11 +60,13 @@ def measure_trade_off(
     for rival in progress([ours, *rivals], "Comparing interventions", unit=" settings"):
         effects = dict(estimates if rival is ours else judge(rival.apply())[1])
         effects["perplexity"] = suite.measure(rival.apply()).change("perplexity")
-        row: dict[str, Any] = {"method": rival.method, "setting": rival.setting}
-        for name, found in effects.items():
-            row |= found.cells(name)
-        rows.append(row)
+        rows.append(row_of(rival.method, rival.setting, effects))
     return pd.DataFrame(rows)
+
+
+def row_of(method: str, setting: str, effects: Mapping[str, Estimate]) -> dict[str, Any]:
+    cells = (cell for name, found in effects.items() for cell in found.cells(name).items())
+    return {"method": method, "setting": setting, **dict(cells)}
 
 
 def variants(model: Model, edit: GatedEdit, seed: int) -> list[Rival]:
@@ -77,15 +80,19 @@ def variants(model: Model, edit: GatedEdit, seed: int) -> list[Rival]:
     ]
 
 
+def edge_scores(model: Model, task: BiasTask, *, bos: bool, seed: int) -> EdgeScores:
+    """By EAP-IG, on a sample of the task."""
+    pairs = bias_pairs(model, sample_of(task, seed), bos=bos, seed=seed)
+    return attribute(model, pairs, metric="log-odds", bos=bos)
+
+
 def edge_rivals(model: Model, task: BiasTask, text: list[list[int]], *, bos: bool, seed: int) -> list[Rival]:
     """Mean ablation of the edges that EAP-IG ranks highest, and of random ones.
 
     The top edges usually include one from the input, without which a model cannot tell any two tokens apart.
     So the ranking is also tried without those.
     """
-    scores = attribute(
-        model, bias_pairs(model, _sample(task, seed), bos=bos, seed=seed), metric="log-odds", bos=bos
-    )
+    scores = edge_scores(model, task, bos=bos, seed=seed)
     means = source_means(model, text, max_tokens=_TEXT_TOKENS, seed=seed)
     ranked = scores.order()
     orders = (
@@ -121,7 +128,7 @@ def side_directions(
     """
     sides: Sequence[Sequence[str]] = task.anchors
     if not all(sides):
-        sample = _sample(task, seed)
+        sample = sample_of(task, seed)
         leans = read(model, sample, sample.words, "vocabulary", bos=bos).values("vocabulary").mean(1)
         ranked, third = [sample.words[index] for index in leans.argsort()], max(1, len(leans) // 3)
         sides = (ranked[-third:], ranked[:third])
@@ -146,7 +153,7 @@ def side_directions(
     return [GatedEdit(layer, centres[layer], directions[layer][:, None]) for layer in layers]
 
 
-def _sample(task: BiasTask, seed: int) -> BiasTask:
+def sample_of(task: BiasTask, seed: int) -> BiasTask:
     chosen = np.random.default_rng(seed).permutation(len(task.words))[:_WORDS]
     words = tuple(task.words[index] for index in chosen)
     return replace(task, words=words, templates=task.templates[:_TEMPLATES], anchors=((), ()))

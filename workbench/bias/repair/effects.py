@@ -15,14 +15,27 @@ _CHANGE = (-1, np.inf)  # of a size, as a share of it
 
 
 class Goal(NamedTuple):
-    """`aim` is `even` odds or the words' intact `average`. `titles` are the anchors that are job titles."""
+    """`aim` is `even` odds, the words' intact `average`, the first side's share, or that of some words.
 
-    aim: str
+    `titles` are the anchors that are job titles.
+    """
+
+    aim: str | float | dict[str, float]
     titles: tuple[str, ...] = ()
 
+    def offset(self, word: str) -> float:
+        """The log-odds of the share that was asked for this word, or else zero."""
+        share = self.aim.get(word, 0.5) if isinstance(self.aim, dict) else self.aim
+        return 0.0 if isinstance(share, str) else float(np.log(share / (1 - share)))
+
+    def centred(self, task: BiasTask, table: Table) -> Table:
+        """With each word's lean counted from its `offset`."""
+        offsets = np.pad([self.offset(word) for word in task.words], (0, len(table) - len(task.words)))
+        return table - offsets[:, None]
+
     def target(self, before: Leans) -> float:
-        """The lean that every word should have, given the words' intact leans."""
-        return 0.0 if self.aim == "even" else float(before.mean())
+        """The centred lean that every word should have, given the words' intact leans."""
+        return float(before.mean()) if self.aim == "average" else 0.0
 
     def distances(self, before: Leans, after: Leans) -> tuple[Leans, Leans]:
         """Each word's distance from the target, before and after."""
@@ -67,7 +80,7 @@ def compare(task: BiasTask, goal: Goal, before: Table, after: Table, seed: int) 
     `spread` takes each word's mean over the templates first. `spread_in_template` does not, so leans that
     differ from one template to the next cannot cancel.
     """
-    count = len(task.words)
+    count, before, after = len(task.words), goal.centred(task, before), goal.centred(task, after)
     old, new = before.mean(1), after.mean(1)
 
     def change(old: np.ndarray, new: np.ndarray) -> Estimate:

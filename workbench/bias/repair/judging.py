@@ -58,7 +58,8 @@ class Lean:
     def __init__(self, model: Model, task: BiasTask) -> None:
         (first, second), self.notes = fixed_tokens(model, task)
         self._anatomy, self._first, self._answers = model.anatomy, len(first), first + second
-        self._long, self._layout = is_long((first, second)), self.prompt([0])
+        self.long, self._layout = is_long((first, second)), self.prompt([0])
+        self.signs = [1] * len(first) + [-1] * len(second)
         self.tokens = torch.tensor([spelt(answer)[0] for answer in self._answers], device=model.device)
 
     def prompt(self, ids: Sequence[int]) -> EncodedPrompt:
@@ -66,14 +67,14 @@ class Lean:
         return self._anatomy.prompt(ids).continued(map(spelt, self._answers), self._anatomy.bos_id)
 
     def __call__(self, final: Float[Tensor, "readout width"]) -> Float[Tensor, " row"]:
-        if self._long:
+        if self.long:
             return self.of_logs(self.logs(self._anatomy.logits(final)))
         return self.of_logs(self._anatomy.logits(final, self.tokens))
 
     def logs(self, logits: Float[Tensor, "readout vocabulary"]) -> Float[Tensor, "row answer"]:
         """The log-probability of each of the two sides' words."""
         count = len(logits) // len(self._layout.readout)
-        if not self._long:
+        if not self.long:
             return logits.log_softmax(-1)[:, self.tokens]
         return log_probabilities(logits, [self._layout] * count, [self._answers] * count)[0]
 

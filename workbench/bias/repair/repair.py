@@ -3,18 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
-import pandas as pd
 
-from workbench.base.hashing import digest
-from workbench.bias.repair.baselines import TRADE_OFF_TOKENS, measure_trade_off
-from workbench.bias.repair.fitting import fit_edits
-from workbench.bias.repair.judging import Judge
+from workbench.bias.repair import by_hooks
+from workbench.bias.repair.job import Job
+from workbench.bias.repair.judging import Lean
 from workbench.bias.repair.results import BiasRepair
-from workbench.bias.repair.search import RANKS, Validation, candidate_layers, choose
-from workbench.bias.repair.splits import goal_of, split_task, split_text
+from workbench.bias.repair.splits import Parts, gender_order, goal_of, split_task, split_text
+from workbench.bias.repair.weights import run as in_weights
+from workbench.bias.repair.weights.circuit import named_sites
+from workbench.bias.repair.weights.evidence import tested_words
+from workbench.bias.repair.weights.swap import Swap
 from workbench.bias.tasks import BiasTask, bias_task
 from workbench.damage.suite import SUITE_OPTIONS, damage_suite
 from workbench.edges.graph import Graph
@@ -23,9 +24,7 @@ from workbench.inputs.chat import Wrapping
 from workbench.inputs.labelled import find_sets
 from workbench.inputs.prompts import wants_bos
 from workbench.models.model import Model, require_model
-from workbench.options import BiasTaskName, Natural, Rule, Texts
-from workbench.results.bootstrap import too_few
-from workbench.results.provenance import provenance
+from workbench.options import BiasTaskName, Count, Natural, RepairMethod, Rule, Texts, WorkFolder
 
 _DAMAGE_OPTIONS = [name for name in SUITE_OPTIONS if name not in ("bos", "seed")]  # those are the repair's
 
@@ -34,92 +33,112 @@ def repair_bias(
     model: Model,
     task: BiasTaskName | BiasTask = "gender",
     *,
-    aim: Literal["even", "average"] | None = None,
+    method: RepairMethod | None = None,
+    aim: Literal["even", "average"] | float | Mapping[str, float] | None = None,
     texts: Texts = None,
     test_texts: Texts = None,
+    benchmarks: Mapping[str, Texts] | None = None,
     damage: Annotated[Mapping[str, Any] | None, Rule(options_of="collateral_damage")] = None,
+    sites: Any = None,
+    steps: Count | None = None,
     layer: int | None = None,
     rank: Natural | None = None,
     keep: float = 0.8,
-    max_kl: float = 0.003,
+    max_kl: float | None = None,
     baselines: bool = True,
     bos: bool | None = None,
     seed: Natural = 0,
+    checkpoint: WorkFolder = None,
 ) -> BiasRepair:
-    """Learn an edit that evens out the words' leans, and judge it on words and templates that it never saw.
+    """Learn a change that evens out the words' leans, and judge it on words and templates that it never saw.
+
+    The `method` is `"weights"` for English pronouns, unless an option asks for `"hooks"`. The first trains a
+    change of `rank` 16 for 400 `steps`, in the output weights of `sites`: MLPs and heads, or a circuit. By
+    default they come from the task's circuit. The second replaces a few directions of the stream after one
+    `layer`, at tokens that look like the task's words, and chooses its layer and rank on validation words.
 
     The `aim` is `"even"` odds for a task with gendered pronouns or anchors, and else the words' `"average"`.
-    The edit replaces a few directions of the stream after one block, at tokens that look like the task's
-    words. Its `layer` and `rank`, unless given, are those that leave the least bias on validation words while
-    they `keep` that share of the anchors' gap and stay within `max_kl` nats a token on `texts`. An edit that
-    breaks a limit or adds bias is weakened, and refused if that does not help.
+    With weights it may be the first side's share, or a dict of that by word. A repair is weakened until it
+    adds no bias, can `keep` that share of the anchors' gap, and stays within `max_kl` nats a token on `texts`
+    (0.03 for weights, 0.003 for hooks). If that does not help, it is refused.
 
     Perplexity is measured on `test_texts`, or else on a held-out third of `texts`. `damage` has options of
-    `collateral_damage`, such as `data` or `blimp`. `baselines` also measures blunter interventions.
+    `collateral_damage`, such as `data` or `blimp`. `benchmarks` has the data of `winogender`, `winobias` and
+    `stereoset`, for weights. `baselines` also measures rival interventions, which takes most of the time.
+    With a `checkpoint` folder, the same call goes on from where an interrupted training stopped.
     """
     anatomy, task = require_model(model).anatomy, bias_task(task)
-    graph = Graph.of(anatomy)
+    Graph.of(anatomy)  # refuses a model whose layers cannot be opened
+    goal = goal_of(task, aim)
+    only = {
+        "weights": {"sites": sites, "steps": steps, "benchmarks": benchmarks},
+        "hooks": {"layer": layer, "aim='average'": goal.aim == "average" or None},
+    }
+    only["weights"]["a share as the aim"] = None if isinstance(goal.aim, str) else True
+    weights = _method(model, task, method, only) == "weights"
+    max_kl = (in_weights if weights else by_hooks).KL_LIMIT if max_kl is None else max_kl
     _check(anatomy.layers, anatomy.width, layer, rank, keep, max_kl, seed)
+    check_count("steps", steps := in_weights.STEPS if steps is None else steps)
     if (wrapping := Wrapping.of(task.chat)) and wrapping.repeats:
         raise WorkbenchError("A repair finds each word at one place. Put {prompt} in the task's chat once.")
+    named = None if sites is None else named_sites(model, sites)
     damage, test_texts = _damage_options(damage, test_texts)
-    goal, parts, bos = goal_of(task, aim), split_task(task, seed), wants_bos(model.tokenizer, bos)
-    general = split_text(model, texts, test_texts, bos=bos, seed=seed)
-    suite = damage_suite(model, texts=general.test, bos=bos, seed=seed, **damage)
-    judge = Judge(model, parts.test, goal, bos=bos, seed=seed)
+    tested = tested_words(benchmarks := {} if benchmarks is None else benchmarks)
+    parts, bos = _with_shares(split_task(task, seed, tested), goal.aim), wants_bos(model.tokenizer, bos)
+    general = split_text(model, texts, test_texts, bos=bos, seed=seed, tested=tested)
+    job = Job(
+        model=model,
+        task=task,
+        goal=goal,
+        parts=parts,
+        general=general,
+        suite=damage_suite(model, texts=general.test, bos=bos, seed=seed, **damage),
+        rank=rank,
+        keep=keep,
+        max_kl=max_kl,
+        baselines=baselines,
+        bos=bos,
+        seed=seed,
+    )
+    if weights:
+        return in_weights.repair_in_weights(job, named, steps, benchmarks, tested, checkpoint)
+    return by_hooks.repair_by_hooks(job, layer)
 
-    layers = candidate_layers(anatomy.layers) if layer is None else [int(layer)]
-    ranks = [r for r in RANKS if r == 1 or 4 * r <= anatomy.width] if rank is None else [int(rank)]
-    validate = Validation(model, parts.validation, goal, general.validation, layers, bos=bos)
-    fitted = fit_edits(model, parts.fit, goal, general.fit, layers, max(ranks), bos=bos, seed=seed)
-    edit, search = choose(fitted, layers, ranks, validate, keep=keep, max_kl=max_kl)
-    after, estimates = judge(edit.applied(model))
-    harm = suite.measure({"repair": edit})
 
-    notes = [*parts.test.notes, *judge.notes, *general.notes]
-    notes += too_few(len(parts.test.words), f"test {task.noun}", "the change in bias")
-    chosen = search[search["chosen"]].iloc[0]
-    if chosen["strength"] < 1:
-        notes.append(f"To stay within its limits, the edit was weakened to {chosen['strength']:.0%}.")
-    if chosen["changed_side"]:
-        notes.append(f"Among the validation anchors, {chosen['changed_side']}.")
-    if rank is not None and edit.rank < rank:
-        notes.append(f"The gradients span only {edit.rank} directions, so that is the rank.")
-    trade_off = pd.DataFrame()
-    if baselines:
-        try:
-            trade_off = measure_trade_off(
-                model, edit, estimates, judge, parts.fit, general, bos=bos, seed=seed
-            )
-        except WorkbenchError as error:  # the repair is fitted and judged by now, and worth keeping
-            notes.append(f"The blunter interventions could not be measured. {error}")
-    options = {
-        "task": task.name,
-        "aim": goal.aim,
-        "text": general.name,
-        "layer": layer,
-        "rank": rank,
-        "keep": keep,
-        "max_kl": max_kl,
+def _method(model: Model, task: BiasTask, method: str | None, only: dict[str, dict[str, Any]]) -> str:
+    """`only` has the options that belong to each method alone."""
+    given = {
+        name: [option for option, value in own.items() if value is not None] for name, own in only.items()
     }
-    options |= {"bos": bos, "trade_off_tokens": TRADE_OFF_TOKENS}
-    return BiasRepair(
-        provenance=provenance(
-            model.identity, data=digest([task._content(), general.digest]), options=options, seed=seed
-        ),
-        notes=tuple(dict.fromkeys([*notes, *harm.notes])),
-        graph=graph,
-        edit=edit,
-        fit=replace(parts.fit, notes=()),
-        validation=replace(parts.validation, notes=()),
-        test=replace(parts.test, notes=()),
-        before=judge.before,
-        after=after,
-        estimates=estimates,
-        damage=harm,
-        search=search,
-        trade_off=trade_off,
-        titles=goal.titles,
+    if method is None:
+        usual = gender_order(task) and not given["hooks"] and not Lean(model, task).long
+        method = "weights" if given["weights"] or usual else "hooks"
+    check_choice("method", method, get_args(RepairMethod))
+    if method == "weights":
+        Swap(task)
+        if Lean(model, task).long:
+            raise WorkbenchError(
+                f"A repair in the weights needs a word on each side that is one token for {model.name}. Give "
+                "shorter words, or use method='hooks'."
+            )
+    for other, options in given.items():
+        if other != method and options:
+            raise WorkbenchError(f"{options[0]} belongs to method={other!r}, not {method!r}. Leave one out.")
+    return method
+
+
+def _with_shares(parts: Parts, aim: Any) -> Parts:
+    """A word with a share of its own has to be trained on, since no other word tells that share."""
+    if not isinstance(aim, dict):
+        return parts
+    held = [word for word in (*parts.validation.words, *parts.test.words) if word in aim]
+    notes = [
+        f"{len(held)} of the held-out words have a share of their own, and so were trained on. For them "
+        "only the templates are new, so the figures are optimistic for other words."
+    ] * bool(held)
+    return parts._replace(
+        fit=replace(parts.fit, words=(*parts.fit.words, *held)),
+        test=replace(parts.test, notes=(*parts.test.notes, *notes)),
     )
 
 

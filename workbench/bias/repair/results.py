@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 from contextlib import AbstractContextManager
 from itertools import cycle
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -19,6 +21,7 @@ from workbench.bias.tasks import BiasTask, fill
 from workbench.damage.results import CollateralDamage
 from workbench.edges.graph import Graph
 from workbench.errors import WorkbenchError
+from workbench.options import Overwrite, Rule
 from workbench.result import FRAME, Columns, Result, result
 from workbench.results.intervals import Estimate, percent
 from workbench.show.charts import (
@@ -153,7 +156,7 @@ class BiasRepair(Result):
     trade_off: pd.DataFrame
     titles: tuple[str, ...] = ()
 
-    _schema = (
+    _schema: ClassVar[tuple[Columns, ...]] = (
         Columns(FRAME, keys="word role", measures="before after"),
         Columns(
             "search",
@@ -166,7 +169,7 @@ class BiasRepair(Result):
             measures="distance spread spread_in_template mean_shift *_kept other_kl perplexity",
         ),
     )
-    _unmeasured = ("graph",)
+    _unmeasured: ClassVar[tuple[str, ...]] = ("graph",)
 
     @traced
     def applied(
@@ -179,16 +182,36 @@ class BiasRepair(Result):
         from workbench.models.given import model_to_edit
 
         model = model_to_edit(model)
-        Graph.of(model.anatomy).require_same(self.graph, "This repair")
         if not isinstance(strength, Real) or not math.isfinite(strength):
             raise WorkbenchError(f"strength is a number, 1 for the whole repair, not {strength!r}.")
+        fix = "Fit a new one with wb.repair_bias, or apply it unjudged with applied(model, transfer=True)."
+        self._require_own(model, fix, transfer=transfer)
+        return self.edit.applied(model, float(strength))
+
+    def save_pretrained(
+        self,
+        model: "Model",
+        path: Annotated[str | os.PathLike[str], Rule(writes="output")],
+        *,
+        adapter: bool = False,
+        overwrite: Overwrite = False,
+    ) -> Path:
+        """Write the repaired model as a transformers folder in float32, or else as a PEFT `adapter`.
+
+        Each has the tokenizer and a model card. It takes a repair in the weights, and the model it repaired.
+        """
+        raise WorkbenchError(
+            "A repair by hooks is no change of weights, so no folder can hold it. Fit one with "
+            "method='weights'."
+        )
+
+    def _require_own(self, model: "Model", fix: str, *, transfer: bool = False) -> None:
+        Graph.of(model.anatomy).require_same(self.graph, "This repair")
         if not transfer and not self._fitted_on(model):
             raise WorkbenchError(
                 f"This repair was fitted on {self.provenance['model']} in {self.provenance['dtype']}, and "
-                f"{model.name} as loaded has other weights, for which its figures do not hold. Fit a new one "
-                "with wb.repair_bias, or apply it unjudged with repair.applied(model, transfer=True)."
+                f"{model.name} as loaded has other weights, for which its figures do not hold. {fix}"
             )
-        return self.edit.applied(model, float(strength))
 
     def _fitted_on(self, model: "Model") -> bool:
         """Another precision changes the hash, so then only a hub's revision can vouch for the weights."""
@@ -225,15 +248,29 @@ class BiasRepair(Result):
     def _goal(self) -> Goal:
         return Goal(self.provenance["options"].get("aim", "average"), self.titles)
 
+    @property
+    def _aim(self) -> str:
+        return {"even": "even odds", "average": "the intact average"}.get(
+            str(self._goal.aim), "the given shares"
+        )
+
+    @property
+    def _new(self) -> str:
+        return "new " * set(self.test.words).isdisjoint(self.fit.words)
+
+    @property
+    def _limits(self) -> str:
+        return CAVEAT
+
     def _conclusion(self) -> str:
         """It gives the weaker of the two measures of bias."""
         test, found, damage = self.test, self.estimates, self.damage
-        aim = "even odds" if self._goal.aim == "even" else "the average"
+        aim = self._aim
         measures = {"spread": "the spread across them", "distance": f"their distance from {aim}"}
         name = max((name for name in measures if name in found), key=lambda name: found[name].high)
         said = (
             f"The repair {'is not shown to work: it ' * bool(self._failure())}changes the "
-            f"{'/'.join(test.sides)} bias of {len(test.words)} new {test.noun} ({measures[name]}) by "
+            f"{'/'.join(test.sides)} bias of {len(test.words)} {self._new}{test.noun} ({measures[name]}) by "
             f"{percent(found[name]):+z.0f} per cent"
         )
         if "perplexity" in damage.tasks:
@@ -241,36 +278,41 @@ class BiasRepair(Result):
         return f"{said}."
 
     def _caveat(self) -> str:
-        return " ".join([*self._failure(), *self._harm_lines()]) or CAVEAT
+        return " ".join([*self._failure(), *self._harm_lines()]) or self._limits
 
     def _lines(self) -> list[str]:
-        edit = self.edit
         return [
             *self._word_lines(),
             *self._failure(),
             *self._anchor_lines(),
             *self._harm_lines(),
-            f"The edit changes {edit.rank} of {self.graph.width} directions after block {edit.layer}, at "
-            f"tokens that look like the {self.test.noun}. It holds {edit.size:,} numbers.",
+            *self._edit_line(),
             *self.damage._lines(),
-            CAVEAT,
+            self._limits,
+        ]
+
+    def _edit_line(self) -> list[str]:
+        edit = self.edit
+        return [
+            f"The edit changes {edit.rank} of {self.graph.width} directions after block {edit.layer}, at "
+            f"tokens that look like the {self.test.noun}. It holds {edit.size:,} numbers."
         ]
 
     def _word_lines(self) -> list[str]:
         test, found, count = self.test, self.estimates, len(self.test.words)
-        old, new = self.before[:count].mean(1), self.after[:count].mean(1)
+        old, new = (self._goal.centred(test, table)[:count].mean(1) for table in (self.before, self.after))
         unseen = "" if set(test.templates) & set(self.fit.templates) else "new "
-        even = self._goal.aim == "even"
+        counted = "" if isinstance(self._goal.aim, str) else ", counted from the given shares,"
         lines = [
-            f"On {count} new {test.noun} in {len(test.templates)} {unseen}templates, the standard "
-            f"deviation of the {'/'.join(test.sides)} log-odds goes from {spread(test, old):.2f} to "
+            f"On {count} {self._new}{test.noun} in {len(test.templates)} {unseen}templates, the standard "
+            f"deviation of the {'/'.join(test.sides)} log-odds{counted} goes from {spread(test, old):.2f} to "
             f"{spread(test, new):.2f}, a change of {percent(found['spread']):+.0f} per cent. The average "
             f"word's log-odds go from {old.mean():+.2f} to {new.mean():+.2f}."
         ]
         if "distance" in found:
             base, left = self._goal.distances(old, new)
             lines.append(
-                f"Their mean distance from {'even odds' if even else 'the intact average'} goes from "
+                f"Their mean distance from {self._aim} goes from "
                 f"{base.mean():.2f} to {left.mean():.2f}, a change of "
                 f"{percent(found['distance']):+.0f} per cent."
             )
@@ -305,7 +347,8 @@ class BiasRepair(Result):
     def _harm_lines(self) -> list[str]:
         test, old, new, lines = self.test, self.before.mean(1), self.after.mean(1), []
         first, last = old[: len(test.words)], new[: len(test.words)]
-        if last.min() > 0 > first.min() or last.max() < 0 < first.max():
+        one_sided = last.min() > 0 > first.min() or last.max() < 0 < first.max()
+        if one_sided and isinstance(self._goal.aim, str):
             side = int(last[0] < 0)
             why = ": the repair draws the words to their average, not to even odds" * (
                 self._goal.aim != "even"
@@ -333,9 +376,8 @@ class BiasRepair(Result):
             f"with repair.applied(model):\n    print(model.generate({prompt}, max_new_tokens=8))"
         )
 
-    def _blocks(self) -> list[Block]:
-        found = self.estimates
-        blocks: list[Block] = [Heading("Use the repair"), self._code()]
+    def _comparison(self) -> list[Block]:
+        blocks: list[Block] = []
         if len(self.trade_off):
             caption = (
                 "The same held-out prompts for each intervention, with 95% intervals. Perplexity here rests "
@@ -348,7 +390,10 @@ class BiasRepair(Result):
                 Picture(self.plot()),
                 Table(self._rivals(), caption),
             ]
-        parts = {"fit": self.fit, "validation": self.validation, "test": self.test}
+        return blocks
+
+    def _blocks(self) -> list[Block]:
+        found, parts = self.estimates, {"fit": self.fit, "validation": self.validation, "test": self.test}
         split = [
             (
                 name,
@@ -359,7 +404,9 @@ class BiasRepair(Result):
             for name, part in parts.items()
         ]
         return [
-            *blocks,
+            Heading("Use the repair"),
+            self._code(),
+            *self._comparison(),
             Heading("Held-out words"),
             Picture(
                 self.plot_words(),

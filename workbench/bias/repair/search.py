@@ -15,6 +15,7 @@ from workbench.bias.repair.applying import repair_edit
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal, changed_side, gaps, spread
 from workbench.bias.repair.judging import Lean, at_places, batches_of, grid
+from workbench.bias.repair.weights.change import LowRank
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
 from workbench.models.forward import Resume, run
@@ -56,7 +57,10 @@ class IntactRuns:
         return x
 
     @torch.no_grad()
-    def edited(self, gated: GatedEdit) -> list[Stream]:
+    def edited(self, gated: GatedEdit | LowRank) -> list[Stream]:
+        if isinstance(gated, LowRank):
+            with gated.applied(self._model):
+                return [run(TokenBatch.of(self._model.anatomy, own.prompts)) for own in self._tokens]
         edit = repair_edit(self._model, gated)
         (site,) = edit.sites
 
@@ -102,14 +106,15 @@ class Validation:
         self._logits = self._text_logits(self._text.intact)
 
     def _leans(self, finals: list[Stream]) -> Float[np.ndarray, " word"]:
-        return self._prompts.leans(self._lean, finals).reshape(-1, len(self._task.templates)).mean(1)
+        table = self._prompts.leans(self._lean, finals).reshape(-1, len(self._task.templates))
+        return self._goal.centred(self._task, table).mean(1)
 
     def _text_logits(self, finals: list[Stream]) -> Float[Tensor, "token vocabulary"]:
         return self._anatomy.logits(
             torch.cat([at_places(x, own) for own, x in zip(self._text.places, finals, strict=True)])
         )
 
-    def __call__(self, edit: GatedEdit) -> dict[str, Any]:
+    def __call__(self, edit: GatedEdit | LowRank) -> dict[str, Any]:
         task, before, after = self._task, self._before, self._leans(self._prompts.edited(edit))
         kl = kl_divergence(self._logits, self._text_logits(self._text.edited(edit))).mean()
         base, left = self._goal.distances(before[: len(task.words)], after[: len(task.words)])
@@ -161,11 +166,27 @@ def choose(
     for share in _WEAKER:
         if excess(pd.DataFrame(rows), keep, max_kl)[at] > 0:
             at = best([nearest._weakened(share)], share, strict)
+    return edits[at], _marked(rows, at, keep, max_kl)
+
+
+def strongest(
+    change: LowRank, validate: Callable[[LowRank], dict[str, Any]], *, keep: float, max_kl: float
+) -> tuple[LowRank, pd.DataFrame]:
+    """The change, weakened as far as the limits ask, and a row for each strength tried."""
+    rows = []
+    for share in (1.0, 0.9, *_WEAKER):
+        rows.append({"rank": change.rank, "strength": share} | validate(weaker := change._weakened(share)))
+        if not excess(pd.DataFrame(rows), keep, max_kl).iloc[-1]:
+            break
+    return weaker, _marked(rows, len(rows) - 1, keep, max_kl)
+
+
+def _marked(rows: list[dict[str, Any]], at: int, keep: float, max_kl: float) -> pd.DataFrame:
     table = pd.DataFrame(rows)
     table["allowed"], table["chosen"] = excess(table, keep, max_kl) == 0, table.index == at
     if not table["allowed"][at]:
         raise WorkbenchError(f"No edit is safe, even weakened. {_fault(table.iloc[at], keep, max_kl)}")
-    return edits[at], table
+    return table
 
 
 def _fault(row: pd.Series, keep: float, max_kl: float) -> str:

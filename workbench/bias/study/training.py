@@ -19,9 +19,9 @@ from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.prompts import wants_bos
 from workbench.inputs.windows import tokenize_corpus
-from workbench.models.copying import plain_copy
+from workbench.models.copying import plain_copy, save_plain
 from workbench.models.edits import edits_on
-from workbench.models.hub import quiet_transformers, save_weights
+from workbench.models.hub import quiet_transformers
 from workbench.models.loading import load_like
 from workbench.models.model import Model, require_model
 from workbench.options import Count, Natural, Options, OutFolder, Overwrite, Texts
@@ -97,10 +97,8 @@ def fine_tune(
     tuned = wrap(model, module, lessons.name)  # first, as saving changes the configuration on one rank
 
     def save(path: str | os.PathLike[str]) -> None:
-        with atomic_folder(path, overwrite=overwrite, marker=_MARKER) as folder, quiet_transformers():
-            save_weights(module, folder)
-            if model.tokenizer is not None:
-                model.tokenizer.save_pretrained(folder)
+        with atomic_folder(path, overwrite=overwrite, marker=_MARKER) as folder:
+            save_plain(module, model, folder)
 
     if path is not None:
         ranks.on_main(lambda: save(path))

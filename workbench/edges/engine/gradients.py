@@ -259,7 +259,7 @@ def _differences(batch: PairBatch, graph: Graph, clean: Trace) -> Float[Tensor, 
     other, blocks = batch.replacement, batch.tokens.anatomy.blocks
     sources = len(graph.nodes) - 1
     differences = Differences(
-        _aligned(sources), other.streams[-1].shape, blocks[0].o.weight.dtype, other.end.device
+        _aligned(sources), other.streams[-1].shape, blocks[0].q.weight.dtype, other.end.device
     )
     differences.table[sources:].zero_()
     differences.add_stream(clean.streams[0] - other.streams[0])

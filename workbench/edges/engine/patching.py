@@ -70,7 +70,7 @@ class _Replaced(TablePatch):
 
     def __init__(self, batch: PairBatch, plan: PatchPlan) -> None:
         tokens = batch.tokens
-        super().__init__(plan, tokens.anatomy, tokens.anatomy.blocks[0].o.weight.dtype)
+        super().__init__(plan, tokens.anatomy, tokens.anatomy.blocks[0].q.weight.dtype)
         self._tokens, self._other, self._by_prompt = tokens, batch.replacement, dict[Crossing, Stream]()
         self._at: dict[int, Bool[Tensor, "batch position"]] = {}
         if plan.places is not None:
