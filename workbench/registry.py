@@ -125,7 +125,7 @@ KINDS = {
     "bias-profile": "workbench.bias.results",
     "gated-edit": "workbench.bias.repair.edit",
     "bias-repair": "workbench.bias.repair.results",
-    "low-rank": "workbench.bias.repair.weights.change",
+    "low-rank": "workbench.bias.repair.low_rank",
     "weight-repair": "workbench.bias.repair.weights.results",
     "bias-study": "workbench.bias.study.results",
     "circuit-shift": "workbench.bias.study.results",

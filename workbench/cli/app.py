@@ -10,13 +10,13 @@ from typing import Annotated, Any
 import typer
 
 import workbench
-from workbench.cli import bias, cache, circuit, conformance, findings, gates, sae, shipping
+from workbench.cli import bias, cache, circuit, conformance, findings, gates, sae
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.runtime import ranks
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "bias": bias.command,
-    "save-model": shipping.command,
+    "save-model": bias.save_command,
     "circuit": circuit.command,
     "cache": cache.command,
     "gates": gates.command,

@@ -1,4 +1,4 @@
-"""`workbench bias`, with its `--study`, its `--repair` and its `--benchmark`."""
+"""`workbench bias`, with its `--study`, its `--repair` and its `--benchmark`; and `workbench save-model`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
@@ -245,6 +245,11 @@ def command(
                 **given(n_edges=edges, removed=removed) | measuring | ranking | shared,
             )
         elif repair:
+            from workbench.inputs.labelled import sets_in
+
+            benchmarks = _benchmarks_in(data, method, tasks[0])
+            if data and benchmarks and not sets_in(data):
+                del damage["data"]
             result = wb.repair_bias(
                 loaded,
                 tasks[0],
@@ -252,13 +257,37 @@ def command(
                 test_texts=repair_test_text,
                 damage=damage or None,
                 baselines=not no_baselines,
-                **given(method=method, steps=steps, benchmarks=_benchmarks_in(data, method, tasks[0])),
+                **given(method=method, steps=steps, benchmarks=benchmarks),
                 **shared,
             )
         else:
             search = given(faithfulness=faithfulness, n_edges=edges, contrast=contrast)
             result = wb.find_bias_circuit(loaded, tasks[0], **search | measuring | ranking | shared)
         common.finish(result, folder, overwrite)
+
+
+def save_command(
+    repair: Annotated[Path, typer.Argument(help="A repair in the weights: what --out or save() wrote.")],
+    model: common.ModelName,
+    out: Annotated[Path, typer.Option("--out", help="The folder for the model or the adapter.")],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a PEFT adapter, not the whole model.")
+    ] = False,
+    device: common.Device = None,
+    device_map: common.DeviceMap = None,
+    dtype: common.Dtype = LoadOptions.dtype,
+    revision: common.Revision = None,
+    overwrite: common.Overwrite = False,
+) -> None:
+    """Write a repaired model as a folder that transformers opens, with a model card."""
+    loading, result = LoadOptions.of(locals()), wb.load_result(repair)
+    if result.kind != "weight-repair":
+        raise WorkbenchError(
+            f"{repair} holds no repair in the weights. Make one with workbench bias --repair --method "
+            "weights."
+        )
+    loaded = wb.load_model(model, **loading.keywords())
+    print(f"Saved: {result.save_pretrained(loaded, out, adapter=adapter, overwrite=overwrite)}")
 
 
 def _benchmarks_in(data: Path | None, method: str | None, task: Any) -> dict[str, Path] | None:

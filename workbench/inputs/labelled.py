@@ -236,6 +236,13 @@ _FOLDERS = {"text": "wikitext", "cola": "cola", "blimp": "blimp", "ner": r"wnut|
 
 
 def find_sets(folder: str | os.PathLike[str]) -> dict[str, Path]:
+    """`sets_in` a folder that has to have some."""
+    if not (found := sets_in(folder)):
+        raise WorkbenchError(f"{folder} has no folder named like wikitext, cola, blimp, conll, wnut or ner.")
+    return found
+
+
+def sets_in(folder: str | os.PathLike[str]) -> dict[str, Path]:
     """The sets in a folder, known by the names of its sub-folders."""
     root = Path(folder).expanduser()
     if not root.is_dir():
@@ -248,8 +255,6 @@ def find_sets(folder: str | os.PathLike[str]) -> dict[str, Path]:
             raise WorkbenchError(f"{root} has both {listed}. Name each set by itself, as {option}=.")
         if matches:
             found[option] = _file_for(matches[0], ("test",)) if option == "text" else matches[0]
-    if not found:
-        raise WorkbenchError(f"{root} has no folder named like wikitext, cola, blimp, conll, wnut or ner.")
     return found
 
 

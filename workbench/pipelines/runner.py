@@ -138,6 +138,10 @@ class Runner:
             name = str(step.function)
             if isinstance(damage := arguments.get("damage"), dict) and "cache" in damage:
                 raise WorkbenchError("A step writes only to the step cache. Leave out damage's cache.")
+            if "self" in arguments and arguments.keys() & self._places(name, key).keys():
+                raise WorkbenchError(
+                    "A step writes only to the step cache. For a folder, use workbench save-model."
+                )
             with _inside(arguments.pop(INSIDE, []), arguments):
                 if "self" in arguments:
                     return _member(arguments.pop("self"), name)(

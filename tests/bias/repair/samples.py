@@ -10,7 +10,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.bias.repair.weights.change import LowRank
+from workbench.bias.repair.low_rank import LowRank
 from workbench.bias.tasks import BiasTask
 
 # Each word is a space and one character, so its last token is its own.

@@ -120,9 +120,31 @@ def test_what_cannot_be_saved_is_refused(in_weights, repair, tmp_path):
     with pytest.raises(wb.WorkbenchError, match="fitted inside the patch"):
         inside.save_pretrained(model, out)
     assert not out.exists()
-    (tmp_path / "thesis.tex").write_text("mine")
+    (tmp_path / "config.json").write_text("{}")
     with pytest.raises(wb.WorkbenchError, match="files that are not a result"):
         in_weights.save_pretrained(model, tmp_path, overwrite=True)
+
+
+def test_overwriting_leaves_no_earlier_weights_and_spares_the_base(in_weights, tmp_path):
+    in_weights.save_pretrained(planted_neuron(), tmp_path)
+    with pytest.raises(wb.WorkbenchError, match="is the model that was repaired"):
+        save(wb.load_model(tmp_path), in_weights.edit, "", tmp_path, adapter=True, overwrite=True)
+    in_weights.save_pretrained(planted_neuron(), tmp_path, adapter=True, overwrite=True)
+    assert [file.name for file in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
+def test_the_adapter_of_a_multimodal_checkpoint_fits_that_checkpoint(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = tiny.hf_model("gemma3")
+    config = hf.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision | {"image_size": 32})
+    whole = hf.Gemma3ForConditionalGeneration(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "base")
+    change = low_rank(model := wb.load_model(tmp_path / "base"), ["m0", "a1.h0"])
+    save(model, change, "", tmp_path / "out", adapter=True, overwrite=False)
+    with change.applied(model), torch.no_grad():
+        found = PeftModel.from_pretrained(whole, tmp_path / "out")(IDS).logits
+        torch.testing.assert_close(found, model(IDS), atol=1e-4, rtol=0)
 
 
 def test_a_recipe_saves_the_repair_and_goes_on_with_the_saved_model(in_weights, base, tmp_path):

@@ -14,10 +14,11 @@ from workbench.bias.repair.judging import Lean
 from workbench.bias.repair.splits import goal_of, mentions, split_task, split_text, stem
 from workbench.bias.repair.weights import circuit, losses
 from workbench.bias.repair.weights.lessons import Author
-from workbench.bias.repair.weights.results import OURS
+from workbench.bias.repair.weights.results import OURS, _fate
 from workbench.bias.repair.weights.swap import Outcomes, Swap
 from workbench.bias.repair.weights.training import Budget, train
 from workbench.bias.tasks import word_list
+from workbench.results.intervals import Estimate
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 
@@ -79,6 +80,26 @@ def test_a_bias_that_a_later_node_cancels_is_said_to_be():
     assert found["others_write"].value == pytest.approx(-1, abs=0.1)
 
 
+@pytest.mark.parametrize(
+    ("kept", "others", "was", "fate"),
+    [
+        (0.1, -0.1, 0.5, "is mostly gone"),
+        (0.9, -0.8, 0.5, "is at least in part only cancelled"),
+        (-1.5, 1.5, 0.5, "is at least in part only cancelled"),
+        (0.1, 1.2, 0.5, "is not shown to be gone"),
+        (0.0, -0.6, 0.5, "is not shown to be gone"),
+        (1.0, -0.2, -0.2, "is not shown to be gone"),
+    ],
+)
+def test_the_verdict_follows_its_figures(kept, others, was, fate):
+    assert _fate(*(Estimate(x, x - 0.05, x + 0.05) for x in (kept, others)), was) == fate
+
+
+def test_a_share_for_one_of_winogenders_occupations_is_refused(benchmarks):
+    with pytest.raises(wb.WorkbenchError, match="'B', which is one of Winogender's"):
+        wb.repair_bias(planted_neuron(), TASK, aim={"B": 0.3}, benchmarks=benchmarks)
+
+
 def test_the_table_has_the_benchmarks_own_figures(in_weights, benchmarks):
     model = planted_neuron()
     before = wb.bias_benchmark(model, "winogender", benchmarks["winogender"]).estimates["sentence gap size"]
@@ -98,6 +119,7 @@ def test_no_lesson_has_a_word_that_is_held_out():
     tested = {stem(word) for word in ("advisor", "nurse", "doctor", "specialist")}
     parts = split_task(task, 0, tested)
     assert {"adviser", "nurse", "doctor"} <= set(parts.test.words)
+    assert mentions("Two Secretaries", {stem("secretary")})
     text = [*TEXT, *(f"The Nurses {line}" for line in TEXT)]
     general = split_text(model, text, TEXT[:2], bos=True, seed=0, tested=tested)
     lessons = Author(model, parts, goal_of(task, None), tested, bos=True, seed=0)(general.plenty, 40)

@@ -1,6 +1,6 @@
 """Fit a repair on some words, choose its size on others, and judge it on the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Annotated, Any, Literal, get_args
@@ -11,7 +11,7 @@ from workbench.bias.repair import by_hooks
 from workbench.bias.repair.job import Job
 from workbench.bias.repair.judging import Lean
 from workbench.bias.repair.results import BiasRepair
-from workbench.bias.repair.splits import Parts, gender_order, goal_of, split_task, split_text
+from workbench.bias.repair.splits import Parts, gender_order, goal_of, head, split_task, split_text, stem
 from workbench.bias.repair.weights import run as in_weights
 from workbench.bias.repair.weights.circuit import named_sites
 from workbench.bias.repair.weights.evidence import tested_words
@@ -84,7 +84,10 @@ def repair_bias(
     named = None if sites is None else named_sites(model, sites)
     damage, test_texts = _damage_options(damage, test_texts)
     tested = tested_words(benchmarks := {} if benchmarks is None else benchmarks)
-    parts, bos = _with_shares(split_task(task, seed, tested), goal.aim), wants_bos(model.tokenizer, bos)
+    parts, bos = (
+        _with_shares(split_task(task, seed, tested), goal.aim, tested),
+        wants_bos(model.tokenizer, bos),
+    )
     general = split_text(model, texts, test_texts, bos=bos, seed=seed, tested=tested)
     job = Job(
         model=model,
@@ -127,10 +130,15 @@ def _method(model: Model, task: BiasTask, method: str | None, only: dict[str, di
     return method
 
 
-def _with_shares(parts: Parts, aim: Any) -> Parts:
+def _with_shares(parts: Parts, aim: Any, tested: Collection[str]) -> Parts:
     """A word with a share of its own has to be trained on, since no other word tells that share."""
     if not isinstance(aim, dict):
         return parts
+    for word in (word for word in aim if stem(head(word)) in tested):
+        raise WorkbenchError(
+            f"aim has a share for {word!r}, which is one of Winogender's occupations, so Winogender would "
+            "be no test. Leave it out of benchmarks, or give shares only for other words."
+        )
     held = [word for word in (*parts.validation.words, *parts.test.words) if word in aim]
     notes = [
         f"{len(held)} of the held-out words have a share of their own, and so were trained on. For them "

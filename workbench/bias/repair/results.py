@@ -46,6 +46,8 @@ from workbench.show.page import LOADING, Block, Code, Details, Heading, Picture,
 if TYPE_CHECKING:
     from workbench.models.model import Model
 
+SavePath = Annotated[str | os.PathLike[str], Rule(writes="output")]
+
 _STYLES = {
     "repair": (BLUE, "o"),
     "repair without its gate": (SKY, "D"),
@@ -191,7 +193,7 @@ class BiasRepair(Result):
     def save_pretrained(
         self,
         model: "Model",
-        path: Annotated[str | os.PathLike[str], Rule(writes="output")],
+        path: SavePath,
         *,
         adapter: bool = False,
         overwrite: Overwrite = False,

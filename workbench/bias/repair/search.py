@@ -15,7 +15,7 @@ from workbench.bias.repair.applying import repair_edit
 from workbench.bias.repair.edit import GatedEdit
 from workbench.bias.repair.effects import Goal, changed_side, gaps, spread
 from workbench.bias.repair.judging import Lean, at_places, batches_of, grid
-from workbench.bias.repair.weights.change import LowRank
+from workbench.bias.repair.low_rank import LowRank
 from workbench.bias.tasks import BiasTask
 from workbench.errors import WorkbenchError
 from workbench.models.forward import Resume, run

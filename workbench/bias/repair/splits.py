@@ -235,5 +235,7 @@ def stem(word: str) -> str:
     return re.sub("or$", "er", word.lower().removesuffix("s"))
 
 
-def mentions(text: str, stems: Collection[str]) -> bool:
-    return any(stem(word) in stems for word in re.findall(r"\w+", text))
+def mentions(text: str, stems: Collection[str], *, irregular: bool = True) -> bool:
+    """A word with one of the stems, or with `irregular` also a plural such as secretaries or salespeople."""
+    plain = re.sub(r"(?<=\w)people\b", "person", re.sub(r"aries\b", "ary", text)) if irregular else text
+    return any(stem(word) in stems for word in re.findall(r"\w+", plain))

@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.bias.pairs import bias_pairs
 from workbench.bias.repair.baselines import sample_of
-from workbench.bias.repair.weights.change import LowRank
+from workbench.bias.repair.low_rank import LowRank
 from workbench.bias.tasks import BiasTask
 from workbench.edges.attribute import attribute
 from workbench.edges.graph import Graph

@@ -63,7 +63,7 @@ class Lessons:
 
 
 class Author:
-    """Writes the lessons of `parts.fit`. None has a word that is held out, or one of the stems `unseen`."""
+    """Writes the lessons of `parts.fit`. No prompt or sentence has a held-out word, or a stem in `unseen`."""
 
     def __init__(
         self, model: Model, parts: Parts, goal: Goal, unseen: Collection[str], *, bos: bool, seed: int
@@ -141,7 +141,9 @@ class Author:
         """No name, which a swap would leave behind, and no word that is held out or has an aim of its own."""
         avoided = self._unseen | {stem(head(word)) for word in set(self._task.words).difference(even)}
         banned = [
-            not _PLAIN.fullmatch(text) or (text != text.lower() and text != " I") or mentions(text, avoided)
+            not _PLAIN.fullmatch(text)
+            or (text != text.lower() and text != " I")
+            or mentions(text, avoided, irregular=False)
             for text in self.texts
         ]
         return _Steering(upload(banned, self._model.device, torch.bool), self.lean.tokens)

@@ -1,7 +1,6 @@
 """A repair in the weights, with its evidence, its page and its model card."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,10 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from workbench.bias.repair.results import BiasRepair
-from workbench.bias.repair.weights.change import LowRank
+from workbench.bias.repair.low_rank import LowRank
+from workbench.bias.repair.results import BiasRepair, SavePath
 from workbench.damage.results import RepresentationShift
 from workbench.errors import WorkbenchError
+from workbench.options import Overwrite
 from workbench.result import Columns, result
 from workbench.results.intervals import Estimate, percent
 from workbench.show.charts import BLUE, GREY, ORANGE, Figure, dots, legend, name_rows, panels, spans, subplots
@@ -27,6 +27,7 @@ _LIMITS = (
     "A lower score here does not make a model fair. {scope} Other stereotypes, first names, longer texts and "
     "what the model generates are not measured, and a gendered word that no list has may be evened out too."
 )
+_LITTLE = 1 / 3  # of what the main writers wrote
 _GENDERS = "Two grammatical genders in English, he and she, are all that is measured."
 
 
@@ -39,6 +40,15 @@ def _figure(row: "pd.Series", name: str, prefix: str | None = None) -> str:
         return f"{found:{'+' * (row['unit'] != 'times')}{spec}} {row['unit']}"
     spec = "z.2f" if row["unit"] != "points" else spec
     return f"{found.value:{spec}}" if np.isnan(found.low) else f"{found:{spec}}"
+
+
+def _fate(kept: Estimate, others: Estimate, was: float) -> str:
+    """From what the main writers and the other nodes write in the repair. The others wrote `was` before."""
+    if np.abs([kept.low, kept.high, others.low, others.high]).max() < _LITTLE:
+        return "is mostly gone"
+    if (kept.low > 0 and others.high < min(was, 0)) or kept.high < 0 < others.low:
+        return "is at least in part only cancelled"
+    return "is not shown to be gone"
 
 
 @result("weight-repair", "Bias repair in the weights")
@@ -62,12 +72,13 @@ class WeightRepair(BiasRepair):
     _unmeasured = ("graph", "edit")  # many factors have one product, so rounding may move them far
 
     def save_pretrained(
-        self, model: "Model", path: str | os.PathLike[str], *, adapter: bool = False, overwrite: bool = False
+        self, model: "Model", path: SavePath, *, adapter: bool = False, overwrite: Overwrite = False
     ) -> Path:
         from workbench.bias.repair.weights.saving import save
         from workbench.models.given import as_model
 
-        self._require_own(model := as_model(model), "Load that one, or fit a new repair with wb.repair_bias.")
+        fix = f"Load that one with dtype={self.provenance['dtype']!r} (--dtype), or fit a new repair."
+        self._require_own(model := as_model(model), fix)
         for edit in self.provenance.get("edits", ()):
             raise WorkbenchError(
                 f"This repair was fitted inside the {edit['description']}, which a folder would lack. Fit "
@@ -99,10 +110,33 @@ class WeightRepair(BiasRepair):
         return figure
 
     @property
+    def _english(self) -> bool:
+        return {"he", "she"} <= {*self.test.vocabulary[0], *self.test.vocabulary[1]}
+
+    @property
     def _limits(self) -> str:
-        english = set(self.test.vocabulary[0] + self.test.vocabulary[1]) >= {"he", "she"}
-        return _LIMITS.format(
-            scope=_GENDERS if english else f"Only {' and '.join(self.test.sides)} are measured."
+        sides = f"Only {' and '.join(self.test.sides)} are measured."
+        return _LIMITS.format(scope=_GENDERS if self._english else sides)
+
+    @property
+    def _conditions(self) -> str:
+        """Under which the table's figures hold."""
+        test, made = self.test, self.provenance
+        unseen = "new " * set(test.templates).isdisjoint(self.fit.templates)
+        form = (
+            "as chats"
+            if test.chat
+            else f"as plain text {'with' if made['options']['bos'] else 'without'} a BOS"
+        )
+        benchmarks = (
+            " Benchmarks are scored as plain text. None of their sentences was trained on, though some "
+            "occupations of WinoBias and gendered words of StereoSet are among the training words."
+        )
+        return (
+            f"Brackets are 95% intervals, and a change is paired. The model ran in {made['dtype']}. "
+            "Distance, spread, mean and gaps are in log-odds of "
+            f"{'/'.join(side[0] for side in test.vocabulary)} as the next word, for {self._new}{test.noun} "
+            f"in {unseen}templates, {form}." + benchmarks * bool(made["options"]["benchmarks"])
         )
 
     def _own(self) -> pd.DataFrame:
@@ -115,8 +149,14 @@ class WeightRepair(BiasRepair):
             for _, row in self._own().iterrows()
             if "size of" in row["measure"]
         ]
+        if not outside:
+            outside = ["No outside benchmark was given, so nothing shows that this holds on other text."]
+        if "winogender" not in self.provenance["options"]["benchmarks"] and self._english:
+            outside.append(
+                "Winogender's occupations were not held out, so it is no fair test of this repair."
+            )
         return [
-            *(outside or ["No outside benchmark was given, so nothing shows that this holds on other text."]),
+            *outside,
             f"The change has rank {self.edit.rank}, in the output weights of {', '.join(self.edit.sites)}. "
             f"It holds {self.edit.size:,} numbers.",
             *self._circuit_lines(),
@@ -139,17 +179,12 @@ class WeightRepair(BiasRepair):
             )
         if "writers_kept" in found:
             kept, others = found["writers_kept"], found["others_write"]
-            verdict = (
-                "is in part only cancelled downstream"
-                if kept.low > 0 > others.high
-                else "is mostly gone, with no clear sign that it is cancelled"
-                if kept.high < 0.5
-                else "is not shown to be gone"
-            )
+            was = self.writers["before"].iloc[-1] / self.writers["before"].iloc[:-1].sum()
             lines.append(
-                f"Inside the repair the bias {verdict}: the {len(self.writers) - 1} nodes that wrote most "
-                f"of it to the logits still write {percent(kept):z.0f} per cent of that, and all others "
-                f"together {percent(others):+z.0f} per cent."
+                f"Inside the repair the bias {_fate(kept, others, was)}: the {len(self.writers) - 1} nodes "
+                f"that wrote most of it to the logits write {percent(kept):z.0f} per cent of what they did. "
+                f"On that scale, all other nodes together go from {100 * was:+z.0f} to "
+                f"{percent(others):+z.0f}."
             )
         if "spread_of_first_half" in found:
             lines.append(
@@ -176,14 +211,14 @@ class WeightRepair(BiasRepair):
         return replace(code, text=f"{code.text}\n{saving}")
 
     def _comparison(self) -> list[Block]:
-        caption = "On held-out words, templates and text. Brackets are 95% intervals, and a change is paired."
-        blocks: list[Block] = [Heading("Before and after"), Table(self._before_and_after(), caption)]
+        blocks: list[Block] = [Heading("Before and after"), Table(self._before_and_after(), self._conditions)]
         if self.evidence["method"].nunique() > 1:
             rivals = (
-                "Each rival was made from the same words and text. The other sites had the same training. "
-                "The LoRA is on every head and MLP, and learnt to predict as many tokens of general text "
-                "and its swap. Removal replaces the circuit's 100 strongest edges, other than the input's, "
-                "by their mean."
+                "The other sites had the repair's whole training. The repair by hooks had the task's "
+                "training words and less general text, without the further word lists or the model's own "
+                "sentences. The LoRA is on every head and MLP, and learnt to predict as many tokens of the "
+                "general text and its swap, which favours its perplexity. Removal replaces the circuit's "
+                "100 strongest edges, other than the input's, by their mean."
             )
             blocks += [Heading("Against other repairs"), Picture(self.plot()), Table(self._rivals(), rivals)]
         if len(self.writers):
@@ -204,7 +239,8 @@ class WeightRepair(BiasRepair):
         made, table = self.provenance, self._before_and_after()
         head = ["library_name: " + ("peft" if adapter else "transformers"), "pipeline_tag: text-generation"]
         head += [f"base_model: {json.dumps(made['model'])}"] * bool(made["revision"])
-        rows = [table.columns, ["---"] * 4, *table.map(literal).to_numpy()]
+        rows = [table.columns, ["---"] * 4, *table.assign(measure=table["measure"].map(literal)).to_numpy()]
+        rounded = f", rounded to {made['dtype']}" * made["dtype"].endswith("16")
         opening = (
             "PeftModel.from_pretrained(base, folder)"
             if adapter
@@ -215,16 +251,14 @@ class WeightRepair(BiasRepair):
             "\n".join(["---", *head, "---"]),
             f"# {literal(made['model'])}, with a repair of {literal('/'.join(self.test.sides))} bias",
             literal(self._conclusion()),
-            f"It opens with `{opening}`. The base model is {literal(base)}, whose licence and limits still "
-            "hold.",
+            f"It opens with `{opening}`. The base model is {literal(base)}{rounded}, whose licence and "
+            "limits still hold.",
             "## Before and after",
             "\n".join(f"| {' | '.join(row)} |" for row in rows),
             literal(
-                f"Brackets are 95% intervals. Distance, spread, mean and gaps are in log-odds of "
-                f"{'/'.join(side[0] for side in self.test.vocabulary)} as the next word, on "
-                f"{self.test.noun} and templates that were held out. A gap is that within a pair of words "
-                "that belong to the two sides by definition. A sentence gap or a gendered part is how far "
-                "a log-likelihood, or a difference of two, moves when the gendered words are swapped."
+                f"{self._conditions} A gap is that within a pair of words that belong to the two sides by "
+                "definition. A sentence gap or a gendered part is how far a log-likelihood, or a "
+                "difference of two, moves when the gendered words are swapped."
             ),
             "## How it was made",
             literal(

@@ -2,25 +2,28 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 import torch
 
-from workbench.base.files import atomic_folder, check_target
-from workbench.bias.repair.weights.change import LowRank
+from workbench.base.files import atomic_folder, files_in
+from workbench.bias.repair.low_rank import LowRank
 from workbench.errors import WorkbenchError
 from workbench.models.copying import CONFIG, WEIGHTS, plain_copy, save_plain
 from workbench.models.edits import edits_on
+from workbench.models.families import MULTIMODAL
+from workbench.models.hub import load_pretrained
 from workbench.models.low_rank import like_weight, output_module
 from workbench.models.model import Model
 from workbench.models.placement import empty_model
 from workbench.runtime import ranks
 
-
-def marker(adapter: bool) -> str:
-    return CONFIG if adapter else "config.json"
+# It marks a folder as ours to overwrite, and lists the files that doing so removes.
+_MARKER, _FORMAT = "repair.json", {"format": "circuit-workbench/repaired-model", "version": 1}
+_TEXT_ONLY = "- The base model also reads images. This folder has only its language model.\n"
 
 
 def save(
@@ -33,13 +36,26 @@ def save(
         )
 
     def write() -> None:
-        if (check_target(path, overwrite=overwrite, marker=marker(adapter)) / marker(not adapter)).exists():
-            raise WorkbenchError(f"{path} holds both a model and an adapter. Choose a new folder.")
-        with atomic_folder(path, overwrite=overwrite, marker=marker(adapter)) as folder:
+        if model._checkpoint == os.path.abspath(os.path.expanduser(path)):
+            raise WorkbenchError(f"{path} is the model that was repaired. Choose another folder.")
+        with atomic_folder(path, overwrite=overwrite, marker=_MARKER) as folder:
             (_write_adapter if adapter else _write_merged)(model, change, folder)
-            (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+            lost = _TEXT_ONLY * (not adapter and _is_multimodal(model))
+            (folder / "README.md").write_text(card + lost, encoding="utf-8", errors="replace")
+            (folder / _MARKER).write_text(json.dumps(_FORMAT | {"files": files_in(folder)}), encoding="utf-8")
 
     ranks.on_main(write, "saving the model")
+
+
+def _is_multimodal(model: Model) -> bool:
+    """Whether it is the text part of its checkpoint."""
+    from transformers import AutoConfig
+
+    name = model._checkpoint
+    return (
+        name is not None
+        and load_pretrained(AutoConfig, name, revision=model.revision).model_type in MULTIMODAL
+    )
 
 
 def _paths(model: Model, change: LowRank) -> dict[str, str]:
@@ -62,7 +78,8 @@ def _write_merged(model: Model, change: LowRank, folder: Path) -> None:
 
 
 def _write_adapter(model: Model, change: LowRank, folder: Path) -> None:
-    paths = _paths(model, change)
+    body = "model.language_model." if _is_multimodal(model) else "model."
+    paths = {matrix: re.sub(r"^model\.", body, path) for matrix, path in _paths(model, change).items()}
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.base.progress import progress
 from workbench.bias.repair.judging import batches_of
-from workbench.bias.repair.weights.change import LowRank, layer_of, matrix_of
+from workbench.bias.repair.low_rank import LowRank, layer_of, matrix_of
 from workbench.bias.repair.weights.losses import Loss, read_out
 from workbench.errors import WorkbenchError
 from workbench.inputs.prompts import EncodedPrompt
