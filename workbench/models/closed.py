@@ -64,6 +64,8 @@ class Shell(torch.nn.Module):
 class Closed:
     """What such a model has in place of an `Anatomy`. A run ends in the logits, and not in the final norm."""
 
+    rewritten = ()  # it has no matrix that an edit could change
+
     kv_heads = 0
 
     def __init__(self, shell: Any, config: Any, bos_id: int | None, loaded: Parts | None) -> None:

@@ -67,7 +67,7 @@ class TokenBatch:
     ) -> "TokenBatch":
         """The one way into the pass. It refuses a model that has somebody else's hook on it."""
         anatomy.require_no_hooks()
-        if anatomy.edits().weights != getattr(anatomy, "rewritten", ()):
+        if anatomy.edits().weights != anatomy.rewritten:
             raise WorkbenchError(
                 "This analysis read the weights on the other side of a repair's `with` block. Start it again "
                 "where it is to run."

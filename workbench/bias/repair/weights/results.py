@@ -65,7 +65,8 @@ class WeightRepair(BiasRepair):
     shift: RepresentationShift
 
     _schema = (
-        *BiasRepair._schema,
+        *(columns for columns in BiasRepair._schema if columns.name != "search"),
+        Columns("search", keys="strength", measures="rank *_left *gap_kept kl allowed chosen"),
         Columns("evidence", keys="method measure", main="change", measures="before after"),
         Columns("writers", keys="node", measures="before after"),
     )
