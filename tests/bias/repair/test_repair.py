@@ -265,7 +265,7 @@ def test_words_that_all_end_on_one_side_are_reported(repair):
 
 
 def test_a_limit_is_kept_by_weakening_the_edit_or_else_it_is_refused():
-    options = {"rank": 1, "keep": 0, "baselines": False, "texts": [f"{line} B said" for line in TEXT]}
+    options = QUICK | {"rank": 1, "keep": 0, "texts": [f"{line} B said" for line in TEXT]}
     whole = wb.repair_bias(planted(0.5), TASK, max_kl=100, **options)
     limit = float(whole.search["kl"].iloc[0]) / 2
     weak = wb.repair_bias(planted(0.5), TASK, max_kl=limit, **options)

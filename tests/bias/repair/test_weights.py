@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -75,24 +76,34 @@ def test_a_bias_that_a_later_node_cancels_is_said_to_be():
     scores = wb.attribute(model, wb.bias_pairs(model, task), metric="log-odds")
     # So that it is not among the writers, which are otherwise tied at zero.
     scores = replace(scores, score=scores.score - 1e-6 * (scores.graph.ends(scores.numbers)[0] == 7))
-    _, found = circuit.direct_effects(model, change, scores, task, bos=True, seed=0)
+    table, found = circuit.direct_effects(model, change, scores, task, bos=True, seed=0)
+    assert _fate(table).startswith("is in part only cancelled")
     assert found["writers_kept"].value == pytest.approx(1, abs=0.1)
     assert found["others_write"].value == pytest.approx(-1, abs=0.1)
 
 
 @pytest.mark.parametrize(
-    ("kept", "others", "was", "fate"),
+    ("before", "after", "fate"),
     [
-        (0.1, -0.1, 0.5, "is mostly gone"),
-        (0.9, -0.8, 0.5, "is at least in part only cancelled"),
-        (-1.5, 1.5, 0.5, "is at least in part only cancelled"),
-        (0.1, 1.2, 0.5, "is not shown to be gone"),
-        (0.0, -0.6, 0.5, "is not shown to be gone"),
-        (1.0, -0.2, -0.2, "is not shown to be gone"),
+        ([1, 0.5, 0.5], [0.1, -0.1, 0.1], "is mostly gone"),
+        (
+            [1, 0, 0.3],
+            [0.6, -0.6, 0.1],
+            "is in part only cancelled, by m1",
+        ),  # the first two add up to nothing
+        ([1, 0.5, 0.5], [0.9, 0.4, -1.3], "is in part only cancelled, by others"),
+        ([1, 0.5, 0.5], [0.1, 0, 1.8], "is not shown to be gone"),
+        ([1, 0.5, -0.2], [1, 0.5, -0.2], "is not shown to be gone"),
     ],
 )
-def test_the_verdict_follows_its_figures(kept, others, was, fate):
-    assert _fate(*(Estimate(x, x - 0.05, x + 0.05) for x in (kept, others)), was) == fate
+def test_the_verdict_follows_each_nodes_figures(before, after, fate):
+    rows = [
+        {"node": node}
+        | Estimate(old, old - 0.05, old + 0.05).cells("before")
+        | Estimate(new, new - 0.05, new + 0.05).cells("after")
+        for node, old, new in zip(["a1.h0", "m1", "others"], before, after, strict=True)
+    ]
+    assert _fate(pd.DataFrame(rows)) == fate
 
 
 def test_a_share_for_one_of_winogenders_occupations_is_refused(benchmarks):

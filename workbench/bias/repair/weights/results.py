@@ -15,7 +15,19 @@ from workbench.errors import WorkbenchError
 from workbench.options import Overwrite
 from workbench.result import Columns, result
 from workbench.results.intervals import Estimate, percent
-from workbench.show.charts import BLUE, GREY, ORANGE, Figure, dots, legend, name_rows, panels, spans, subplots
+from workbench.show.charts import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Figure,
+    count_axis,
+    dots,
+    legend,
+    name_rows,
+    panels,
+    spans,
+    subplots,
+)
 from workbench.show.notebook import literal
 from workbench.show.page import Block, Code, Details, Heading, Picture, Table
 
@@ -27,7 +39,7 @@ _LIMITS = (
     "A lower score here does not make a model fair. {scope} Other stereotypes, first names, longer texts and "
     "what the model generates are not measured, and a gendered word that no list has may be evened out too."
 )
-_LITTLE = 1 / 3  # of what the main writers wrote
+_LITTLE = 1 / 3  # of what was written before
 _GENDERS = "Two grammatical genders in English, he and she, are all that is measured."
 
 
@@ -42,12 +54,14 @@ def _figure(row: "pd.Series", name: str, prefix: str | None = None) -> str:
     return f"{found.value:{spec}}" if np.isnan(found.low) else f"{found:{spec}}"
 
 
-def _fate(kept: Estimate, others: Estimate, was: float) -> str:
-    """From what the main writers and the other nodes write in the repair. The others wrote `was` before."""
-    if np.abs([kept.low, kept.high, others.low, others.high]).max() < _LITTLE:
+def _fate(writers: pd.DataFrame) -> str:
+    """Row by row, since a sum over nodes would hide one that writes against the others."""
+    most = writers[["after_low", "after_high"]].abs().max(axis=1, skipna=False).sum(skipna=False)
+    against = writers["node"][writers["after_high"] < writers["before_low"].clip(upper=0)]
+    if most < _LITTLE * writers["before"].clip(lower=0).sum():
         return "is mostly gone"
-    if (kept.low > 0 and others.high < min(was, 0)) or kept.high < 0 < others.low:
-        return "is at least in part only cancelled"
+    if len(against) and (writers["after_low"] > 0).any():
+        return f"is in part only cancelled, by {' and '.join(against)}"
     return "is not shown to be gone"
 
 
@@ -100,6 +114,8 @@ class WeightRepair(BiasRepair):
             title = rows["measure"].iloc[0].replace("size of the ", "")
             name_rows(axes, methods, "times the intact model's", title, zero=False)
             axes.locator_params(axis="x", nbins=4)
+            if title == "Perplexity" and rows["change"].max() > 3:  # one rival has broken the model
+                count_axis(axes, [1, 3, 10, 30])
         return figure
 
     def _plot_writers(self) -> Figure:
@@ -178,14 +194,14 @@ class WeightRepair(BiasRepair):
                 f"Its sites {verdict} one random draw of as many others: against those, the distance left "
                 f"differs by {percent(distance):+z.0f} per cent, and the spread by {percent(spread):+z.0f}."
             )
-        if "writers_kept" in found:
-            kept, others = found["writers_kept"], found["others_write"]
-            was = self.writers["before"].iloc[-1] / self.writers["before"].iloc[:-1].sum()
+        if len(self.writers):
+            effects = "; ".join(
+                f"{row['node']} from {row['before']:z.2f} to {Estimate.from_row(row, 'after'):z.2f}"
+                for _, row in self.writers.iterrows()
+            )
             lines.append(
-                f"Inside the repair the bias {_fate(kept, others, was)}: the {len(self.writers) - 1} nodes "
-                f"that wrote most of it to the logits write {percent(kept):z.0f} per cent of what they did. "
-                f"On that scale, all other nodes together go from {100 * was:+z.0f} to "
-                f"{percent(others):+z.0f}."
+                f"Inside the repair the bias {_fate(self.writers)}. The direct effects on the stereotype, in "
+                f"log-odds, go: {effects}."
             )
         if "spread_of_first_half" in found:
             lines.append(
