@@ -49,7 +49,7 @@ def test_a_planted_stereotype_goes_and_the_anchors_stay(in_weights):
     )
 
 
-def test_the_planted_site_beats_another_and_the_writer_falls_silent(in_weights):
+def test_the_planted_site_beats_another_and_the_writer_writes_less(in_weights):
     assert set(in_weights.evidence["method"]) == {
         *(OURS, "as many other sites", "repair by hooks", "removal of the circuit", "LoRA on swapped text")
     }
@@ -57,7 +57,8 @@ def test_the_planted_site_beats_another_and_the_writer_falls_silent(in_weights):
     assert "Its sites do better than" in in_weights.summary()
     assert in_weights.writers["node"][0] == "a1.h0"
     assert in_weights.estimates["writers_kept"].high < 0.5
-    assert "the bias is mostly gone" in in_weights.summary()
+    assert "Inside the repair the bias is" in in_weights.summary()
+    assert "cancelled" not in in_weights.summary()
 
 
 def test_a_bias_that_a_later_node_cancels_is_said_to_be():
