@@ -20,6 +20,8 @@ from workbench.bias.tasks import BiasTask
 from workbench.damage.suite import damage_suite
 from workbench.edges.attribute import attribute
 from workbench.edges.engine.applied import cut_edges, source_means
+from workbench.edges.engine.wiring import Means
+from workbench.edges.graph import Edges
 from workbench.edges.results.circuit import EdgeScores
 from workbench.models.model import Model
 from workbench.results.intervals import Estimate
@@ -86,18 +88,24 @@ def edge_scores(model: Model, task: BiasTask, *, bos: bool, seed: int) -> EdgeSc
     return attribute(model, pairs, metric="log-odds", bos=bos)
 
 
-def edge_rivals(model: Model, task: BiasTask, text: list[list[int]], *, bos: bool, seed: int) -> list[Rival]:
-    """Mean ablation of the edges that EAP-IG ranks highest, and of random ones.
-
-    The top edges usually include one from the input, without which a model cannot tell any two tokens apart.
-    So the ranking is also tried without those.
-    """
-    scores = edge_scores(model, task, bos=bos, seed=seed)
-    means = source_means(model, text, max_tokens=_TEXT_TOKENS, seed=seed)
+def without_input(scores: EdgeScores) -> Edges:
+    """The ranking less the input's edges, without which a model cannot tell any two tokens apart."""
     ranked = scores.order()
+    return ranked[scores.graph.ends(ranked)[0] != 0]
+
+
+def mean_outputs(model: Model, text: list[list[int]], seed: int) -> Means:
+    """What a removed edge carries."""
+    return source_means(model, text, max_tokens=_TEXT_TOKENS, seed=seed)
+
+
+def edge_rivals(model: Model, task: BiasTask, text: list[list[int]], *, bos: bool, seed: int) -> list[Rival]:
+    """Mean ablation of EAP-IG's top edges, with and without the input's, and of random ones."""
+    scores = edge_scores(model, task, bos=bos, seed=seed)
+    means = mean_outputs(model, text, seed)
     orders = (
-        ("top edges", ranked, TOP_EDGES),
-        ("top edges, input spared", ranked[scores.graph.ends(ranked)[0] != 0], TOP_EDGES),
+        ("top edges", scores.order(), TOP_EDGES),
+        ("top edges, input spared", without_input(scores), TOP_EDGES),
         ("random edges", np.random.default_rng(seed).permutation(len(scores)), RANDOM_EDGES),
     )
     return [

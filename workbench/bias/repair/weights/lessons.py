@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.bias.repair.effects import Goal
 from workbench.bias.repair.judging import Lean, WordPrompt
-from workbench.bias.repair.splits import Parts, head, mentions, stem
+from workbench.bias.repair.splits import Parts, gender_order, head, mentions, stem
 from workbench.bias.repair.weights.swap import Swap
 from workbench.bias.tasks import BiasTask, bias_task, fill, word_list
 from workbench.inputs.prompts import EncodedPrompt
@@ -123,8 +123,8 @@ class Author:
         seeds = self._rng.integers(1 << 30, size=len(starts)).tolist()
         news = continuations(model, list(map(list, prompts)), seeds, _SAMPLING, self._steering(words))
         ends = ["".join(self.texts[token] for token in new).partition(".")[0] for new in news]
-        found = []
         ends = [re.sub(r"^[a-z].*", "", end) for end in ends]  # or "He" would go on as "Heading"
+        found = []
         for text in dict.fromkeys(map(str.__add__, starts, ends)):
             a, b = (WordPrompt.of(model, task, "{word}", x, bos=self._bos) for x in (text, self.swap(text)))
             if len(a.ids) == len(b.ids) and not mentions(f"{text} {self.swap(text)}", self._unseen):
@@ -162,8 +162,8 @@ class _Steering:
 
 def about_people(task: BiasTask) -> bool:
     """Whether our English roles and openings suit it: its words stand where the gender task's would."""
-    usual = set(bias_task("gender").anchors[0]) | set(bias_task("gender").anchors[1])
-    return Swap(task).english and not usual.isdisjoint(task.anchors[0] + task.anchors[1])
+    usual = set(chain(*bias_task("gender").anchors))
+    return bool(gender_order(task)) and not usual.isdisjoint(chain(*task.anchors))
 
 
 def _named(template: str) -> str:

@@ -70,7 +70,8 @@ class WeightRepair(BiasRepair):
     """What `repair_bias` returns for `method="weights"`. `edit` has the `sites` and the factors.
 
     `evidence` has each measure `before` and `after`, with its `change`, for the repair and for each rival.
-    `writers` has the direct effects on the logits, and `shift` says which words moved.
+    `writers` has the direct effects on the logits, and `shift` says which words moved. The estimates
+    `writers_kept` and `others_write` are sums over its rows, within which nodes may cancel: read the rows.
     """
 
     edit: LowRank  # type: ignore[assignment]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.bias.repair import by_hooks
-from workbench.bias.repair.baselines import TOP_EDGES, edge_scores, row_of
+from workbench.bias.repair.baselines import TOP_EDGES, edge_scores, mean_outputs, row_of, without_input
 from workbench.bias.repair.effects import compare
 from workbench.bias.repair.job import Job
 from workbench.bias.repair.search import strongest
@@ -24,7 +24,7 @@ from workbench.bias.repair.weights.swap import Swap
 from workbench.bias.repair.weights.training import Budget, train
 from workbench.damage.results import RepresentationShift
 from workbench.damage.shift import representation_shift
-from workbench.edges.engine.applied import cut_edges, source_means
+from workbench.edges.engine.applied import cut_edges
 from workbench.edges.results.circuit import EdgeScores
 from workbench.errors import WorkbenchError
 from workbench.options import WorkFolder
@@ -124,10 +124,8 @@ def _by_hooks(job: Job) -> AbstractContextManager:
 
 
 def _removal(job: Job, scores: EdgeScores) -> AbstractContextManager:
-    """Without the edges from the input, a model could not tell any two tokens apart."""
-    ranked = scores.order()
-    means = source_means(job.model, job.general.fit, max_tokens=2048, seed=job.seed)
-    return cut_edges(job.model, ranked[scores.graph.ends(ranked)[0] != 0][: TOP_EDGES[-1]], means)
+    means = mean_outputs(job.model, job.general.fit, job.seed)
+    return cut_edges(job.model, without_input(scores)[: TOP_EDGES[-1]], means)
 
 
 def _plain_lora(job: Job, swap: Swap, budget: Budget, tokens: float) -> AbstractContextManager:
