@@ -29,6 +29,8 @@ METHODS = {
     "random": {},
     "eap": {"method": "eap"},
     "eap-ig": {"method": "eap-ig"},
+    "relp": {"method": "relp"},
+    "gim": {"method": "gim"},
     "learned": {"method": "learned"},
     "maximise": {"method": "learned", "objective": "maximise"},
 }
@@ -47,6 +49,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--keep", type=Path, required=True)
     parser.add_argument("--fit-only", action="store_true")
+    parser.add_argument("--heads", action="store_true", help="also the smallest circuit, and its IOI heads")
     parser.add_argument("--swap", action="store_true", help="exchange the fitting and the test pairs")
     options = parser.parse_args()
     warnings.simplefilter("ignore", wb.WorkbenchWarning)
@@ -70,7 +73,23 @@ def main() -> None:
         if not folder.exists():
             fitted(model, fit, metric, name).save(folder)
         if not options.fit_only:
-            judge(model, fit, test, wb.load_result(folder), metric, name, full=options.task == "ioi")
+            judge(model, fit, test, wb.load_result(folder), metric, name, full=options.heads)
+    if not options.fit_only:
+        suffix = "-swapped" * options.swap
+        kept = {
+            name: wb.load_result(options.keep / f"{options.task}-{name}{suffix}") for name in options.methods
+        }
+        against_exact(model, test, kept, metric)
+
+
+def against_exact(model, test, kept: dict, metric: str) -> None:
+    """Over the edges that are among any method's 50 strongest, so that no method chooses its own test."""
+    leaders = sorted({edge for scores in kept.values() for edge in scores.top(50, prune=False)})
+    exact = wb.attribute(model, test, method="exact", edges=leaders, metric=metric).to_frame()
+    for name, scores in kept.items():
+        both = exact.merge(scores.to_frame(), on="edge")
+        pearson, ranks = (both.score_x.corr(both.score_y, method=kind) for kind in ("pearson", "spearman"))
+        print(f"{name}: against exact patching of {len(both)} edges, r {pearson:.3f}, Spearman {ranks:.3f}")
 
 
 def fitted(model, fit, metric: str, name: str):

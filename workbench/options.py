@@ -54,7 +54,7 @@ Unit = Literal["line", "paragraph", "file"]
 Unequal = Literal["align", "drop", "error"]
 MetricName = Literal["logit-diff", "log-odds", "prob-diff", "kl"]
 
-GradientMethod = Literal["eap", "eap-ig"]
+GradientMethod = Literal["eap", "eap-ig", "relp", "gim"]
 RankingMethod = Literal[GradientMethod, "learned"]
 ScoringMethod = Literal[RankingMethod, "exact"]
 DEFAULT_METHOD: GradientMethod = "eap-ig"

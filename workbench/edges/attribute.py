@@ -23,7 +23,8 @@ from workbench.edges.results.checks import Breakdown
 from workbench.edges.results.circuit import Circuit, EdgeScores
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.models.anatomy import wide
-from workbench.models.families import require_neurons
+from workbench.models.backward import RULES, Backward
+from workbench.models.families import family_of, require_neurons
 from workbench.models.metrics import MetricOption
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs
@@ -111,7 +112,7 @@ def score_edges(
         score = learning.learn(small, start, half, objective=objective, steps=recorded["steps"], seed=seed)
         half = np.full_like(half, np.nan)
     elif chosen is None:
-        score, half, each = estimate(batches, steps, options.per_pair)
+        score, half, each = estimate(batches, steps, options.per_pair, options.method)
     else:
         each = exact_effects(batches, chosen)
         score, half = mean_margin(each, batches.metric.pairs.factors)
@@ -129,11 +130,11 @@ def score_edges(
 
 def gradient_steps(method: str, steps: int | None, metric: MetricOption, replacement: str) -> int | None:
     """The number of interpolation or training steps, or None for a method that has none."""
-    if method == "eap" and metric == "kl":
+    if method in ("eap", *RULES) and metric == "kl":
         raise WorkbenchError(
-            "KL has no gradient on the clean run, so every EAP score would be 0. Use 'eap-ig'."
+            f"KL has no gradient on the clean run, so every score of {method!r} would be 0. Use 'eap-ig'."
         )
-    if method not in ("eap", "exact") and replacement == "zero":
+    if method not in ("eap", "exact", *RULES) and replacement == "zero":
         raise WorkbenchError(
             f"{method!r} would start from an all-zero input, where a norm's gradient explodes. "
             "Use method='eap' or 'exact' with replacement='zero'."
@@ -142,6 +143,13 @@ def gradient_steps(method: str, steps: int | None, metric: MetricOption, replace
         check_count("steps", steps)
     defaults = {"eap-ig": IG_STEPS, "learned": learning.STEPS}
     return steps or defaults[method] if method in defaults else None
+
+
+def rule_for(model: Model, method: str) -> Backward | None:
+    """A method's rules for the backward pass, if it has any."""
+    if method in RULES and family_of(model.config).experts:
+        raise WorkbenchError(f"{method!r} has no rule for a mixture of experts. Use method='eap-ig'.")
+    return RULES.get(method)
 
 
 def edge_numbers(graph: Graph, edges: Circuit | CheckedCircuit | Iterable[str]) -> Edges:
@@ -156,11 +164,11 @@ def edge_numbers(graph: Graph, edges: Circuit | CheckedCircuit | Iterable[str]) 
 
 
 def estimate(
-    batches: PairBatches, steps: int | None, per_pair: bool = False
+    batches: PairBatches, steps: int | None, per_pair: bool = False, method: str = "eap"
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Mean scores, their margins and, on request, each pair's scores."""
     metric = batches.metric
-    graph, count = Graph.of(metric.anatomy), len(metric.pairs)
+    graph, count, rule = Graph.of(metric.anatomy), len(metric.pairs), rule_for(metric.pairs.model, method)
     if per_pair and count * len(graph) > MAX_PER_PAIR_SCORES:
         raise WorkbenchError(
             f"{count:,} pairs of {len(graph):,} edges are over the limit of {MAX_PER_PAIR_SCORES:,} per-pair "
@@ -168,10 +176,10 @@ def estimate(
         )
 
     def work(batch: PairBatch) -> Found:
-        scores = edge_scores(batch, graph, steps)
+        scores = edge_scores(batch, graph, steps, rule)
         return scores.float() if per_pair else scores.sum(1, keepdim=True), scores
 
-    facts = {"view": "edge", "steps": steps, "per_pair": per_pair}
+    facts = {"view": "edge", "steps": steps, "per_pair": per_pair, "rule": rule and method}
     each, moments = over_pairs(batches, EdgeJob("gradients", steps), work, "Scoring edges", facts.copy)
     return (*moments.result(), each if per_pair else None)
 
@@ -209,7 +217,7 @@ def breakdown(
     steps = gradient_steps(method, steps, metric, "counterfactual")
     batches = batch_pairs(model, pairs, metric, PatchOptions.of(locals()))
     anatomy, encoded = batches.metric.anatomy, batches.metric.pairs
-    graph = Graph.of(anatomy)
+    graph, rule = Graph.of(anatomy), rule_for(model, method)
     chosen = None if edges is None else edge_numbers(graph, edges)
     columns: dict[str, Any] = {"node": graph.nodes[:-1]} if chosen is None else {"edge": graph.names(chosen)}
     index = upload(graph.ends(np.arange(len(graph)))[0] if chosen is None else chosen.copy(), model.device)
@@ -217,6 +225,7 @@ def breakdown(
     facts = {
         "view": by,
         "steps": steps,
+        "method": method,
         "edges": None if chosen is None else chosen.tolist(),
         "template": template,
     }
@@ -230,7 +239,7 @@ def breakdown(
     if by == "node":
 
         def score(batch: PairBatch) -> Tensor:
-            return select(edge_scores(batch, graph, steps))
+            return select(edge_scores(batch, graph, steps, rule))
 
     elif by == "neuron":
         require_neurons(model.config)
@@ -240,7 +249,7 @@ def breakdown(
         }
 
         def score(batch: PairBatch) -> Tensor:
-            return _neuron_scores(batch, steps)
+            return _neuron_scores(batch, steps, rule)
 
     else:
         places, codes = places_of(encoded, by, templates)
@@ -251,7 +260,7 @@ def breakdown(
         }
 
         def score(batch: PairBatch) -> Tensor:
-            tokens = select(edge_scores(batch, graph, steps, by_position=True)).unflatten(
+            tokens = select(edge_scores(batch, graph, steps, rule, by_position=True)).unflatten(
                 0, batch.tokens.ids.shape
             )
             slots = pad([codes[row][encoded.rows[row].cut :] for row in batch.rows], model.device)[0]
@@ -273,13 +282,15 @@ def breakdown(
 
 
 @torch.no_grad()
-def _neuron_scores(batch: PairBatch, steps: int | None) -> Float[Tensor, "batch neuron"]:
+def _neuron_scores(
+    batch: PairBatch, steps: int | None, rule: Backward | None
+) -> Float[Tensor, "batch neuron"]:
     anatomy = batch.tokens.anatomy
     points = [(layer, POST) for layer in range(anatomy.layers)]
     clean, other = batch.watch(points)
     changes = {point: wide(clean.pop(point)) - other.pop(point) for point in points}
     totals = [
         torch.cat([(changes[at] * x).sum(1).to(anatomy.device) for at, x in run.slopes(batch).items()], 1)
-        for run in tapped_runs(batch, steps, points)
+        for run in tapped_runs(batch, steps, points, rule)
     ]
     return torch.stack(totals).mean(0)

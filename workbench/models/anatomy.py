@@ -31,6 +31,10 @@ def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def softmax(scores: Float[Tensor, "*rows key"]) -> Float[Tensor, "*rows key"]:
+    return scores.softmax(-1)
+
+
 @dataclass(frozen=True)
 class Linear:
     weight: Float[Tensor, "inner outer"]
@@ -64,18 +68,23 @@ class Adapted:
 class Norm:
     """LayerNorm if `centred`, else RMSNorm. Gemma's offset of one is already in `gain`.
 
-    Without `eps` it does nothing, and stands where a family has no norm.
+    Without `eps` it does nothing, and stands where a family has no norm. If it is `frozen`, no gradient
+    passes through its divisor.
     """
 
     gain: Float[Tensor, " width"]
     bias: Float[Tensor, " width"] | None
     eps: float | None
     centred: bool
+    frozen: bool = False
 
     def __call__(self, x: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
         x = wide(x.to(self.gain.device))
         if self.eps is None:
             return x
+        if self.frozen:
+            scaled = self.standardise(x)[0] * self.gain
+            return scaled if self.bias is None else scaled.add_(self.bias)
         if self.centred:
             return F.layer_norm(x, self.gain.shape, self.gain, self.bias, self.eps)
         return F.rms_norm(x, self.gain.shape, self.gain, self.eps)
@@ -89,7 +98,7 @@ class Norm:
             return x, torch.ones_like(x[..., :1])
         if self.centred:
             x = x - x.mean(-1, keepdim=True)
-        factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+        factor = torch.rsqrt((x.detach() if self.frozen else x).square().mean(-1, keepdim=True) + self.eps)
         return x * factor, factor
 
 
@@ -135,6 +144,7 @@ class Block:
     mlp_norm: Norm
     feed_forward: Mlp | Experts
     mlp_post_norm: Norm | None
+    softmax: Callable[[Tensor], Tensor] = softmax
 
     @property
     def device(self) -> torch.device:

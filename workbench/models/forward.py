@@ -119,9 +119,10 @@ class _Pass:
 
     def feed_forward(self, layer: int, normed: Stream) -> Stream:
         mlp, site = self.anatomy.blocks[layer].feed_forward, partial(self.site, layer)
+        normed = self.show(layer, at.GATE_INPUT, normed)
         if isinstance(mlp, Experts):
             return mlp(normed)
-        normed = self.show(layer, at.GATE_INPUT, normed).to(mlp.gate.weight.dtype)
+        normed = normed.to(mlp.gate.weight.dtype)
         hidden = self.show(layer, at.ACTIVATION, mlp.activation(site(at.PRE, mlp.gate(normed))))
         if mlp.up is not None:
             hidden = hidden * site(at.UP, mlp.up(normed))

@@ -185,10 +185,10 @@ class TokenBatch:
             scores = block.score_cap * torch.tanh(scores / block.score_cap)
         scores = scores.masked_fill(self._unseen(block.window, block.device), -torch.inf)
         if block.sinks is None:
-            pattern = scores.softmax(-1)
+            pattern = block.softmax(scores)
         else:
             sinks = block.sinks.to(scores)[:, None, None].expand(*scores.shape[:3], 1)
-            pattern = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+            pattern = block.softmax(torch.cat([scores, sinks], -1))[..., :-1]
         pattern = rearrange(pattern, "batch head query key -> batch query head key")
         in_parts = (layer, PATTERN) in self.edits.points and (self.edits.token_by_token or self.branches)
         pattern = show(self._by_key(pattern, tap, block.window) if in_parts else tap(pattern))

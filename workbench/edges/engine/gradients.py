@@ -1,4 +1,4 @@
-"""EAP and EAP-IG for one batch.
+"""EAP and EAP-IG for one batch, and EAP under other rules for the backward pass.
 
 The model runs as usual, with no input of its own for any head. Gradients are taken at q, k, v and the MLP's
 input, and each head's is then carried back through its weights and the norm's Jacobian.
@@ -31,6 +31,7 @@ from workbench.edges.engine.wiring import Crossing, crossings_of
 from workbench.edges.graph import Graph, Stage
 from workbench.models import points as at
 from workbench.models.anatomy import Block, wide
+from workbench.models.backward import Backward
 from workbench.models.forward import Trace, trace
 from workbench.models.token_batch import Stream, TokenBatch
 from workbench.runtime.kernels import bmm_into, upload
@@ -57,29 +58,37 @@ class Tapped:
         return dict(zip(self.watched, self.gradients(batch, list(self.watched.values())), strict=True))
 
 
-def tapped_runs(batch: PairBatch, steps: int | None, watch: Collection[at.Point] = ()) -> Iterator[Tapped]:
+def tapped_runs(
+    batch: PairBatch, steps: int | None, watch: Collection[at.Point] = (), rule: Backward | None = None
+) -> Iterator[Tapped]:
     """The clean run for EAP; for EAP-IG, runs at `steps` embeddings from the corrupted towards the clean."""
     if steps is None:
-        yield _tapped(batch.tokens, lambda clean: clean, watch)
+        yield _tapped(batch.tokens, lambda clean: clean, watch, rule)
         return
     start = batch.replacement.streams[0]
     for step in range(steps):
-        yield _tapped(batch.tokens, partial(start.lerp, weight=step / steps), watch)
+        yield _tapped(batch.tokens, partial(start.lerp, weight=step / steps), watch, rule)
 
 
 @torch.no_grad()
 def edge_scores(
-    batch: PairBatch, graph: Graph, steps: int | None, *, by_position: bool = False
+    batch: PairBatch,
+    graph: Graph,
+    steps: int | None,
+    rule: Backward | None = None,
+    *,
+    by_position: bool = False,
 ) -> Float[Tensor, "row edge"]:
     """Every edge's score for each pair or, with `by_position`, for each token of the batch."""
     tokens, other, cuts = batch.tokens, batch.replacement, batch.tokens.edits.cuts
     rows = tokens.ids.numel() if by_position or cuts is not None else len(batch.rows)
-    scores, runs, count, opened = None, tapped_runs(batch, steps), steps or 1, _opened(tokens)
+    scores, runs, count, opened = None, tapped_runs(batch, steps, (), rule), steps or 1, _opened(tokens)
+    blocks = (tokens if rule is None else rule.on(tokens)).anatomy.blocks
     for done in range(0, count, STEPS_AT_ONCE):
         stages = [
             _Inputs()
             if number % 2 or number in opened or number == 2 * graph.layers
-            else _HeadInputs(tokens.anatomy.blocks[number // 2])
+            else _HeadInputs(blocks[number // 2])
             for number in range(len(graph.stages))
         ]
         for _ in range(min(STEPS_AT_ONCE, count - done)):
@@ -171,7 +180,7 @@ class _HeadInputs:
         for gradient, earlier in zip(scaled, self._scaled, strict=False):
             gradient += earlier
         self._scaled = scaled
-        scales = self._block.attn_norm.eps is not None
+        scales = self._block.attn_norm.eps is not None and not self._block.attn_norm.frozen
         self._along.append(torch.cat(along, 1) / (-unit.shape[-1] if scales else torch.inf))
         self._units.append(unit.to(self._block.q.weight.dtype))
 
@@ -233,9 +242,14 @@ def _aligned(count: int) -> int:
 
 
 @torch.enable_grad()
-def _tapped(tokens: TokenBatch, embedding: Callable[[Stream], Stream], watch: Collection[at.Point]) -> Tapped:
+def _tapped(
+    tokens: TokenBatch,
+    embedding: Callable[[Stream], Stream],
+    watch: Collection[at.Point],
+    rule: Backward | None,
+) -> Tapped:
     """A run that starts from `embedding(the clean one)`."""
-    run, opened = Tapped(), _opened(tokens)
+    run, opened, tokens = Tapped(), _opened(tokens), tokens if rule is None else rule.on(tokens)
 
     def tap(layer: int, kind: str, x: Tensor) -> Tensor:
         if (layer, kind) == (0, at.RESID_PRE):
@@ -248,7 +262,7 @@ def _tapped(tokens: TokenBatch, embedding: Callable[[Stream], Stream], watch: Co
             run.inputs.append([x])
         if (layer, kind) in watch:
             x = run.watched[layer, kind] = x.view_as(x)  # the pass goes on from a new tensor
-        return x
+        return x if rule is None else rule.tap(tokens.anatomy.blocks[layer], kind, x)
 
     wiring = wiring_for(tokens, Graph.of(tokens.anatomy), opened=opened) if opened else None
     run.trace = trace(tokens, tap, wiring=wiring)

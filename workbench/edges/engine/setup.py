@@ -143,7 +143,7 @@ def plan_circuit(
     plan = model.memory_plan(title, ("Lower batch_size. " if (batch_size or 1) > 1 else "") + SMALLER)
     if ranks.world() > 1:
         plan.facts.append(f"each of {ranks.world()} ranks takes about {len(mine):,} pairs")
-    gradient_steps = {"eap": None, "eap-ig": steps or IG_STEPS, "learned": IG_STEPS}[method]
+    gradient_steps = {"eap-ig": steps or IG_STEPS, "learned": IG_STEPS}.get(method)
     jobs = {"scoring": (EdgeJob("gradients", gradient_steps), batch_size)}
     if method == "learned":
         jobs["learning"] = EdgeJob("learning"), -(-(batch_size or LEARNING_BATCH) // ranks.world())
