@@ -45,6 +45,7 @@ Texts = Annotated[Any, Rule(reads="text")]
 PairSource = Annotated[Any, Rule(reads="pairs")]
 ModelSource = Annotated[Any, Rule(reads="model")]
 DictionarySource = Annotated[Any, Rule(reads="dictionary")]
+TranscoderSource = Annotated[Any, Rule(reads="file")]
 WorkFolder = Annotated[str | os.PathLike[str] | None, Rule(writes="progress")]
 OutFolder = Annotated[str | os.PathLike[str] | None, Rule(writes="output")]
 Overwrite = Annotated[bool, Rule(writes="output")]
@@ -57,6 +58,7 @@ MetricName = Literal["logit-diff", "log-odds", "prob-diff", "kl"]
 GradientMethod = Literal["eap", "eap-ig", "relp", "gim"]
 RankingMethod = Literal[GradientMethod, "learned"]
 ScoringMethod = Literal[RankingMethod, "exact"]
+FeatureMethod = Literal[GradientMethod, "ig", "guided-ig"]
 DEFAULT_METHOD: GradientMethod = "eap-ig"
 PAPER_METHOD: GradientMethod = "eap"  # that of the bias study
 Objective = Literal["match", "maximise"]
@@ -192,8 +194,12 @@ class SearchOptions(ScoreOptions):
         super().__post_init__()
         if self.n_edges is not None:
             check_count("n_edges", self.n_edges)
-        if not 0 < self.faithfulness <= 1:
-            raise WorkbenchError(f"faithfulness is a share above 0 and at most 1, not {self.faithfulness!r}.")
+        check_share("faithfulness", self.faithfulness)
+
+
+def check_share(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) <= 1):
+        raise WorkbenchError(f"{name} is a share above 0 and at most 1, not {value!r}.")
 
 
 def check_above(name: str, value: object, least: float) -> None:
@@ -210,8 +216,7 @@ class SamplingOptions(Options):
     def __post_init__(self) -> None:
         check_count("max_new_tokens", self.max_new_tokens, least=0)
         check_above("temperature", self.temperature or None, 0)
-        if not (isinstance(self.top_p, Real) and 0 < float(self.top_p) <= 1):
-            raise WorkbenchError(f"top_p is a share above 0 and at most 1, not {self.top_p!r}.")
+        check_share("top_p", self.top_p)
         if self.top_p < 1 and not self.temperature:
             raise WorkbenchError("top_p is for sampling. Give a temperature too, such as 1.")
 
@@ -292,6 +297,20 @@ class SaeStudyOptions(Options):
             raise WorkbenchError(
                 "The KL divergence has no gradient at the clean run. Rank with another metric."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphOptions(Options):
+    """How much of a prompt's attribution graph is traced, and how much is kept."""
+
+    node_threshold: float = 0.8
+    edge_threshold: float = 0.98
+    max_features: int = 4096
+
+    def __post_init__(self) -> None:
+        check_count("max_features", self.max_features)
+        check_share("node_threshold", self.node_threshold)
+        check_share("edge_threshold", self.edge_threshold)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.windows import tokenize_corpus
 from workbench.models.metrics import kl_divergence
 from workbench.models.model import Model
-from workbench.models.points import EMBED
+from workbench.models.points import EMBED, Site
 from workbench.models.precision import check_precision
 from workbench.models.predict import over_batches, site_device, tokens_a_batch
 from workbench.models.sites import AnyModel
@@ -247,30 +247,38 @@ class _Inputs:
         return torch.stack(moved).norm(dim=2)[:, peaks["example"].tolist()].cpu().numpy()
 
 
-def _lens(at: Attachment, direction: Float[Tensor, " width"]) -> pd.DataFrame | None:
-    """The tokens whose logits the atom's direction raises and lowers most, by the direct path alone."""
-    model, kind = at.model, at.site.kind
-    if not (isinstance(model, Model) and model.shape.opened) or (at.site.layer is None and kind != EMBED):
+def direct_logits(
+    model: Model, site: Site, directions: Float[Tensor, "atom width"]
+) -> Float[Tensor, "atom token"] | None:
+    """What directions at a site add to the centred logits by the direct path alone, if they have one."""
+    if not model.shape.opened or (site.layer is None and site.kind != EMBED):
         return None
     anatomy = model.anatomy
-    block, written = anatomy.blocks[at.site.layer or 0], direction.to(site_device(model, at.site))
-    if kind == "attn.hook_z":
-        weights = at.site.part(block.head_weights(anatomy.heads)[None, None])
+    block, written = anatomy.blocks[site.layer or 0], directions.to(site_device(model, site), torch.float32)
+    if site.kind == "attn.hook_z":
+        weights = site.part(block.head_weights(anatomy.heads)[None, None])
         written = written @ weights.flatten(0, -2).float()
-    elif kind == "mlp.hook_post":
+    elif site.kind == "mlp.hook_post":
         written = (
             written @ block.mlp.down.weight.float() * (block.mlp_post_norm.gain if block.mlp_post_norm else 1)
         )
-    elif not in_stream(at.site.name):
+    elif not in_stream(site.name):
         return None
     if anatomy.final_norm.centred:
-        written = written - written.mean()
+        written = written - written.mean(1, keepdim=True)
     weight = anatomy.unembed.weight
     logits = ((written.to(model.device) * anatomy.final_norm.gain).to(weight.dtype) @ weight).float().cpu()
-    logits = logits[: None if model.tokenizer is None else len(model.tokenizer)]  # the rest are padding
-    logits = logits - logits.mean()
+    logits = logits[:, : None if model.tokenizer is None else len(model.tokenizer)]  # the rest are padding
+    return logits - logits.mean(1, keepdim=True)
+
+
+def _lens(at: Attachment, direction: Float[Tensor, " width"]) -> pd.DataFrame | None:
+    """The tokens whose logits the atom's direction raises and lowers most."""
+    model = at.model
+    if not isinstance(model, Model) or (found := direct_logits(model, at.site, direction[None])) is None:
+        return None
     columns: dict[str, Any] = {}
     for name, sign in (("promoted", 1), ("suppressed", -1)):
-        ids = (sign * logits).topk(min(_TOKENS, len(logits))).indices
-        columns |= {name: model.token_text(ids.tolist()), f"{name}_by": logits[ids].tolist()}
+        ids = (sign * found[0]).topk(min(_TOKENS, found.shape[1])).indices
+        columns |= {name: model.token_text(ids.tolist()), f"{name}_by": found[0, ids].tolist()}
     return pd.DataFrame(columns)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import workbench
-from workbench.cli import bias, cache, circuit, conformance, findings, gates, sae
+from workbench.cli import bias, cache, circuit, conformance, features, findings, gates, sae
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.runtime import ranks
 
@@ -21,6 +21,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "cache": cache.command,
     "gates": gates.command,
     "sae": sae.command,
+    "features": features.command,
+    "transcoders": features.transcoders_command,
+    "graph": features.graph_command,
     "conformance": conformance.command,
     "run": findings.run_command,
     "check": findings.check_command,

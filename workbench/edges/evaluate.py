@@ -46,7 +46,7 @@ def selection_caveats(batches: PairBatches, source: Circuit | EdgeScores) -> lis
     return caveats
 
 
-def gap_caveats(runs: PatchedRuns) -> list[str]:
+def gap_caveats(runs: PatchedRuns, part: str = "edge") -> list[str]:
     """Shares of the behaviour are shares of the gap between the intact and the empty model."""
     gap = mean_interval(runs.clean - runs.empty, runs.groups)
     if np.isnan(gap.low) and gap.value:
@@ -58,12 +58,12 @@ def gap_caveats(runs: PatchedRuns) -> list[str]:
         return []
     if gap.high < 0:
         caveat = (
-            f"The metric is lower on the intact model than with every edge replaced, by {gap}, so the "
+            f"The metric is lower on the intact model than with every {part} replaced, by {gap}, so the "
             "behaviour is carried by negative scores. Are answer and wrong, or clean and corrupted, swapped?"
         )
     else:
         caveat = (
-            f"Replacing every edge changes the metric by {gap}, which these pairs cannot tell from zero, "
+            f"Replacing every {part} changes the metric by {gap}, which these pairs cannot tell from zero, "
             "so shares of that change mean little. Use more pairs, or stronger counterfactuals."
         )
     warn(caveat)

@@ -1,5 +1,6 @@
 """The main job for any behaviour: find a circuit on some pairs, and check it on others."""
 
+from collections.abc import Callable
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple, cast
 
@@ -48,11 +49,7 @@ def ladder(largest: int) -> list[int]:
 
 
 def smallest_size(batches: PairBatches, ranking: Edges, target: float) -> int:
-    """The fewest leading edges of `ranking` whose circuit reaches the target faithfulness on these pairs.
-
-    Sizes are tried upwards along the ladder, and the first rung that succeeds is narrowed to within 5% by
-    bisection. Faithfulness is not monotonic, so a smaller size between two rungs can be missed.
-    """
+    """The fewest leading edges of `ranking` whose circuit reaches the target faithfulness on these pairs."""
     graph = Graph.of(batches.metric.anatomy)
 
     def reaches(size: int) -> bool:
@@ -62,8 +59,15 @@ def smallest_size(batches: PairBatches, ranking: Edges, target: float) -> int:
         runs = run_plans(batches, keeping(batches, [edges]), f"Trying {size:,} edges", reports=None)
         return runs.share(0).value >= target
 
-    low, high = 0, len(ranking)
-    for size in ladder(len(ranking) - 1):
+    return smallest(reaches, len(ranking))
+
+
+def smallest(reaches: Callable[[int], bool], most: int) -> int:
+    """Sizes are tried upwards along the ladder, and the first rung that succeeds is narrowed to within 5% by
+    bisection. Faithfulness is not monotonic, so a smaller size between two rungs can be missed.
+    """
+    low, high = 0, most
+    for size in ladder(most - 1):
         if reaches(size):
             high = size
             break
@@ -210,12 +214,12 @@ def search_circuit(
         ),
         ablation=_ablation(runs, sizes, columns["top"], columns["top matched"].reshape(-1, CONTROLS)),
         examples=held_out.examples(),
-        behaviour=_behaviour(held_out),
+        behaviour=behaviour_of(held_out),
         explanation=explanation,
     )
 
 
-def _behaviour(pairs: EncodedPairs) -> str:
+def behaviour_of(pairs: EncodedPairs) -> str:
     """What the model does in the first pair, in a few words."""
     pair, model = pairs.rows[0], pairs.model
     own = [token for at, token in enumerate(pair.given[0][: pair.clean.end]) if at not in pair.clean.template]

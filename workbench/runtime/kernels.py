@@ -144,9 +144,18 @@ class _WideLinear(torch.autograd.Function):
 
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        wants_x, wants_weight, _ = ctx.needs_input_grad
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        (x, weight, _), (wants_x, wants_weight, _) = inputs, ctx.needs_input_grad
         ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, int]:
+        """A batch of gradients goes through frozen weights as one product."""
+        assert axes[1:] == (None, None)
+        return linear(x.movedim(axes[0], 0), weight, bias), 0
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (weight.is_contiguous() or weight.T.is_contiguous()):
             weight = weight.contiguous()  # oneDNN has only a slow reference kernel for other strides
         bias = None if bias is None else bias.contiguous()

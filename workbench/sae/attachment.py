@@ -294,7 +294,10 @@ def _short(name: str) -> str:
     return _ALIASES.get(last, last)
 
 
-def check_model(present: dict[str, Any], metadata: dict[str, Any]) -> None:
+_ALL_THE_SAME = "dictionary.for_model(model) and check the fit with wb.evaluate_sae"
+
+
+def check_model(present: dict[str, Any], metadata: dict[str, Any], fix: str = _ALL_THE_SAME) -> None:
     """Weights decide where we know them at this precision; otherwise the name does."""
     name, known = metadata.get("model_name"), metadata.get("workbench_model") or {}
     fits = name is None or _short(name) == _short(present["model"])
@@ -312,7 +315,7 @@ def check_model(present: dict[str, Any], metadata: dict[str, Any]) -> None:
         )
         raise WorkbenchError(
             f"This dictionary was made for {other}. Load that model; or, to use it here all the same, "
-            "pass dictionary.for_model(model) and check the fit with wb.evaluate_sae."
+            f"pass {fix}."
         )
 
 

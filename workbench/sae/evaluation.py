@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -65,7 +65,7 @@ class Tally:
     device of `limit` until `finish` is called.
     """
 
-    def __init__(self, dictionary: Dictionary, units: int, limit: Float[Tensor, ""]) -> None:
+    def __init__(self, dictionary: Any, units: int, limit: Float[Tensor, ""]) -> None:
         self.dictionary, self.units, self.limit, self.outliers = dictionary, int(units), limit, 0
         zeros = partial(torch.zeros, dtype=torch.float64, device=summing_device(limit.device))
         self._sums = zeros(units, 5)  # rows, error, active atoms, squares, outliers
@@ -73,22 +73,27 @@ class Tally:
 
     def add(self, h: Float[Tensor, "rows width"], units: Int[Tensor, " rows"]) -> None:
         """Count these rows, a part at a time, since their codes are dense."""
-        device = self._sums.device
-        for part, owners in zip(
-            h.split(ROWS_AT_ONCE), upload(units, device).split(ROWS_AT_ONCE), strict=True
-        ):
-            outlying = is_outlier(part, self.limit)[:, None]
-            active = ((self.dictionary.encode(part) != 0) & ~outlying).to(device)
+        for part, owners in zip(h.split(ROWS_AT_ONCE), units.split(ROWS_AT_ONCE), strict=True):
             seen = self.dictionary._prepared(part)  # what processing takes away, no atom has explained
-            rows, errors = (
-                x.masked_fill(outlying, 0).to(device).double()
-                for x in (seen, self.dictionary._own(seen.device)(seen) - seen)
-            )
-            odd = outlying[:, 0].to(rows)
-            columns = [1 - odd, errors.square().sum(1), active.sum(1), rows.square().sum(1), odd]
-            self._sums.index_add_(0, owners, torch.stack(columns, 1))
-            self._totals.index_add_(0, owners, rows)
-            self._fired += active.sum(0)
+            rebuilt = self.dictionary._own(seen.device)(seen)
+            self.count(seen, rebuilt, self.dictionary.encode(part), owners, is_outlier(part, self.limit))
+
+    def count(
+        self,
+        wanted: Float[Tensor, "rows width"],
+        rebuilt: Float[Tensor, "rows width"],
+        code: Float[Tensor, "rows latents"],
+        units: Int[Tensor, " rows"],
+        outlying: Bool[Tensor, " rows"],
+    ) -> None:
+        device, out = self._sums.device, outlying[:, None]
+        active, owners = ((code != 0) & ~out).to(device), upload(units, device)
+        rows, errors = (x.masked_fill(out, 0).to(device).double() for x in (wanted, rebuilt - wanted))
+        odd = outlying.to(rows)
+        columns = [1 - odd, errors.square().sum(1), active.sum(1), rows.square().sum(1), odd]
+        self._sums.index_add_(0, owners, torch.stack(columns, 1))
+        self._totals.index_add_(0, owners, rows)
+        self._fired += active.sum(0)
 
     def finish(self) -> "Tally":
         self._sums, self._totals, self._fired = self._sums.cpu(), self._totals.cpu(), self._fired.cpu()
@@ -307,14 +312,12 @@ def _on_text(
     limit = norm_limit(sample, ratio)
     mean = sample[~is_outlier(sample, limit)].mean(0)
 
-    # A document is one observation; the windows of a lone document have to stand in for several.
-    units, documents = np.zeros(len(text), np.int64), text.documents[windows]
-    units[windows] = np.unique(documents if np.ptp(documents) else windows, return_inverse=True)[1]
+    units = units_of(text, windows)
     tally = Tally(at.dictionary, units.max() + 1, limit)
     sums = torch.zeros(units.max() + 1, 6, dtype=torch.float64, device=summing_device(model.device))
 
     def splice(batch: WindowBatch) -> tuple[Tensor, Tensor, Tensor]:
-        """The states, the window of each, and each window's sums of `_losses`."""
+        """The states, the window of each, and each window's sums of `token_losses`."""
         run = TextPass(at, anatomy, batch.rows)
         h, losses = run.states, sums.new_zeros(len(batch.windows), 6)
         usual, streams = ~is_outlier(h, limit)[:, None], [run.finish()]
@@ -328,7 +331,7 @@ def _on_text(
         tokens = upload(run.tokens, model.device)
         for rows, places in upload(scored.nonzero().T, model.device).split(_LOGITS_AT_ONCE, 1):
             logits = [anatomy.logits(stream[rows, places]) for stream in streams]
-            found = _losses(logits, tokens[rows, places + 1])
+            found = token_losses(logits, tokens[rows, places + 1])
             losses.index_add_(0, rows.to(losses.device), found.to(losses.device).double())
         return h, run.chosen.nonzero()[:, 0], losses
 
@@ -347,18 +350,30 @@ def _on_text(
             bar.update(int(batch.lengths.sum()))
     tally.finish()
     model.require_finite(sums, "The loss")
+    return tally, loss_measures(sums)
+
+
+def units_of(text: TokenizedText, windows: np.ndarray) -> Int[np.ndarray, " window"]:
+    """A document is one observation; the windows of a lone document have to stand in for several."""
+    units, documents = np.zeros(len(text), np.int64), text.documents[windows]
+    units[windows] = np.unique(documents if np.ptp(documents) else windows, return_inverse=True)[1]
+    return units
+
+
+def loss_measures(sums: Float[Tensor, "unit 6"]) -> Measures:
+    """From sums of `token_losses` over four runs: clean, spliced, at the mean and at zero."""
     count, clean, spliced, at_mean, at_zero, kl = sums.cpu().numpy().T
     if not count.any():  # a dictionary of last tokens, which predict nothing in the text
-        return tally, {}
+        return {}
     totals = {"kl": kl, "ce_clean": clean, "ce_spliced": spliced, "ce_mean": at_mean, "ce_zero": at_zero}
-    return tally, {
+    return {
         "ce_recovered": ratio_interval(at_zero - spliced, at_zero - clean),
         "ce_recovered_mean": ratio_interval(at_mean - spliced, at_mean - clean),
         **{name: ratio_interval(loss, count, bounds=POSITIVE) for name, loss in totals.items()},
     }
 
 
-def _losses(logits: list[Tensor], targets: Tensor) -> Tensor:
+def token_losses(logits: list[Tensor], targets: Tensor) -> Tensor:
     """For each token: a one, its loss in each run, and the second run's KL divergence from the first."""
     logs = [each.log_softmax(-1) for each in logits]
     losses = [-each.gather(1, targets[:, None])[:, 0] for each in logs]

@@ -80,8 +80,13 @@ def is_outlier(h: Float[Tensor, "rows width"], limit: Float[Tensor, ""]) -> Bool
     return (norms > limit) & norms.isfinite()
 
 
-def estimate_scaling(sample: Float[Tensor, "rows width"], normalize: str, ratio: float | None) -> Scaling:
-    """The scaling that gives `sample`, less its outliers, a mean of zero and a mean square of one."""
+def estimate_scaling(
+    sample: Float[Tensor, "rows width"], normalize: str, ratio: float | None, parts: int = 1
+) -> Scaling:
+    """The scaling that gives `sample`, less its outliers, a mean of zero and a mean square of one.
+
+    Where a row is several sites side by side, each of these `parts` is scaled by itself.
+    """
     if not sample.isfinite().all():
         raise WorkbenchError(
             "The activations hold NaN or infinite values. Capture them again with the model in float32."
@@ -90,10 +95,9 @@ def estimate_scaling(sample: Float[Tensor, "rows width"], normalize: str, ratio:
     variance, mean = torch.var_mean(sample[~is_outlier(sample, limit)], dim=0, correction=0)
     if not variance.sum() > 0:
         raise WorkbenchError("The activations do not vary, so there is nothing to learn. Check the site.")
-    pooled = variance.mean().expand(len(variance))
-    if normalize == "standardize":
-        pooled = variance.clamp_min(1e-8 * variance.mean())  # a constant unit must not divide by zero
-    return Scaling(mean, pooled.sqrt(), limit)
+    pooled = variance.view(parts, -1).mean(1).repeat_interleave(len(variance) // parts)
+    spread = (variance if normalize == "standardize" else pooled).clamp_min(1e-8 * variance.mean()).sqrt()
+    return Scaling(mean, spread, limit)  # the clamp keeps a constant unit from dividing by zero
 
 
 SAMPLE_ROWS = 16_384
@@ -187,12 +191,13 @@ class StoreFeed:
 class StreamFeed:
     """A model running over a text, a buffer of shuffled windows at a time. Nothing goes to disk.
 
-    Several ranks each run a part of a buffer's windows, and all get the whole buffer.
+    A row has the capture's sites side by side. Several ranks each run a part of a buffer's windows, and all
+    get the whole buffer.
     """
 
     def __init__(self, capture: Capture) -> None:
         self.capture, self.notes, self.site = capture, capture.text.notes, capture.sites[0].name
-        self.width, self.identity = math.prod(capture.shapes[self.site]), identify(capture.model)
+        self.width, self.identity = sum(map(math.prod, capture.shapes.values())), identify(capture.model)
         self.options = capture.text.options | {"skip": capture.skip, "positions": capture.positions}
         self.windows, source = passages.Windows.of(capture.text), {"data": capture.text.digest}
         self.origin = _origin(self.identity | source, self.options, self.site, self.windows)
@@ -248,7 +253,8 @@ class StreamFeed:
             self._held = None
             mine = windows[ranks.span(len(windows))]
             with progress(None, "Running the model", total=int(self.capture.counts[mine].sum())) as bar:
-                rows = self.capture.run(mine, bar.update)[0][self.site].flatten(1)
+                rows, *more = (x.flatten(1) for x in self.capture.run(mine, bar.update)[0].values())
+            rows = torch.cat([rows, *more], 1) if more else rows
             self._held = windows, ranks.gather_rows(rows, "a buffer of activations")
         return self._held[1]
 

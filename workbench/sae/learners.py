@@ -84,7 +84,7 @@ class Learner(ABC):
         loss, error, l0 = self._learn(batch, kept, ranks.total(kept.sum(), "the rows of a step"))
         dead = (self.idle >= self.settings.dead_after).sum()
         # Normalised activations have a mean square of one about their mean.
-        return torch.stack([loss, error / batch.shape[1], l0, dead]).detach()
+        return torch.stack([loss, error / self.settings.width, l0, dead]).detach()
 
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs to go on exactly as this learner would."""
@@ -115,11 +115,15 @@ class Learner(ABC):
 class TopKLearner(Learner):
     module: SparseTopK
 
-    def __init__(self, settings: TrainSettings, device: torch.device, autocast: bool = False) -> None:
+    def __init__(
+        self, settings: TrainSettings, device: torch.device, autocast: bool = False, transcodes: bool = False
+    ) -> None:
         super().__init__(settings)
         assert settings.k is not None
         generator = torch.Generator().manual_seed(settings.seed)
-        self.module = SparseTopK(settings.width, settings.latents, settings.k, generator).to(device)
+        self.module = SparseTopK(settings.width, settings.latents, settings.k, generator, transcodes).to(
+            device
+        )
         self.optimizer = torch.optim.Adam(self.module.parameters(), lr=settings.lr, fused=True)
         self.idle = torch.zeros(settings.latents, device=device)
         self.autocast, self.rows_at_once = autocast, settings.batch_size

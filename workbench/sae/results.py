@@ -10,7 +10,7 @@ from workbench.show.charts import BLUE, GREY, Figure, subplots
 from workbench.show.page import Block, Picture, Table
 
 DENSE = 0.1
-_MEANINGS = {
+MEANINGS = {
     "variance_explained": "1 - squared error / squares about the mean, pooled over rows",
     "l0": "active atoms a row",
     "dead": "share of atoms that never fire on this data",
@@ -95,7 +95,7 @@ class SaeEvaluation(Result):
         return lines
 
     def _blocks(self) -> list[Block]:
-        explained = self.to_frame().assign(meaning=self.table["measure"].map(_MEANINGS))
+        explained = self.to_frame().assign(meaning=self.table["measure"].map(MEANINGS))
         return [
             Table(explained, "With 95% intervals."),
             Picture(self.plot(), "Atoms right of the line are dense."),

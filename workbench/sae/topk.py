@@ -52,11 +52,16 @@ class Losses:
 
 
 class SparseTopK(torch.nn.Module):
-    """A TopK autoencoder that fills in its own gradients. Both matrices hold one latent a row."""
+    """A TopK autoencoder that fills in its own gradients. Both matrices hold one latent a row.
 
-    def __init__(self, width: int, latents: int, k: int, generator: torch.Generator) -> None:
+    If it `transcodes`, each row that it learns from is an input followed by the target for it.
+    """
+
+    def __init__(
+        self, width: int, latents: int, k: int, generator: torch.Generator, transcodes: bool = False
+    ) -> None:
         super().__init__()
-        self.k = k
+        self.k, self.transcodes = k, transcodes
         directions = normalize(torch.randn(latents, width, generator=generator), dim=1)
         # The encoder starts as the decoder, shrunk so that k overlapping atoms do not overshoot the input.
         self.encoder = torch.nn.Parameter(directions / (1 + 8 * k / width), requires_grad=False)
@@ -80,14 +85,16 @@ class SparseTopK(torch.nn.Module):
         """
         shares = x.new_full((len(x), 1), 1 / len(x)) if shares is None else shares[:, None]
         narrow = partial(torch.autocast, x.device.type, torch.bfloat16) if autocast else nullcontext
-        centred = x - self.b_dec
+        centred = wanted = x[:, -len(self.b_dec) :] - self.b_dec
+        if self.transcodes:
+            centred = x[:, : len(self.b_dec)].contiguous()
         with narrow():
             values, indices, dead_scores = self._encode(centred, dead)
         values = values.to(x.dtype) * (shares > 0)
         with torch.enable_grad():
             leaf = values.detach().requires_grad_()
             decoded = embedding_bag(indices, self.decoder, per_sample_weights=leaf, mode="sum")
-        error = decoded.detach() - centred
+        error = decoded.detach() - wanted
         d_decoded = error * (2 * shares)
         d_values = torch.autograd.grad(decoded, leaf, d_decoded)[0] * (values > 0)
 
@@ -115,7 +122,7 @@ class SparseTopK(torch.nn.Module):
             d_b_enc.index_add_(0, dead, d_scores.sum(0, dtype=x.dtype))
 
         self.decoder.grad, self.encoder.grad, self.b_enc.grad = d_decoder, d_encoder, d_b_enc
-        self.b_dec.grad = d_decoded.sum(0) - d_b_enc @ self.encoder
+        self.b_dec.grad = d_decoded.sum(0) - (0 if self.transcodes else d_b_enc @ self.encoder)
         return Losses(_mean_square(error, shares), auxiliary, fired.long())
 
     def _encode(self, centred: Tensor, dead: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -103,7 +103,7 @@ STATE = "training.safetensors"
 FILES = (WEIGHTS, CONFIG, STATE)
 
 
-def _checkpoint_in(path: str | os.PathLike[str], identity: dict[str, Any], feed: Feed) -> StateFile:
+def checkpoint_in(path: str | os.PathLike[str], identity: dict[str, Any], feed: Feed) -> StateFile:
     """Somebody's SAE in that folder is refused, since training would write over it."""
     saved = StateFile(
         path, STATE, FORMAT, identity, feed.as_released if isinstance(feed, StreamFeed) else dict
@@ -123,6 +123,8 @@ _LOOK_EVERY, _GPU_LOOK_EVERY = 10, 100
 class TrainingRun:
     """Trains from step 0, or from where `checkpoint` left off."""
 
+    label = "Training the SAE"
+
     def __init__(
         self,
         feed: Feed,
@@ -133,9 +135,7 @@ class TrainingRun:
     ) -> None:
         self.feed, self.settings, self.device, self.checkpoint = feed, settings, device, checkpoint
         state = checkpoint.read() if checkpoint else None
-        self.sample = feed.sample(settings.seed).to(device, torch.float32)
-        self.scaling = estimate_scaling(self.sample, settings.normalize, settings.outlier_ratio)
-        self.learner = make_learner(settings, device, autocast)
+        self._begin(autocast)
         self.log = torch.zeros(settings.steps, len(LOGGED), device=device)
         self.done = self.outliers = 0
         self._left_out = torch.zeros((), dtype=torch.long, device=device)  # on this rank, since the last look
@@ -146,11 +146,16 @@ class TrainingRun:
             self.learner.restore(state, self.done)
         self.saved = self.done
 
+    def _begin(self, autocast: bool) -> None:
+        self.sample = self.feed.sample(self.settings.seed).to(self.device, torch.float32)
+        self.scaling = estimate_scaling(self.sample, self.settings.normalize, self.settings.outlier_ratio)
+        self.learner: Any = make_learner(self.settings, self.device, autocast)
+
     def train(self, save_every: int) -> None:
         steps, size = self.settings.steps, self.settings.batch_size
         batches = self.feed.batches(size, self.settings.seed, self.done)
         look_every = _LOOK_EVERY if self.device.type == "cpu" else _GPU_LOOK_EVERY
-        with progress(None, "Training the SAE", total=steps - self.done, unit="step") as bar:
+        with progress(None, self.label, total=steps - self.done, unit="step") as bar:
             while self.done < steps:
                 self._step(next(batches)[ranks.span(size)])
                 self.done += 1
@@ -268,14 +273,14 @@ def train_sae(
                 "checkpoint=; or store the edited activations with wb.cache(path=...), and train on those."
             )
         precision = {"autocast": True} if autocast else {}
-        folder = None if checkpoint is None else _checkpoint_in(checkpoint, identity | precision, feed)
+        folder = None if checkpoint is None else checkpoint_in(checkpoint, identity | precision, feed)
         with folder.held() if folder else nullcontext():
             run = TrainingRun(feed, settings, place, folder, autocast)
             run.train(checkpoint_every)
             config, weights = run.export()
     log = pd.DataFrame(run.log.cpu().numpy(), columns=LOGGED)
     log.insert(0, "step", range(1, settings.steps + 1))
-    notes = _notes(run)
+    notes = training_notes(run)
     for note in notes:
         warn(note)
     made_for = feed.origin.get("workbench_model") or {}
@@ -295,7 +300,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def _notes(run: TrainingRun) -> list[str]:
+def training_notes(run: TrainingRun) -> list[str]:
     settings, notes = run.settings, []
     if run.outliers:
         notes.append(

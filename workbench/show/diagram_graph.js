@@ -22,10 +22,12 @@ for (const edge of edges) {
 const upwards = [...edges].sort((a, b) => a.source.row - b.source.row);
 const downwards = [...upwards].reverse();
 const named = new Map(nodes.map((node) => [node.name.toLowerCase(), node]));
+const rowOf = ({ row }) => nodes.filter((node) => node.row === row);
+const [bottom, summit] = [rowOf(nodes[0]), rowOf(nodes.at(-1))];
 
 // The edges among `allowed` that lead away from `start`. One sweep is enough, as every edge climbs.
 function reach(start, allowed, order, from, to) {
-  const seen = new Set([start]);
+  const seen = new Set([start].flat());
   const found = new Set();
   for (const edge of order) {
     if (seen.has(edge[from]) && allowed.has(edge)) {
@@ -82,7 +84,7 @@ function matcher(query) {
 // ones and some that are not drawn: the node's own, the search's other finds, or those on no complete path.
 function select({ count, complete, node, query }) {
   const strongest = edges.slice(0, count);
-  const whole = complete && below(nodes.at(-1), above(nodes[0], new Set(strongest)));
+  const whole = complete && below(summit, above(bottom, new Set(strongest)));
   const shown = whole ? strongest.filter((edge) => whole.has(edge)) : strongest;
   const drawn = new Set(shown);
   const match = matcher(query);
@@ -92,7 +94,7 @@ function select({ count, complete, node, query }) {
     listed = edges.filter((edge) => near.has(edge));
   }
   if (match) listed = listed.filter(match.edge);
-  const present = new Set([nodes[0], nodes.at(-1), ...(node ? [node] : []), ...ends(shown)]);
+  const present = new Set([...bottom, ...summit, ...(node ? [node] : []), ...ends(shown)]);
   return { shown, drawn, listed, lit: listed.filter((edge) => drawn.has(edge)), match, present };
 }
 

@@ -25,7 +25,7 @@ function showAccount(node) {
     return make("button", { type: "button", tabIndex: -1, onclick }, plural(node[section.id], noun));
   };
   if (node) ui.degree.replaceChildren(jump(ui.inputs, "input"), jump(ui.outputs, "output"));
-  ui.unexplained.hidden = lines.length > 0 || !node?.band;
+  ui.unexplained.hidden = lines.length > 0 || !node?.band || !data.ports.length;
   ui.sentence.textContent = lines[0];
   ui.details.replaceChildren(...lines.slice(1).map((line) => make("li", { dir: "auto" }, line)));
   ui.attention.hidden = !attention.length;

@@ -90,9 +90,9 @@ class Diagram(Picture):
     """A layered graph that the reader can explore. `figure` stands in wherever scripts do not run.
 
     `nodes` has the columns name, short (for tight spaces), row, column, band and fill. Complete paths lead
-    from its first node to its last. `edges`, strongest first, has source and target (places in `nodes`, the
-    target in a higher row) and port (one of `ports`, or empty), and may have score, low, high and note.
-    The view opens on the first `count` edges.
+    from its first node's row to its last's. `edges`, strongest first, has source and target (places in
+    `nodes`, the target in a higher row) and port (one of `ports`, or empty), and may have score, low, high
+    and note. The view opens on the first `count` edges.
     """
 
     nodes: pd.DataFrame

@@ -1,16 +1,18 @@
 """A layered drawing of a circuit: input at the bottom, logits at the top, one row a stage."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch
 
 from workbench.edges.graph import Edges, Graph, largest
 from workbench.errors import WorkbenchError, check_count
-from workbench.show.charts import BLUE, GREY, INK, ORANGE, Figure, subplots
+from workbench.show.charts import BLUE, GREY, INK, ORANGE, Figure, literal, subplots
 
 COLUMNS = 9
 _WORK = 30_000_000  # comparisons for crossings in one round, which keeps a layout under a second
@@ -191,32 +193,56 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
     if limit > MAX_EDGES:
         raise WorkbenchError(f"A drawing shows at most {MAX_EDGES} edges. Use to_frame() for more.")
     sketch = Sketch.of(graph, edges, strongest(graph, edges, score, limit))
-    nodes, rows = sketch.nodes, sketch.rows
-    shown, links = sketch.places[::-1], sketch.links[::-1]  # the strongest last, so on top
-    x = sketch.x - (sketch.x.min() + sketch.x.max()) / 2
+    names, layers = graph.nodes[sketch.nodes], graph.node_layers[sketch.nodes]
+    nodes = {
+        "name": names,
+        "row": sketch.rows,
+        "column": sketch.x,
+        "fill": [FILLS[name[0]] for name in names],
+    }
+    nodes["band"] = [f"layer {layer}" if 0 <= layer < graph.layers else "" for layer in layers]
+    figure = draw_layered(
+        pd.DataFrame(nodes),
+        sketch.links,
+        None if score is None else score[sketch.places],
+        graph.ports[graph.ends(sketch.edges)[1]],
+    )
+    figure.axes[0].set_title(_title(edges, score, sketch.places), size=10)
+    return figure
+
+
+def draw_layered(
+    nodes: pd.DataFrame,
+    links: Int[np.ndarray, "edge 2"],
+    score: Float[np.ndarray, " edge"] | None,
+    ports: Sequence[str] | np.ndarray = (),
+    signs: tuple[str, str] = SIGNS,
+) -> Figure:
+    """`nodes` has the columns of a `Diagram`'s, and `links` come strongest first."""
+    rows, x = nodes["row"].to_numpy(), nodes["column"].to_numpy()
+    links, ports = links[::-1], ports[::-1] if len(ports) else [""] * len(links)  # the strongest on top
+    x = x - (x.min() + x.max()) / 2
     reach = max(x.max(), 3) + 0.6
 
     figure, axes = subplots(
         size=(0.9 + 1.6 * reach, 0.9 + np.clip(11 / (rows.max() + 1), 0.3, 0.43) * (rows.max() + 1))
     )
-    layers = graph.node_layers[nodes]
-    for number, layer in enumerate(np.unique(layers[1:-1])):
-        low, high = rows[layers == layer].min() - 0.5, rows[layers == layer].max() + 0.5
+    for number, band in enumerate(filter(None, nodes.sort_values("row")["band"].unique())):
+        low, high = rows[nodes["band"] == band].min() - 0.5, rows[nodes["band"] == band].max() + 0.5
         axes.axhspan(low, high, color="#f5f6f8" if number % 2 == 0 else "white", lw=0, zorder=0)
         axes.text(
             -reach - 0.1,
             (low + high) / 2,
-            f"layer {layer}",
+            band,
             ha="right",
             va="center",
             size=8.5,
             color="#57606a",
         )
-    weights = np.zeros(len(shown)) if score is None else score[shown]
+    weights = np.zeros(len(links)) if score is None else score[::-1]
     shares = (np.abs(weights) / (np.abs(weights).max(initial=0) or 1)) ** 0.7
     widths = 0.5 + 4.5 * shares / max(1, shares.sum() / 10) ** 0.5  # thinner where many edges are strong
     along = np.linspace(0, 1, 40)
-    ports = graph.ports[graph.ends(sketch.edges[::-1])[1]]
     for (start, end), port, weight, width in zip(links, ports, weights, widths, strict=True):
         bottom, top = rows[start] + _HALF_HEIGHT, rows[end] - _HALF_HEIGHT
         axes.plot(
@@ -240,26 +266,28 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
             bbox=circle,
             zorder=5,
         )
-    for name, column, row in zip(graph.nodes[nodes], x, rows, strict=True):
+    for name, fill, column, row in zip(nodes["name"], nodes["fill"], x, rows, strict=True):
         corner = (column - _HALF_WIDTH, row - _HALF_HEIGHT)
-        style: dict[str, Any] = {"fc": FILLS[name[0]], "ec": INK, "lw": 0.6, "zorder": 3}
+        style: dict[str, Any] = {"fc": fill, "ec": INK, "lw": 0.6, "zorder": 3}
         axes.add_patch(
             FancyBboxPatch(
                 corner, 2 * _HALF_WIDTH, 2 * _HALF_HEIGHT, "round,pad=0,rounding_size=0.06", **style
             )
         )
-        axes.text(column, row + 0.02, name, ha="center", va="center", size=8.5, color=INK, zorder=4)
+        size = min(8.5, 68 / min(len(name), 12))
+        axes.text(
+            column, row + 0.02, literal(name, 12), ha="center", va="center", size=size, color=INK, zorder=4
+        )
     axes.set(xlim=(-reach, reach), ylim=(-0.5, rows.max() + 0.5))
     axes.axis("off")
     if score is not None:
-        sign_legend(figure)
-    axes.set_title(_title(edges, score, sketch.places), size=10)
+        sign_legend(figure, signs)
     return figure
 
 
-def sign_legend(figure: Figure) -> None:
+def sign_legend(figure: Figure, signs: tuple[str, str] = SIGNS) -> None:
     keys = [Line2D([], [], color=c, ls=ls, lw=2, alpha=0.7) for c, ls in ((BLUE, "-"), (ORANGE, _DASHES))]
-    figure.legend(keys, SIGNS, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    figure.legend(keys, signs, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
 
 
 def _title(edges: Edges, score: np.ndarray | None, shown: np.ndarray) -> str:

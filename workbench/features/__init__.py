@@ -1,0 +1,1 @@
+"""Circuits of features, transcoders, and the attribution graph of one prompt."""
