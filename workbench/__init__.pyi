@@ -43,6 +43,10 @@ from workbench.edges.tasks import task_pairs as task_pairs
 from workbench.edges.verify import verify_top as verify_top
 from workbench.errors import WorkbenchError as WorkbenchError
 from workbench.errors import WorkbenchWarning as WorkbenchWarning
+from workbench.features.circuit import find_feature_circuit as find_feature_circuit
+from workbench.features.graph import attribution_graph as attribution_graph
+from workbench.features.loading import load_transcoders as load_transcoders
+from workbench.features.training import train_transcoders as train_transcoders
 from workbench.findings.comparison import check as check
 from workbench.findings.comparison import compare as compare
 from workbench.gates.analyses import decompose_gates as decompose_gates

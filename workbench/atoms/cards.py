@@ -25,7 +25,7 @@ from workbench.models.predict import over_batches, site_device, tokens_a_batch
 from workbench.models.sites import AnyModel
 from workbench.options import Count, DictionarySource, Natural, Texts
 from workbench.results.intervals import POSITIVE, mean_interval, mean_of_draws
-from workbench.runtime.kernels import upload
+from workbench.runtime.kernels import linear, upload
 from workbench.runtime.memory import halving
 from workbench.sae.attachment import Attachment, as_atoms, check_origin, place, tensor_digest, trained_bos
 from workbench.sae.metadata import in_stream
@@ -267,9 +267,11 @@ def direct_logits(
     if anatomy.final_norm.centred:
         written = written - written.mean(1, keepdim=True)
     weight = anatomy.unembed.weight
-    logits = ((written.to(model.device) * anatomy.final_norm.gain).to(weight.dtype) @ weight).float().cpu()
+    logits = (
+        linear((written.to(model.device) * anatomy.final_norm.gain).to(weight.dtype), weight).float().cpu()
+    )
     logits = logits[:, : None if model.tokenizer is None else len(model.tokenizer)]  # the rest are padding
-    return logits - logits.mean(1, keepdim=True)
+    return logits.sub_(logits.mean(1, keepdim=True))
 
 
 def _lens(at: Attachment, direction: Float[Tensor, " width"]) -> pd.DataFrame | None:

@@ -57,7 +57,13 @@ def command(
     """Find the neurons or atoms that carry a behaviour, and check them on held-out pairs."""
     loading, options = LoadOptions.of(locals()), SearchOptions.of(locals(), method=SearchOptions.method)
     folder = None if dry_run else common.check_out(out, overwrite)
-    columns = {"clean": clean, "corrupted": corrupted, "answer": answer, "wrong": wrong, "group": group}
+    columns: dict[str, Any] = {
+        "clean": clean,
+        "corrupted": corrupted,
+        "answer": answer,
+        "wrong": wrong,
+        "group": group,
+    }
     fit, held_out = (path and wb.read_pairs(path, **columns) for path in (pairs, test))
     dictionaries = [wb.load_sae(path) for path in dictionary or ()]
 

@@ -100,7 +100,7 @@ def find_feature_circuit(
     for each in attached:
         each.check_length(max(map(len, prompts)))
     context = min([EXAMPLE_CONTEXT, model.context, *(each.window for each in attached if each.window)])
-    reading = {"max_tokens": EXAMPLE_TOKENS} | ({} if texts is None else {"context": context})
+    reading: dict[str, Any] = {"max_tokens": EXAMPLE_TOKENS} | ({} if texts is None else {"context": context})
     text = tokenize_corpus(
         model, list(map(list, prompts)) if texts is None else texts, bos=options.encoding.bos, **reading
     )

@@ -25,7 +25,7 @@ def written(model: Model, site: Site, directions: Float[Tensor, "feature width"]
     """For each direction, the tokens that it promotes and those that it suppresses, by the direct path."""
     logits = direct_logits(model, site, directions)
     assert logits is not None, "every site with features writes to the stream"
-    ends = [(sign * logits).topk(min(_TOKENS, logits.shape[1])).indices.tolist() for sign in (1, -1)]
+    ends = [logits.topk(min(_TOKENS, logits.shape[1]), largest=top).indices.tolist() for top in (True, False)]
     return [
         tuple(" ".join(map(repr, model.token_text(ids))) for ids in both) for both in zip(*ends, strict=True)
     ]

@@ -1,19 +1,21 @@
 """A circuit of features as an edit, which sets those features to zero."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from workbench.activations.interventions import Zero
 from workbench.errors import WorkbenchError, suggest
-from workbench.features.results import FeatureCircuit
 from workbench.features.sites import sites_of
 from workbench.models.edits import Place, SiteEdit
 from workbench.models.hooks import Intervention, where
 from workbench.models.model import Model
 from workbench.models.points import Site
 from workbench.sae.runs import atoms_ablated
+
+if TYPE_CHECKING:
+    from workbench.features.results import FeatureCircuit
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,7 +27,7 @@ class FeatureEdit(SiteEdit):
         return self.parts[site.name].apply(x, site, place)
 
 
-def ablated(model: Model, found: FeatureCircuit, names: Any, dictionaries: Any) -> Intervention:
+def ablated(model: Model, found: "FeatureCircuit", names: Any, dictionaries: Any) -> Intervention:
     """`FeatureCircuit.applied`."""
     table, made = found.nodes[found.nodes["feature"] >= 0], found.provenance["options"]["dictionaries"]
     if names is not None:

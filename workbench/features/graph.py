@@ -1,44 +1,39 @@
 """The attribution graph of one prompt: explore its rows, score it, prune it, and test it by intervention."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from workbench.base.hashing import digest
 from workbench.base.progress import progress
-from workbench.errors import WorkbenchError, check_count
+from workbench.errors import WorkbenchError
 from workbench.features.describe import DESCRIBED, EXAMPLE_CONTEXT, EXAMPLE_TOKENS, WORDS, examples, written
 from workbench.features.graph_result import AttributionGraph
 from workbench.features.influence import Rows, effects, influence, leading, prune
+from workbench.features.intervening import moved
 from workbench.features.linear import Linearised
 from workbench.features.loading import load_transcoders
 from workbench.features.transcoders import Transcoders
 from workbench.features.transcoding import Transcoder, attach
-from workbench.inputs.prompts import EncodedPrompt
 from workbench.inputs.windows import TokenizedText, tokenize_corpus
 from workbench.models import points as at
 from workbench.models.families import cannot_open
-from workbench.models.forward import read_points, run
-from workbench.models.identity import same_weights
+from workbench.models.forward import read_points
 from workbench.models.model import Model
 from workbench.models.precision import exactly
 from workbench.models.predict import tokens_a_batch
 from workbench.models.sites import site_at
 from workbench.models.token_batch import TokenBatch
 from workbench.options import Count, GraphOptions, Natural, Share, Texts, TranscoderSource
-from workbench.results.intervals import ANY, ends, mean_margin
 from workbench.results.provenance import provenance
 from workbench.runtime.kernels import upload
 from workbench.runtime.memory import MemoryPlan
-from workbench.sae.runs import check_number
 
-CHECKED, CONTROLS = 10, 10
+CHECKED = 10
 _ROUNDS = 8  # in which a budget of features is spent
 
 
@@ -135,9 +130,7 @@ def attribution_graph(
         found.nodes.query("kind == 'feature' and effect > 0").nlargest(CHECKED, "effect")["node"].tolist()
     )
     if support:
-        found = replace(
-            found, checked=tuple(support), check=intervene(model, found, support, transcoders, 0, seed)
-        )
+        found = replace(found, checked=tuple(support), check=moved(model, found, support, layers, 0, seed))
     vars(found)["_transcoders"] = transcoders
     return found
 
@@ -221,76 +214,3 @@ def _described(
     if features and text is not None:
         table.loc[chosen.index, "examples"] = examples(model, text, codes)
     return nodes.join(table)
-
-
-@torch.no_grad()
-def intervene(
-    model: Model, graph: AttributionGraph, names: Sequence[str], transcoders: Any, scale: float, seed: int
-) -> pd.DataFrame:
-    """`AttributionGraph.intervene`."""
-    check_number("scale", scale)
-    check_count("seed", seed, 0)
-    if (
-        transcoders is None
-        or (transcoders := load_transcoders(transcoders)).digest != graph.provenance["options"]["transcoders"]
-    ):
-        raise WorkbenchError(
-            "Give transcoders=, as the graph was made with: a saved graph does not hold them."
-        )
-    if not same_weights(model, graph.provenance) or model.identity.get("edits") != graph.provenance.get(
-        "edits"
-    ):
-        raise WorkbenchError(
-            f"This graph is of {graph.provenance['model']}, with other weights or edits. Use that model."
-        )
-    anatomy, layers, nodes = model.anatomy, attach(model, transcoders), graph.nodes
-    group, logits = nodes[nodes["node"].isin(names)], nodes[nodes["kind"] == "logit"]
-    prompt = EncodedPrompt.of(
-        nodes["feature"][nodes["kind"] == "token"].tolist(), model._bos_id, None, graph.template
-    )
-    generator, ids = torch.Generator().manual_seed(seed), upload(logits["feature"].tolist(), model.device)
-    shifts: dict[int, Float[Tensor, "run position width"]] = {}
-    with exactly(model):
-        seen = read_points(
-            TokenBatch.of(anatomy, [prompt]), [(n, each.kind) for n, each in enumerate(layers)]
-        )
-        for (layer, position), own in group.groupby(["layer", "position"]):
-            each, features = layers[layer], own["feature"].tolist()
-            code = each.encode(
-                each.read(seen[layer, each.kind][0, position : position + 1], anatomy.blocks[layer])
-            )[0]
-            # Others that are active at this token come first, in a random order.
-            order = (torch.rand(CONTROLS, len(code), generator=generator) + (code > 0).cpu()).index_fill_(
-                1, torch.tensor(features), -1
-            )
-            picks = torch.cat([torch.tensor([features]), order.topk(len(features)).indices]).to(code.device)
-            lengths = (scale - 1) * code[features] * each.W_dec[features].norm(dim=1)
-            shift = shifts.setdefault(layer, code.new_zeros(2 + CONTROLS, len(prompt), each.width))
-            shift[1:, position] = (
-                lengths[:, None] * torch.nn.functional.normalize(each.W_dec[picks], dim=2)
-            ).sum(1)
-        found = []
-        for runs in torch.arange(2 + CONTROLS).split(
-            max(1, tokens_a_batch(model, len(prompt)) // len(prompt))
-        ):
-            tokens = TokenBatch.of(anatomy, [prompt] * len(runs))
-
-            def tap(
-                layer: int, kind: str, x: Tensor, runs: Tensor = runs, edited: Any = tokens.edits.points
-            ) -> Tensor:
-                written = at.BEFORE + at.MLP_OUT if (layer, at.MLP_OUT) in edited else at.MLP_OUT
-                return x + shifts[layer][runs].to(x) if kind == written and layer in shifts else x
-
-            found.append(anatomy.logits(run(tokens, tap)[:, -1]))
-    every = torch.cat(found)
-    centred, chances = (
-        x[:, ids].cpu().double().numpy() for x in (every - every.mean(1, keepdim=True), every.softmax(1))
-    )
-    control, half = mean_margin(centred[2:] - centred[0])
-    columns = {
-        "token": logits["text"].tolist(),
-        "before": chances[0],
-        "after": chances[1],
-        "change": centred[1] - centred[0],
-    }
-    return pd.DataFrame(columns | {"control": control} | ends(control, half, ANY, "control_"))

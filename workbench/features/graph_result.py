@@ -98,7 +98,7 @@ class AttributionGraph(Result):
         `control` is that change when ten draws of other features, of the same layers and tokens, move as far.
         A graph that was loaded from a folder needs its `transcoders` again.
         """
-        from workbench.features.graph import intervene
+        from workbench.features.intervening import intervene
         from workbench.models.given import as_model
         from workbench.runtime.kernels import ordinary_torch
 

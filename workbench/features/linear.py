@@ -109,16 +109,14 @@ class Linearised:
         values, features = code.topk(int((code > 0).sum(1).max()))
         error = out.to(read) - own.decode(code, read)
         vectors = torch.cat([own.W_dec[features].mul_(values[..., None]), error[:, None]], 1)
-        values, features = (
+        sizes, ids = (
             np.pad(x.cpu().numpy(), ((0, 0), (0, 1)), constant_values=-1) for x in (values, features)
         )
-        present = (values != 0) & (np.arange(len(read)) > 0)[:, None]
+        present = (sizes != 0) & (np.arange(len(read)) > 0)[:, None]
         self.sources.append(_Sources(vectors, present, start))
-        values, features = values[present], features[present]
-        kinds = np.where(features < 0, "error", "feature")
-        return self._table(
-            kinds, layer, present.nonzero()[0], features, np.where(features < 0, np.nan, values)
-        )
+        sizes, ids = sizes[present], ids[present]
+        kinds = np.where(ids < 0, "error", "feature")
+        return self._table(kinds, layer, present.nonzero()[0], ids, np.where(ids < 0, np.nan, sizes))
 
     def rows(self, targets: Int[np.ndarray, " target"]) -> Iterator[Rows]:
         """In batches of one layer and about one position, each from one backward pass."""

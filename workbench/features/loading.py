@@ -104,6 +104,7 @@ def _circuit_tracer(folder: Path) -> tuple[list[Weights], int | None, dict[str, 
     hook, metadata = _hooks(config["feature_input_hook"], config["feature_output_hook"], folder)
     # In the transformer-lens that circuit-tracer uses, a LayerNorm shows that point after its gain and bias.
     reads = by_norm(_INPUTS[hook], "input" if hook == _NORMALIZED else _INPUTS[hook])
+    check_choice(f"activation in {folder}", config.get("activation", "relu"), ("relu", "jump_relu", "topk"))
     k = int(config["k"]) if config.get("activation") == "topk" else None
     return layers, k, metadata | {"reads": reads, "model_name": _name(config)}
 
@@ -165,7 +166,7 @@ def _arrays(file: Path) -> Weights:
 def _check(weights: Weights, width: int, k: int | None) -> None:
     latents = len(weights["b_enc"])
     shapes = {"W_enc": (latents, width), "W_dec": (latents, width), "b_enc": (latents,), "b_dec": (width,)}
-    optional = {"W_skip": [(width, width)], "threshold": [(), (1,), (latents,)]}
+    optional: dict[str, list[Any]] = {"W_skip": [(width, width)], "threshold": [(), (1,), (latents,)]}
     for name in shapes.keys() | weights.keys():
         if (
             weights[name].shape not in optional.get(name, [shapes.get(name)])

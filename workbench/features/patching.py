@@ -61,7 +61,7 @@ def run_plans(batches: PairBatches, sites: Sites, plans: Sequence[Plan], label: 
                 moved = (codes[number] - each.code(rows, batch.tokens)) * upload(own - error, rows.device)
                 return start + each.decode(moved)
 
-            values.append(runs.metric(change, int(sites.locate(plan.argmax(keepdims=True))[0][0])))
+            values.append(runs.metric(change, int(sites.locate(np.array([plan.argmax()]))[0][0])))
         return torch.stack(values, 1), None
 
     facts = job_facts(sites, plans=digest([np.packbits(plan).tobytes().hex() for plan in plans]))

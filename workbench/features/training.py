@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from workbench.activations.reading import Capture
 from workbench.errors import WorkbenchError, check_count, warn
@@ -137,20 +136,11 @@ def plan_training(model: Model, capture: Capture, settings: TrainSettings) -> Me
 class _Learners:
     """One for each layer. A row is every layer's input and output, side by side."""
 
-    def __init__(self, settings: TrainSettings, sample: Float[Tensor, "rows parts"], autocast: bool) -> None:
-        self.width, self.layers = 2 * settings.width, []
-        generator = torch.Generator().manual_seed(settings.seed)
-        for part in sample.split(self.width, 1):
-            learner = TopKLearner(settings, sample.device, autocast, transcodes=True)
-            # A feature starts as one token's input and output, with noise to part those that share one.
-            own, rows = learner.module, torch.randint(len(part), (settings.latents,), generator=generator)
-            inputs, outputs = (normalize(normalize(x) + NOISE * own.decoder) for x in part[rows].chunk(2, 1))
-            own.encoder.copy_(inputs * SCALE / own.k)
-            own.decoder.copy_(outputs)
-            self.layers.append(learner)
+    def __init__(self, settings: TrainSettings, layers: int, device: torch.device, autocast: bool) -> None:
+        self.layers = [TopKLearner(settings, device, autocast, transcodes=True) for _ in range(layers)]
 
     def step(self, batch: Float[Tensor, "rows parts"], number: int, kept: Bool[Tensor, " rows"]) -> Tensor:
-        parts = zip(self.layers, batch.split(self.width, 1), strict=True)
+        parts = zip(self.layers, batch.chunk(len(self.layers), 1), strict=True)
         return torch.stack([learner.step(part, number, kept) for learner, part in parts]).mean(0)
 
     def state(self) -> dict[str, Tensor]:
@@ -163,19 +153,14 @@ class _Learners:
             )
 
 
-NOISE, SCALE = 0.3, 1.0
-
-
 class _Run(TrainingRun):
     label = "Training transcoders"
 
     def _begin(self, autocast: bool) -> None:
-        settings = self.settings
+        settings, parts = self.settings, self.feed.width // self.settings.width
         sample = self.feed.sample(settings.seed)[:_SAMPLE_ROWS].to(self.device, torch.float32)
-        self.scaling = estimate_scaling(
-            sample, "scale", settings.outlier_ratio, self.feed.width // settings.width
-        )
-        self.learner = _Learners(settings, self.scaling(sample), autocast)
+        self.scaling = estimate_scaling(sample, "scale", settings.outlier_ratio, parts)
+        self.learner = _Learners(settings, parts // 2, self.device, autocast)
 
     def _for_saelens(self) -> dict[str, bytes]:
         return {}

@@ -1,12 +1,12 @@
 """Transcoders as a result: one for each layer, with how their training went and how good they are."""
 
-import hashlib
 from dataclasses import field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import xxhash
 
 from workbench.errors import WorkbenchError
 from workbench.result import Columns, Result, result
@@ -54,11 +54,11 @@ class Transcoders(Result):
     @cached_property
     def digest(self) -> str:
         """A hash of the weights. A feature's number means something only within one set."""
-        found = hashlib.sha256()
+        found = xxhash.xxh3_64()
         for layer in self.weights:
             for name in sorted(layer):
                 found.update(np.ascontiguousarray(layer[name]).data)
-        return found.hexdigest()[:16]
+        return found.hexdigest()
 
     def for_model(self, model: "Model") -> "Transcoders":
         """The same transcoders, declared fit for a model such as a fine-tuned one."""
