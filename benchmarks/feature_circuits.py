@@ -1,9 +1,10 @@
 """How faithful each method's circuit of features is, on held-out pairs of subject-verb agreement.
 
-python benchmarks/feature_circuits.py simple_train.json simple_test.json            # 100 neurons
-python benchmarks/feature_circuits.py simple_train.json simple_test.json --text wiki.test.raw --nodes 10
+python benchmarks/feature_circuits.py simple_train.json            # 100 neurons
+python benchmarks/feature_circuits.py simple_train.json --text wiki.test.raw --nodes 10
 
-The pairs are those of Marks et al. (2025). With --text, the features are the atoms of a dictionary that is
+The pairs are those of Marks et al. (2025), split so that no noun is in both halves: their test file has only
+prompts of their training file. With --text, the features are the atoms of a dictionary that is
 trained on it, and each method's scores are also set against the exact effects of the leading nodes.
 """
 
@@ -29,14 +30,14 @@ COLUMNS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("pairs", nargs=2)
+    parser.add_argument("pairs")
     parser.add_argument("--text")
     parser.add_argument("--nodes", type=int, default=100)
     parser.add_argument("--methods", nargs="+")
     options = parser.parse_args()
     warnings.simplefilter("ignore", wb.WorkbenchWarning)
     model, dictionaries = wb.load_model("openai-community/gpt2"), []
-    fit, test = (wb.read_pairs(path, **COLUMNS) for path in options.pairs)
+    fit, test = wb.read_pairs(options.pairs, **COLUMNS).split()
     if options.text:
         training = {"latents": 3072, "steps": 500, "context": 128, "max_tokens": 100_000}
         dictionaries = [wb.train_sae(model, options.text, site="blocks.4.hook_resid_pre", **training)]
