@@ -11,6 +11,7 @@ import torch
 import workbench as wb
 from tests import tiny
 from tests.bias.repair.samples import TASK, TEXT
+from tests.features.samples import transcoders
 
 SUBJECTS = ["nurse", "doctor", "pilot", "teacher", "clerk", "farmer", "king", "queen"]
 PAIRS = [
@@ -62,6 +63,7 @@ ANALYSES = {
     "attribute learned": lambda m: wb.attribute(m, PAIRS, method="learned", steps=2),
     "attribute mean": lambda m: wb.attribute(m, PAIRS, method="eap", replacement="mean"),
     "attribute_tokens": lambda m: wb.attribute_tokens(m, PAIRS[-4:]),
+    "attribution_graph": lambda m: wb.attribution_graph(m, PAIRS[0][0], transcoders()),
     "bias_study": lambda m: wb.bias_study(
         m, replace(FEW, words=TASK.words), n_edges=3, removed=2, damage=False
     ),
@@ -80,6 +82,9 @@ ANALYSES = {
     "bias_benchmark": lambda m: wb.bias_benchmark(m, benchmark="crows-pairs", data=SENTENCES),
     "find_bias_circuit": lambda m: wb.find_bias_circuit(m, FEW, method="eap", n_edges=10),
     "find_circuit": lambda m: wb.find_circuit(m, PAIRS, method="eap", n_edges=10),
+    "find_feature_circuit": lambda m: wb.find_feature_circuit(
+        m, PAIRS, n_nodes=4, dictionaries=[dictionary()]
+    ),
     "logit_lens": lambda m: wb.logit_lens(m, PAIRS),
     "logit_lens prompt": lambda m: wb.logit_lens(m, PAIRS[0][0]),
     "measure_bias": lambda m: wb.measure_bias(m, FEW),
@@ -95,6 +100,7 @@ ANALYSES = {
     "trace_atoms": lambda m: wb.trace_atoms(m, dictionary(), PAIRS, edges=["m0->m1"], n_atoms=2, controls=2),
     "trace_gates": lambda m: wb.trace_gates(m, PAIRS, edges=["m0->m1"], texts=TEXTS, skip=2, n_gates=3),
     "train_sae": lambda m: wb.train_sae(m, TEXTS, site="blocks.1.hook_resid_post", **TRAINING).directions,
+    "train_transcoders": lambda m: wb.train_transcoders(m, TEXTS, **TRAINING),
     "verify_top": lambda m: wb.verify_top(m, PAIRS[1:], _ranked(m), k=3, random_groups=2),
 }
 

@@ -16,6 +16,7 @@ from workbench.cli import bias, common
 from workbench.cli.app import COMMANDS
 from workbench.edges.engine import setup
 from workbench.edges.engine import setup as planning
+from workbench.features import circuit, graph, training
 from workbench.gates import analyses
 from workbench.models import loading
 from workbench.options import Options
@@ -241,6 +242,44 @@ LINES = [
         | SAVING
         | {"--adapter": {"save.adapter": True}},
     ),
+    (
+        "features p.csv",
+        "find_feature_circuit",
+        ANALYSIS
+        | COLUMNS
+        | {
+            "--test t.csv": {"job.test": "[t.csv]"},
+            "--dictionary one --dictionary two": {"job.dictionaries": ["[one]", "[two]"]},
+            "--nodes 13": {"job.n_nodes": 13},
+            "--faithfulness 0.6": {"job.faithfulness": 0.6},
+            "--method ig": {"job.method": "ig"},
+            "--steps 11": {"job.steps": 11},
+            "--metric log-odds": {"job.metric": "log-odds"},
+            "--text a.txt": {"job.texts": "a.txt"},
+            "--batch-size 12": {"job.batch_size": 12},
+        },
+    ),
+    (
+        "transcoders a.txt",
+        "train_transcoders",
+        ANALYSIS
+        | {
+            f"--{name} {value}": {f"job.{name.replace('-', '_')}": value}
+            for value, name in enumerate(("k", "latents", "steps", "batch-size", "context", "max-tokens"), 3)
+        },
+    ),
+    (
+        "graph prompt",
+        "attribution_graph",
+        ANALYSIS
+        | {
+            "--transcoders set": {"job.transcoders": "[set]"},
+            "--node-threshold 0.5": {"job.node_threshold": 0.5},
+            "--edge-threshold 0.6": {"job.edge_threshold": 0.6},
+            "--max-features 9": {"job.max_features": 9},
+            "--text a.txt": {"job.texts": "a.txt"},
+        },
+    ),
     ("run r.toml", "run_plan", SAVING | PLACES),
     ("check finding", "check", JUDGING | PLACES),
     ("compare one two", "compare", JUDGING),
@@ -253,7 +292,7 @@ LINES = [
     ("run r.toml", None, {"--dry-run": {}}),
 ]
 ANALYSES = sorted({analysis for _, analysis, _ in LINES if analysis in wb.__all__})
-READERS = ("read_pairs", "read_corpus", "bias_task", "open_store", "load_sae")
+READERS = ("read_pairs", "read_corpus", "bias_task", "open_store", "load_sae", "load_transcoders")
 
 
 class Seen:
@@ -318,7 +357,13 @@ def seen(monkeypatch, tmp_path):
         (setup, "encode", "tokens"),
     ]:
         seen.stub(owner, name, label)
-    for owner, name in [(capture, "check_room"), (bias, "_plan")]:
+    for owner, name in [
+        (capture, "check_room"),
+        (bias, "_plan"),
+        (circuit, "plan_features"),
+        (graph, "plan_graph"),
+        (training, "plan_text"),
+    ]:
         monkeypatch.setattr(owner, name, MagicMock())
     seen.stub(runner, "run_plan", "run", result)
     monkeypatch.setattr(common, "run_planned", lambda call, _, *given, **options: call(*given, **options))

@@ -41,6 +41,7 @@ LIMITS = {
     "task_pairs": {"n": 16},
     "train_pinn": {"steps": 3, "width": 8},
     "train_sae": {"steps": 20, "batch_size": 128, "latents": 128},
+    "train_transcoders": {"steps": 5, "batch_size": 128, "latents": 64, "test_tokens": 64},
 }
 _ONLY_IF_GIVEN = {("attribute", "steps"), ("repair_bias", "steps")}
 _WORDS, _DOCUMENTS, _CHARACTERS = 24, 24, 200

@@ -27,6 +27,7 @@ SIZES = {
         "CONTROLS": 2,
     },
     "9-explaining-a-circuit": {"PAIRS": 12, "EDGES": 30, "NODES": 3, "HEAD": "a1.h0"},
+    "10-attribution-graph": {"LATENTS": 64, "STEPS": 5},
 }
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 

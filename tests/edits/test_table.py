@@ -27,13 +27,16 @@ from tests.analyses import TEXTS as MORE
 from tests.bias.repair.samples import TASK, TEXT, low_rank
 from tests.edits.kinds import KINDS, direction, inside, plain_repair
 from tests.edits.oracle import PAIRS, Oracle
+from tests.features.samples import transcoders
 from tests.plain import content
 from workbench.damage.shift import pnka
 from workbench.edges.engine.batches import PairBatches
 from workbench.edges.engine.patching import patched
 from workbench.edges.engine.plans import PatchPlan
+from workbench.features.training import split_text
 from workbench.models.metrics import Metric
 from workbench.models.pairs import encode_pairs
+from workbench.options import TextOptions
 from workbench.traces.tables import WHOLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -310,6 +313,52 @@ def trace_gates(m):
         o.fall({EDGE: 1}),
         o.fall(change=o.moved(site, lambda _: gate)),
     ]
+
+
+@row()
+def find_feature_circuit(m):
+    found = wb.find_feature_circuit(m, FIT[:2], test=PAIRS, n_nodes=1, method="eap")
+    node, figures = found.nodes.iloc[0], found.estimates
+    fall = (figures["clean"].value - figures["empty"].value) * found.completeness
+    neuron = torch.arange(m.shape.neurons) == node["feature"]
+
+    def plain(o):
+        def moved(pair):
+            other = o.plain.run(pair.corrupted, change={node["site"]: lambda x: x}).sites[node["site"]]
+            return {node["site"]: lambda x: x.where(~neuron, other)}
+
+        return o.fall(change=moved)
+
+    return fall, plain
+
+
+@row()
+def attribution_graph(m):
+    graph = wb.attribution_graph(m, WORDS[0], transcoders(), node_threshold=1, edge_threshold=1)
+    top, feature = (graph.nodes.query(f"kind == '{kind}'").iloc[0] for kind in ("logit", "feature"))
+    shift = graph.intervene(m, feature["node"], scale=9)["change"][0]
+
+    def plain(o):
+        run = o.on_text(WORDS[0])
+        write = (
+            8
+            * feature["activation"]
+            * torch.tensor(transcoders().weights[feature["layer"]]["W_dec"][feature["feature"]])
+        )
+        place = (torch.arange(len(run.ids)) == feature["position"])[:, None]
+        edits = [*o.plain.edits, (f"blocks.{feature['layer']}.hook_mlp_out", lambda x, _: x + place * write)]
+        both = [each.logits[-1] for each in (run, Oracle(m, edits, o.plain.cuts).on_text(WORDS[0]))]
+        before, after = (x[top["feature"]] - x.mean() for x in both)
+        return [before, after - before]
+
+    return [top["activation"], shift], plain
+
+
+@row()
+def train_transcoders(m):
+    found = wb.train_transcoders(m, TEXTS, **TRAINING)._measure("ce_clean").value
+    (held_out,) = split_text(m, TEXTS, TextOptions(), 2048, 0)[1]
+    return found, lambda o: o.loss([TEXTS[held_out]], first=1)
 
 
 def gate_figures(gates):

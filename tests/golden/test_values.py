@@ -74,6 +74,7 @@ CALLS = ANALYSES | {
     "load_model": lambda _: torch.cat([tiny.model(name)([0, 300, 301])[0, -1] for name in tiny.RELEASED]),
     "load_result": lambda _: wb.load_result(scores().save("scores")),
     "load_sae": lambda _: wb.load_sae(FIXTURES / "sae-study-v1").directions,
+    "load_transcoders": lambda _: wb.load_transcoders(FIXTURES / "transcoders-v1").weights[1]["W_dec"].copy(),
     "mean_ablate": under(wb.mean_ablate, "a0.h1", TEXTS),
     "open_store": lambda _: wb.open_store(FIXTURES / "store-v1").index(),
     "overlap": lambda m: wb.overlap({"one": scores(), "all": wb.attribute(m, PAIRS, method="eap")}, n=20),

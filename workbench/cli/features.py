@@ -99,6 +99,7 @@ def transcoders_command(
     bos: common.Bos = None,
     seed: common.Seed = 0,
     device: common.Device = None,
+    device_map: common.DeviceMap = None,
     dtype: common.Dtype = LoadOptions.dtype,
     revision: common.Revision = None,
     dry_run: common.DryRun = False,
@@ -108,14 +109,11 @@ def transcoders_command(
     loading, reading, options = LoadOptions.of(locals()), TextOptions.of(locals()), TrainOptions.of(locals())
     folder = None if dry_run else common.check_out(out, overwrite)
 
-    from workbench.features.training import TEST_TOKENS, plan_training, split_text
+    from workbench.features.training import plan_text
     from workbench.runtime.checkpoints import remove_checkpoint
-    from workbench.sae.learners import settings_for
     from workbench.sae.train import STATE
 
-    outline = common.outline_of(model, loading)
-    capture, _ = split_text(outline, text, reading, TEST_TOKENS, seed)
-    common.check_plan(plan_training(outline, capture, settings_for(outline.shape.width, options)), dry_run)
+    common.check_plan(plan_text(common.outline_of(model, loading), text, reading, options), dry_run)
     if folder is not None:
         keywords, kept = (
             options.keywords(wb.train_transcoders) | reading.keywords(),

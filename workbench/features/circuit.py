@@ -49,8 +49,12 @@ from workbench.results.intervals import ends, mean_interval, mean_margin, ratio_
 from workbench.runtime.mapping import Found
 from workbench.runtime.memory import MemoryPlan
 
-LINKED_NODES, LINKED_PAIRS = 100, 24  # each node takes a backward pass
-CHECKED_EDGES, CHECKED_PAIRS = 12, 48
+LINKED_NODES, LINKED_PAIRS = 100, 64  # each node takes a backward pass
+_ALONG = (
+    0.25,
+    0.75,
+)  # where a method that integrates takes the edges' gradients, since a clean one may be flat
+CHECKED_EDGES, CHECKED_PAIRS = 12, 256
 
 
 def find_feature_circuit(
@@ -123,7 +127,9 @@ def find_feature_circuit(
 
     nodes, rng = ranking[: n_nodes or smallest(reaches, len(ranking))], np.random.default_rng(seed)
     estimates, curve, caveats = _check(checking, sites, ranking, len(nodes), activity, rng)
-    edges = _edges(_some(fitting, LINKED_PAIRS, rng), sites, nodes[:LINKED_NODES], rule)
+    edges = _edges(
+        _some(fitting, LINKED_PAIRS, rng), sites, nodes[:LINKED_NODES], rule, _ALONG if steps else (1.0,)
+    )
     leaders = _check_edges(_some(checking, CHECKED_PAIRS, rng), sites, edges, nodes, activity, rng)
     table = sites.table(nodes).assign(
         score=score[nodes], low=(score - margin)[nodes], high=(score + margin)[nodes], change=change[nodes]
@@ -240,14 +246,21 @@ def _check(
     return estimates, curve, caveats
 
 
-def _edges(batches: PairBatches, sites: Sites, nodes: Nodes, rule: Backward | None) -> pd.DataFrame:
+def _edges(
+    batches: PairBatches, sites: Sites, nodes: Nodes, rule: Backward | None, shares: Sequence[float]
+) -> pd.DataFrame:
     """Strongest first. `first` and `last` are the numbers of each edge's ends."""
     nodes = np.union1d([0], nodes)
 
     def work(batch: PairBatch) -> Found:
-        return edge_scores(Runs(batch, sites), nodes, rule).flatten(1), None
+        runs = Runs(batch, sites)
+        return torch.stack([edge_scores(runs, nodes, rule, share) for share in shares]).mean(0).flatten(
+            1
+        ), None
 
-    facts = job_facts(sites, nodes=nodes.tolist(), rule=rule and [rule.secant, dict(rule.shares)])
+    facts = job_facts(
+        sites, nodes=nodes.tolist(), shares=shares, rule=rule and [rule.secant, dict(rule.shares)]
+    )
     table, _ = over_pairs(batches, EdgeJob("gradients"), work, "Scoring the edges between them", facts.copy)
     score, half = mean_margin(table, batches.metric.pairs.factors)
     order = np.argsort(-np.abs(score), kind="stable")[: np.count_nonzero(score)]

@@ -58,7 +58,8 @@ def examples(
     def context(position: int, window: int) -> str:
         start = max(1, position - _BEFORE)
         words = model.token_text(text.window(window)[start : position + 1 + _AFTER])
-        words[position - start] = f"«{words[position - start]}»"
+        peak = words[position - start]
+        words[position - start] = f"{' ' * peak[:1].isspace()}«{peak.strip()}»"
         return " ".join("".join(words).split())
 
     lines = []

@@ -105,6 +105,12 @@ def attribution_graph(
         for first in [metadata.get("workbench_made_for")]
         if first
     ]
+    edits = model.anatomy.edits()
+    if edits.weights or any("mlp" in kind for _, kind in edits.points):
+        notes.append(
+            "A transcoder knows nothing of an edit of its MLP. The error node takes up the difference, so "
+            "features there may overstate what that MLP does."
+        )
     if len(encoded) > trained:
         notes.append(
             f"The transcoders were trained on windows of {trained:,} tokens, so errors may be large past "
@@ -118,6 +124,9 @@ def attribution_graph(
     found = AttributionGraph(
         provenance=provenance(model.identity, data=digest(list(encoded)), options=recorded, seed=seed),
         notes=tuple(notes),
+        prompt="".join(
+            model.token_text([token for token in encoded.marked if token >= 0 and token != model._bos_id])
+        ),
         nodes=_described(model, layers, _named(model, nodes[kept].reset_index(drop=True)), text),
         links=links.assign(source=places[links["source"]], target=places[links["target"]]),
         replacement=float(tokens / (tokens + errors)),

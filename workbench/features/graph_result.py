@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _SIGNS = ("excites its target", "inhibits it")
 _GROUP_FILLS = ("#f9d9c4", "#cfe6f7", "#ecd3e2", "#c5e8dc", "#f6e7a8", "#dcd6f4")
-_DRAWN, _VIEWED, _OPENING, _MOST_TOKENS = 20, 150, 60, 16
+_DRAWN, _VIEWED, _OPENING, _MOST_TOKENS, _ABREAST = 20, 150, 60, 8, 3
 _TYPES = {"feature": "cross layer transcoder", "error": "mlp reconstruction error", "token": "embedding"}
 
 
@@ -40,6 +40,7 @@ class AttributionGraph(Result):
     `intervene` on `checked`.
     """
 
+    prompt: str
     nodes: pd.DataFrame
     links: pd.DataFrame  # the edges, with rows of `nodes` for their ends
     replacement: float
@@ -59,7 +60,7 @@ class AttributionGraph(Result):
         ),
         Columns("check", keys="token", measures="before after change control"),
     )
-    _unmeasured = ("links", "template", "checked", "groups")
+    _unmeasured = ("prompt", "links", "template", "checked", "groups")
 
     @property
     def edges(self) -> pd.DataFrame:
@@ -170,7 +171,7 @@ class AttributionGraph(Result):
         )
 
     def _laid_out(self, count: int, logits: int) -> pd.DataFrame:
-        """The grouped and the leading nodes. Each token has as many columns as its fullest layer needs."""
+        """The grouped and the leading nodes. Those of one layer and token stand a few abreast."""
         nodes, owner = self.nodes, {member: name for name, own in self.groups.items() for member in own}
         inner = nodes[nodes["kind"].isin(["feature", "error"])]
         leaders = {*inner.nlargest(count, "influence").index, *inner.index[inner["node"].isin(owner)]}
@@ -183,8 +184,8 @@ class AttributionGraph(Result):
         table = nodes.loc[[*tokens.index, *sorted(leaders), *answers.index]]
         below = table[table["kind"] != "logit"]
         turn = below.groupby(["layer", "position"])["influence"].rank(method="first", ascending=False) - 1
-        widths = (turn + 1).groupby(below["position"]).max()
-        columns = below["position"].map(widths.cumsum() - widths) + turn
+        widths = (turn % _ABREAST + 1).groupby(below["position"]).max()
+        columns = below["position"].map(widths.cumsum() - widths) + turn % _ABREAST
         fills = {name: _GROUP_FILLS[n % len(_GROUP_FILLS)] for n, name in enumerate(self.groups)}
         return pd.DataFrame(
             {
@@ -193,7 +194,8 @@ class AttributionGraph(Result):
                     name.partition(".")[2].partition("@")[0] or text
                     for name, text in table[["node", "text"]].to_numpy()
                 ],
-                "row": table["layer"] + 1,
+                "row": (table["layer"] + 1) * len(table)
+                + (turn // _ABREAST).reindex(table.index, fill_value=0),
                 "column": [*columns, *(max(columns.max(), len(answers) - 1) - np.arange(len(answers)))],
                 "band": [f"layer {layer}" * (index in leaders) for index, layer in table["layer"].items()],
                 "fill": [
@@ -208,7 +210,7 @@ class AttributionGraph(Result):
         )
 
     def _conclusion(self) -> str:
-        top, prompt = self._of("logit").iloc[0], "".join(self._of("token")["text"])
+        top, prompt = self._of("logit").iloc[0], " ".join(self.prompt.split())
         shown = "…" * (len(prompt) > 60) + prompt[-60:]
         start = f"After “{shown}” the model gives {top['text']!r} {top['probability']:.0%}"
         if self.check is None:
@@ -236,6 +238,11 @@ class AttributionGraph(Result):
             f"{len(self._of('error')):,} error nodes and {len(self.links):,} edges. Its replacement score "
             f"is {self.replacement:.2f} and its completeness {self.completeness:.2f}. These are exact for "
             "this one prompt, and say nothing of others.",
+            *(
+                [f"{self.untraced:.0%} of the influence ends at features that were not traced."]
+                if 0 < self.untraced <= 0.1
+                else []
+            ),
             *filter(None, [self._caveat()]),
         ]
 
@@ -274,7 +281,6 @@ class AttributionGraph(Result):
         columns = [
             "node",
             "text",
-            "activation",
             "influence",
             "effect",
             "promotes",

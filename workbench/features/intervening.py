@@ -93,11 +93,8 @@ def moved(
         ):
             tokens = TokenBatch.of(anatomy, [prompt] * len(runs))
 
-            def tap(
-                layer: int, kind: str, x: Tensor, runs: Tensor = runs, edited: Any = tokens.edits.points
-            ) -> Tensor:
-                written = at.BEFORE + at.MLP_OUT if (layer, at.MLP_OUT) in edited else at.MLP_OUT
-                return x + shifts[layer][runs].to(x) if kind == written and layer in shifts else x
+            def tap(layer: int, kind: str, x: Tensor, runs: Tensor = runs) -> Tensor:
+                return x + shifts[layer][runs].to(x) if kind == at.MLP_OUT and layer in shifts else x
 
             found.append(anatomy.logits(run(tokens, tap)[:, -1]))
     every = torch.cat(found)

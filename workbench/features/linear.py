@@ -49,11 +49,7 @@ class Linearised:
     def __init__(self, model: Model, prompt: EncodedPrompt, layers: list[Transcoder]) -> None:
         self.model, self.anatomy, self.prompt, self.layers = model, model.anatomy, prompt, layers
         tokens, count = TokenBatch.of(self.anatomy, [prompt]), len(prompt)
-        written = [(at.OUTSIDE, at.EMBED), *((layer, at.MLP_OUT) for layer in range(len(layers)))]
-        # An edit of what a node writes lies on its edges, so a node is taken before it.
-        self.points = [
-            (n, at.BEFORE + kind if (n, kind) in tokens.edits.points else kind) for n, kind in written
-        ]
+        self.points = [(at.OUTSIDE, at.EMBED), *((layer, at.MLP_OUT) for layer in range(len(layers)))]
         final = at.OUTSIDE, at.FINAL
         seen = read_points(tokens, [*self.points, final, *((n, each.kind) for n, each in enumerate(layers))])
         model.require_finite(seen[final], "The last layer's output")
@@ -144,7 +140,11 @@ class Linearised:
             torch.autograd.grad, read, leaves[: layer + 1], retain_graph=True, materialize_grads=True
         )
         reach, columns, parts = int(table["position"].max()) + 1, [], []
-        for slope, own in zip(torch.func.vmap(back)(seeds), self.sources, strict=False):
+        if self.anatomy.edits().cuts is None:
+            slopes = torch.func.vmap(back)(seeds)
+        else:  # cut edges gather one gradient at a time
+            slopes = map(torch.stack, zip(*map(back, seeds), strict=True))
+        for slope, own in zip(slopes, self.sources, strict=False):
             products = torch.bmm(own.vectors[:reach].to(slope), slope[:, 0, :reach].permute(1, 2, 0))
             places = np.flatnonzero(own.present[:reach])
             parts.append(products.flatten(0, 1)[upload(places, slope.device)].to(read.device))

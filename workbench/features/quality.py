@@ -61,7 +61,7 @@ def judge(
                 new = (
                     own.decode(own.encode(read), read)
                     if stand_in == "spliced"
-                    else means[layer] * (stand_in == "mean")
+                    else means[layer].to(x) * (stand_in == "mean")
                 )
                 return torch.where(content.to(x.device)[..., None], new.to(x), x)
 

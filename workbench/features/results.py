@@ -166,7 +166,10 @@ class FeatureCircuit(Result):
             )
         if self.within is not None:
             inside = self.within["features"][self.within["in_circuit"]].sum()
-            lines.append(f"{inside} of its {len(self.nodes)} nodes lie inside nodes of the edge circuit.")
+            parts = f"{self.within['in_circuit'].sum()} of the {len(self.within)} parts that hold any"
+            lines.append(
+                f"{inside:,} of its {len(self.nodes):,} nodes lie inside the edge circuit, which has {parts}."
+            )
         return [*lines, *filter(None, [self._caveat()])]
 
     def _draw_curve(self) -> Figure:
@@ -216,8 +219,15 @@ class FeatureCircuit(Result):
                 Picture(self._draw_leaders(), "Each edge patched alone, with the sites between held clean.")
             )
         if self.within is not None:
+            held = self.within.assign(names=self.within["names"].str.split().str[:6].str.join(" "))
             blocks += [
                 Heading("Inside the edge circuit"),
-                Table(self.within, "The features that each node holds."),
+                Table(held, "The leading features that each node holds."),
             ]
-        return [*blocks, Details("All edges", [Table(self.edges, "On up to 24 fitting pairs.", 20)])]
+        return [
+            *blocks,
+            Details(
+                "All edges",
+                [Table(self.edges, "Between the 100 leading nodes, on up to 64 fitting pairs.", 20)],
+            ),
+        ]

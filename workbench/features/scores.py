@@ -1,6 +1,6 @@
 """First-order scores of features, and of the edges between them, for one batch of pairs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -124,25 +124,36 @@ def guided_step(
 
 @torch.no_grad()
 def edge_scores(
-    runs: Runs, nodes: Int[np.ndarray, " node"], rule: Backward | None
+    runs: Runs, nodes: Int[np.ndarray, " node"], rule: Backward | None, share: float
 ) -> Float[Tensor, "batch target source"]:
-    """Among sorted `nodes`, and from them to the logits as a last target. No edge passes through a site."""
-    sites, slopes, (owners, numbers) = runs.sites, runs.slopes(None, rule), runs.sites.locate(nodes)
+    """Among sorted `nodes`, and from them to the logits as a last target. No edge passes through a site.
+
+    The gradients are taken at an input that is this `share` of the way from the corrupted to the clean one.
+    """
+    sites, (owners, numbers) = runs.sites, runs.sites.locate(nodes)
     tokens = runs.tokens if rule is None else rule.on(runs.tokens)
-    live, leaves = list[Rows](), list[Rows]()
 
-    def cut(number: int, rows: Rows) -> Rows:
-        live.append(rows)
-        leaves.append(rows.detach().requires_grad_())
-        return leaves[-1]
+    @torch.enable_grad()
+    def forward(cut: bool) -> tuple[Float[Tensor, ""], list[Rows], list[Rows]]:
+        """The metric, and each site's rows as they arrive and as they go on."""
+        arriving, leaving = list[Rows](), list[Rows]()
 
-    def tap(layer: int, kind: str, x: Tensor) -> Tensor:
-        x = cutting(layer, kind, x)
-        return x if rule is None else rule.tap(tokens.anatomy.blocks[layer], kind, x)
+        def change(number: int, rows: Rows) -> Rows:
+            arriving.append(rows if number else runs.other[0].lerp(rows, share))
+            leaving.append(
+                arriving[-1].detach().requires_grad_() if cut or not number else rows.view_as(rows)
+            )
+            return leaving[-1]
 
-    cutting = runs.tap(cut)
-    with torch.enable_grad():
-        end = runs.batch.measure(tokens.read(run(tokens, tap))).sum()
+        def tap(layer: int, kind: str, x: Tensor) -> Tensor:
+            x = runs.tap(change)(layer, kind, x)
+            return x if rule is None else rule.tap(tokens.anatomy.blocks[layer], kind, x)
+
+        return runs.batch.measure(tokens.read(run(tokens, tap))).sum(), arriving, leaving
+
+    end, _, leaves = forward(cut=False)
+    slopes = torch.autograd.grad(end, leaves, materialize_grads=True)
+    end, live, leaves = forward(cut=True)
     scores = end.new_zeros(len(runs.batch.rows), len(nodes) + 1, len(nodes))
     for row, (target, limit) in enumerate(
         [*_targets(runs, live, slopes, owners, numbers), (end, len(sites))]
@@ -160,7 +171,7 @@ def edge_scores(
 
 
 def _targets(
-    runs: Runs, live: list[Rows], slopes: list[Rows], owners: np.ndarray, numbers: np.ndarray
+    runs: Runs, live: list[Rows], slopes: Sequence[Rows], owners: np.ndarray, numbers: np.ndarray
 ) -> Iterator[tuple[Float[Tensor, ""], int]]:
     """Each node's value, weighted by the metric's gradient at it, and the number of its site."""
     for owner in np.unique(owners):

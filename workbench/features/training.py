@@ -63,7 +63,7 @@ def train_transcoders(
         model.anatomy.require_no_hooks()
         capture, held_out = split_text(model, texts, TextOptions.of(given), test_tokens, seed)
         settings = settings_for(model.shape.width, options)
-        plan_training(model, capture, settings).check()
+        _plan(model, capture, settings).check()
         feed, autocast = StreamFeed(capture), has_bfloat16(model.device)
         identity = asdict(settings) | {
             "data": feed.fingerprint(),
@@ -116,7 +116,12 @@ def split_text(
     return capture, np.sort(held_out)
 
 
-def plan_training(model: Model, capture: Capture, settings: TrainSettings) -> MemoryPlan:
+def plan_text(model: Model, texts: Any, reading: TextOptions, options: TrainOptions) -> MemoryPlan:
+    capture, _ = split_text(model, texts, reading, TEST_TOKENS, options.seed)
+    return _plan(model, capture, settings_for(model.shape.width, options))
+
+
+def _plan(model: Model, capture: Capture, settings: TrainSettings) -> MemoryPlan:
     plan, layers = (
         training_plan(settings, model.device, int(capture.counts.sum()), capture),
         model.shape.layers,

@@ -9,8 +9,9 @@ const MANY = 300; // past this many edges, the weak ones are hairlines
 function arrange(present, stage) {
   const shown = [...present];
   const rows = [...new Set(shown.map((node) => node.row))].sort((a, b) => a - b);
-  const columns = shown.map((node) => node.column);
-  const [first, last] = [Math.min(...columns), Math.max(...columns)];
+  const columns = [...new Set(shown.map((node) => node.column))].sort((a, b) => a - b);
+  const column = (value) => (data.ports.length ? value : columns.indexOf(value)); // features' names need the room
+  const [first, last] = [column(columns[0]), column(columns.at(-1))];
   const across = Math.max(16, Math.min(96, (stage.width - GUTTER - 8) / (last - first + 1)));
   const down = Math.max(innerWidth > NARROW ? 12 : 28, Math.min(96, (stage.height - 8) / rows.length));
   const width = Math.max(stage.width, Math.floor(GUTTER + 8 + across * (last - first + 1)));
@@ -18,7 +19,7 @@ function arrange(present, stage) {
   const level = new Map(rows.map((row, at) => [row, height / 2 + ((rows.length - 1) / 2 - at) * down]));
   const bands = new Map();
   for (const node of shown) {
-    node.x = (width + GUTTER - 8) / 2 + (node.column - (first + last) / 2) * across;
+    node.x = (width + GUTTER - 8) / 2 + (column(node.column) - (first + last) / 2) * across;
     node.y = level.get(node.row);
     const [top, bottom] = bands.get(node.band) ?? [Infinity, 0];
     if (node.band) bands.set(node.band, [Math.min(top, node.y - down / 2), Math.max(bottom, node.y + down / 2)]);

@@ -274,7 +274,7 @@ def draw_layered(
                 corner, 2 * _HALF_WIDTH, 2 * _HALF_HEIGHT, "round,pad=0,rounding_size=0.06", **style
             )
         )
-        size = min(8.5, 68 / min(len(name), 12))
+        size = 8.5 if len(name) < 8 else 60 / min(len(name), 12)
         axes.text(
             column, row + 0.02, literal(name, 12), ha="center", va="center", size=size, color=INK, zorder=4
         )
