@@ -36,9 +36,11 @@ from workbench.edges.results import circuit, drawing
 from workbench.inputs import labelled, tables, text, words
 from workbench.inputs import tables as separated
 from workbench.lenses import lens
+from workbench.observed import bounds, causes
 from workbench.options import Rule
 from workbench.pipelines import pipeline, recipe
 from workbench.pipelines.validation import SCHEMA
+from workbench.probes import train as probes
 from workbench.result import Result
 from workbench.results import records
 from workbench.show import page
@@ -87,6 +89,10 @@ LIMITS = [
     ("A recipe", recipe, "MAX_BYTES"),
     ("Steps of a recipe", recipe, "MAX_STEPS"),
     ("Levels of nesting in a recipe", recipe, "MAX_DEPTH"),
+    ("Classes of a probe", probes, "MAX_CLASSES"),
+    ("Features of a causal graph", causes, "MAX_FEATURES"),
+    ("Errors of a stream to bound", bounds, "MAX_ERRORS"),
+    ("A window of such errors", bounds, "MAX_WINDOW"),
     ("Combinations of a pipeline's sweeps", pipeline, "MAX_POINTS"),
     ("A MIB circuit", mib, "MAX_BYTES"),
     ("Edges of a MIB circuit", mib, "MAX_EDGES"),

@@ -16,6 +16,7 @@ from workbench.atoms.ablation import rank_atoms as rank_atoms
 from workbench.atoms.alignment import align_atoms as align_atoms
 from workbench.atoms.cards import atom_cards as atom_cards
 from workbench.atoms.footprints import atom_footprints as atom_footprints
+from workbench.atoms.forgetting import forget as forget
 from workbench.atoms.study import study_sae as study_sae
 from workbench.bias.benchmarks.run import bias_benchmark as bias_benchmark
 from workbench.bias.find import find_bias_circuit as find_bias_circuit
@@ -59,10 +60,13 @@ from workbench.lenses.inputs import attribute_tokens as attribute_tokens
 from workbench.lenses.lens import logit_lens as logit_lens
 from workbench.models.loading import load_model as load_model
 from workbench.models.model import Model as Model
+from workbench.observed.bounds import error_bounds as error_bounds
+from workbench.observed.causes import causal_graph as causal_graph
 from workbench.pinn.protocol import physsae as physsae
 from workbench.pinn.training import train_pinn as train_pinn
 from workbench.pipelines.pipeline import Pipeline as Pipeline
 from workbench.pipelines.recipe import read_recipe as read_recipe
+from workbench.probes.train import train_probe as train_probe
 from workbench.process import alone as alone
 from workbench.result import Result as Result
 from workbench.results.records import load_result as load_result

@@ -43,6 +43,7 @@ Share = Annotated[float, Rule(share=True)]
 
 Texts = Annotated[Any, Rule(reads="text")]
 PairSource = Annotated[Any, Rule(reads="pairs")]
+TableSource = Annotated[Any, Rule(reads="file")]
 ModelSource = Annotated[Any, Rule(reads="model")]
 DictionarySource = Annotated[Any, Rule(reads="dictionary")]
 TranscoderSource = Annotated[Any, Rule(reads="file")]

@@ -28,6 +28,12 @@ SIZES = {
     },
     "9-explaining-a-circuit": {"PAIRS": 12, "EDGES": 30, "NODES": 3, "HEAD": "a1.h0"},
     "10-attribution-graph": {"LATENTS": 64, "STEPS": 5},
+    "11-a-probe-that-leans-on-gender": {
+        "PROBED": "blocks.2.hook_resid_pre",
+        "TEXTS": 48,
+        "NODES": 8,
+        "CONTROLS": 1,
+    },
 }
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 

@@ -10,8 +10,8 @@ from tests.gates import plain
 from tests.gates.plain import SKIP
 from workbench.gates.edits import Directions
 from workbench.gates.survey import Survey, SurveySettings
-from workbench.gates.trials import random_twin
 from workbench.inputs.windows import tokenize_corpus
+from workbench.models.loading import random_twin
 
 ROWS = plain.documents(5)
 

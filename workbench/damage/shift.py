@@ -9,10 +9,10 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from workbench.activations.running import features
 from workbench.base.hashing import digest
 from workbench.damage.interventions import as_change
 from workbench.damage.results import RepresentationShift
-from workbench.damage.running import features
 from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.pairs import holds_pairs, read_pairs
 from workbench.inputs.prompts import wants_bos

@@ -17,7 +17,7 @@ from workbench.base.files import atomic_file
 from workbench.base.hashing import digest
 from workbench.damage.interventions import as_change, window_for
 from workbench.damage.results import METRICS, NAMES, CollateralDamage, Counts, compare
-from workbench.damage.tasks import TASKS, MinimalPairs, Options, Probe, Probed, Task
+from workbench.damage.tasks import TASKS, MinimalPairs, Options, Probed, Task
 from workbench.edges.engine.applied import source_means
 from workbench.edges.graph import matched, random_rankings
 from workbench.edges.results.checked import circuit_of
@@ -30,6 +30,7 @@ from workbench.models.model import Model, require_model
 from workbench.models.points import FINAL
 from workbench.models.sites import feature_site
 from workbench.options import Count, Natural, Texts, WorkFolder
+from workbench.probes.linear import Classifier
 from workbench.results.bootstrap import too_few
 from workbench.results.provenance import provenance
 from workbench.runtime.checkpoints import seal, unseal
@@ -128,7 +129,7 @@ class DamageSuite:
     def __init__(self, model: Model, tasks: dict[str, Task], options: Options, cache: Path | None) -> None:
         self.model, self.options, self._tasks, self._cache = model, options, tasks, cache
         self._identity = model.identity
-        self._intact: dict[str, tuple[Counts, Probe | None]] = {}
+        self._intact: dict[str, tuple[Counts, Classifier | None]] = {}
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -201,7 +202,7 @@ class DamageSuite:
                 raise WorkbenchError(f"This suite has no set for {name}. Pass {name}=.")
         return names
 
-    def _notes(self, intact: dict[str, tuple[Counts, Probe | None]]) -> list[str]:
+    def _notes(self, intact: dict[str, tuple[Counts, Classifier | None]]) -> list[str]:
         notes = [note for name in intact for note in self._tasks[name].notes]
         if skipped := [name for name in TASKS if name not in self._tasks]:
             notes.append(f"Skipped for want of data: {', '.join(NAMES[name] for name in skipped)}.")
@@ -211,7 +212,7 @@ class DamageSuite:
             notes += too_few(len(counts), "items", NAMES[name])
         return notes
 
-    def _baseline(self, name: str) -> tuple[Counts, Probe | None]:
+    def _baseline(self, name: str) -> tuple[Counts, Classifier | None]:
         if name in self._intact:
             return self._intact[name]
         task, path = self._tasks[name], None
@@ -222,7 +223,7 @@ class DamageSuite:
             path = self._cache / f"{name}-{digest(key)}.safetensors"
             with suppress(OSError):  # absent or damaged: compute it
                 if stored := unseal(path.read_bytes()):
-                    self._intact[name] = stored.pop("counts"), Probe(**stored) if stored else None
+                    self._intact[name] = stored.pop("counts"), Classifier(**stored) if stored else None
                     return self._intact[name]
         probe = task.fit(self.model)
         self._intact[name] = task.counts(self.model, probe), probe

@@ -1,6 +1,5 @@
-"""The four tasks and their linear probes. Each turns a model into counts for each item."""
+"""The four tasks of collateral damage. Each turns a model into counts for each item."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
+from workbench.activations.running import features, losses
 from workbench.base.hashing import digest
 from workbench.damage.results import Counts
-from workbench.damage.running import features, losses
 from workbench.errors import WorkbenchError
 from workbench.inputs.labelled import (
     DEV_FIRST,
@@ -29,65 +27,9 @@ from workbench.inputs.labelled import (
 from workbench.inputs.prompts import opening
 from workbench.inputs.windows import sample_rows, sample_windows
 from workbench.models.model import Model
+from workbench.probes.linear import Classifier, Features, Labels, fit_probe
 from workbench.results.bootstrap import FEWEST_GROUPS
 from workbench.runtime.kernels import upload
-
-Features = Float[np.ndarray, "row feature"]
-Labels = Int[np.ndarray, " row"]
-
-_STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 1.0)  # scikit-learn's C, from the strongest penalty
-
-
-@dataclass(frozen=True)
-class Probe:
-    weight: Float[np.ndarray, "feature label"]
-    bias: Float[np.ndarray, " label"]
-    labels: Int[np.ndarray, " label"]
-
-    def __call__(self, features: Features) -> Labels:
-        if features.shape[1] != len(self.weight):
-            raise WorkbenchError(
-                "The second model has another width, so the probes do not fit. Pass refit=True."
-            )
-        return self.labels[(features @ self.weight + self.bias).argmax(1)]
-
-
-def fit_probe(features: Features, labels: Labels, sentences: Labels, *, balance: float, seed: int) -> Probe:
-    """Logistic regression on standardised features, its penalty chosen on a fifth of the sentences.
-
-    A class counts as its frequency to the power `-balance`.
-    """
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.metrics import log_loss
-
-    mean, spread = features.mean(0), features.std(0)
-    spread = np.where(spread > 1e-6 * spread.max(), spread, np.inf)
-    x = (features - mean) / spread
-    weights = np.bincount(labels)[labels] ** -float(balance)
-    weights /= weights.mean()
-    held = np.random.default_rng(seed).permutation(sentences.max() + 1)[sentences] % 5 == 0
-    held &= np.isin(labels, labels[~held])
-
-    def fit(fitter: LogisticRegression, rows: np.ndarray | slice) -> LogisticRegression:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            return fitter.fit(x[rows], labels[rows], sample_weight=weights[rows])
-
-    best, chosen = np.inf, 0.01
-    if held.any() and len(np.unique(labels[~held])) > 1:
-        trial = LogisticRegression(max_iter=100, tol=1e-3, warm_start=True)
-        for strength in _STRENGTHS:
-            guesses = fit(trial.set_params(C=strength), ~held).predict_proba(x[held])
-            loss = log_loss(labels[held], guesses, sample_weight=weights[held], labels=trial.classes_)
-            if loss > best:
-                break
-            best, chosen = loss, strength
-    final = fit(LogisticRegression(C=chosen, max_iter=200, tol=3e-4), slice(None))
-    weight, bias = final.coef_.T / spread[:, None], final.intercept_
-    if len(final.classes_) == 2:
-        weight, bias = np.hstack([0 * weight, weight]), np.hstack([0 * bias, bias])
-    return Probe(weight, bias - mean @ weight, final.classes_)
 
 
 @dataclass(frozen=True)
@@ -111,11 +53,11 @@ class Task(ABC):
         self.model, self.options = model, options
         self.notes: list[str] = []
 
-    def fit(self, model: Model) -> Probe | None:
+    def fit(self, model: Model) -> Classifier | None:
         return None
 
     @abstractmethod
-    def counts(self, model: Model, probe: Probe | None) -> Counts: ...
+    def counts(self, model: Model, probe: Classifier | None) -> Counts: ...
 
     def _encode(self, text: str) -> list[int]:
         ids, first = self.model.tokenize(text), self.model.tokenizer.bos_token_id
@@ -165,7 +107,7 @@ class Perplexity(Task):
         self.digest = digest([self.rows, self.items.tolist()])
         self.data = f"{text.lengths[windows].sum():,} of {text.tokens:,} tokens of {text.name}"
 
-    def counts(self, model: Model, probe: Probe | None) -> Counts:
+    def counts(self, model: Model, probe: Classifier | None) -> Counts:
         columns = losses(model, self.rows, "Perplexity"), [len(row) - 1 for row in self.rows]
         return np.stack([np.bincount(self.items, column) for column in columns], 1)
 
@@ -187,7 +129,7 @@ class MinimalPairs(Task):
         self.digest = digest(self.rows)
         self.data = f"{len(pairs):,} of {len(found.examples):,} pairs of {found.name}"
 
-    def counts(self, model: Model, probe: Probe | None) -> Counts:
+    def counts(self, model: Model, probe: Classifier | None) -> Counts:
         good, bad = losses(model, self.rows, "Minimal pairs").reshape(-1, 2).T
         same = [a == b for a, b in zip(self.rows[::2], self.rows[1::2], strict=True)]
         return np.stack([np.where(same | (good == bad), 0.5, good < bad), np.ones(len(good))], 1)
@@ -225,15 +167,15 @@ class Probed(Task):
         rows = [self._encode(example.text) for example in examples]
         return features(model, rows, self.options.site, lambda row, x: self._pool(examples[row], x), label)
 
-    def fit(self, model: Model) -> Probe:
+    def fit(self, model: Model) -> Classifier:
         targets = [self._targets(example) for example in self.train]
         sentences = np.repeat(np.arange(len(targets)), list(map(len, targets)))
         found = self._features(model, self.train, "Fitting a probe")
         return fit_probe(
             found, np.concatenate(targets), sentences, balance=self.balance, seed=self.options.seed
-        )
+        )[0]
 
-    def counts(self, model: Model, probe: Probe | None) -> Counts:
+    def counts(self, model: Model, probe: Classifier | None) -> Counts:
         assert probe is not None
         ends = np.cumsum([len(self._targets(example)) for example in self.test])
         guesses = np.split(probe(self._features(model, self.test, "Probing")), ends[:-1])

@@ -21,7 +21,7 @@ from workbench.edges.results.explanation import Explanation
 from workbench.edges.tasks import TASKS, task_pairs
 from workbench.errors import WorkbenchError
 from workbench.models.answers import answer_text
-from workbench.models.metrics import Metric, MetricOption
+from workbench.models.metrics import Metric, MetricOption, is_probe
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs, joined
 from workbench.options import (
@@ -233,7 +233,7 @@ def _explained(
     circuit: Circuit, pairs: EncodedPairs, metric: MetricOption, options: SearchOptions
 ) -> Explanation | None:
     nodes = leading_nodes(circuit)[: options.n_explained]
-    if not nodes or metric == "kl" or options.replacement != "counterfactual":
+    if not nodes or metric == "kl" or is_probe(metric) or options.replacement != "counterfactual":
         return None
     rows = np.sort(np.random.default_rng(options.seed).permutation(len(pairs))[:EXPLAINED_PAIRS])
     return explain_nodes(pairs.take(rows), nodes, metric, options, options.seed)

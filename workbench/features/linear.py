@@ -143,7 +143,7 @@ class Linearised:
         if self.anatomy.edits().cuts is None:
             slopes = torch.func.vmap(back)(seeds)
         else:  # cut edges gather one gradient at a time
-            slopes = map(torch.stack, zip(*map(back, seeds), strict=True))
+            slopes = tuple(map(torch.stack, zip(*map(back, seeds), strict=True)))
         for slope, own in zip(slopes, self.sources, strict=False):
             products = torch.bmm(own.vectors[:reach].to(slope), slope[:, 0, :reach].permute(1, 2, 0))
             places = np.flatnonzero(own.present[:reach])

@@ -18,11 +18,12 @@ from workbench.gates.edits import DOSE_RESPONSE, PANEL
 from workbench.gates.report import judge
 from workbench.gates.results import Gates
 from workbench.gates.survey import OUTLIER, Survey, SurveySettings
-from workbench.gates.trials import READOUTS, random_twin, removal_columns, run_edits
+from workbench.gates.trials import READOUTS, removal_columns, run_edits
 from workbench.inputs.windows import TokenizedText
 from workbench.models.families import require_neurons
 from workbench.models.forward import activations
 from workbench.models.identity import content_of, identify_as_released
+from workbench.models.loading import random_twin
 from workbench.models.model import Model
 from workbench.models.precision import check_precision
 from workbench.models.predict import add_batch, summing_device

@@ -1,6 +1,5 @@
 """Run edits on the sampled passages of a model or of its random twin, and tabulate what they change."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,10 +19,7 @@ from workbench.gates.edits import REMOVAL, Directions, Trial
 from workbench.gates.survey import LEVELS, Passage, Survey, count_above
 from workbench.inputs.windows import WindowBatch
 from workbench.models.forward import Resume, read_points
-from workbench.models.hub import quiet_transformers
-from workbench.models.loading import load_model
 from workbench.models.metrics import kl_divergence
-from workbench.models.model import Model
 from workbench.models.points import ACTIVATION, FINAL, OUTSIDE, PRE, RESID_PRE
 from workbench.models.predict import over_batches, summing_device
 from workbench.models.sites import site_at
@@ -180,17 +176,3 @@ def _spaced(kept: Float[Tensor, " position"]) -> np.ndarray:
     places = kept.nonzero()[:, 0].numpy()
     count = min(KL_POSITIONS, len(places))
     return places[((np.arange(count) + 0.5) * len(places) / count).astype(int)]
-
-
-def random_twin(model: Model, seed: int) -> Model:
-    """Made on the CPU, so that a seed gives one twin on any device. The user's generator is not moved."""
-    from transformers import AutoModelForCausalLM
-
-    config = copy.deepcopy(model.config)
-    config.name_or_path = ""  # or its tokenizer would be fetched
-    with torch.random.fork_rng(devices=[]), quiet_transformers():
-        torch.default_generator.manual_seed(int(seed))
-        module = AutoModelForCausalLM.from_config(config, dtype=model.dtype, attn_implementation="eager")
-    if len(model.placement.devices) == 1:
-        return load_model(module, device=model.device, dtype=model.dtype)
-    return load_model(module, device_map=model.placement.by_module(model.shape), dtype=model.dtype)

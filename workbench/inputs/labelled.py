@@ -77,6 +77,22 @@ def read_acceptability(source: Path | Rows, name: str) -> LabelledSet:
 
 
 @many_objects()
+def read_classes(source: Path | Rows, name: str) -> LabelledSet:
+    """CoLA's format, or any table with `text`, `label` and `group`, which defaults to the label."""
+    table = source if isinstance(source, Rows) else _cola_rows(source) or read_rows(source, SENTENCE + LABEL)
+    examples, grouped = [], "group" in table.columns
+    for row, place in zip(table.rows, table.places, strict=True):
+        cells = {"label": cell_of(row, LABEL, place)} | ({"group": row.get("group")} if grouped else {})
+        for column, cell in cells.items():
+            check_not_failed(cell, place)
+            if is_blank(cell):
+                raise WorkbenchError(f"{place} has a missing {column}. Fill it in, or remove the row.")
+        words = [re.sub(r"^(\d+)[.,]0$", r"\1", str(cell).strip()) for cell in cells.values()]
+        examples.append(Example(text_of(row, SENTENCE, place), words[0], words[-1]))
+    return LabelledSet(name, examples, table.notes)
+
+
+@many_objects()
 def read_minimal_pairs(source: Path | Rows, name: str) -> LabelledSet:
     """A table with `sentence_good` and `sentence_bad`. `UID`, or else the file's name, is the paradigm."""
     table = source if isinstance(source, Rows) else read_rows(source, GOOD + BAD)
@@ -265,13 +281,16 @@ def read_splits(
     if (dataset := hub_dataset(source)) and not dataset.split:
         splits = dataset.stream()
         names = [_pick(list(splits), wanted, str(dataset)) for wanted in (("train",), tests)]
-        train, test = (_read(splits[name], reader, f"{dataset} ({name})") for name in names)
+        train, test = (read_set(splits[name], reader, f"{dataset} ({name})") for name in names)
     elif isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
-        train, test = (_read(_file_for(folder, wanted), reader) for wanted in (("train",), tests))
+        train, test = (read_set(_file_for(folder, wanted), reader) for wanted in (("train",), tests))
     elif isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], Mapping):
-        train, test = (_read(part, reader) for part in source)
+        train, test = (
+            read_set(part, reader, f"the {name} rows")
+            for name, part in zip(("training", "test"), source, strict=True)
+        )
     else:
-        train = _read(source, reader)
+        train = read_set(source, reader)
         groups = [example.group for example in train.examples]
         held = [train.examples[row] for row in sample_rows(groups, max(1, len(groups) // 5), seed)]
         return _without(train, held), LabelledSet(f"a random fifth of {train.name}", held)
@@ -291,16 +310,16 @@ def read_all_pairs(source: Any) -> LabelledSet:
             rows = subset.stream()
             rows = rows if subset.split else rows[_pick(list(rows), ("test", "train"), str(subset))]
             # The name ends in the subset, which is the paradigm of rows that name none.
-            sets.append(_read(rows, read_minimal_pairs, f"hf:{subset.name}:{subset.subset}"))
+            sets.append(read_set(rows, read_minimal_pairs, f"hf:{subset.name}:{subset.subset}"))
     elif isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
         files = [
             path for path in _files(folder) if path.suffix.lower() in (".jsonl", ".json", ".csv", ".tsv")
         ]
-        name, sets = folder.name, [_read(path, read_minimal_pairs) for path in files]
+        name, sets = folder.name, [read_set(path, read_minimal_pairs) for path in files]
     elif isinstance(source, list | tuple) and all(map(_is_named, source)):
         name, sets = "the given files", [read_all_pairs(part) for part in source]
     else:
-        return _read(source, read_minimal_pairs)
+        return read_set(source, read_minimal_pairs)
     examples = [example for part in sets for example in part.examples]
     return LabelledSet(name, examples, [note for part in sets for note in part.notes])
 
@@ -319,7 +338,7 @@ def _without(train: LabelledSet, test: Iterable[Any]) -> LabelledSet:
     return LabelledSet(train.name, kept, list(train.notes))
 
 
-def _read(source: Any, reader: Reader, name: str = "the given rows") -> LabelledSet:
+def read_set(source: Any, reader: Reader, name: str = "the given rows") -> LabelledSet:
     if dataset := hub_dataset(source):
         if not dataset.split:
             raise WorkbenchError(

@@ -66,7 +66,7 @@ def attribute_tokens(
     elif answer or wrong:
         raise WorkbenchError("Pairs have answers of their own. Leave out answer= and wrong=.")
     encoded = encode_pairs(model, pairs, **options.encoding.keywords(), alone=True)
-    batches, spans = batches_of(encoded.whole, metric, options), Spans.of(encoded, template)
+    batches, spans = batches_of(encoded.whole, metric, options, probes=False), Spans.of(encoded, template)
     anatomy, longest = batches.metric.anatomy, max(len(pair.clean) for pair in encoded.rows)
     free = np.array([np.isin(np.arange(longest), _free(pair.clean, anatomy.bos_id)) for pair in encoded.rows])
     if not free.any(1).all():

@@ -118,7 +118,7 @@ def _of_prompt(model: Model, prompt: EncodedPrompt) -> pd.DataFrame:
 
 def _of_pairs(pairs: EncodedPairs, option: MetricOption, template: str | Sequence[str]) -> LogitLens:
     require_direction(option)
-    spans, batches = Spans.of(pairs, template), batches_of(pairs.whole, option, PatchOptions())
+    spans, batches = Spans.of(pairs, template), batches_of(pairs.whole, option, PatchOptions(), probes=False)
     metric, layers = batches.metric, pairs.model.shape.layers
     # An answer of several tokens has a value only at the read-out as a whole.
     names = [] if metric.long else list(spans.names)

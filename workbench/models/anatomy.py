@@ -202,6 +202,7 @@ class Anatomy:
     edits: Callable[[], Edits]  # those that the model carries at the time of the call
     require_no_hooks: Callable[[], None]  # refuses a change that is not one of those
     rewritten: tuple[WeightEdit, ...] = ()  # the edits that the blocks' weights hold
+    pooled: bool = False  # the pass ends in the mean over the tokens so far, as a probe may read it
 
     def adapted(self, factors: Factors) -> "Anatomy":
         """With these changes of its output matrices. Gradients reach the factors."""

@@ -92,7 +92,12 @@ class _Pass:
                 stream = self.site(layer, at.RESID_PRE, stream.to(anatomy.reader(layer)))
             stream = self.site(layer, at.RESID_POST, self.block(layer, stream))
         stream = self.input(2 * anatomy.layers, stream.to(anatomy.device))
-        return self.site(OUTSIDE, at.FINAL, anatomy.final_norm(self.show(OUTSIDE, at.LOGITS_INPUT, stream)))
+        stream = self.show(OUTSIDE, at.LOGITS_INPUT, stream)
+        final = self.site(OUTSIDE, at.FINAL, anatomy.final_norm(stream))
+        if anatomy.pooled and isinstance(self.batch, TokenBatch):
+            counted = self.batch.content[..., None]
+            return (final * counted).cumsum(1) / counted.cumsum(1).clamp(min=1)
+        return final
 
     def block(self, layer: int, stream: Stream) -> Stream:
         block, site = self.anatomy.blocks[layer], partial(self.site, layer)

@@ -55,6 +55,11 @@ class Metric:
     """
 
     def __init__(self, pairs: EncodedPairs, metric: MetricOption = "logit-diff") -> None:
+        if is_probe(metric):
+            raise WorkbenchError(
+                "A probe can be the metric of circuits of edges and features only. Use a metric of the "
+                "logits here."
+            )
         if not callable(metric):
             check_choice("metric", metric, LABELS)
         self.pairs, self.anatomy, self.option = pairs, pairs.model.anatomy, metric
@@ -233,6 +238,15 @@ class Metric:
             self.pairs.model.require_finite(
                 values[bad[0]].sum(), f"{self.pairs.rows[int(bad[0])].source.place}: the metric"
             )
+
+
+def is_probe(metric: object) -> bool:
+    return getattr(metric, "kind", None) == "probe"
+
+
+def metric_of(pairs: EncodedPairs, metric: Any) -> Metric:
+    """For an analysis that runs only `Metric.anatomy`, in which a probe can take the place of the logits."""
+    return metric._as_metric(pairs) if is_probe(metric) else Metric(pairs, metric)
 
 
 def require_direction(metric: MetricOption) -> None:

@@ -186,7 +186,7 @@ class Halves:
         metric = metric or ("logit-diff" if chosen.circuit is None else own_metric(chosen.circuit))
         earlier = None if chosen.circuit is None else chosen.circuit.prompts
         fit, held_out, notes = halves(model, pairs, test, options.encoding, seed, earlier)
-        self.fit, self.test = (batches_of(part, metric, options) for part in (fit, held_out))
+        self.fit, self.test = (batches_of(part, metric, options, probes=False) for part in (fit, held_out))
         self.groups, self.notes = held_out.factors, [*notes, *chosen.notes]
         self._chosen, self._seed = chosen, seed
 

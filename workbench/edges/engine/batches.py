@@ -20,7 +20,7 @@ from workbench.models.anatomy import wide
 from workbench.models.edits import per_token
 from workbench.models.forward import Trace, run_prefix, trace
 from workbench.models.identity import content_of
-from workbench.models.metrics import Metric
+from workbench.models.metrics import Metric, metric_of
 from workbench.models.points import HEADS, MLP_OUT, RESID_PRE, Point
 from workbench.models.token_batch import TokenBatch, pad
 from workbench.options import Replacement
@@ -149,7 +149,7 @@ class PairBatches:
     def only(self, rows: Sequence[int] | np.ndarray) -> "PairBatches":
         """Some of the pairs, with the same replacement values."""
         part = copy.copy(self)
-        part.metric = Metric(self.metric.pairs.take(rows), self.metric.option)
+        part.metric = metric_of(self.metric.pairs.take(rows), self.metric.option)
         part._extents, part._kept = [self._extents[row] for row in rows], {}
         return part
 

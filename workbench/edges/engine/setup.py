@@ -12,7 +12,7 @@ from torch import Tensor
 from workbench.base.progress import size_text
 from workbench.edges.engine.batches import PairBatch, PairBatches
 from workbench.edges.engine.sizes import IG_STEPS, LEARNING_BATCH, EdgeJob, Extent, Sizes, extents
-from workbench.models.metrics import LABELS, Metric, MetricOption
+from workbench.models.metrics import LABELS, Metric, MetricOption, metric_of
 from workbench.models.model import SMALLER, Model
 from workbench.models.pairs import EncodedPairs, encode_pairs
 from workbench.models.precision import check_precision, is_narrow
@@ -70,10 +70,10 @@ def encode(model: Model, pairs: Any, options: PairOptions) -> EncodedPairs:
 
 
 def batches_of(
-    pairs: EncodedPairs, metric: MetricOption, options: PatchOptions, keep: bool = False
+    pairs: EncodedPairs, metric: MetricOption, options: PatchOptions, keep: bool = False, probes: bool = True
 ) -> PairBatches:
     return PairBatches(
-        Metric(pairs, metric),
+        (metric_of if probes else Metric)(pairs, metric),
         replacement=options.replacement,
         size=options.batch_size,
         keep=keep,

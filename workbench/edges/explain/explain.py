@@ -114,7 +114,7 @@ def explain_nodes(
 ) -> Explanation:
     require_direction(metric)
     check_count("seed", seed, 0)
-    batches = batches_of(pairs, metric, options)
+    batches = batches_of(pairs, metric, options, probes=False)
     job = _Job(batches, numbers, Spans.of(pairs, template), options, seed)
     surveys = job.survey()
     choices = [_choose(job.spans, *(means for means, _, _ in survey)) for survey in surveys]
