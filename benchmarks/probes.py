@@ -63,7 +63,7 @@ def bounds(model, data: Path, _: Path):
         [model.tokenize(word)[0] for word in side] for side in ((" she", " her"), (" he", " his", " him"))
     )
     rows = []
-    with wb.load_result(REPAIR)["repair"].applied(model):
+    with wb.load_result(REPAIR).applied(model):
         for kind, own in prompts.items():
             for logits in (model(model.encode(prompt))[0, -1] for prompt in own):
                 rows.append((float(logits[female].logsumexp(0) - logits[male].logsumexp(0)), kind))
