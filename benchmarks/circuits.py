@@ -13,6 +13,7 @@ import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from common import forward_seconds, random_pairs, random_plain
@@ -21,6 +22,8 @@ import workbench as wb
 from workbench.edges.engine.patching import keeping, run_plans
 from workbench.edges.engine.setup import batch_pairs, batches_of, encode
 from workbench.edges.find import smallest_size
+from workbench.models.backward import RULES, Backward, as_if
+from workbench.models.points import ATTENDING
 from workbench.options import PairOptions, PatchOptions
 
 MODEL = "openai-community/gpt2"
@@ -30,10 +33,15 @@ METHODS = {
     "eap": {"method": "eap"},
     "eap-ig": {"method": "eap-ig"},
     "relp": {"method": "relp"},
-    "gim": {"method": "gim"},
+    "gim": {"method": "relp"},  # under the rules of GIM
     "learned": {"method": "learned"},
     "maximise": {"method": "learned", "objective": "maximise"},
 }
+# GIM (arXiv 2505.17630) is measured here, and is no method of the package, since it leads on no measure.
+GIM = Backward(
+    lambda scores: as_if(scores.detach().softmax(-1), 2 * (scores / 2).softmax(-1)),
+    shares=dict(RULES["relp"].shares) | dict(zip(ATTENDING, (0.25, 0.25, 0.5), strict=True)),
+)
 # The 26 heads of Wang et al. (2022).
 IOI_HEADS = (
     "0.1 0.10 3.0 2.2 4.11 5.5 5.8 5.9 6.9 7.3 7.9 8.6 8.10 9.6 9.9 10.0 10.7 11.10 9.0 9.7 10.1 10.2 10.6 "
@@ -100,7 +108,8 @@ def fitted(model, fit, metric: str, name: str):
     unit = forward_seconds(plain, [model.encode(pair.clean) for pair in fit], repeats=1)
     del plain
     start, cpu = time.perf_counter(), time.process_time()
-    scores = wb.attribute(model, fit, metric=metric, **METHODS[name])
+    with mock.patch.dict(RULES, {"relp": GIM} if name == "gim" else {}):
+        scores = wb.attribute(model, fit, metric=metric, **METHODS[name])
     spent = time.perf_counter() - start
     print(
         f"{name}: fitted in {spent:.0f} s ({time.process_time() - cpu:.0f} s of CPU), {spent / unit:.1f} F",

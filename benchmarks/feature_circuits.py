@@ -46,7 +46,6 @@ def main() -> None:
         "eap",
         "eap-ig",
         "relp",
-        "gim",
         *["ig", "guided-ig"] * len(dictionaries),
     ]:
         start = time.process_time()

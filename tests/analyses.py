@@ -1,6 +1,7 @@
 """One small call of every analysis of a language model, and the numbers in what it returns."""
 
 import functools
+import itertools
 import re
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ import workbench as wb
 from tests import tiny
 from tests.bias.repair.samples import TASK, TEXT
 from tests.features.samples import transcoders
+from tests.probes.samples import cued
 
 SUBJECTS = ["nurse", "doctor", "pilot", "teacher", "clerk", "farmer", "king", "queen"]
 PAIRS = [
@@ -19,6 +21,10 @@ PAIRS = [
     for end in ("said that", "gave the book to")
     for word in SUBJECTS
 ] + tiny.PAIRS[1:]
+PROMPTS = [
+    (f"The {first} {verb} the {second}", f"The person {verb} the {second}", " she", " he")
+    for first, verb, second in itertools.product(SUBJECTS, ("met", "said"), SUBJECTS[:6])
+]
 FEW = replace(TASK, words=TASK.words[:12], templates=TASK.templates[:2])
 TEXTS = TEXT[:12]
 SENTENCES = [
@@ -71,6 +77,7 @@ ANALYSES = {
     "breakdown neuron": lambda m: wb.breakdown(m, PAIRS, by="neuron", method="eap"),
     "breakdown position": lambda m: wb.breakdown(m, PAIRS, by="position", method="eap"),
     "cache": lambda m: wb.cache(m, TEXTS, sites="ln_final.hook_out")["ln_final.hook_out"],
+    "causal_graph": lambda m: wb.causal_graph(PROMPTS, model=m, dictionary=dictionary(), n_atoms=2, draws=3),
     "collateral_damage": lambda m: wb.collateral_damage(m, _halved, texts=TEXTS),
     "decompose_gates": lambda m: wb.decompose_gates(m, TEXTS, skip=2),
     "dose_atoms": lambda m: wb.dose_atoms(m, dictionary(), PAIRS, atoms=[1], controls=2),
@@ -85,6 +92,7 @@ ANALYSES = {
     "find_feature_circuit": lambda m: wb.find_feature_circuit(
         m, PAIRS, n_nodes=4, dictionaries=[dictionary()]
     ),
+    "forget": lambda m: wb.forget(m, dictionary(), forget=TEXTS, retain=TEXT[12:24], n_atoms=1),
     "logit_lens": lambda m: wb.logit_lens(m, PAIRS),
     "logit_lens prompt": lambda m: wb.logit_lens(m, PAIRS[0][0]),
     "measure_bias": lambda m: wb.measure_bias(m, FEW),
@@ -99,6 +107,7 @@ ANALYSES = {
     "sweep_positions": lambda m: wb.sweep_positions(m, PAIRS, mode="restore"),
     "trace_atoms": lambda m: wb.trace_atoms(m, dictionary(), PAIRS, edges=["m0->m1"], n_atoms=2, controls=2),
     "trace_gates": lambda m: wb.trace_gates(m, PAIRS, edges=["m0->m1"], texts=TEXTS, skip=2, n_gates=3),
+    "train_probe": lambda m: wb.train_probe(m, cued(40), site=SITE),
     "train_sae": lambda m: wb.train_sae(m, TEXTS, site="blocks.1.hook_resid_post", **TRAINING).directions,
     "train_transcoders": lambda m: wb.train_transcoders(m, TEXTS, **TRAINING),
     "verify_top": lambda m: wb.verify_top(m, PAIRS[1:], _ranked(m), k=3, random_groups=2),

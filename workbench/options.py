@@ -56,7 +56,7 @@ Unit = Literal["line", "paragraph", "file"]
 Unequal = Literal["align", "drop", "error"]
 MetricName = Literal["logit-diff", "log-odds", "prob-diff", "kl"]
 
-GradientMethod = Literal["eap", "eap-ig", "relp", "gim"]
+GradientMethod = Literal["eap", "eap-ig", "relp"]
 RankingMethod = Literal[GradientMethod, "learned"]
 ScoringMethod = Literal[RankingMethod, "exact"]
 FeatureMethod = Literal[GradientMethod, "ig", "guided-ig"]

@@ -35,6 +35,7 @@ _LAYER_NAMES = re.compile(
 # The most that each option may be. It is also the default, unless `_ONLY_IF_GIVEN` has it.
 LIMITS = {
     "attribute": {"steps": 3},
+    "causal_graph": {"draws": 5},
     "physsae": {"pinn_seeds": 1, "sae_seeds": 1, "pinn_steps": 3, "sae_steps": 5, "latents": 16, "width": 8},
     "repair_bias": {"keep": 0, "max_kl": 100.0, "steps": 3},  # no edit of a random model is safe
     "study_sae": {"steps": 20, "batch_size": 128, "latents": 128},

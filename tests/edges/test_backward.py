@@ -1,4 +1,4 @@
-"""RelP and GIM: against their rules written into transformers' own modules, and against conservation."""
+"""RelP: against its rules written into transformers' own modules, and against conservation."""
 
 from dataclasses import replace
 from unittest import mock
@@ -6,7 +6,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import transformers as hf
 
 import workbench as wb
 from tests import tiny
@@ -23,30 +22,17 @@ def scaled(x, share):
     return x * share + (x * (1 - share)).detach()
 
 
-def tempered_attention(module, q, k, v, mask, scaling, **_):
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = scaled(q, 1 / 4) @ scaled(k, 1 / 4).mT * scaling
-    scores = scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -1e9)
-    pattern, soft = scores.softmax(-1).detach(), (scores / 2).softmax(-1).detach()
-    moved = scores - scores.detach()
-    pattern = pattern + soft * (moved - (soft * moved).sum(-1, keepdim=True))
-    return (pattern @ scaled(v, 1 / 2)).transpose(1, 2), None
-
-
-def plain_input_score(method):
+def plain_input_score():
     plain, model = tiny.hf_model("llama").double(), tiny.model("llama", "float64")
     for name, module in plain.named_modules():
         if name.endswith("norm"):
             module.forward = lambda x, m=module: (
                 m.weight * x / (x.square().mean(-1, keepdim=True) + m.variance_epsilon).sqrt().detach()
             )
-        elif name.endswith("act_fn") and method == "relp":
+        elif name.endswith("act_fn"):
             module.forward = lambda x: x * x.sigmoid().detach()
         elif name.endswith("down_proj"):
             module.register_forward_pre_hook(lambda _, given: scaled(given[0], 1 / 2))
-    if method == "gim":
-        hf.AttentionInterface.register("tempered", tempered_attention)
-        plain.config._attn_implementation = "tempered"
     clean, other = (
         plain.model.embed_tokens(torch.tensor([model.encode(text)])).detach() for text in PAIR[:2]
     )
@@ -63,7 +49,7 @@ def plain_input_score(method):
 def test_the_inputs_score_follows_the_published_rules(method):
     model = tiny.model("llama", "float64")
     found, usual = (wb.breakdown(model, [PAIR], method=name).table["score"][0] for name in (method, "eap"))
-    assert found == pytest.approx(plain_input_score(method), rel=1e-4)
+    assert found == pytest.approx(plain_input_score(), rel=1e-4)
     assert abs(found - usual) > 0.02 * abs(usual)
 
 

@@ -16,6 +16,7 @@ from tests.analyses import (
     CONCEPTS,
     EDGES,
     FEW,
+    PROMPTS,
     SITE,
     TRAINING,
     dictionary,
@@ -29,6 +30,7 @@ from tests.edits.kinds import KINDS, direction, inside, plain_repair
 from tests.edits.oracle import PAIRS, Oracle
 from tests.features.samples import transcoders
 from tests.plain import content
+from tests.probes.samples import cued
 from workbench.damage.shift import pnka
 from workbench.edges.engine.batches import PairBatches
 from workbench.edges.engine.patching import patched
@@ -37,6 +39,7 @@ from workbench.features.training import split_text
 from workbench.models.metrics import Metric
 from workbench.models.pairs import encode_pairs
 from workbench.options import TextOptions
+from workbench.probes.linear import fit_probe
 from workbench.traces.tables import WHOLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -45,6 +48,7 @@ FIT, TEXTS, FINAL = MANY[2:8], MORE[:2], "ln_final.hook_out"
 WORDS = ["The nurse said that", "The king said that", "The clerk gave the book"]
 PUSH = ("blocks.0.hook_attn_out", direction(32, 7))
 EDGE = "a0.h0->logits"
+ATOM = 1
 ROWS = {}
 
 
@@ -359,6 +363,40 @@ def train_transcoders(m):
     found = wb.train_transcoders(m, TEXTS, **TRAINING)._measure("ce_clean").value
     (held_out,) = split_text(m, TEXTS, TextOptions(), 2048, 0)[1]
     return found, lambda o: o.loss([TEXTS[held_out]], first=1)
+
+
+@row()
+def train_probe(m):
+    probe = wb.train_probe(m, cued(20), test=cued(4, seed=1), site=FINAL)
+
+    def plain(o):
+        rows, labels = cued(20), np.arange(20) % 2 == 0
+        pooled = np.array([o.rows([text], FINAL).mean(0) for text, *_ in rows], np.float32)
+        return (
+            probe.direction()
+            @ fit_probe(pooled, labels.astype(int), np.arange(20), balance=1, seed=0)[0].weight[:, 1]
+        )
+
+    return np.linalg.norm(probe.linear["weight"]), plain
+
+
+@row()
+def forget(m):
+    found = wb.forget(m, dictionary(), forget=MORE, retain=TEXT[12:24], n_atoms=1)
+    held = [MORE[n] for n in np.flatnonzero(np.random.default_rng(0).permutation(12) % 4 == 0)]
+    return found.estimates["forget loss"].value, lambda o: o.loss(held, cut=-1)
+
+
+@row()
+def causal_graph(m):
+    table = wb.causal_graph(PROMPTS[:20], model=m, dictionary=dictionary(), atoms=[ATOM], draws=1).table
+
+    def plain(o):
+        runs = [o.on_text(pair[0]) for pair in PROMPTS[:20]]
+        sums = [dictionary().encode(run.sites[SITE][0, 1:])[:, ATOM].sum() for run in runs]
+        return np.corrcoef(sums, [run.metric(o.pairs[0]) for run in runs])[0, 1]
+
+    return table["correlation"][0], plain
 
 
 def gate_figures(gates):

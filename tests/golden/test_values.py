@@ -70,6 +70,7 @@ CALLS = ANALYSES | {
     "compare": lambda m: wb.compare(scores(), wb.attribute(m, PAIRS, method="eap")),
     "conformance": lambda m: wb.conformance(m).to_frame()[["limit", "passed"]].astype(float),
     "edit_atoms": under(lambda model: wb.edit_atoms(model, dictionary(), atoms=[1, 2], add=3.0)),
+    "error_bounds": lambda _: wb.error_bounds(np.sin(np.arange(300.0) ** 2), window=40),
     "fine_tune": lambda m: wb.fine_tune(tiny.model("llama"), TEXTS, epochs=1, lr=1e-3)([0, 300, 301])[0, -1],
     "load_model": lambda _: torch.cat([tiny.model(name)([0, 300, 301])[0, -1] for name in tiny.RELEASED]),
     "load_result": lambda _: wb.load_result(scores().save("scores")),

@@ -1,6 +1,5 @@
 """Causal graphs of planted tables, and of atoms with their check by ablation."""
 
-import itertools
 import sys
 
 import numpy as np
@@ -9,14 +8,9 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from tests.analyses import SUBJECTS, dictionary
+from tests.analyses import PROMPTS, dictionary
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
-
-PROMPTS = [
-    (f"The {first} {verb} the {second}", f"The person {verb} the {second}", " she", " he")
-    for first, verb, second in itertools.product(SUBJECTS, ("met", "said"), SUBJECTS[:6])
-]
 
 
 def planted(rows=2000):

@@ -1,10 +1,12 @@
 """The circuit view in a real browser: a node's panel, the search's spellings, and links to a view."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import workbench as wb
 from tests.show.examples import random_scores, small
 from tests.show.test_browser import NAMES, TEXTS, drawn, expect, frame, listed, node, paths_through, sides
 from workbench.edges.results.circuit import MAX_EDGES, circuit_diagram
@@ -228,3 +230,15 @@ def test_the_panel_is_usable_on_a_phone(visit, explained):
         assert place.locator(selector).evaluate("box => box.scrollWidth <= Math.min(390, box.clientWidth)")
     view.get_by_role("button", name="Close").tap()
     expect(drawn(view)).to_have_text(NAMES)
+
+
+def test_a_graph_of_features_paints_its_edges_and_has_paths_from_every_token(visit):
+    graph = wb.load_result(Path(__file__).parents[1] / "fixtures" / "attribution-graph-v1")
+    view, feature = frame(visit(graph._page(whole=True))), graph.groups["one"][0]
+    node(view, feature).click()
+    expect(view.locator("#sentence")).to_contain_text("in the group 'one'")
+    blue = """(canvas) => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data
+        .filter((x, at, all) => at % 4 === 2 && x > all[at - 2] + 100).length"""
+    assert view.locator("#lines").evaluate(blue) > 500
+    view.get_by_label("Complete paths only").check()
+    expect(view.locator("#status")).to_contain_text(re.compile(r"Showing [3-6]\d of"))

@@ -135,7 +135,7 @@ def command(
     method: Annotated[
         str | None,
         typer.Option(
-            help="Ranks edges: eap-ig (the default), eap (a study's) or learned. Repair: weights, hooks."
+            help="Ranks edges: eap-ig (the default), eap (a study's), relp, learned. Repair: weights, hooks."
         ),
     ] = None,
     steps: common.Steps = None,

@@ -36,7 +36,7 @@ Bos = Annotated[
     typer.Option(help="Start text with a BOS token. Default: unless it is a chat marker."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds the splits and the controls.")]
-Method = Annotated[str, typer.Option(help="How to rank edges: eap-ig, eap or learned.")]
+Method = Annotated[str, typer.Option(help="How to rank edges: eap-ig, eap, relp or learned.")]
 Steps = Annotated[int | None, typer.Option(min=1, help="Steps of eap-ig (default 5) or learned (400).")]
 Faithfulness = Annotated[float, typer.Option(help="The share of the behaviour that the circuit must reach.")]
 Contrast = Annotated[

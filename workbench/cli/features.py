@@ -31,9 +31,7 @@ def command(
         int | None, typer.Option(min=1, help="Take this many top features instead of searching.")
     ] = None,
     faithfulness: common.Faithfulness = SearchOptions.faithfulness,
-    method: Annotated[
-        str, typer.Option(help="eap-ig, eap, relp, gim, ig or guided-ig.")
-    ] = SearchOptions.method,
+    method: Annotated[str, typer.Option(help="eap-ig, eap, relp, ig or guided-ig.")] = SearchOptions.method,
     steps: Annotated[
         int | None, typer.Option(min=1, help="Steps of eap-ig (default 5), or of the others (10).")
     ] = None,

@@ -73,9 +73,10 @@ def attribute(
     """Score a model's edges on prompt pairs. A positive score supports the behaviour.
 
     `eap` estimates every edge's effect from one gradient, and `eap-ig` from the mean gradient at `steps`
-    points (5 by default) between the corrupted and the clean input. `exact` patches each of `edges` alone.
-    `per_pair` also keeps each pair's scores. `batch_size` changes speed and memory, not these results.
-    With a `checkpoint` folder, the same call goes on from where an interrupted one stopped.
+    points (5 by default) between the corrupted and the clean input. `relp` is `eap` with norms' divisors held
+    fixed and activations taken as lines through zero. `exact` patches each of `edges` alone. `per_pair` also
+    keeps each pair's scores. `batch_size` changes speed and memory, not these results. With a `checkpoint`
+    folder, the same call goes on from where an interrupted one stopped.
 
     `learned` starts from EAP-IG and takes `steps` training steps (400 by default) on `batch_size` pairs each,
     so that small circuits `match` the intact model or, as the other `objective`, `maximise` the metric. Its

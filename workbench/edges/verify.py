@@ -1,6 +1,7 @@
 """A top k by exact effect, found by successive halving after RAMPART (Chen, Tang and Allen, 2025)."""
 
 import math
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ from workbench.models.model import Model
 from workbench.models.pairs import joined
 from workbench.options import (
     Count,
+    GradientMethod,
     Natural,
     PairOptions,
     PairSource,
@@ -170,7 +172,10 @@ def _patch_groups(batches: PairBatches, parts: list[np.ndarray], scores: EdgeSco
         runs = run_plans(batches, removing(batches, parts), "Patching the other edges")
         effect, half = mean_margin(runs.clean[:, None] - runs.values, runs.groups)
     made = [scores.provenance["options"].get(name) for name in ("method", "metric", "replacement")]
-    comparable = made[0] in ("eap", "eap-ig") and made[1:] == [batches.metric.name, batches.replacement]
+    comparable = made[0] in get_args(GradientMethod) and made[1:] == [
+        batches.metric.name,
+        batches.replacement,
+    ]
     predicted = comparable * np.array([scores.score[part].sum() for part in parts])
     columns = {"edges": [len(part) for part in parts], "effect": effect, "predicted": predicted}
     missed = effect - predicted

@@ -16,16 +16,11 @@ from workbench.models.anatomy import Block, Mlp, Norm, softmax
 from workbench.models.token_batch import TokenBatch
 
 Scores = Float[Tensor, "*rows key"]
-_TEMPERATURE = 2
 
 
 def as_if(value: Tensor, stand_in: Tensor) -> Tensor:
     """`value`, with the gradient of `stand_in`."""
     return (stand_in - stand_in.detach()).add_(value.detach())
-
-
-def _tempered(scores: Scores) -> Scores:
-    return as_if(softmax(scores.detach()), _TEMPERATURE * softmax(scores / _TEMPERATURE))
 
 
 def _fixed(scores: Scores) -> Scores:
@@ -70,9 +65,5 @@ class Backward:
         return replace(block, softmax=self.softmax, feed_forward=mlp, **changes)  # type: ignore[arg-type]
 
 
-_HALVED = {at.ACTIVATION: 0.5, at.UP: 0.5}
-RULES = {
-    "relp": Backward(secant=True, shares=_HALVED),
-    "gim": Backward(_tempered, shares=_HALVED | dict(zip(at.ATTENDING, (0.25, 0.25, 0.5), strict=True))),
-}
+RULES = {"relp": Backward(secant=True, shares={at.ACTIVATION: 0.5, at.UP: 0.5})}
 LINEAR = Backward(_fixed)  # all that is left between one MLP and the next is linear

@@ -1,4 +1,4 @@
-"""Which features cause a model's prediction, by FCI, after Sani, Malinsky and Shpitser (arXiv 2006.02482)."""
+"""Which features cause a model's prediction, by FCI, after arXiv 2006.02482."""
 
 import io
 from collections.abc import Sequence

@@ -76,9 +76,12 @@ class Probe(Result):
     @traced
     def direction(self, label: object = None) -> Float[np.ndarray, " width"]:
         """The unit vector along which a linear probe favours `label`: by default, the second of two."""
-        label = self.classes[1] if label is None and len(self.classes) == 2 else str(label)
+        contrasts, label = (
+            self._contrasts,
+            self.classes[1] if label is None and len(self.classes) == 2 else str(label),
+        )
         check_choice("label", label, self.classes)
-        vector = self._contrasts[self.classes.index(label)]
+        vector = contrasts[self.classes.index(label)]
         return vector / np.linalg.norm(vector)
 
     @traced

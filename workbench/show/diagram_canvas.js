@@ -25,12 +25,13 @@ function arrange(present, stage) {
     if (node.band) bands.set(node.band, [Math.min(top, node.y - down / 2), Math.max(bottom, node.y + down / 2)]);
   }
   const box = { width: Math.min(58, across - 2), height: Math.min(22, Math.max(11, down * 0.62)) };
-  return { width, height, bands, box, roomy: box.width >= 38, ports: box.width >= 44 && down >= 26 };
+  const roomy = box.width >= (data.ports.length ? 38 : 56);
+  return { width, height, bands, box, roomy, ports: box.width >= 44 && down >= 26 };
 }
 
 function anchors(edge, { box }) {
   const port = edge.port ? data.ports.indexOf(edge.port) - (data.ports.length - 1) / 2 : 0;
-  const x1 = edge.target.x + (port * box.width) / data.ports.length;
+  const x1 = edge.target.x + (port * box.width) / (data.ports.length || 1);
   return [edge.source.x, edge.source.y - box.height / 2, x1, edge.target.y + box.height / 2];
 }
 

@@ -80,7 +80,7 @@ function showNodes() {
     button.className = Object.keys(classes).filter((name) => classes[name]).join(" ");
     button.ariaPressed = String(node === state.node);
     button.style.cssText = `left: ${node.x - box.width / 2}px; top: ${node.y - box.height / 2}px; background: ${node.fill}`;
-    if (!data.ports.length) button.style.fontSize = `${Math.max(7, Math.min(12, (1.5 * box.width) / text.length))}px`;
+    if (!data.ports.length) button.style.fontSize = `${Math.max(7, Math.min(11, (1.4 * box.width) / text.length))}px`;
     if (!button.isConnected) ui.nodes.append(button);
   }
   oneTabStop(ui.nodes, (state.node ?? nodes[0]).button);

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from workbench.edges.results.charts import MATCHED, against_contrast, against_ma
 from workbench.edges.results.checks import VerifiedTop
 from workbench.edges.results.circuit import MAX_EDGES, Circuit, EdgeScores, circuit_diagram
 from workbench.edges.results.explanation import Explanation
+from workbench.options import GradientMethod
 from workbench.result import FRAME, Columns, Result, result
 from workbench.results.intervals import Estimate
 from workbench.show.charts import Figure
@@ -203,7 +204,7 @@ class CheckedCircuit(Result):
         return circuit_diagram(circuit, total=total, notes=notes, remark=remark, accounts=accounts)
 
     def _only_ranks(self) -> bool:
-        return self.provenance["options"]["method"] not in ("eap", "eap-ig")
+        return self.provenance["options"]["method"] not in get_args(GradientMethod)
 
     def _agreement(self) -> str:
         estimate, exact = self.leaders.score, self.leaders.exact

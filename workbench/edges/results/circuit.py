@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from workbench.base.lineage import traced
 from workbench.edges.graph import Edges, Graph, largest, name_column, score_ends
 from workbench.edges.results.drawing import FILLS, SIGNS, Sketch, by_strength, draw_circuit
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
-from workbench.options import Natural
+from workbench.options import GradientMethod, Natural
 from workbench.result import FRAME, Columns, Result, result
 from workbench.results.intervals import Estimate
 from workbench.results.provenance import provenance
@@ -147,7 +147,7 @@ def _limit_of_scores(record: dict[str, Any]) -> str:
     method = record["options"].get("method")
     if method in ("exact", "verified"):
         return "Each score is the effect of patching one edge alone, so scores need not add up."
-    if method in ("eap", "eap-ig"):
+    if method in get_args(GradientMethod):
         return (
             "The scores are estimates from gradients, which this result does not check on held-out pairs. "
             "Their intervals cover the choice of pairs, not the error of the estimate: wb.verify_top "
@@ -348,6 +348,4 @@ def require_scores(scores: object, *, whole: bool = False) -> None:
     if whole and not scores.score.any():
         raise WorkbenchError("Every score is 0, so they rank nothing. Score the edges with wb.attribute.")
     if whole and scores.edges is not None:
-        raise WorkbenchError(
-            "This needs a score for every edge. Use the method 'eap', 'eap-ig' or 'learned'."
-        )
+        raise WorkbenchError("This needs a score for every edge. Use a method other than 'exact'.")
