@@ -255,7 +255,7 @@ LINES = [
             "--method ig": {"job.method": "ig"},
             "--steps 11": {"job.steps": 11},
             "--metric log-odds": {"job.metric": "log-odds"},
-            "--text a.txt": {"job.texts": "a.txt"},
+            "--text a.txt": {"job.texts": "[a.txt]"},
             "--batch-size 12": {"job.batch_size": 12},
         },
     ),
@@ -263,6 +263,7 @@ LINES = [
         "transcoders a.txt",
         "train_transcoders",
         ANALYSIS
+        | {"--unit file": {"a.txt.unit": "file", "job.texts": "[a.txt]"}}
         | {
             f"--{name} {value}": {f"job.{name.replace('-', '_')}": value}
             for value, name in enumerate(("k", "latents", "steps", "batch-size", "context", "max-tokens"), 3)
@@ -277,7 +278,7 @@ LINES = [
             "--node-threshold 0.5": {"job.node_threshold": 0.5},
             "--edge-threshold 0.6": {"job.edge_threshold": 0.6},
             "--max-features 9": {"job.max_features": 9},
-            "--text a.txt": {"job.texts": "a.txt"},
+            "--text a.txt": {"job.texts": "[a.txt]"},
         },
     ),
     ("run r.toml", "run_plan", SAVING | PLACES),

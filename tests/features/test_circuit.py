@@ -228,7 +228,7 @@ def test_features_are_placed_inside_the_nodes_of_an_edge_circuit():
         model, FIT, test=TEST, n_nodes=40, dictionaries=[*atoms().values(), head], circuit=edges, texts=TEXTS
     )
     table = found.within.set_index("node")
-    assert table["in_circuit"].to_dict() == {"a1.h1": True, "m1": False, "residual stream": False}
+    assert table["in_circuit"].to_dict() == {"a1.h1": True, "m1": False}
     assert table["features"]["a1.h1"] == found.nodes["node"].str.startswith("z1.h1.").sum()
     assert found.inside(wb.Circuit.from_edges(model, EDGES))["in_circuit"].sum() == 2
 

@@ -131,6 +131,17 @@ def test_influence_scores_effects_and_pruning_equal_those_of_the_dense_matrix():
     assert len(pruned.links) < len(whole.links) / 2
 
 
+def test_a_first_word_without_a_bos_has_an_error_node():
+    model = tiny.model("gpt2", "float64")
+    without, usual = (
+        wb.attribution_graph(model, PROMPT, transcoders(), bos=bos, **WHOLE).nodes for bos in (False, True)
+    )
+    assert [each.query("position == 0")["kind"].tolist() for each in (without, usual)] == [
+        ["token", "error"],
+        ["token"],
+    ]
+
+
 def test_cut_edges_leave_the_graph():
     model, ports = tiny.model("gpt2", "float64"), [f"a1.h{head}<v>" for head in range(4)]
     with wb.Circuit.from_edges(model, ["m0->m1"]).applied(model, replacement="zero"):
@@ -190,6 +201,8 @@ def test_an_intervention_is_the_real_model_with_those_writes_scaled(tmp_path):
     saved = wb.load_result(graph.grouped({"two": features["node"]}).save(tmp_path / "graph"))
     with pytest.raises(wb.WorkbenchError, match="Give transcoders="):
         saved.intervene(model, "two")
+    with pytest.raises(wb.WorkbenchError, match="Give transcoders="):
+        saved.intervene(model, "two", transcoders=transcoders(reads="stream"))
     found, ids = saved.intervene(model, "two", scale=-2, transcoders=transcoders()), model.encode(PROMPT)
     first, second = (
         wb.add_direction(

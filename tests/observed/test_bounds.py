@@ -40,6 +40,14 @@ def test_steady_skewed_errors_are_covered_as_asked(coverage):
     assert found.value == pytest.approx(coverage, abs=0.025)
 
 
+def test_coverage_is_reported_by_kind_whatever_the_columns_case():
+    errors = NOISE[:900] * np.repeat([1, 5], [800, 100])
+    found = wb.error_bounds(pd.DataFrame({"Error": errors, "Kind": [None, *["a "] * 799, *["b"] * 100]}))
+    assert found.estimates["coverage"].high - found.estimates["coverage"].low < 0.15
+    assert found.by_kind["kind"].unique().tolist() == ["all", "a", "b"]
+    assert found.by_kind["coverage"][2] < 0.8
+
+
 @pytest.mark.parametrize("step", [250, 1030])
 def test_a_bound_rests_on_earlier_errors_alone(step):
     changed = np.append(NOISE[:step], NOISE[step : step + 77] + 50)
@@ -67,6 +75,7 @@ def test_the_distance_is_scipys_also_with_ties(both):
         ([1.0] * 300, {}, "constant"),
         ([*NOISE[:300], None], {}, "missing or infinite values, the first at row 301"),
         ([*NOISE[:300], "oops"], {}, "Row 301: 'oops' is no number"),
+        ([*map(str, NOISE[:300]), "inf"], {}, "Row 301: 'inf' is no number"),
         (NOISE.reshape(2, -1), {}, "one list of numbers"),
         (NOISE, {"coverage": 0.99}, r"coverage of up to 0\.98"),
         (NOISE, {"coverage": 90}, "coverage is a share"),

@@ -92,6 +92,16 @@ def test_atoms_are_ablated_on_the_prompts_of_the_graph():
         (planted(30), "too few rows"),
         (planted().assign(copy=lambda x: x["Z1"] - x["Z2"]), "'copy' is a linear function"),
         (planted().assign(name=lambda x: "n" + x.index.astype(str)), "'name' has text"),
+        (
+            {"male": planted()["Z1"] > 0, "female": planted()["Z1"] <= 0, "y": planted()["y"] > 0},
+            "'female' is a linear",
+        ),
+        (planted().assign(y=lambda x: x[["Z1", "Z2", "Z5"]].to_numpy().argmax(1)), "'y' has text or classes"),
+        (planted(100).rank() // 13, "up to 8 values take 2,560"),
+        (
+            planted().assign(Z2=lambda x: x["Z2"].astype(object).mask(x.index == 299, "oops")),
+            "Row 300: 'oops'",
+        ),
         (planted().drop(columns="y"), "no column 'y'"),
         (pd.DataFrame(np.ones((9, 400))).assign(y=1), "400 features are over the limit of 12"),
     ],

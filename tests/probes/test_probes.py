@@ -198,6 +198,7 @@ def test_circuits_take_a_probe_and_a_label_for_each_pair():
         (lambda m: wb.attribute(m, PAIRS, metric=linear("m0")), "stream between layers"),
         (lambda m: wb.attribute(m, PAIRS, metric=linear(family="llama")), "other weights"),
         (lambda m: wb.train_probe(m, [(text, "a") for text, *_ in cued(40)]), "one class only"),
+        (lambda m: wb.attribute(m, PAIRS, metric=linear(), bos=False), "trained with bos=True"),
         (lambda m: wb.train_probe(m, cued(8)), "too few rows"),
         (lambda m: wb.train_probe(m, [*cued(40), ("The nurse", None, "late")]), "row 41 has a missing label"),
         (lambda m: wb.train_probe(m, [*cued(40), (" ", "air", "late")]), "has no text"),
@@ -235,3 +236,22 @@ def test_a_file_reads_like_rows(tmp_path):
         wb.train_probe(tiny.model(), source, site=FIRST) for source in (rows, tmp_path / "a.csv")
     )
     assert (second.classes, second.provenance["data"]) == (("0", "1"), first.provenance["data"])
+
+
+def test_repeated_texts_stay_for_training_and_labels_may_be_tensors():
+    texts = [text for text, *_ in cued(50)] * 4
+    found = wb.train_probe(tiny.model(), zip(texts, torch.arange(200) % 2, strict=True), site=FIRST)
+    assert (found.classes, found.provenance["options"]["train"], found.provenance["options"]["test"]) == (
+        ("0", "1"),
+        160,
+        10,
+    )
+
+
+def test_a_circuit_knows_which_probe_chose_it():
+    model = tiny.model("gpt2", "float64")
+    found = wb.find_circuit(model, PAIRS[:6], metric=linear(), n_edges=5)
+    assert found.behaviour.startswith("what a probe reads")
+    assert (
+        "are judged with probe" in wb.evaluate(model, PAIRS[6:9], found, metric=linear(pool="last")).summary()
+    )

@@ -125,6 +125,8 @@ def forget(
         *at.dictionary.caveats,
         *dict.fromkeys(note for each in sets.values() for note in each.text.notes),
     ]
+    if n_atoms and size < n_atoms:
+        notes.append(f"Only {size:,} atoms fire more often on the forget text, so no more were taken.")
     for count in progress(
         sorted({min(len(ranking), max(1, round(size * x))) for x in (0.1, 0.3, 1, 3)}),
         "Ablating atoms",

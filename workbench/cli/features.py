@@ -2,13 +2,22 @@
 
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 import workbench as wb
 from workbench.cli import common
-from workbench.options import GraphOptions, LoadOptions, SearchOptions, TextOptions, TrainOptions
+from workbench.errors import check_choice
+from workbench.options import (
+    FeatureMethod,
+    GraphOptions,
+    LoadOptions,
+    MetricName,
+    SearchOptions,
+    TextOptions,
+    TrainOptions,
+)
 
 Examples = Annotated[
     Path | None, typer.Option("--text", help="A text in which to find each feature's examples.")
@@ -63,7 +72,9 @@ def command(
         "group": group,
     }
     fit, held_out = (path and wb.read_pairs(path, **columns) for path in (pairs, test))
-    dictionaries = [wb.load_sae(path) for path in dictionary or ()]
+    dictionaries, texts = [wb.load_sae(path) for path in dictionary or ()], text and wb.read_corpus(text)
+    check_choice("method", method, get_args(FeatureMethod))
+    check_choice("metric", metric, [name for name in get_args(MetricName) if name != "kl"])
 
     from workbench.features.circuit import plan_features
 
@@ -76,7 +87,7 @@ def command(
             "method": method,
             "metric": metric,
         }
-        keywords |= {"test": held_out, "dictionaries": dictionaries, "n_nodes": nodes, "texts": text}
+        keywords |= {"test": held_out, "dictionaries": dictionaries, "n_nodes": nodes, "texts": texts}
         with common.resuming(folder):
             result = wb.find_feature_circuit(wb.load_model(model, **loading.keywords()), fit, **keywords)
             common.finish(result, folder, overwrite)
@@ -86,6 +97,7 @@ def transcoders_command(
     text: Annotated[Path, typer.Argument(help="The text to train on.")],
     model: common.ModelName,
     out: common.OptionalOut = None,
+    unit: Annotated[str | None, typer.Option(help="One document is a line, a paragraph or the file.")] = None,
     latents: Annotated[
         int | None, typer.Option(min=1, help="Features a layer. Default: 8 times the width.")
     ] = None,
@@ -111,14 +123,15 @@ def transcoders_command(
     from workbench.runtime.checkpoints import remove_checkpoint
     from workbench.sae.train import STATE
 
-    common.check_plan(plan_text(common.outline_of(model, loading), text, reading, options), dry_run)
+    texts = wb.read_corpus(text, unit=unit)  # type: ignore[arg-type]
+    common.check_plan(plan_text(common.outline_of(model, loading), texts, reading, options), dry_run)
     if folder is not None:
         keywords, kept = (
             options.keywords(wb.train_transcoders) | reading.keywords(),
             common.checkpoint_of(folder),
         )
         result = wb.train_transcoders(
-            wb.load_model(model, **loading.keywords()), text, checkpoint=kept, **keywords
+            wb.load_model(model, **loading.keywords()), texts, checkpoint=kept, **keywords
         )
         common.finish(result, folder, overwrite)
         remove_checkpoint(kept, (STATE,))
@@ -154,11 +167,12 @@ def graph_command(
 
     from workbench.features.graph import plan_graph
 
-    found, outline = wb.load_transcoders(transcoders), common.outline_of(model, loading)
+    found, texts = wb.load_transcoders(transcoders), text and wb.read_corpus(text)
+    outline = common.outline_of(model, loading)
     common.check_plan(plan_graph(outline, len(outline.encode(prompt, bos=bos)), found, max_features), dry_run)
     if folder is not None:
         loaded = wb.load_model(model, **loading.keywords())
         result = wb.attribution_graph(
-            loaded, prompt, found, texts=text, bos=bos, seed=seed, **options.keywords()
+            loaded, prompt, found, texts=texts, bos=bos, seed=seed, **options.keywords()
         )
         common.finish(result, folder, overwrite)

@@ -214,18 +214,20 @@ def search_circuit(
         ),
         ablation=_ablation(runs, sizes, columns["top"], columns["top matched"].reshape(-1, CONTROLS)),
         examples=held_out.examples(),
-        behaviour=behaviour_of(held_out),
+        behaviour=behaviour_of(held_out, metric),
         explanation=explanation,
     )
 
 
-def behaviour_of(pairs: EncodedPairs) -> str:
+def behaviour_of(pairs: EncodedPairs, metric: MetricOption) -> str:
     """What the model does in the first pair, in a few words."""
     pair, model = pairs.rows[0], pairs.model
     own = [token for at, token in enumerate(pair.given[0][: pair.clean.end]) if at not in pair.clean.template]
     prompt = " ".join("".join(model.token_text([token for token in own if token != model._bos_id])).split())
     answers = [f"“{answer_text(model, side[0]).strip()[:40]}”" for side in (pair.answer, pair.wrong) if side]
-    what = " over ".join(answers) if pair.answer else "what comes"
+    what = (
+        "what a probe reads" if is_probe(metric) else " over ".join(answers) if pair.answer else "what comes"
+    )
     return f"{what} after “{'…' * (len(prompt) > 60)}{prompt[-60:]}”" if prompt else what
 
 

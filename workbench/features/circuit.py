@@ -12,7 +12,6 @@ from torch import Tensor
 from workbench.edges.attribute import gradient_steps, rule_for
 from workbench.edges.engine.batches import PairBatch, PairBatches
 from workbench.edges.engine.setup import batches_of, describe, halves, over_pairs, plan_search
-from workbench.edges.engine.sizes import EdgeJob
 from workbench.edges.evaluate import gap_caveats
 from workbench.edges.find import CONTROLS, behaviour_of, smallest
 from workbench.edges.graph import Graph
@@ -24,7 +23,7 @@ from workbench.features.describe import DESCRIBED, EXAMPLE_CONTEXT, EXAMPLE_TOKE
 from workbench.features.patching import LOGITS, Nodes, job_facts, keeping, matched, removing, run_plans
 from workbench.features.results import FeatureCircuit
 from workbench.features.scores import WALK_STEPS, WALKS, Runs, edge_scores, node_scores
-from workbench.features.sites import Sites, sites_of
+from workbench.features.sites import Sites, check_shape, code_bytes, sites_of
 from workbench.inputs.windows import TokenizedText, tokenize_corpus
 from workbench.models.backward import Backward
 from workbench.models.forward import read_points
@@ -91,7 +90,9 @@ def find_feature_circuit(
     if n_nodes is not None:
         check_count("n_nodes", n_nodes)
     options = SearchOptions.of(locals(), method=DEFAULT_METHOD if method in WALKS else method)
-    steps = gradient_steps(options.method, steps or (WALK_STEPS if method in WALKS else None), metric, "")
+    steps = gradient_steps(
+        options.method, WALK_STEPS if steps is None and method in WALKS else steps, metric, ""
+    )
     sites, rule = sites_of(model, dictionaries, bos), rule_for(model, method)
     attached = [each.attached for each in sites if each.attached]
     if len(starts := {each.bos for each in attached}) > 1:
@@ -143,6 +144,7 @@ def find_feature_circuit(
         fit_data=fit.digest,
         faithfulness=None if n_nodes else faithfulness,
         nodes=len(nodes),
+        layers=model.shape.layers,
         dictionaries={each.site.name: each.dictionary.digest for each in attached},
         sites=[each.site.name for each in sites[1:]],
         examples=text.digest,
@@ -160,7 +162,7 @@ def find_feature_circuit(
         curve=curve,
         leaders=leaders,
         candidates=int(sum(len(each.lengths) for each in sites)),
-        behaviour=behaviour_of(held_out),
+        behaviour=behaviour_of(held_out, metric),
     )
     found = found if circuit is None else replace(found, within=found.inside(circuit))
     vars(found)["_dictionaries"] = [each.dictionary for each in attached]
@@ -170,8 +172,10 @@ def find_feature_circuit(
 def plan_features(
     model: Model, pairs: Any, test: Any, dictionaries: Sequence[Any], options: SearchOptions
 ) -> MemoryPlan:
-    """The batches are those of edge scores, whose table of differences is larger than a site's code."""
-    plan = plan_search(model, pairs, test, options)
+    """The batches are those of edge scores, with the dictionaries' codes. A wrong shape is refused."""
+    for each in dictionaries:
+        check_shape(model, each)
+    plan = plan_search(model, pairs, test, options, code_bytes(dictionaries))
     count = sum(each.latents for each in dictionaries) or model.shape.layers * model.shape.neurons
     plan.title = f"{model.name}: {count:,} features"
     plan.add("dictionaries", sum(12 * each.latents * each.width for each in dictionaries), model.device)
@@ -194,7 +198,7 @@ def _score(
 
     facts, count = job_facts(sites, method=method, steps=steps), sites.starts[-1]
     _, moments = over_pairs(
-        batches, EdgeJob("gradients"), work, "Scoring features", facts.copy, lambda means: means[:count]
+        batches, sites.job, work, "Scoring features", facts.copy, lambda means: means[:count]
     )
     means, margins = moments.result()
     return means.reshape(3, -1).astype(np.float64), margins[:count]
@@ -261,7 +265,7 @@ def _edges(
     facts = job_facts(
         sites, nodes=nodes.tolist(), shares=shares, rule=rule and [rule.secant, dict(rule.shares)]
     )
-    table, _ = over_pairs(batches, EdgeJob("gradients"), work, "Scoring the edges between them", facts.copy)
+    table, _ = over_pairs(batches, sites.job, work, "Scoring the edges between them", facts.copy)
     score, half = mean_margin(table, batches.metric.pairs.factors)
     order = np.argsort(-np.abs(score), kind="stable")[: np.count_nonzero(score)]
     (last, first), names = np.divmod(order, len(nodes)), np.append(sites.table(nodes)["node"], "logits")

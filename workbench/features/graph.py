@@ -18,7 +18,7 @@ from workbench.features.intervening import moved
 from workbench.features.linear import Linearised
 from workbench.features.loading import load_transcoders
 from workbench.features.transcoders import Transcoders
-from workbench.features.transcoding import Transcoder, attach
+from workbench.features.transcoding import Transcoder, attach, check_shape
 from workbench.inputs.windows import TokenizedText, tokenize_corpus
 from workbench.models import points as at
 from workbench.models.families import cannot_open
@@ -148,6 +148,7 @@ def plan_graph(
     model: Model, tokens: int, transcoders: Transcoders, most: int, nodes: int | None = None
 ) -> MemoryPlan:
     """Until the prompt has run, transcoders without a fixed `k` are taken to have 100 features active."""
+    check_shape(model, transcoders)
     shape, nodes = model.shape, nodes or tokens * len(transcoders) * (1 + (transcoders.k or 100))
     plan = model.memory_plan(f"{model.name}: a graph of up to {nodes:,} nodes on {tokens:,} tokens")
     plan.fix = "Lower max_features, or shorten the prompt."
@@ -169,9 +170,8 @@ def plan_graph(
 def _explore(linear: Linearised, start: np.ndarray, budget: int) -> list[Rows]:
     """The logits' rows, and then those of the features that have the most influence so far."""
     nodes, graph = linear.nodes, list(linear.rows(np.flatnonzero(linear.nodes["kind"] == "logit")))
-    idle = (nodes["layer"] == len(linear.layers) - 1) & (
-        nodes["position"] < len(linear.prompt) - 1
-    )  # no reader
+    # Nothing reads the last layer but at the last token.
+    idle = (nodes["layer"] == len(linear.layers) - 1) & (nodes["position"] < len(linear.prompt) - 1)
     waiting = np.flatnonzero((nodes["kind"] == "feature") & ~idle)
     size = len(waiting) if len(waiting) <= budget else -(-budget // _ROUNDS)
     with progress(None, "Tracing features", total=(left := min(budget, len(waiting))), unit="feature") as bar:

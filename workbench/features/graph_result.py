@@ -113,7 +113,7 @@ class AttributionGraph(Result):
 
     def _features(self, names: str | Iterable[str]) -> tuple[str, ...]:
         known, found = self._of("feature")["node"], list[str]()
-        for name in [names] if isinstance(names, str) else names:
+        for name in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
             if not len(own := known[(known == name) | known.str.startswith(f"{name}@")]):
                 hint = suggest(str(name), [*self.groups, *known]) or " See to_frame()."
                 raise WorkbenchError(f"This graph has no group or feature {name!r}.{hint}")
@@ -223,10 +223,12 @@ class AttributionGraph(Result):
         )
 
     def _caveat(self) -> str:
-        if self.untraced > 0.1:
+        if self.untraced > 0.005:
+            low = self.replacement * (1 - self.untraced)
             return (
-                f"{self.untraced:.0%} of the influence ends at features that were not traced back, and the "
-                "scores leave it out. Raise max_features."
+                f"{self.untraced:.0%} of the influence ends at features that were not traced, and the "
+                f"scores leave it out. With them, the replacement score would lie between about {low:.2f} "
+                f"and {low + self.untraced:.2f}. Raise max_features to find it."
             )
         weak = f"Error nodes hold {1 - self.replacement:.0%} of the influence, which no feature explains."
         return weak if self.replacement < 0.5 else ""
@@ -235,14 +237,8 @@ class AttributionGraph(Result):
         return [
             self._conclusion(),
             f"The graph keeps {len(self._of('feature')):,} of {self.active:,} active features, "
-            f"{len(self._of('error')):,} error nodes and {len(self.links):,} edges. Its replacement score "
-            f"is {self.replacement:.2f} and its completeness {self.completeness:.2f}. These are exact for "
-            "this one prompt, and say nothing of others.",
-            *(
-                [f"{self.untraced:.0%} of the influence ends at features that were not traced."]
-                if 0 < self.untraced <= 0.1
-                else []
-            ),
+            f"{len(self._of('error')):,} error nodes and {len(self.links):,} edges. Its replacement score is "
+            f"{self.replacement:.2f} and its completeness {self.completeness:.2f}, for this one prompt.",
             *filter(None, [self._caveat()]),
         ]
 

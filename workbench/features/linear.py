@@ -99,7 +99,7 @@ class Linearised:
         out: Float[Tensor, "position width"],
         start: int,
     ) -> pd.DataFrame:
-        """The first token's state is unlike any other, so it has no features and no error."""
+        """The first token has no features. Unless it is a BOS, all that its MLP writes is error."""
         own = self.layers[layer]
         code = own.encode(read).index_fill_(0, upload([0], read.device), 0)
         values, features = code.topk(int((code > 0).sum(1).max()))
@@ -108,7 +108,8 @@ class Linearised:
         sizes, ids = (
             np.pad(x.cpu().numpy(), ((0, 0), (0, 1)), constant_values=-1) for x in (values, features)
         )
-        present = (sizes != 0) & (np.arange(len(read)) > 0)[:, None]
+        present = sizes != 0
+        present[0] &= self.prompt[0] != self.anatomy.bos_id and 0 not in self.prompt.template
         self.sources.append(_Sources(vectors, present, start))
         sizes, ids = sizes[present], ids[present]
         kinds = np.where(ids < 0, "error", "feature")

@@ -13,7 +13,6 @@ from workbench.base.hashing import digest
 from workbench.edges.engine.batches import PairBatch, PairBatches
 from workbench.edges.engine.patching import PatchedRuns
 from workbench.edges.engine.setup import over_pairs
-from workbench.edges.engine.sizes import EdgeJob
 from workbench.features.scores import Runs
 from workbench.features.sites import Rows, Sites
 from workbench.models.forward import run
@@ -65,9 +64,7 @@ def run_plans(batches: PairBatches, sites: Sites, plans: Sequence[Plan], label: 
         return torch.stack(values, 1), None
 
     facts = job_facts(sites, plans=digest([np.packbits(plan).tobytes().hex() for plan in plans]))
-    table, _ = over_pairs(
-        batches, EdgeJob("gradients"), work, label, facts.copy, lambda means: means[0] - means[1:]
-    )
+    table, _ = over_pairs(batches, sites.job, work, label, facts.copy, lambda means: means[0] - means[1:])
     clean, corrupted, empty = table[:, :3].T.astype(np.float64)
     return PatchedRuns(
         clean, corrupted, empty, table[:, 3:].astype(np.float64), table[:, :0], batches.metric.pairs.factors
@@ -85,7 +82,7 @@ def edge_effects(
         return torch.stack([clean - _patch_edge(runs, edge) for edge in edges], 1), None
 
     facts = job_facts(sites, edges=edges.tolist())
-    return over_pairs(batches, EdgeJob("gradients"), work, "Patching the leading edges", facts.copy, None)[0]
+    return over_pairs(batches, sites.job, work, "Patching the leading edges", facts.copy, None)[0]
 
 
 def _patch_edge(runs: Runs, edge: Int[np.ndarray, " 2"]) -> Float[Tensor, " batch"]:

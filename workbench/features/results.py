@@ -78,14 +78,21 @@ class FeatureCircuit(Result):
         return ablated(model_to_edit(model), self, nodes, dictionaries)
 
     def inside(self, circuit: Any) -> pd.DataFrame:
-        """For each head, attention layer or MLP with features here: which, and whether `circuit` has it."""
+        """For each head, attention layer or MLP with features here: which, and whether `circuit` has it.
+
+        Features of the residual stream lie in no node, and are left out.
+        """
         if not isinstance(circuit := circuit_of(circuit), Circuit):
             raise WorkbenchError(
-                f"Expected a circuit of edges, not a {type(circuit).__name__}. See wb.find_circuit."
+                f"Expected a circuit, not a {type(circuit).__name__}. See wb.Circuit.from_edges."
+            )
+        if (layers := circuit.graph.layers) != self.provenance["options"]["layers"]:
+            raise WorkbenchError(
+                f"That circuit is of a model with {layers} layers, and these features are not."
             )
         theirs = {part for node in circuit.nodes for part in (node, node.partition(".")[0])}
-        holders = self.nodes["inside"].replace("", "residual stream").rename("node")
-        table = self.nodes.groupby(holders, sort=False).agg(
+        held = self.nodes[self.nodes["inside"] != ""]
+        table = held.groupby(held["inside"].rename("node"), sort=False).agg(
             features=("node", "size"), score=("score", "sum"), names=("node", " ".join)
         )
         table.insert(0, "in_circuit", table.index.isin(theirs))
@@ -164,11 +171,19 @@ class FeatureCircuit(Result):
                 f"Patched alone, {sure} of the {len(leaders)} leading edges have a clear effect of their "
                 "score's sign."
             )
-        if self.within is not None:
-            inside = self.within["features"][self.within["in_circuit"]].sum()
+        if target := self.provenance["options"]["faithfulness"]:
+            lines.insert(
+                1, f"Its size is the smallest that was found to reach {target:.0%} on the fitting pairs."
+            )
+        if self.within is not None and len(self.within):
+            inside, held = (
+                self.within["features"][self.within["in_circuit"]].sum(),
+                self.within["features"].sum(),
+            )
             parts = f"{self.within['in_circuit'].sum()} of the {len(self.within)} parts that hold any"
             lines.append(
-                f"{inside:,} of its {len(self.nodes):,} nodes lie inside the edge circuit, which has {parts}."
+                f"Of its {held:,} nodes in heads and MLPs, {inside:,} lie inside the edge circuit, which "
+                f"has {parts}."
             )
         return [*lines, *filter(None, [self._caveat()])]
 
@@ -218,7 +233,7 @@ class FeatureCircuit(Result):
             blocks.append(
                 Picture(self._draw_leaders(), "Each edge patched alone, with the sites between held clean.")
             )
-        if self.within is not None:
+        if self.within is not None and len(self.within):
             held = self.within.assign(names=self.within["names"].str.split().str[:6].str.join(" "))
             blocks += [
                 Heading("Inside the edge circuit"),

@@ -3,7 +3,7 @@
 A site's nodes are numbered with its error last, and those of all sites one after another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,16 +13,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from workbench.edges.engine.sizes import EdgeJob
 from workbench.errors import WorkbenchError
+from workbench.features.transcoders import Transcoders
 from workbench.models import points as at
 from workbench.models.anatomy import wide
 from workbench.models.families import require_neurons
 from workbench.models.model import Model
 from workbench.models.predict import site_device, site_shape
-from workbench.models.sites import site_at
+from workbench.models.sites import resolve_site, site_at
 from workbench.models.token_batch import TokenBatch
 from workbench.runtime.kernels import linear
 from workbench.sae.attachment import Attachment, place
+from workbench.sae.dictionary import Dictionary
 from workbench.sae.saelens import load_sae
 
 Rows = Float[Tensor, "batch position width"]
@@ -132,6 +135,12 @@ class Sites(tuple[Features, ...]):
         """The number of each site's first node, and then the count of all."""
         return np.cumsum([0, *map(len, self)])
 
+    @property
+    def job(self) -> EdgeJob:
+        return EdgeJob(
+            "gradients", extra=code_bytes(each.attached.dictionary for each in self if each.attached)
+        )
+
     def locate(self, nodes: Int[np.ndarray, " node"]) -> tuple[np.ndarray, np.ndarray]:
         """Each node's site, and its number there."""
         owners = np.searchsorted(self.starts, nodes, side="right") - 1
@@ -160,6 +169,10 @@ class Sites(tuple[Features, ...]):
 def sites_of(model: Model, dictionaries: Any, bos: bool | None) -> Sites:
     """Every MLP's neurons or, if there are any, the dictionaries. One that does not fit is refused."""
     listed = dictionaries if isinstance(dictionaries, list | tuple) else [dictionaries]
+    if any(isinstance(each, Transcoders) for each in listed):
+        raise WorkbenchError(
+            "Transcoders are for wb.attribution_graph. Here, give sparse autoencoders or nothing."
+        )
     found = [_atoms(model, place(model, load_sae(each), bos=bos)) for each in listed if each is not None]
     if not found:
         require_neurons(model.config)
@@ -182,23 +195,37 @@ def _neurons(model: Model, layer: int) -> Features:
     return Features(site_at(model, layer, at.POST), f"m{layer}", lengths)
 
 
-def _atoms(model: Model, attached: Attachment) -> Features:
-    site = attached.site
-    if site.kind not in _ORDER or site.layer is None:
+def check_shape(model: Model, dictionary: Dictionary) -> None:
+    """What can be refused without a weight of the model."""
+    if dictionary.site is None:
+        raise WorkbenchError("A dictionary does not say which site it is for. Train or load one that does.")
+    if (site := resolve_site(model, dictionary.site)).kind not in _ORDER:
         raise WorkbenchError(
             f"A circuit cannot have features at {site.name}. Use dictionaries of {', '.join(_ORDER)}."
         )
+    if dictionary.width != np.prod(site_shape(model, site, 1)):
+        raise WorkbenchError(
+            f"The dictionary has width {dictionary.width}, which {site.name} has not. It was made for "
+            "another site or model."
+        )
+
+
+def code_bytes(dictionaries: Iterable[Dictionary]) -> int:
+    """For each token. Every site's dense code is held, and one site's several times over."""
+    sizes = [each.latents for each in dictionaries]
+    return 4 * (3 * sum(sizes) + 5 * max(sizes, default=0))
+
+
+def _atoms(model: Model, attached: Attachment) -> Features:
+    check_shape(model, attached.dictionary)
+    site = attached.site
+    assert site.layer is not None
     if model.anatomy.edits().cuts is not None and site.kind in at.SUMS:
         raise WorkbenchError(
             f"With edges cut, each reader has its own {site.name}, so an atom there has no one value. Leave "
             "the circuit's `with` block, or use neurons or dictionaries of MLPs."
         )
-    if attached.dictionary.width != np.prod(site_shape(model, site, 1)):
-        raise WorkbenchError(
-            f"The dictionary has width {attached.dictionary.width}, which {site.name} has not. It was made "
-            "for another site or model."
-        )
-    name = f"r{site.layer + 1}" if site.kind == at.RESID_POST else f"{_LETTERS[site.kind]}{site.layer}"
+    name = f"r{site.layer + 1}" if site.kind == at.RESID_POST else f"{_LETTERS[str(site.kind)]}{site.layer}"
     directions = attached.dictionary.directions.to(site_device(model, site))
     name += "" if site.head is None else f".h{site.head}"
     return Features(site, name, directions.norm(dim=1), directions, attached)

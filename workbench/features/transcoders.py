@@ -53,8 +53,8 @@ class Transcoders(Result):
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the weights. A feature's number means something only within one set."""
-        found = xxhash.xxh3_64()
+        """A hash of the weights and their input. A feature's number means something only within one set."""
+        found = xxhash.xxh3_64(str([self.k, sorted(self.metadata["reads"].items())]).encode())
         for layer in self.weights:
             for name in sorted(layer):
                 found.update(np.ascontiguousarray(layer[name]).data)

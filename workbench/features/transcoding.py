@@ -64,24 +64,22 @@ class Transcoder:
         return linear(code, self.W_dec, self.b_dec) + self.skip(x)
 
 
-def check_fit(model: Model, transcoders: Transcoders) -> None:
-    """Refuse those of another model. This reads none of its weights but for their hash."""
-    metadata, shape = transcoders.metadata, model.shape
-    width = transcoders.weights[0]["W_dec"].shape[1]
+def check_shape(model: Model, transcoders: Transcoders) -> None:
+    shape, width = model.shape, transcoders.weights[0]["W_dec"].shape[1]
     if (len(transcoders), width) != (shape.layers, shape.width):
         raise WorkbenchError(
             f"These are {len(transcoders)} transcoders of width {width}, and {model.name} has {shape.layers} "
             f"layers of width {shape.width}. Use a whole set that was made for it."
         )
-    check_model(
-        identify_like(model, metadata.get("workbench_model") or {}), metadata, "transcoders.for_model(model)"
-    )
 
 
 def attach(model: Model, transcoders: Transcoders) -> list[Transcoder]:
-    """Each layer's, on that layer's device."""
-    check_fit(model, transcoders)
+    """Each layer's, on that layer's device. Those of another model are refused."""
+    check_shape(model, transcoders)
     anatomy, metadata = model.anatomy, transcoders.metadata
+    check_model(
+        identify_like(model, metadata.get("workbench_model") or {}), metadata, "transcoders.for_model(model)"
+    )
     first = anatomy.blocks[0]
     if (reads := metadata["reads"]["LayerNorm" if first.mlp_norm.centred else "RMSNorm"]) is None:
         raise WorkbenchError(

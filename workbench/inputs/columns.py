@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.errors import WorkbenchError, suggest
-from workbench.inputs.cells import typed_cells
+from workbench.inputs.cells import as_list, typed_cells
 from workbench.inputs.tables import column_key, is_blank, read_rows
 
 
@@ -22,7 +22,12 @@ def read_columns(source: Any, wanted: Sequence[str]) -> tuple[pd.DataFrame, list
         table, notes = pd.DataFrame(rows.rows, index=rows.places, dtype=object), rows.notes
     else:
         try:
-            table = pd.DataFrame(source).rename(columns=str)
+            columns = (
+                {name: as_list(x) for name, x in source.items() if hasattr(x, "detach")}
+                if isinstance(source, Mapping)
+                else {}
+            )
+            table = pd.DataFrame({**source, **columns} if columns else source).rename(columns=str)
         except (TypeError, ValueError) as error:
             raise WorkbenchError(f"Cannot read a table from this {type(source).__name__}: {error}") from error
         table = table.set_axis([f"Row {number}" for number in range(1, len(table) + 1)])
@@ -66,6 +71,15 @@ def checked(cells: pd.Series) -> pd.Series:
             f"{cells.index[gaps][0].replace('Row', 'row', 1)}. Fill them in, or drop those rows."
         )
     cells = cells if numeric else cells.map(str).str.strip()
+    if (
+        not numeric
+        and (words := ~np.isfinite(pd.to_numeric(cells.str.replace(",", "."), errors="coerce"))).mean() < 0.5
+    ):
+        place = cells.index[(words if words.any() else cells.str.contains(",")).argmax()]
+        raise WorkbenchError(
+            f"{place}: {cells[place][:30]!r} is no number, or an unclear one, in the column {cells.name!r}. "
+            "Write it with a decimal point and nothing else."
+        )
     if len(cells) > 1 and cells.nunique() < 2:
         raise WorkbenchError(
             f"The column {cells.name!r} is constant, so nothing can be learned from it. Check it, or drop it."

@@ -87,9 +87,14 @@ def read_classes(source: Path | Rows, name: str) -> LabelledSet:
             check_not_failed(cell, place)
             if is_blank(cell):
                 raise WorkbenchError(f"{place} has a missing {column}. Fill it in, or remove the row.")
-        words = [re.sub(r"^(\d+)[.,]0$", r"\1", str(cell).strip()) for cell in cells.values()]
+        words = list(map(class_name, cells.values()))
         examples.append(Example(text_of(row, SENTENCE, place), words[0], words[-1]))
     return LabelledSet(name, examples, table.notes)
+
+
+def class_name(cell: Any) -> str:
+    """1, 1.0 and a tensor of it are one class."""
+    return re.sub(r"^(\d+)[.,]0$", r"\1", str(cell.item() if hasattr(cell, "item") else cell).strip())
 
 
 @many_objects()
@@ -291,8 +296,9 @@ def read_splits(
         )
     else:
         train = read_set(source, reader)
-        groups = [example.group for example in train.examples]
-        held = [train.examples[row] for row in sample_rows(groups, max(1, len(groups) // 5), seed)]
+        distinct = list({example.text: example for example in train.examples}.values())
+        groups = [example.group for example in distinct]
+        held = [distinct[row] for row in sample_rows(groups, max(1, len(groups) // 5), seed)]
         return _without(train, held), LabelledSet(f"a random fifth of {train.name}", held)
     fresh = _without(train, test.examples)
     if repeated := len(train.examples) - len(fresh.examples):

@@ -15,9 +15,10 @@ from workbench.base.hashing import digest
 from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.columns import checked, read_columns
+from workbench.inputs.tables import column_key, is_blank
 from workbench.options import Count, Natural, Share, TableSource, check_share
 from workbench.result import Columns, Result, result
-from workbench.results.intervals import POSITIVE, Estimate, mean_interval, share_interval
+from workbench.results.intervals import POSITIVE, SHARE, Estimate, mean_interval, share_interval
 from workbench.results.provenance import provenance
 from workbench.show import charts
 from workbench.show.charts import BLUE, GREEN, GREY, ORANGE, Figure
@@ -55,11 +56,11 @@ def error_bounds(
         check_share(name, share)
     check_count("window", window, 2)
     check_count("seed", seed, 0)
-    if window > MAX_WINDOW or (window + 1) * (1 - coverage) / 2 < 1 - 1e-9:
-        most = (window - 1) / (window + 1)
+    if window > MAX_WINDOW:
+        raise WorkbenchError(f"A window of {window:,} is over the limit of {MAX_WINDOW:,}. Lower it.")
+    if coverage > (most := (window - 1) / (window + 1)):
         raise WorkbenchError(
-            f"A window of {window:,} allows a coverage of up to {most:.3g}, and the limit is "
-            f"{MAX_WINDOW:,}. Change one."
+            f"A window of {window:,} allows a coverage of up to {most:.3g}. Widen it, or ask for less."
         )
     is_table = isinstance(errors, str | os.PathLike | Mapping | pd.DataFrame)
     if not is_table and np.ndim(errors := errors.tolist() if hasattr(errors, "tolist") else errors) != 1:
@@ -75,10 +76,7 @@ def error_bounds(
             "or lower window."
         )
     if (cells := checked(table[column])).dtype != float:
-        text = cells[pd.to_numeric(cells, errors="coerce").isna()]
-        raise WorkbenchError(
-            f"{text.index[0]}: {text.iloc[0][:30]!r} is no number. Write one, with a decimal point."
-        )
+        raise WorkbenchError(f"The errors are text, such as {cells.iloc[0][:30]!r}. Give numbers.")
     values = cells.to_numpy()
     windows, following = np.sort(sliding_window_view(values[:-1], window)), values[window:]
     rolling = windows[:, _ranks(window, coverage)]
@@ -98,7 +96,8 @@ def error_bounds(
     frame = pd.DataFrame({"step": range(len(values)), "error": values})
     for start, ends in zip(_METHODS, (np.mean(trees, 0), split, rolling), strict=True):
         frame[[f"{start}low", f"{start}high"]] = np.pad(ends, ((window, 0), (0, 0)), constant_values=np.nan)
-    frame = frame.assign(kind=table["kind"].astype(str).to_numpy()) if "kind" in table else frame
+    for name in (name for name in table if column_key(name) == "kind"):
+        frame["kind"] = ["none given" if is_blank(cell) else str(cell).strip() for cell in table[name]]
     options = {"coverage": coverage, "window": window, "distance": distance}
     return ErrorBounds(
         provenance=provenance({}, data=digest(values.tolist()), options=options, seed=seed),
@@ -147,6 +146,16 @@ def _covered(table: pd.DataFrame, start: str) -> pd.Series:
     return table["error"].between(table[f"{start}low"], table[f"{start}high"])
 
 
+def _coverage(covered: np.ndarray, runs: np.ndarray) -> Estimate:
+    """Over runs, and never narrower than if every step stood alone."""
+    over_runs, alone = mean_interval(covered, runs, SHARE), share_interval(covered)
+    return Estimate(
+        alone.value,
+        float(np.minimum(over_runs.low, alone.low)),
+        float(np.maximum(over_runs.high, alone.high)),
+    )
+
+
 def _judged(table: pd.DataFrame, window: int, coverage: float) -> dict[str, Any]:
     """Neighbouring steps share their bounds, so intervals count runs of half a window."""
     runs, rows, scores = (table["step"] // (window // 2)).to_numpy(), [], {}
@@ -161,7 +170,7 @@ def _judged(table: pd.DataFrame, window: int, coverage: float) -> dict[str, Any]
         for kind, own in kinds.items():
             rows.append(
                 {"kind": kind, "method": method}
-                | share_interval(_covered(table, start).to_numpy()[own], runs[own]).cells("coverage", "")
+                | _coverage(_covered(table, start).to_numpy()[own], runs[own]).cells("coverage", "")
                 | mean_interval((high - low)[own], runs[own], POSITIVE).cells("width")
                 | mean_interval(scores[start][own], runs[own], POSITIVE).cells("score")
             )

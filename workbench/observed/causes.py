@@ -1,6 +1,7 @@
 """Which features cause a model's prediction, by FCI, after arXiv 2006.02482."""
 
 import io
+import math
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -28,7 +29,8 @@ from workbench.sae.attachment import as_atoms, place
 from workbench.sae.saelens import load_sae
 
 MAX_FEATURES, ROWS_A_COLUMN = 12, 10  # FCI's time can double with each feature
-_MOST_LEVELS, _SHUFFLES, _CONTROLS = 8, 20, 5
+_MOST_LEVELS, _MOST_CLASSES, _ROWS_A_CELL = 8, 20, 5
+_SHUFFLES, _CONTROLS = 20, 5
 _MARKS = {-1: "tail", 1: "arrow", 2: "circle"}  # causal-learn's numbers
 Data = Float[np.ndarray, "row column"]  # with the outcome last
 
@@ -62,6 +64,7 @@ def causal_graph(
     if (model is None) != (dictionary is None) or (model is None and atoms is not None):
         raise WorkbenchError("Atoms need both model= and dictionary=. For a table of features, give neither.")
     _fci()
+    outcome = str(outcome)
     options = {"outcome": outcome, "alpha": alpha, "draws": draws}
     if model is not None:
         return _of_atoms(model, dictionary, table, atoms, n_atoms, metric, options, seed)
@@ -98,35 +101,55 @@ def _check_size(rows: float, features: int) -> None:
 def _numbers(table: pd.DataFrame) -> tuple[Data, str]:
     """The columns as numbers, and the test that suits them: one of counts if all have few values."""
     columns = [checked(table[name]) for name in table]
-    if all(column.nunique() <= _MOST_LEVELS for column in columns):
-        return np.stack([pd.factorize(column, sort=True)[0] for column in columns], 1), "gsq"
-    for column in columns:
-        if column.dtype != float and column.nunique() > 2:
-            raise WorkbenchError(
-                f"The column {column.name!r} has text, such as {column.iloc[0][:30]!r}. Write numbers with "
-                "a decimal point, or give a column of 0 and 1 for each value but one."
-            )
-    data = np.stack(
-        [column if column.dtype == float else pd.factorize(column, sort=True)[0] for column in columns], 1
+    levels, codes = (
+        [column.nunique() for column in columns],
+        [pd.factorize(column, sort=True)[0] for column in columns],
     )
-    if (weakest := _dependent(data)) is not None:
-        raise WorkbenchError(
-            f"The column {table.columns[weakest]!r} is a linear function of others, so no test can tell "
-            "them apart. Drop it or one of those; for an outcome, give the predicted class."
+    if counted := max(levels) <= _MOST_LEVELS:
+        if len(table) < (least := _ROWS_A_CELL * math.prod(sorted(levels)[-3:])):
+            raise WorkbenchError(
+                f"There are too few rows: {len(table)}, where columns of up to {max(levels)} values take "
+                f"{least:,}. Give more, or merge some values."
+            )
+        spelt = np.hstack([np.eye(count)[own, 1:] for count, own in zip(levels[:-1], codes, strict=False)])
+        data, owners = np.stack(codes, 1), np.repeat(range(len(levels) - 1), np.subtract(levels[:-1], 1))
+    else:
+        for column, count in zip(columns, levels, strict=True):
+            classes = (
+                column is columns[-1]
+                and column.dtype == float
+                and count <= _MOST_CLASSES
+                and not (column % 1).any()
+            )
+            if count > 2 and (column.dtype != float or classes):
+                raise WorkbenchError(
+                    f"The column {column.name!r} has text or classes, with {count:,} values, beside columns "
+                    "of numbers. Give one class against the rest as 0 and 1, or cut the numbers into a few "
+                    "ranges."
+                )
+        spelt = data = np.stack(
+            [x if x.dtype == float else own for x, own in zip(columns, codes, strict=True)], 1
         )
-    return data, "fisherz"
+        owners = np.arange(len(columns))
+    if (weakest := _dependent(spelt)) is not None:
+        raise WorkbenchError(
+            f"The column {table.columns[owners[weakest]]!r} is a linear function of others, so no test can "
+            "tell them apart. Drop it or one of those; for an outcome, give whether it is above a "
+            "threshold."
+        )
+    return data, "gsq" if counted else "fisherz"
 
 
 def _dependent(data: Data) -> int | None:
     """A column that is constant or that the others determine, if there is one."""
     if not (spread := np.ptp(data, axis=0)).all():
         return int(spread.argmin())
-    sizes, axes = np.linalg.eigh(np.corrcoef(data.T))
+    sizes, axes = np.linalg.eigh(np.atleast_2d(np.corrcoef(data.T)))
     return int(np.flatnonzero(np.abs(axes[:, 0]) > 1e-3)[-1]) if sizes[0] < 1e-10 else None
 
 
 def _marks(data: Data, test: str, alpha: float) -> Int[np.ndarray, "column column"]:
-    """At [i, j], the mark at i's end of its edge with j. The outcome causes nothing, so its are arrows.
+    """At [i, j], the mark at i's end of its edge with j. The outcome causes nothing, so it gets arrows.
 
     causal-learn's own background knowledge would also give each such edge a tail, and so call it a cause.
     """

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from workbench.base.hashing import digest
 from workbench.errors import WorkbenchError
+from workbench.inputs.labelled import class_name
 from workbench.models.anatomy import Anatomy, Block, Experts, Linear, Norm
 from workbench.models.identity import same_weights
 from workbench.models.metrics import Metric, Values
@@ -39,11 +40,12 @@ class ProbeMetric(Metric):
             raise WorkbenchError(
                 "As a metric, a probe has to be linear, and its pairs single prompts with no long answers."
             )
-        if probe.provenance["options"]["bos"] not in (None, pairs.options["bos"]):
+        if probe.provenance["options"]["bos"] != pairs.options["bos"]:
             raise WorkbenchError(
                 f"This probe was trained with bos={not pairs.options['bos']}. Pass that here too."
             )
-        self.pairs, self.option, self.name = pairs.whole if pooled else pairs, probe, "probe"  # type: ignore[assignment]
+        self.pairs, self.option = pairs.whole if pooled else pairs, probe  # type: ignore[assignment]
+        self.name = f"probe {digest([probe.site, pooled, probe.linear['weight'].tolist()])[:8]}"
         self.needs_clean, self.long, self.readouts = False, False, [1] * len(pairs)
         self.bounds = self.fall_bounds = ANY
         anatomy, count = model.anatomy, len(probe.classes)
@@ -54,7 +56,8 @@ class ProbeMetric(Metric):
         ending = _ending_at(anatomy, resolve_site(model, probe.site))
         self.anatomy = replace(ending, unembed=Linear(weight, bias), logit_cap=None, pooled=pooled)
         labels = [
-            str(row.source.extra.get("label", probe.classes[1] if count == 2 else None)) for row in pairs.rows
+            class_name(row.source.extra.get("label", probe.classes[1] if count == 2 else None))
+            for row in pairs.rows
         ]
         for row, label in zip(pairs.rows, labels, strict=True):
             if label not in probe.classes:
@@ -63,7 +66,7 @@ class ProbeMetric(Metric):
                 )
         own = torch.eye(count)[list(map(probe.classes.index, labels))]
         self._contrast = upload((count * own - 1) / (count - 1), anatomy.device, weight.dtype)
-        self.fingerprint = digest([probe.site, pooled, labels, probe.linear["weight"].tolist()])
+        self.fingerprint = digest([self.name, labels])
 
     def __call__(
         self, stream: Float[Tensor, "readout width"], rows: Sequence[int], clean: Any = None

@@ -36,7 +36,18 @@ def read_one(labelled: Any) -> LabelledSet:
 
 def as_table(source: Any) -> Any:
     """Rows may also be tuples of a text, a label and perhaps a group."""
+    source = (
+        source.tolist()
+        if isinstance(source, np.ndarray)
+        else list(source)
+        if isinstance(source, zip)
+        else source
+    )
     if isinstance(source, list | tuple) and all(isinstance(row, list | tuple) for row in source):
+        if any(len(row) > 3 for row in source):
+            raise WorkbenchError(
+                "A row has a text, a label and perhaps a group. For two lists, give zip(texts, labels)."
+            )
         return [dict(zip(("text", "label", "group"), row, strict=False)) for row in source]
     return dict(source) if isinstance(source, Mapping) else source
 

@@ -10,6 +10,7 @@ import torch
 from workbench.base.hashing import digest
 from workbench.base.progress import progress
 from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.inputs.prompts import wants_bos
 from workbench.models.loading import random_twin
 from workbench.models.model import Model
 from workbench.models.points import PATTERN, RESID_POST, Site
@@ -53,7 +54,7 @@ def train_probe(
     check_choice("pool", pool, get_args(Pool))
     check_count("max_examples", max_examples, 2 * FEWEST)
     check_count("seed", seed, 0)
-    sets = read_labelled(labelled, test, seed)
+    sets, bos = read_labelled(labelled, test, seed), wants_bos(model.tokenizer, bos)
     classes = sorted({each.label for each in sets[0].examples})
     train, held_out = (Texts.of(model, found, classes, bos, max_examples, seed) for found in sets)
     _check_classes(classes, train, held_out)
@@ -153,6 +154,11 @@ def _check_classes(classes: list[str], train: Texts, held_out: Texts) -> None:
     if len(classes) < 2:
         raise WorkbenchError(
             f"Every training text has the label {classes[0]!r}: that is one class only. Give two or more."
+        )
+    if alike := [name for name in classes if name != name.lower() and name.lower() in classes]:
+        raise WorkbenchError(
+            f"The labels {alike[0]!r} and {alike[0].lower()!r} differ only in case. Spell them alike, or "
+            "apart."
         )
     if len(classes) > MAX_CLASSES:
         raise WorkbenchError(

@@ -115,12 +115,14 @@ def describe(batches: PairBatches, *, seed: int | None = None, **options: Any) -
     return {"provenance": record, "notes": pairs.notes}
 
 
-def plan_search(model: Model, pairs: Any, test: Any, options: SearchOptions) -> MemoryPlan:
+def plan_search(model: Model, pairs: Any, test: Any, options: SearchOptions, extra: int = 0) -> MemoryPlan:
     """For the half of the pairs that needs more."""
     parts = halves(model, pairs, test, options.encoding, options.seed)[:2]
     most = max(len(row.clean.readout) for part in parts for row in part.rows)
     plans = [
-        plan_circuit(model, extents(part, options.replacement), part.groups, options, readouts=most)
+        plan_circuit(
+            model, extents(part, options.replacement), part.groups, options, readouts=most, extra=extra
+        )
         for part in parts
     ]
     return max(plans, key=lambda plan: plan.total(model.device))
@@ -134,6 +136,7 @@ def plan_circuit(
     *,
     search: bool = True,
     readouts: int = 1,
+    extra: int = 0,
 ) -> MemoryPlan:
     """One rank's memory to score pairs of these extents and, with `search`, to find and check a circuit."""
     method, steps, batch_size = options.method, options.steps, options.batch_size
@@ -144,7 +147,7 @@ def plan_circuit(
     if ranks.world() > 1:
         plan.facts.append(f"each of {ranks.world()} ranks takes about {len(mine):,} pairs")
     gradient_steps = {"eap-ig": steps or IG_STEPS, "learned": IG_STEPS}.get(method)
-    jobs = {"scoring": (EdgeJob("gradients", gradient_steps), batch_size)}
+    jobs = {"scoring": (EdgeJob("gradients", gradient_steps, extra), batch_size)}
     if method == "learned":
         jobs["learning"] = EdgeJob("learning"), -(-(batch_size or LEARNING_BATCH) // ranks.world())
     if search:

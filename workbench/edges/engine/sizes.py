@@ -29,6 +29,7 @@ class EdgeJob:
 
     kind: str = "patching"
     steps: int | None = None
+    extra: int = 0  # bytes that the caller holds for each token
 
 
 def layers_at_once(layers: int) -> int:
@@ -117,7 +118,8 @@ class Sizes:
             phases.append((prefix, self._saved(start, 0) + 2 * heads * start**2 * wide, 0))
         return {
             device: pick(
-                count * layer + each + home * (device == self.placement.home) for layer, each, home in phases
+                count * layer + each + home * (device == self.placement.home) + rest * job.extra
+                for layer, each, home in phases
             )
             for device, count in self._layers.items()
         }
