@@ -7,6 +7,7 @@ OUT, and so is the dictionary that two of them share.
 """
 
 import argparse
+import re
 import warnings
 from pathlib import Path
 
@@ -54,11 +55,14 @@ def causes(model, data: Path, out: Path):
 
 
 def bounds(model, data: Path, _: Path):
-    """The error is the repaired model's log-odds of a female over a male pronoun."""
+    """The error is the repaired model's log-odds of a female over a male pronoun, where one is due."""
     prompts = {"templates": template_prompts()["clean"].sample(600, random_state=0).tolist()}
-    for name, source in {"winobias": "winobias", "winogender": "winogender/all_sentences.tsv"}.items():
-        items = wb.bias_benchmark(model, name, data / source).items
-        prompts[name] = items["prompt"].drop_duplicates().sample(frac=1, random_state=0).tolist()
+    for name, files in {"winobias": "*_type*", "winogender": "all_sentences.tsv"}.items():
+        text = "".join(file.read_text(encoding="utf-8") for file in sorted((data / name).glob(files)))
+        starts = re.findall(
+            r"^\S+\s(.+?) (?:he|she|his|her|him)\b", re.sub(r"[\[\]]", "", text), re.MULTILINE
+        )
+        prompts[name] = pd.Series(starts).drop_duplicates().sample(frac=1, random_state=0).tolist()
     female, male = (
         [model.tokenize(word)[0] for word in side] for side in ((" she", " her"), (" he", " his", " him"))
     )

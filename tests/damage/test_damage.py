@@ -11,7 +11,7 @@ from sklearn.metrics import matthews_corrcoef
 import workbench as wb
 from tests import tiny
 from tests.tiny import edit_site
-from workbench.damage import running
+from workbench.activations import running
 from workbench.damage.results import compare, score
 from workbench.damage.suite import damage_suite
 from workbench.edges.engine.applied import ablated

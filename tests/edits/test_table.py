@@ -502,8 +502,15 @@ def check(family, kind, name):
     return expected
 
 
-@pytest.mark.parametrize("name", ROWS)
-@pytest.mark.parametrize("kind", KINDS)
+# Every run of the tests has each row under the nested edits and under a third of the others, in turn.
+CELLS = [
+    pytest.param(kind, name, marks=() if kind == "nested" or (across + down) % 3 == 0 else pytest.mark.slow)
+    for across, kind in enumerate(KINDS)
+    for down, name in enumerate(ROWS)
+]
+
+
+@pytest.mark.parametrize(("kind", "name"), CELLS)
 def test_an_analysis_gives_the_edited_models_values(kind, name):
     assert np.abs(check("qwen2", kind, name)).max() > 1e-3
 

@@ -198,7 +198,7 @@ def test_a_recipe_has_the_choices_that_the_function_has(name, key, monkeypatch, 
 def test_every_option_that_can_name_a_file_is_hashed():
     """An option that takes anything has to say what it reads, or be listed here."""
     never = {"concepts", "direction", "groups", "control", "intervention", "device", "device_map"}
-    never |= {"background", "readout", "metric", "sites"}
+    never |= {"background", "readout", "metric", "sites", "prompt"}
     for name in validation.FUNCTIONS:
         for key, option in validation.options_of(name).items():
             assert "Any" not in option.types or option.reads or key in never, (name, key)

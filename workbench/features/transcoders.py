@@ -110,7 +110,9 @@ class Transcoders(Result):
     def _blocks(self) -> list[Block]:
         if self.quality.empty:
             return []
-        table = self.quality.assign(meaning=self.quality["measure"].map(MEANINGS))
+        table = self.quality.assign(
+            meaning=self.quality["measure"].map(MEANINGS).str.replace("atom", "feature")
+        )
         together = table["layer"] == ALL
         return [
             Picture(self.plot(), "On held-out text, with one transcoder spliced in at a time."),
