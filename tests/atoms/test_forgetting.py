@@ -84,3 +84,10 @@ def test_the_losses_are_those_of_the_edited_model_on_windows_that_chose_nothing(
 def test_sets_that_cannot_be_told_apart_are_refused(retain, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.forget(*planted(), forget=texts(TOPIC, 0), retain=retain)
+
+
+def test_documents_that_merely_end_alike_do_not_overlap():
+    forget, retain = (
+        [[*row, 330, 331] for row in texts(words, seed)] for seed, words in enumerate((TOPIC, OTHER))
+    )
+    assert sorted(wb.forget(*planted(), forget=forget, retain=retain, context=13).atoms) == [0, 1, 2, 3]

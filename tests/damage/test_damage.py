@@ -90,7 +90,8 @@ def test_doing_nothing_changes_nothing_and_says_so(suite):
     found = suite.measure(nullcontext())
     table = found.to_frame()
     assert (table["change"] == 0).all()
-    assert table["high"].tolist() == pytest.approx([0, 3 / 30, 3 / 20, 3 / 30])  # errors too rare to be seen
+    # Errors too rare to be seen. Some of NER's 150 sentences repeat, and a fifth of the distinct ones is 29.
+    assert table["high"].tolist() == pytest.approx([0, 3 / 30, 3 / 20, 3 / 29])
     assert any("changed no score" in note for note in found.notes)
 
 

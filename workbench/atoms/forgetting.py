@@ -179,7 +179,10 @@ def forget(
 
 
 def _refuse_overlap(model: Model, first: TokenizedText, second: TokenizedText) -> None:
-    if len(shared := np.flatnonzero(Windows.of(first).among(Windows.of(second).hashes()))):
+    """The few tokens that are left when a document is cut into windows may agree by chance."""
+    whole = np.bincount(first.documents)[first.documents] == 1
+    telling = first.lengths >= np.where(whole, 4, 12)
+    if len(shared := np.flatnonzero(telling & Windows.of(first).among(Windows.of(second).hashes()))):
         start = "".join(
             model.token_text([token for token in first.window(shared[0])[:16] if token != first.bos_id])
         )
