@@ -13,13 +13,12 @@ import json
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
-import psutil
 import torch
 import transformers
+from resident import resident_sizes
 from safetensors.torch import load_file, save_file
 
 K, TOKENIZER = 16, "openai-community/gpt2"
@@ -53,17 +52,9 @@ def prepare(folder: Path, shape: str) -> None:
 
 
 def measured(side: str, work):
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    found = work()
-    done.set()
+    with resident_sizes(0.02) as sizes:
+        start = time.perf_counter()
+        found = work()
     print(
         f"{side}: {time.perf_counter() - start:.1f} s, peak {max(sizes) / 1e9:.2f} GB, of which "
         f"{(max(sizes) - sizes[0]) / 1e9:.2f} for the graph"

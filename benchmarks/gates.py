@@ -7,12 +7,11 @@ python benchmarks/gates.py time --shape 7b --dtype bfloat16    # random weights 
 
 import argparse
 import multiprocessing
-import threading
 from pathlib import Path
 
-import psutil
 import torch
 from common import SHAPES, forward_seconds, random_plain, seconds
+from resident import resident_sizes
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
@@ -69,16 +68,8 @@ def time_it(options: argparse.Namespace, documents: int, repeats: int) -> None:
 def peak(options: argparse.Namespace, documents: int) -> None:
     """Sampled during the analysis alone, since loading the model has a peak of its own."""
     model, rows = load(options, documents)
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    wb.decompose_gates(model, rows)
-    done.set()
+    with resident_sizes(0.02) as sizes:
+        wb.decompose_gates(model, rows)
     print(
         f"{rows.numel():,} tokens: peak {max(sizes) / 1e9:.2f} GB, from {sizes[0] / 1e9:.2f} GB", flush=True
     )

@@ -10,13 +10,13 @@ import argparse
 import ctypes
 import gc
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 
 import psutil
 import torch
 from common import random_pairs, random_plain
+from resident import resident_sizes
 
 import workbench as wb
 from workbench.edges.engine.sizes import IG_STEPS, EdgeJob, Sizes, extents
@@ -82,21 +82,14 @@ def held(device: torch.device) -> int:
 
 def growth(device: torch.device, work: Callable[[], object]) -> int:
     """How far above its start the memory rises during `work`."""
-    start, process, done = held(device), psutil.Process(), threading.Event()
+    start = held(device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device) - start
-    samples = [start]
-
-    def watch() -> None:
-        while not done.wait(0.002):
-            samples.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    work()
-    done.set()
-    return max(samples) - start
+    with resident_sizes(0.002) as sizes:
+        work()
+    return max(start, *sizes) - start
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -22,9 +21,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import psutil
 import torch
 import transformers
+from resident import resident_sizes
 
 import workbench as wb
 from workbench.edges.graph import Graph
@@ -144,19 +143,10 @@ JOBS = {
 def measure(work: Work, answers: Any) -> None:
     with suppress(OSError, AttributeError):  # hand back what preparing the job freed, where the C library can
         ctypes.CDLL("libc.so.6").malloc_trim(0)
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.005):
-            sizes.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    work()
-    seconds = time.perf_counter() - start
-    sizes.append(process.memory_info().rss)
-    done.set()
+    with resident_sizes(0.005) as sizes:
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
     answers.send((seconds, (max(sizes) - sizes[0]) / 1e6))
 
 

@@ -49,10 +49,8 @@ from workbench.runtime.mapping import Found
 from workbench.runtime.memory import MemoryPlan
 
 LINKED_NODES, LINKED_PAIRS = 100, 64  # each node takes a backward pass
-_ALONG = (
-    0.25,
-    0.75,
-)  # where a method that integrates takes the edges' gradients, since a clean one may be flat
+# Where a method that integrates takes the edges' gradients, since a clean one may be flat.
+_ALONG = (0.25, 0.75)
 CHECKED_EDGES, CHECKED_PAIRS = 12, 256
 
 

@@ -44,13 +44,14 @@ def job_facts(sites: Sites, **more: object) -> dict[str, object]:
 def run_plans(batches: PairBatches, sites: Sites, plans: Sequence[Plan], label: str) -> PatchedRuns:
     """`empty` has every feature and error replaced. The input and all that lies between sites stay clean."""
     plans = [keeping(sites, np.zeros(0, int)), *plans]
+    by_site = [np.split(plan, sites.starts[1:-1]) for plan in plans]
+    firsts = sites.locate(np.array([plan.argmax() for plan in plans]))[0].tolist()
 
     def work(batch: PairBatch) -> Found:
         runs = Runs(batch, sites)
         codes = [each.code(rows, batch.tokens) for each, rows in zip(sites, runs.other, strict=True)]
         values = [batch.measure(batch.clean.end), batch.measure(batch.corrupted.end)]
-        for plan in plans:
-            parts = np.split(plan, sites.starts[1:-1])
+        for parts, first in zip(by_site, firsts, strict=True):
 
             def change(number: int, rows: Rows, parts: list[Plan] = parts) -> Rows:
                 each, (own, error) = sites[number], np.split(parts[number].astype(np.float32), [-1])
@@ -60,7 +61,7 @@ def run_plans(batches: PairBatches, sites: Sites, plans: Sequence[Plan], label: 
                 moved = (codes[number] - each.code(rows, batch.tokens)) * upload(own - error, rows.device)
                 return start + each.decode(moved)
 
-            values.append(runs.metric(change, int(sites.locate(np.array([plan.argmax()]))[0][0])))
+            values.append(runs.metric(change, first))
         return torch.stack(values, 1), None
 
     facts = job_facts(sites, plans=digest([np.packbits(plan).tobytes().hex() for plan in plans]))

@@ -33,19 +33,15 @@ def judge(
 ) -> pd.DataFrame:
     """The measures of `evaluate_sae`. `means` are the MLPs' mean outputs on the training text."""
     anatomy, units = model.anatomy, torch.from_numpy(units_of(text, windows))
-    count, groups = (
-        int(units.max()) + 1,
-        {str(n): [n] for n in range(len(layers))} | {ALL: list(range(len(layers)))},
-    )
+    count = int(units.max()) + 1
+    groups = {str(n): [n] for n in range(len(layers))} | {ALL: list(range(len(layers)))}
     tallies = [Tally(each, count, each.b_dec.new_tensor(torch.inf)) for each in layers]
     sums = torch.zeros(len(groups), count, 6, dtype=torch.float64)
 
     def work(batch: WindowBatch) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]], Tensor]:
         tokens = TokenBatch.of(anatomy, batch.rows)
-        clean, content = (
-            trace(tokens, watch=[(n, each.kind) for n, each in enumerate(layers)]),
-            tokens.content,
-        )
+        clean = trace(tokens, watch=[(n, each.kind) for n, each in enumerate(layers)])
+        content = tokens.content
         scored = content[:, :-1] & tokens.real[:, 1:]
 
         def final(chosen: Collection[int] = (), stand_in: str = "") -> Tensor:
@@ -77,11 +73,11 @@ def judge(
             logits = anatomy.logits(intact[rows])
             parts = [token_losses([logits, *anatomy.logits(each[:, rows])], targets[rows]) for each in finals]
             losses.append(torch.stack(parts).cpu().double())
-        rows_ = [
+        examples = [
             (each.read(clean.seen[n, each.kind], anatomy.blocks[n])[content], clean.mlp[n][content])
             for n, each in enumerate(layers)
         ]
-        return torch.cat(losses, 1), scored.nonzero()[:, 0].cpu(), rows_, content.nonzero()[:, 0].cpu()
+        return torch.cat(losses, 1), scored.nonzero()[:, 0].cpu(), examples, content.nonzero()[:, 0].cpu()
 
     size = tokens_a_batch(
         model, int(text.lengths.max()), 4 * (8 * len(layers) * anatomy.width + 3 * layers[0].latents)

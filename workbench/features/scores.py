@@ -145,8 +145,10 @@ def edge_scores(
             )
             return leaving[-1]
 
+        at_sites = runs.tap(change)
+
         def tap(layer: int, kind: str, x: Tensor) -> Tensor:
-            x = runs.tap(change)(layer, kind, x)
+            x = at_sites(layer, kind, x)
             return x if rule is None else rule.tap(tokens.anatomy.blocks[layer], kind, x)
 
         return runs.batch.measure(tokens.read(run(tokens, tap))).sum(), arriving, leaving

@@ -6,8 +6,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from workbench.errors import WorkbenchError
-from workbench.models.identity import same_weights
 from workbench.models.model import Model
 from workbench.models.points import Site
 from workbench.models.sites import resolve_sites
@@ -100,10 +98,7 @@ def explain(
 @torch.no_grad()
 def accuracy_of(model: Model, probe: "Probe", labelled: Any) -> pd.DataFrame:
     """`Probe.accuracy`."""
-    if not same_weights(model, probe.provenance):
-        raise WorkbenchError(
-            f"This probe was trained on other weights ({probe.provenance['model']}). Train one here."
-        )
+    probe._check_weights(model)
     options = probe.provenance["options"]
     texts = Texts.of(model, read_one(labelled), probe.classes, options["bos"], None, 0)
     sites, care = resolve_sites(model, probe.site), probe.student is not None

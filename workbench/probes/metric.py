@@ -15,7 +15,6 @@ from workbench.base.hashing import digest
 from workbench.errors import WorkbenchError
 from workbench.inputs.labelled import class_name
 from workbench.models.anatomy import Anatomy, Block, Experts, Linear, Norm
-from workbench.models.identity import same_weights
 from workbench.models.metrics import Metric, Values
 from workbench.models.pairs import EncodedPairs
 from workbench.models.points import EMBED, FINAL, OUTSIDE, RESID_POST, RESID_PRE, Site
@@ -32,10 +31,7 @@ class ProbeMetric(Metric):
 
     def __init__(self, pairs: EncodedPairs, probe: "Probe") -> None:
         model, pooled = pairs.model, probe.provenance["options"]["pool"] == "mean"
-        if not same_weights(model, probe.provenance):
-            raise WorkbenchError(
-                f"This probe was trained on other weights ({probe.provenance['model']}). Train one here."
-            )
+        probe._check_weights(model)
         if probe.student is not None or any(len(row.clean.readout) > 1 for row in pairs.rows):
             raise WorkbenchError(
                 "As a metric, a probe has to be linear, and its pairs single prompts with no long answers."

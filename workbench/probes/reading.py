@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,13 +37,10 @@ def read_one(labelled: Any) -> LabelledSet:
 
 def as_table(source: Any) -> Any:
     """Rows may also be tuples of a text, a label and perhaps a group."""
-    source = (
-        source.tolist()
-        if isinstance(source, np.ndarray)
-        else list(source)
-        if isinstance(source, zip)
-        else source
-    )
+    if isinstance(source, np.ndarray):
+        source = source.tolist()
+    elif isinstance(source, zip):
+        source = list(source)
     if isinstance(source, list | tuple) and all(isinstance(row, list | tuple) for row in source):
         if any(len(row) > 3 for row in source):
             raise WorkbenchError(
@@ -88,7 +86,7 @@ class Texts:
         labels = np.array([classes.index(each.label) for each in examples])
         return cls(prompts, labels, np.array([each.group for each in examples], dtype=object))
 
-    @property
+    @cached_property
     def copies(self) -> Int[np.ndarray, " text"]:
         """A number that equal texts share, so that they count once."""
         numbers: dict[tuple[int, ...], int] = {}

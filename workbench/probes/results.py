@@ -95,6 +95,14 @@ class Probe(Result):
             raise WorkbenchError("An attention probe has no one direction. Train one with method='linear'.")
         return (self.linear["weight"] - self.linear["weight"].mean(1, keepdims=True)).T
 
+    def _check_weights(self, model: "Model") -> None:
+        from workbench.models.identity import same_weights
+
+        if not same_weights(model, self.provenance):
+            raise WorkbenchError(
+                f"This probe was trained on other weights ({self.provenance['model']}). Train one here."
+            )
+
     def _as_metric(self, pairs: Any) -> Any:
         from workbench.probes.metric import ProbeMetric
 

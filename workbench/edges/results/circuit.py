@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from workbench.base.lineage import traced
 from workbench.edges.graph import Edges, Graph, largest, name_column, score_ends
-from workbench.edges.results.drawing import FILLS, SIGNS, Sketch, by_strength, draw_circuit
+from workbench.edges.results.drawing import SIGNS, Sketch, by_strength, draw_circuit
 from workbench.errors import WorkbenchError, check_choice, check_count, warn
 from workbench.options import GradientMethod, Natural
 from workbench.result import FRAME, Columns, Result, result
@@ -178,19 +178,10 @@ def circuit_diagram(
     graph, score = circuit.graph, circuit.score
     opening = Sketch.of(graph, circuit.edges, by_strength(circuit.edges, score, _OPENING))
     sketch = opening.grown(circuit.edges, by_strength(circuit.edges, score, MAX_EDGES))
-    names, layers = graph.nodes[sketch.nodes], graph.node_layers[sketch.nodes]
     outputs, inputs = _degrees(graph, None if total == len(graph) else circuit.edges)[:, sketch.nodes]
-    nodes = {
-        "name": names,
-        "short": [_short(name) for name in names],
-        "row": sketch.rows,
-        "column": sketch.x,
-        "band": [f"layer {layer}" if 0 <= layer < graph.layers else "" for layer in layers],
-        "fill": [FILLS[name[0]] for name in names],
-        "inputs": inputs,
-        "outputs": outputs,
-        "account": [(accounts or {}).get(name) for name in names],
-    }
+    nodes = sketch.table().assign(inputs=inputs, outputs=outputs)
+    nodes.insert(1, "short", [_short(name) for name in nodes["name"]])
+    nodes["account"] = [(accounts or {}).get(name) for name in nodes["name"]]
     edges = {
         "source": sketch.links[:, 0],
         "target": sketch.links[:, 1],
@@ -203,7 +194,7 @@ def circuit_diagram(
     return Diagram(
         circuit.plot(_OPENING),
         f"{'The edges, read upwards.' if score is None else caption} {remark}".strip(),
-        nodes=pd.DataFrame(nodes),
+        nodes=nodes,
         edges=pd.DataFrame(edges),
         count=len((sketch if score is None else opening).edges),
         total=total or len(circuit),

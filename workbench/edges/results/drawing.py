@@ -156,6 +156,20 @@ class Sketch:
         x[np.searchsorted(nodes, self.nodes)] = self.x
         return Sketch(self.graph, places, edges[places], nodes, rows, links, extend(x, rows, links))
 
+    def table(self) -> pd.DataFrame:
+        """What a drawing and the view both need of each node."""
+        graph = self.graph
+        names, layers = graph.nodes[self.nodes], graph.node_layers[self.nodes]
+        return pd.DataFrame(
+            {
+                "name": names,
+                "row": self.rows,
+                "column": self.x,
+                "band": [f"layer {layer}" if 0 <= layer < graph.layers else "" for layer in layers],
+                "fill": [FILLS[name[0]] for name in names],
+            }
+        )
+
 
 MAX_EDGES = 300
 _HALF_WIDTH, _HALF_HEIGHT = 0.36, 0.24
@@ -193,16 +207,8 @@ def draw_circuit(graph: Graph, edges: Edges, score: np.ndarray | None, limit: in
     if limit > MAX_EDGES:
         raise WorkbenchError(f"A drawing shows at most {MAX_EDGES} edges. Use to_frame() for more.")
     sketch = Sketch.of(graph, edges, strongest(graph, edges, score, limit))
-    names, layers = graph.nodes[sketch.nodes], graph.node_layers[sketch.nodes]
-    nodes = {
-        "name": names,
-        "row": sketch.rows,
-        "column": sketch.x,
-        "fill": [FILLS[name[0]] for name in names],
-    }
-    nodes["band"] = [f"layer {layer}" if 0 <= layer < graph.layers else "" for layer in layers]
     figure = draw_layered(
-        pd.DataFrame(nodes),
+        sketch.table(),
         sketch.links,
         None if score is None else score[sketch.places],
         graph.ports[graph.ends(sketch.edges)[1]],
