@@ -22,6 +22,13 @@ SHAPES = {
         hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_key_value_heads=4
     ),
     "7b": transformers.LlamaConfig(),  # Llama-2-7B's
+    "70b": transformers.LlamaConfig(  # Llama-2-70B's
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+    ),
 }
 
 
@@ -34,11 +41,11 @@ def random_plain(shape: str, dtype: str = "float32", device: torch.device | None
         ).eval()
 
 
-def random_pairs(count: int, tokens: int = 32) -> Any:
-    """Pairs of random token ids that differ in one token, the first of their second half."""
+def random_pairs(count: int, tokens: int = 32, first: int | None = None) -> Any:
+    """Pairs of random token ids that differ in one token: at `first`, or the first of their second half."""
     clean = torch.randint(1000, (count, tokens), generator=torch.Generator().manual_seed(0))
     corrupted = clean.clone()
-    corrupted[:, tokens // 2] += 1000
+    corrupted[:, tokens // 2 if first is None else first] += 1000
     return wb.read_pairs([(a, b, 5, 6) for a, b in zip(clean.tolist(), corrupted.tolist(), strict=True)])
 
 

@@ -8,6 +8,7 @@ counts, not timings. Where CUDA has a fused kernel, as for RMSNorm, the unfused 
 
 import weakref
 from collections import Counter
+from unittest import mock
 
 import torch
 import transformers as hf
@@ -33,6 +34,11 @@ def _bytes(tensor):
     return torch.Size(sizes).numel() * tensor.itemsize
 
 
+def _fused(q, k, v, attn_mask=None, is_causal=False, scale=None, **_):
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return kernel(q, k, v, is_causal=is_causal, attn_mask=attn_mask, scale=scale)[0]
+
+
 class Costs(TorchDispatchMode):
     """`moved` has each operation's bytes: every input read once and every output written once."""
 
@@ -40,6 +46,16 @@ class Costs(TorchDispatchMode):
         super().__init__()
         self.flops = self.kernels = self.held = self.peak = 0
         self.moved = Counter()
+
+    def __enter__(self):
+        """Without data, torch would choose the attention that forms the pattern."""
+        self._fused = mock.patch("torch.nn.functional.scaled_dot_product_attention", _fused)
+        self._fused.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._fused.stop()
+        return super().__exit__(*error)
 
     def _free(self, size):
         self.held -= size

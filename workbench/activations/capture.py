@@ -39,6 +39,7 @@ from workbench.options import (
 from workbench.results.provenance import provenance
 from workbench.runtime import ranks
 from workbench.runtime.memory import HOST, LESS, MemoryPlan, check_disk, check_memory
+from workbench.runtime.overlap import write_behind
 
 # A shard ends at whichever comes first, which bounds both memory and the work that a crash loses.
 SHARD_BYTES = 64 * 2**20
@@ -283,9 +284,10 @@ def _to_disk(capture: Capture, wanted: dict[str, Any], folder: Path, *, overwrit
     with ExitStack() as stack:
         manifest, todo, unfinished = ranks.broadcast(ranks.on_main(begin, "opening the store"), "the shards")
         store = Store(manifest, folder)
-        for number, shard in _shards(capture, manifest, todo):
-            shards.write_shard(folder, number, manifest["key"], shard)
-            del shard  # or it would stay in memory while the next one fills
+        write_behind(
+            _shards(capture, manifest, todo),
+            lambda made: shards.write_shard(folder, made[0], manifest["key"], made[1]),
+        )
         if unfinished:
             ranks.on_main(lambda: store.report.write_into(folder), "the store's report")
     return store

@@ -181,7 +181,7 @@ def estimate(
         return scores.float() if per_pair else scores.sum(1, keepdim=True), scores
 
     facts = {"view": "edge", "steps": steps, "per_pair": per_pair, "rule": rule and method}
-    each, moments = over_pairs(batches, EdgeJob("gradients", steps), work, "Scoring edges", facts.copy)
+    each, moments = over_pairs(batches, EdgeJob("scoring", steps), work, "Scoring edges", facts.copy)
     return (*moments.result(), each if per_pair else None)
 
 
@@ -272,9 +272,8 @@ def breakdown(
         values = score(batch)
         return values.sum(1, keepdim=True), values
 
-    mean, half = over_pairs(batches, EdgeJob("gradients", steps), work, f"Scoring by {by}", facts.copy)[
-        1
-    ].result()
+    job = EdgeJob("gradients" if by == "neuron" else "scoring", steps)
+    mean, half = over_pairs(batches, job, work, f"Scoring by {by}", facts.copy)[1].result()
     table = pd.DataFrame(columns | {"score": mean, "low": mean - half, "high": mean + half})
     record = describe(batches, by=by, method=method, steps=steps)
     return Breakdown(

@@ -119,7 +119,8 @@ class Linearised:
         """In batches of one layer and about one position, each from one backward pass."""
         table = self.nodes.iloc[np.sort(targets)]
         lengths = np.array(self.lengths)[np.searchsorted(self.lengths, table["position"] + 1)]
-        most = 2 * tokens_a_batch(self.model, len(self.prompt), 4 * self.anatomy.width * len(self.sources))
+        kept = 4 * (self.anatomy.width * len(self.sources) + 3 * self.anatomy.heads * len(self.prompt))
+        most = 2 * tokens_a_batch(self.model, len(self.prompt), kept)
         for (length, layer), own in table.groupby([lengths, "layer"]):
             parts = np.array_split(own.index.to_numpy(), min(len(own), -(-len(own) * length // most)))
             yield from (rows for _, rows in halving(parts, partial(self._rows, length, layer), unit="target"))

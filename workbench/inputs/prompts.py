@@ -129,19 +129,26 @@ def batched(
 
 
 def by_length(
-    lengths: Any, tokens: int, *, rows: Iterable[int] | None = None, padding: float = 1.0
+    lengths: Any,
+    tokens: int,
+    *,
+    rows: Iterable[int] | None = None,
+    padding: float = 1.0,
+    starts: Sequence[int] = (),
 ) -> Iterator[list[int]]:
     """Batches of one row or at most `tokens`, in which no row has more than the share `padding` padded.
 
-    The longest come first, so what will not fit shows at once.
+    The longest come first, so what will not fit shows at once. Rows' `starts` run apart from their rests.
     """
     listed = list(range(len(lengths)) if rows is None else map(int, rows))
-    extents: Any = {row: (int(lengths[row]),) for row in listed}
+    cuts = {row: starts[row] if starts else 0 for row in listed}
+    extents: Any = {row: (int(lengths[row]) - cut, cut) for row, cut in cuts.items()}
 
     def fits(count: int, padded: Extent, own: Extent) -> bool:
-        return (count + 1) * padded[0] <= tokens and own[0] >= padded[0] * (1 - padding)
+        size = (count + 1) * (padded[0] + max(padded[1], own[1]))
+        return size <= tokens and own[0] >= padded[0] * (1 - padding)
 
-    return batched(sorted(listed, key=lambda row: -extents[row][0]), extents, fits)
+    return batched(sorted(listed, key=extents.__getitem__, reverse=True), extents, fits)
 
 
 _TURN = re.compile(r"im_(start|end)|_of_turn|_header_id|eot_id|user|assistant|system", re.IGNORECASE)

@@ -39,9 +39,19 @@ def softmax(scores: Float[Tensor, "*rows key"]) -> Float[Tensor, "*rows key"]:
 class Linear:
     weight: Float[Tensor, "inner outer"]
     bias: Float[Tensor, " outer"] | None
+    only: Int[Tensor, " row"] | None = None  # the rows to compute, if the others may be zero
 
     def __call__(self, x: Float[Tensor, "*rows inner"]) -> Float[Tensor, "*rows outer"]:
-        return linear(x.to(self.weight), self.weight, self.bias)
+        x = x.to(self.weight)
+        if self.only is None:
+            return linear(x, self.weight, self.bias)
+        rows = self.only.to(x.device)
+        out = linear(x.flatten(0, -2).index_select(0, rows), self.weight, self.bias)
+        return (
+            out.new_zeros(x.shape[:-1].numel(), out.shape[1])
+            .index_copy_(0, rows, out)
+            .unflatten(0, x.shape[:-1])
+        )
 
 
 @dataclass(frozen=True)
@@ -154,6 +164,17 @@ class Block:
     def mlp(self) -> Mlp:
         assert isinstance(self.feed_forward, Mlp), "`require_neurons` comes first"
         return self.feed_forward
+
+    def writing_only_at(self, rows: Int[Tensor, " row"]) -> "Block":
+        """A block whose output is right at these of a batch's tokens, and arbitrary at the others."""
+
+        def narrowed(part: Any) -> Any:
+            return replace(part, only=rows) if isinstance(part, Linear) else part
+
+        mlp = self.feed_forward
+        if isinstance(mlp, Mlp):
+            mlp = Mlp(narrowed(mlp.gate), narrowed(mlp.up), narrowed(mlp.down), mlp.activation)
+        return replace(self, o=self.o if self.attn_post_norm else narrowed(self.o), feed_forward=mlp)
 
     def attn_out(
         self, z: Float[Tensor, "*rows head d_head"]

@@ -44,7 +44,7 @@ class Backward:
     def on(self, tokens: TokenBatch) -> TokenBatch:
         anatomy = tokens.anatomy
         blocks, final = tuple(map(self._block, anatomy.blocks)), replace(anatomy.final_norm, frozen=True)
-        return replace(tokens, anatomy=replace(anatomy, blocks=blocks, final_norm=final))
+        return tokens.on(replace(anatomy, blocks=blocks, final_norm=final))
 
     def tap(self, block: Block, kind: str, x: Tensor) -> Tensor:
         """An MLP's activation has a share only where it is one factor of a product."""

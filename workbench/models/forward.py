@@ -6,7 +6,7 @@ what the tap returns. Tracing, gradients, patching, caching and gates are all ta
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -44,6 +44,10 @@ class Wiring(Protocol):
 
     def inputs(self, stage: int, stream: Stream) -> tuple[Stream, Own | None]: ...
 
+    @property
+    def needed(self) -> Collection[int] | None:
+        """If no node reads the present stream, the stages whose outputs it hands on. Only those run."""
+
 
 class Resume(NamedTuple):
     """The stream as a tap saw it on entering or leaving a layer, so with that point's edits already made."""
@@ -59,20 +63,40 @@ def run(
     *,
     wiring: Wiring | None = None,
     resume: Resume | None = None,
+    watch: Collection[Point] = (),
 ) -> Final:
     """`resume` saves the layers before it, in which `tap` must change nothing.
 
     Cut edges need the outputs of those layers, so under them the pass starts from the tokens all the same.
+    Attention is fused, so `tap` sees only the patterns that are in `watch`.
     """
     if batch.edits.cuts is not None:
         wiring, resume = wiring or batch.edits.cuts.wiring(batch.anatomy, batch.edited), None
     with unedited():  # a module of transformers that the pass calls would fire the edits' hooks too
-        return _Pass(batch, tap, wiring).run(resume)
+        return _Pass(batch, tap, wiring, watch).run(resume)
+
+
+def read_out(
+    batch: TokenBatch, tap: Tap | None = None, *, wiring: Wiring | None = None, resume: Resume | None = None
+) -> Float[Tensor, "readout width"]:
+    """`batch.read(run(...))`. The last layer's output is computed at the read-out alone."""
+    anatomy, last = batch.anatomy, batch.anatomy.layers - 1
+    edited = any(layer == last or kind == at.FINAL for layer, kind in batch.edits.points)
+    if not (
+        isinstance(anatomy, Closed) or anatomy.pooled or edited or len(batch.readout) == batch.ids.numel()
+    ):
+        blocks = (*anatomy.blocks[:last], anatomy.blocks[last].writing_only_at(batch.readout))
+        batch = batch.on(replace(anatomy, blocks=blocks))
+    return batch.read(run(batch, tap, wiring=wiring, resume=resume))
 
 
 class _Pass:
-    def __init__(self, batch: TokenBatch | Packed, tap: Tap | None, wiring: Wiring | None) -> None:
+    def __init__(
+        self, batch: TokenBatch | Packed, tap: Tap | None, wiring: Wiring | None, watch: Collection[Point]
+    ) -> None:
         self.batch, self.anatomy, self.tap, self.wiring = batch, batch.anatomy, tap, wiring
+        self.patterns = {layer for layer, kind in watch if kind in at.PATTERNS}
+        self.needed = None if wiring is None else wiring.needed
         self.edited = batch.edits.points
 
     def run(self, resume: Resume | None) -> Final:
@@ -100,17 +124,23 @@ class _Pass:
         return final
 
     def block(self, layer: int, stream: Stream) -> Stream:
-        block, site = self.anatomy.blocks[layer], partial(self.site, layer)
-        shared, own = (stream, None) if self.wiring is None else self.wiring.inputs(2 * layer, stream)
-        normed, moved = self.tapped(layer, at.ATTN_NORM, block.attn_norm(shared))
-        q, k, v = self.project(layer, shared, normed, moved, own)
-        z = self.batch.attend(
-            layer, q, k, v, partial(site, at.PATTERN), partial(self.show, layer, at.WEIGHTS)
-        )
-        written, heads = block.attn_out(site(at.Z, z))
-        if (other := self.show(layer, at.HEADS, heads)) is not heads:
-            written = block.from_heads(other)
-        middle = stream + site(at.ATTN_OUT, written)
+        block, site, needed = self.anatomy.blocks[layer], partial(self.site, layer), self.needed
+        shared, moved, middle = None, None, stream
+        if needed is None or 2 * layer in needed:
+            shared, own = (stream, None) if self.wiring is None else self.wiring.inputs(2 * layer, stream)
+            normed, moved = self.tapped(layer, at.ATTN_NORM, block.attn_norm(shared))
+            show = partial(self.show, layer, at.WEIGHTS) if layer in self.patterns else None
+            projected = self.project(layer, shared, normed, moved, own)
+            z = site(at.Z, self.batch.attend(layer, *projected, partial(site, at.PATTERN), show))
+            if needed is None:
+                written, heads = block.attn_out(z)
+                if (other := self.show(layer, at.HEADS, heads)) is not heads:
+                    written = block.from_heads(other)
+                middle = stream + site(at.ATTN_OUT, written)
+            else:
+                self.show(layer, at.HEADS, z if block.attn_post_norm is None else block.attn_out(z)[1])
+        if needed is not None and 2 * layer + 1 not in needed:
+            return stream
         if not self.anatomy.parallel:
             stream = middle = site(at.RESID_MID, middle)
 
@@ -135,7 +165,7 @@ class _Pass:
 
     def project(
         self, layer: int, shared: Stream, normed: Stream, moved: Stream | None, own: Own | None
-    ) -> list[Heads]:
+    ) -> tuple[Heads, Heads, Heads]:
         """Queries, keys and values. Only the heads in `own` get an input of their own."""
         block, heads, batch = self.anatomy.blocks[layer], self.anatomy.heads, self.batch
         normed, ports, chosen, inputs = normed.to(block.q.weight.dtype), np.empty(0), np.empty(0), ()
@@ -166,7 +196,8 @@ class _Pass:
                 x = self.site(layer, kind, x)
             x = x if block.clip is None else x.clamp(-block.clip, block.clip)
             projected.append(self.show(layer, at.ATTENDING[port], x))
-        return projected
+        q, k, v = projected
+        return q, k, v
 
     def own_heads(
         self, part: Linear, inputs: Float[Tensor, "head batch position width"], heads: np.ndarray
@@ -260,12 +291,16 @@ def trace(
             found.seen[layer, kind] = x.detach()
         return x
 
-    found.end = batch.read(run(batch, record, wiring=wiring))
+    found.end = batch.read(run(batch, record, wiring=wiring, watch=watch))
     return found
 
 
 def read_points(
-    batch: TokenBatch, points: Collection[Point], tap: Tap | None = None, resume: Resume | None = None
+    batch: TokenBatch,
+    points: Collection[Point],
+    tap: Tap | None = None,
+    resume: Resume | None = None,
+    wiring: Wiring | None = None,
 ) -> dict[Point, Tensor]:
     """The values at `points`, in a run that ends at the last of them."""
     found: dict[Point, Tensor] = {}
@@ -280,7 +315,7 @@ def read_points(
         return x
 
     with suppress(Enough):
-        run(batch, record, resume=resume)
+        run(batch, record, wiring=wiring, resume=resume, watch=wanted)
     return found
 
 

@@ -18,14 +18,14 @@ from workbench.inputs.prompts import EncodedPrompt, Row, wants_bos
 from workbench.models.anatomy import Anatomy, read_anatomy
 from workbench.models.closed import Closed
 from workbench.models.edits import edits_on
-from workbench.models.families import family_of
+from workbench.models.families import family_of, short_limit
 from workbench.models.foreign import Parts
 from workbench.models.generation import continuations
 from workbench.models.pairs import encode_pairs
 from workbench.models.placement import Placement, Shape
 from workbench.options import Chatting, SamplingOptions
 from workbench.runtime.kernels import host_by_default
-from workbench.runtime.memory import MemoryPlan, batch_budget
+from workbench.runtime.memory import MemoryPlan, batch_budget, batch_room
 from workbench.runtime.tensor_hash import weights_hash
 
 SMALLER = (
@@ -85,6 +85,17 @@ class Model:
         for device, size in self._pending.items():
             plan.add(f"weights in {str(self.dtype).removeprefix('torch.')}", size, device)
         return plan
+
+    def _longest_prefix(self, shorter: int, longer: int) -> int:
+        """How many tokens can run before the rest of prompts of these lengths, with no change to them."""
+        if not self.shape.opened or longer > (
+            short_limit(self.config) or self.context
+        ):  # another rotary table
+            return 0
+        return edits_on(self.bridge).longest_prefix(shorter)
+
+    def batch_room(self, device: torch.device) -> float:
+        return batch_room(device, self._pending.get(device, 0))
 
     def batch_budget(self) -> float:
         """The bytes that one batch should take on the fullest of this model's devices."""

@@ -17,7 +17,6 @@ from workbench.inputs.prompts import EncodedPrompt, Padding, Row, opening, wants
 from workbench.inputs.text import INVISIBLE
 from workbench.models.answers import Answers, answer_ids, answer_text, as_answer, spelt
 from workbench.models.edits import edits_on
-from workbench.models.families import short_limit
 from workbench.results.intervals import crossing
 
 if TYPE_CHECKING:
@@ -321,8 +320,7 @@ def _encode(
             f"{pair.place}: its answers have {count:,} tokens in all, over the limit of "
             f"{MOST_ANSWER_TOKENS:,}. Use fewer or shorter ones."
         )
-    long = longer > (short_limit(model.config) or model.context)  # the rotary table changes
-    prefix = 0 if long else edits_on(model.bridge).longest_prefix(shorter)
+    prefix = model._longest_prefix(shorter, longer)
     clean = clean.continued(answers, model._bos_id)
     corrupted = corrupted.continued(answers[::-1] if pair.sentences else answers, model._bos_id)
     encoded = EncodedPair(pair, clean, corrupted, answer, wrong, prefix)

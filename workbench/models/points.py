@@ -26,6 +26,7 @@ HEADS = "heads"  # z as `Block.head_weights` takes it
 MLP_INPUT, LOGITS_INPUT = "MLP input", "logits input"  # before their norms
 GATE_INPUT, ACTIVATION = "gate input", "activation"
 BEFORE = "before "  # with the kind of an edited point, its value before the edits
+PATTERNS = (PATTERN, WEIGHTS)  # a tap sees these only if it asks for them
 
 
 class Enough(Exception):

@@ -1,6 +1,7 @@
 """Run many prompts or windows: in batches that fit, halved where needed, and back in their order."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +14,10 @@ from workbench.inputs.prompts import EncodedPrompt, by_length
 from workbench.inputs.windows import TokenizedText, WindowBatch
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.answers import Answers, log_probabilities, spelt
-from workbench.models.edits import numbered
-from workbench.models.forward import activations, run
+from workbench.models.attention import QUERIES_AT_ONCE
+from workbench.models.edits import edits_on, numbered
+from workbench.models.families import family_of
+from workbench.models.forward import activations, read_out, run_prefix
 from workbench.models.hooks import has_hooks, read_sites
 from workbench.models.model import Model
 from workbench.models.points import PATTERN, Site
@@ -26,6 +29,7 @@ T = TypeVar("T")
 
 # Past these sizes a forward pass is no faster.
 HOST_TOKENS, GPU_TOKENS = 1024, 16_384
+_SHARING = 8  # prompts, for a start to count as shared
 
 
 def site_shape(model: Model, site: Site, longest: int) -> tuple[int, ...]:
@@ -48,10 +52,19 @@ def site_device(model: Model, site: Site) -> torch.device:
     return model.device if site.layer is None else model.placement.layers[site.layer]
 
 
+def unfused_queries(model: Model) -> int:
+    """For how many of a prompt's tokens at once a layer forms the attention pattern."""
+    edited = any(kind == PATTERN for _, kind in edits_on(model.bridge).points)
+    if edited or not model.shape.opened or (model.bridge is not None and has_hooks(model)):
+        return model.context
+    family = family_of(model.config)
+    return QUERIES_AT_ONCE if family.sinks or getattr(model.config, family.score_cap or "", None) else 0
+
+
 def layer_bytes(model: Model, longest: int) -> int:
     """What one token takes while it passes through one layer."""
     shape = model.shape
-    numbers = 10 * shape.width + 4 * shape.neurons + 3 * shape.heads * longest
+    numbers = 10 * shape.width + 4 * shape.neurons + 3 * shape.heads * min(longest, unfused_queries(model))
     return numbers * max(4, model.dtype.itemsize)
 
 
@@ -115,7 +128,9 @@ def predict(
     encoded, hooked = list(map(anatomy.prompt, prompts)), hooks and has_hooks(model)
     lengths = [len(prompt) for prompt in encoded]
     share = sum(len(prompt.readout) for prompt in encoded) / sum(lengths)
-    tokens = tokens_a_batch(model, max(lengths), 0 if site else 12 * anatomy.vocabulary * share)
+    cuts, shape = [0] * len(encoded) if site or hooked else _shared_starts(model, encoded), model.shape
+    kept = any(cuts) * 2 * shape.layers * shape.kv_heads * shape.d_head * model.dtype.itemsize
+    tokens = tokens_a_batch(model, max(lengths), 0 if site else 12 * anatomy.vocabulary * share + kept)
 
     def work(rows: list[int]) -> list[T]:
         some = [encoded[row] for row in rows]
@@ -126,14 +141,27 @@ def predict(
             with numbered([prompt.row for prompt in some], [prompt.end for prompt in some]):
                 x = wide(model._run(ids, attention_mask=real_tokens(ids, ends)))
         else:
-            batch = TokenBatch.of(anatomy, some)
-            return list(read(rows, anatomy.logits(batch.read(run(batch)))))
+            batch = TokenBatch.of(anatomy, some, run_prefix(anatomy, some, [cuts[row] for row in rows]))
+            return list(read(rows, anatomy.logits(read_out(batch))))
         return list(read(rows, x.flatten(0, 1)[readout_index(some, x.shape[1], x.device)]))
 
-    batches, found = list(by_length(lengths, tokens, padding=0.2)), dict[int, T]()
+    batches, found = list(by_length(lengths, tokens, padding=0.2, starts=cuts)), dict[int, T]()
     for rows, values in halving(progress(batches, label, unit=" batches") if label else batches, work):
         found.update(zip(rows, values, strict=True))
     return [found[row] for row in range(len(encoded))]
+
+
+def _shared_starts(model: Model, prompts: Sequence[EncodedPrompt]) -> list[int]:
+    """How many leading tokens of each prompt can run once for it and several others, as a template does."""
+    order, shared = sorted(range(len(prompts)), key=prompts.__getitem__), np.zeros(len(prompts), int)
+    for at in range(len(order) + 1 - _SHARING):
+        rows = order[at : at + _SHARING]
+        ends = zip(prompts[rows[0]], prompts[rows[-1]], strict=False)
+        shared[rows] = shared[rows].clip(min=sum(1 for _ in takewhile(lambda ids: ids[0] == ids[1], ends)))
+    return [
+        min(most, prompt.end - 1, *prompt.readout, model._longest_prefix(prompt.end, len(prompt)))
+        for most, prompt in zip(shared.tolist(), prompts, strict=True)
+    ]
 
 
 def answer_scores(

@@ -1,8 +1,9 @@
 """A batch of tokens with their places, and attention among them. It may go on from a prefix that has run."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Literal
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.inputs.prompts import EncodedPrompt
-from workbench.models.anatomy import Anatomy, Norm, wide
+from workbench.models.anatomy import Anatomy, Norm, softmax
+from workbench.models.attention import Keys, Mask, attention, mix, weights_of
 from workbench.models.closed import Closed
 from workbench.models.edits import Edited, Edits, Entered, OwnChange, Place
 from workbench.models.points import PATTERN, Enough, Site
@@ -23,6 +25,8 @@ Stream = Float[Tensor, "batch position width"]
 Pattern = Float[Tensor, "batch query head key"]
 OnPattern = Callable[[Pattern], Pattern]
 Prompts = Sequence[Sequence[int]]
+
+_ALIGNED = 16  # a GPU's kernels copy a mask whose rows do not start at such multiples
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class TokenBatch:
         Tensor, "batch position"
     ]  # in the whole prompts; they are the positions unless answers branch
     prefix: Prefix | None
-    _hidden: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
+    _masks: dict[tuple[int | None, torch.device, torch.dtype], Mask] = field(default_factory=dict)
     _turns: dict[tuple[Any, torch.device], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
@@ -89,6 +93,12 @@ class TokenBatch:
             positions = pad([prompt.places for prompt in encoded], device)[0].gather(1, columns)
         real = order < lengths[:, None]
         return cls(anatomy, anatomy.edits(), encoded, cuts, ids, real, positions + shift, columns, prefix)
+
+    def on(self, anatomy: Anatomy) -> "TokenBatch":
+        """The same tokens for other parts of the same shape."""
+        other = copy.copy(self)
+        vars(other)["anatomy"] = anatomy
+        return other
 
     def changing(self, site: Site, function: Callable[[Tensor], Tensor]) -> "TokenBatch":
         """With one more edit, the innermost. Under cut edges, a tap's change would leak through them."""
@@ -135,10 +145,10 @@ class TokenBatch:
 
     def read(self, x: Float[Tensor, "batch position ..."]) -> Float[Tensor, "readout ..."]:
         """`x` at each prompt's read-out positions, one prompt after another."""
-        return x.flatten(0, 1)[self._readout.to(x.device)]
+        return x.flatten(0, 1)[self.readout.to(x.device)]
 
     @cached_property
-    def _readout(self) -> Int[Tensor, " readout"]:
+    def readout(self) -> Int[Tensor, " readout"]:
         return readout_index(self.prompts, self.ids.shape[1], self.ids.device, self.cuts)
 
     def per_query_head(self, x: Tensor, dim: Literal[1, 2] = 2) -> Tensor:
@@ -172,35 +182,56 @@ class TokenBatch:
             self._turns[rotary, device] = cos, torch.cat([-first, second], -1)
         return self._turns[rotary, device]
 
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: OnPattern, show: OnPattern) -> Heads:
-        """The one seam for attention. `tap` makes the edits, and `show` sees what comes of them."""
-        block = self.anatomy.blocks[layer]
-        keys = self.per_query_head(self.position(k, block.k_norm, block.rotary), 1)
-        values = self.per_query_head(_heads_first(v), 1)
+    def attend(
+        self, layer: int, q: Heads, k: Heads, v: Heads, tap: OnPattern, show: OnPattern | None
+    ) -> Heads:
+        """The one seam for attention. `tap` makes the edits, and `show` sees what comes of them.
+
+        The pattern is formed only for an edit, a rule of the backward pass or `show`. Merely looking at it
+        changes no number.
+        """
+        block, edited = self.anatomy.blocks[layer], (layer, PATTERN) in self.edits.points
+        dtype = reduce(torch.promote_types, (x.dtype for x in (q, k, v)))
+        q = self.position(q, block.q_norm, block.rotary).to(dtype)
+        k, v = self._with_prefix(layer, self.position(k, block.k_norm, block.rotary), _heads_first(v), dtype)
+        mask, plain = self._mask(block.window, q), edited or block.softmax is not softmax
+        if plain or show is not None:
+            found = rearrange(weights_of(block, q, k, mask), "batch head query key -> batch query head key")
+            in_parts = edited and (self.edits.token_by_token or self.branches)
+            pattern = self._by_key(found, tap, block.window) if in_parts else tap(found)
+            pattern = pattern if show is None else show(pattern)
+            if plain or pattern is not found:
+                return mix(rearrange(pattern, "batch query head key -> batch head query key"), v).transpose(
+                    1, 2
+                )
+        return attention(block, q, k, v, mask).transpose(1, 2)
+
+    def _with_prefix(self, layer: int, k: Keys, v: Keys, dtype: torch.dtype) -> list[Keys]:
+        """Groups stay unexpanded, unless the heads of one have keys or values of their own."""
+        sides = [[k], [v]]
         if self.prefix is not None:
-            keys = torch.cat([self.per_query_head(self.prefix.keys[layer], 1), keys], 2)
-            values = torch.cat([self.per_query_head(self.prefix.values[layer], 1), values], 2)
-        scores = wide(self.position(q, block.q_norm, block.rotary)) @ wide(keys).mT * block.score_scale
-        if block.score_cap is not None:
-            scores = block.score_cap * torch.tanh(scores / block.score_cap)
-        scores = scores.masked_fill(self._unseen(block.window, block.device), -torch.inf)
-        if block.sinks is None:
-            pattern = block.softmax(scores)
-        else:
-            sinks = block.sinks.to(scores)[:, None, None].expand(*scores.shape[:3], 1)
-            pattern = block.softmax(torch.cat([scores, sinks], -1))[..., :-1]
-        pattern = rearrange(pattern, "batch head query key -> batch query head key")
-        in_parts = (layer, PATTERN) in self.edits.points and (self.edits.token_by_token or self.branches)
-        pattern = show(self._by_key(pattern, tap, block.window) if in_parts else tap(pattern))
-        z = rearrange(pattern.to(values.dtype), "batch query head key -> batch head query key") @ values
-        return rearrange(z, "batch head position d_head -> batch position head d_head")
+            sides = [[self.prefix.keys[layer], k], [self.prefix.values[layer], v]]
+        if len({x.shape[1] for side in sides for x in side}) > 1:
+            sides = [[self.per_query_head(x, 1) for x in side] for side in sides]
+        return [(torch.cat(side, 2) if len(side) > 1 else side[0]).to(dtype) for side in sides]
+
+    def _mask(self, window: int | None, like: Tensor) -> Mask:
+        """One for all layers. Where the queries are few, a mask is cheaper than the square of the keys."""
+        if (key := (window, like.device, like.dtype)) not in self._masks:
+            queries, keys = self.ids.shape[1], self._key_places.shape[1]
+            causal = {*self.cuts} == {keys - queries} and not self.branches and (window or keys) >= keys
+            self._masks[key] = None
+            if not causal or 2 * queries < keys:
+                mask = like.new_zeros(len(self.ids), 1, queries, -(-keys // _ALIGNED) * _ALIGNED)[..., :keys]
+                self._masks[key] = mask.masked_fill_(self._unseen(window).to(like.device), -torch.inf)
+        return self._masks[key]
 
     def _by_key(self, pattern: Pattern, tap: OnPattern, window: int | None) -> Pattern:
         """Show `tap` the pattern as a run of the whole prompts would have it, with key k at position k."""
         keys = self._key_places.to(pattern.device)[:, None, None].expand_as(pattern)
         longest = max(max(prompt.end, len(prompt)) for prompt in self.prompts)
         whole = tap(pattern.new_zeros(*pattern.shape[:3], longest).scatter_add(3, keys, pattern))
-        unseen = self._unseen(window, pattern.device).transpose(1, 2)
+        unseen = self._unseen(window).to(pattern.device).transpose(1, 2)
         if not self.edits.token_by_token:  # any token of the prompt may get weight, but no other answer
             unseen = unseen & ~(self.real & (self.columns < self._ends[:, None]))[:, None, None].to(unseen)
         return whole.gather(3, keys).masked_fill(unseen, 0)
@@ -211,21 +242,19 @@ class TokenBatch:
         order = torch.arange(before, device=self.ids.device).expand(len(self.ids), -1)
         return torch.cat([order, self.positions], 1)
 
-    def _unseen(self, window: int | None, device: torch.device) -> Bool[Tensor, "batch 1 query key"]:
-        if (window, device) not in self._hidden:
-            places, (batch, queries) = self._key_places, self.ids.shape
-            order = torch.arange(queries, device=places.device)
-            unseen = (order > order[:, None]).expand(batch, -1, -1)
-            if self.branches:
-                until = pad([[len(p)] * p.end + p.seen_until for p in self.prompts], places.device)[0]
-                unseen = unseen | (self.columns[:, :, None] >= until.gather(1, self.columns)[:, None])
-            if self.prefix is not None:
-                padding = places[:, None, :-queries] >= upload(self.cuts, places.device)[:, None, None]
-                unseen = torch.cat([padding.expand(-1, queries, -1), unseen], -1)
-            if window is not None:
-                unseen = unseen | (self.positions[:, :, None] - places[:, None] >= window)
-            self._hidden[window, device] = unseen[:, None].to(device)
-        return self._hidden[window, device]
+    def _unseen(self, window: int | None) -> Bool[Tensor, "batch 1 query key"]:
+        places, (batch, queries) = self._key_places, self.ids.shape
+        order = torch.arange(queries, device=places.device)
+        unseen = (order > order[:, None]).expand(batch, -1, -1)
+        if self.branches:
+            until = pad([[len(p)] * p.end + p.seen_until for p in self.prompts], places.device)[0]
+            unseen = unseen | (self.columns[:, :, None] >= until.gather(1, self.columns)[:, None])
+        if self.prefix is not None:
+            padding = places[:, None, :-queries] >= upload(self.cuts, places.device)[:, None, None]
+            unseen = torch.cat([padding.expand(-1, queries, -1), unseen], -1)
+        if window is not None:
+            unseen = unseen | (self.positions[:, :, None] - places[:, None] >= window)
+        return unseen[:, None]
 
 
 class Packed:
@@ -255,7 +284,9 @@ class Packed:
             rows = padded.index_copy_(0, self._real.to(x.device), rows)
         return rows.unflatten(0, self._shape)
 
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, tap: OnPattern, show: OnPattern) -> Heads:
+    def attend(
+        self, layer: int, q: Heads, k: Heads, v: Heads, tap: OnPattern, show: OnPattern | None
+    ) -> Heads:
         q, k, v = map(self.spread, (q, k, v))
         if self._starts:
             block = self.anatomy.blocks[layer]

@@ -56,7 +56,11 @@ def linear(
         and torch.backends.mkldnn.enabled
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     ):
-        return _OneDnnLinear.apply(x, weight, bias)
+        return (
+            _OneDnnLinear.apply
+            if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+            else _OneDnnLinear.forward
+        )(x, weight, bias)
     return torch.nn.functional.linear(x, weight.T, bias)
 
 

@@ -22,7 +22,7 @@ HOST = torch.device("cpu")
 USABLE = 0.9  # of what is free
 _BATCH_SHARE = 0.6  # the rest is for fragmentation, and for what the estimate misses
 # Past these sizes a batch is no faster.
-_HOST_BATCH = 350e6  # or half the size of the weights, which every batch has to read
+_HOST_BATCH = 500e6  # or half the size of the weights, which every batch has to read
 _GPU_BATCH = 22e9
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -55,13 +55,20 @@ def check_memory(size: float, fix: str, device: torch.device = HOST) -> None:
         )
 
 
+def batch_room(device: torch.device, pending: int = 0) -> float:
+    """The most bytes that one batch may take there, once `pending` bytes of weights are loaded."""
+    if device.type == "cuda":
+        free = free_memory(device) / -(-ranks.neighbours() // max(1, torch.cuda.device_count()))
+    else:
+        free = free_memory() / ranks.neighbours()
+    return _BATCH_SHARE * max(0, free - pending)
+
+
 def batch_budget(device: torch.device, weights: int = 0, pending: int = 0) -> float:
     """The bytes that one batch should take beside `weights` bytes, `pending` of them not yet loaded."""
-    if device.type == "cuda":
-        sharing = -(-ranks.neighbours() // max(1, torch.cuda.device_count()))
-        return min(_GPU_BATCH, _BATCH_SHARE * max(0, free_memory(device) / sharing - pending))
-    left = free_memory() / ranks.neighbours() - pending
-    return min(max(_HOST_BATCH, weights / 2), _BATCH_SHARE * max(0, left))
+    return min(
+        _GPU_BATCH if device.type == "cuda" else max(_HOST_BATCH, weights / 2), batch_room(device, pending)
+    )
 
 
 @dataclass

@@ -24,6 +24,7 @@ from workbench.models.model import Model
 from workbench.models.sites import node_site, resolve_site
 from workbench.runtime import ranks
 from workbench.runtime.kernels import upload
+from workbench.runtime.overlap import read_ahead
 from workbench.sae import passages
 from workbench.sae.attachment import hook_of, tensor_digest
 
@@ -102,6 +103,7 @@ def estimate_scaling(
 
 SAMPLE_ROWS = 16_384
 BUFFER_BYTES = 2**30
+_AHEAD_BYTES, _MOST_AHEAD = 2**28, 32  # enough batches to last while a store fills its next buffer
 
 
 class Feed(Protocol):
@@ -184,7 +186,8 @@ class StoreFeed:
         return self.store.take(chosen.numpy(), self.site).reshape(-1, self.width)
 
     def batches(self, size: int, seed: int, start: int) -> Iterator[Tensor]:
-        for batch in self.store.batches(self.site, batch_size=size, seed=seed, start=start, epochs=None):
+        batches = self.store.batches(self.site, batch_size=size, seed=seed, start=start, epochs=None)
+        for batch in read_ahead(batches, max(1, min(_MOST_AHEAD, _AHEAD_BYTES // (2 * size * self.width)))):
             yield batch.reshape(-1, self.width)
 
 

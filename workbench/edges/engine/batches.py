@@ -6,6 +6,7 @@ changes anything. That prefix runs once, and everything else covers only the tok
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar, get_args
 
@@ -39,6 +40,7 @@ class PairBatch:
 
     def __init__(self, metric: Metric, rows: list[int], means: Trace | None) -> None:
         self.metric, self.rows, self._means = metric, rows, means
+        self.recomputes = False  # whether memory is too short to keep every layer for a backward pass
         self._pairs = [metric.pairs.rows[row] for row in rows]
         self._cuts = [pair.cut if means is None else 0 for pair in self._pairs]
         prompts = [pair.clean for pair in self._pairs]
@@ -97,7 +99,7 @@ class PairBatch:
         if (means := self._means) is None:
             return self.corrupted
 
-        def replace(layer: int, kind: str, x: Tensor) -> Tensor:
+        def replaced(layer: int, kind: str, x: Tensor) -> Tensor:
             if kind not in (HEADS, MLP_OUT) and (layer, kind) != (0, RESID_PRE):
                 return x
             if not means.z:
@@ -106,7 +108,7 @@ class PairBatch:
             # The first position and a chat template are far from any mean, so they keep their own values.
             return mean.to(x).where(per_token(self.tokens.content.to(x.device), x), x)
 
-        return trace(self.tokens, replace)
+        return trace(self.tokens, replaced)
 
     def divergence(self, end: Float[Tensor, "readout width"]) -> Float[Tensor, " batch"]:
         """The KL divergence from the clean run."""
@@ -142,7 +144,7 @@ class PairBatches:
         self._room = self._sizes.room_to_keep if keep else 0
         self._extents = extents(metric.pairs, replacement)
         self._means = None if replacement == "counterfactual" else Trace()
-        self.groups(EdgeJob())  # refuses a pair that cannot fit
+        self.groups(EdgeJob(sources=0, readers=0))  # refuses a pair that cannot fit
         if replacement == "mean":
             self._means = self._mean_outputs()
 
@@ -159,7 +161,9 @@ class PairBatches:
         order = sorted(
             range(len(pairs)) if rows is None else rows, key=lambda n: (found[n], pairs[n].corrupted)
         )
-        groups = self._sizes.bucket(job, order, found, self._size)
+        # Batches that are kept have to be the same ones whatever is patched.
+        alike = replace(job, sources=None, readers=None) if self._kept or self._room else job
+        groups = self._sizes.bucket(alike, order, found, self._size)
         needs = [(self._sizes.batch(job, [found[row] for row in group]), group) for group in groups]
         if needs:
             need, group = max(needs, key=lambda item: sum(item[0].values()))
@@ -194,21 +198,29 @@ class PairBatches:
         self, job: EdgeJob, rows: Sequence[int], work: Callable[[PairBatch], Output]
     ) -> Iterator[tuple[list[int], Output]]:
         """Each batch of `rows` with what `work` returns for it. One that runs out of memory is halved."""
-        return halving(
-            self.groups(job, rows), lambda part: work(self.batch(part)), unit="pair", release=self._release
-        )
+        return self._halving(job, self.groups(job, rows), self.batch, work)
 
     def afresh(
-        self, rows: list[int], work: Callable[[PairBatch], Output]
+        self, job: EdgeJob, rows: list[int], work: Callable[[PairBatch], Output]
     ) -> Iterator[tuple[list[int], Output]]:
         """Like `run`, in batches that leave room for float32, and with no run kept or reused."""
-        few = (rows[start : start + 4] for start in range(0, len(rows), 4))
-        return halving(
-            few,
-            lambda part: work(PairBatch(self.metric, part, self._means)),
-            unit="pair",
-            release=self._release,
-        )
+        few = [group[at : at + 4] for group in self.groups(job, rows) for at in range(0, len(group), 4)]
+        return self._halving(job, few, lambda part: PairBatch(self.metric, part, self._means), work, copies=2)
+
+    def _halving(
+        self,
+        job: EdgeJob,
+        groups: list[list[int]],
+        make: Callable[[list[int]], PairBatch],
+        work: Callable[[PairBatch], Output],
+        copies: int = 1,
+    ) -> Iterator[tuple[list[int], Output]]:
+        def attempt(rows: list[int]) -> Output:
+            batch, fitted = make(rows), self._sizes.fitted(job, [self._extents[row] for row in rows] * copies)
+            batch.recomputes = fitted.kind == "recomputing"
+            return work(batch)
+
+        return halving(groups, attempt, unit="pair", release=self._release)
 
     def share(self, rows: np.ndarray) -> list[int]:
         """This rank's part of `rows`. Groups stay together, and are shuffled to even out the lengths."""
@@ -228,7 +240,7 @@ class PairBatches:
     def _release(self) -> None:
         self._kept.clear()
         self._room = 0
-        self._sizes.budget /= 2
+        self._sizes.tighten()
 
     def _mean_outputs(self) -> Trace:
         """Each source's mean output over the clean and corrupted prompts' `content`."""
@@ -250,7 +262,7 @@ class PairBatches:
         total = anatomy.final_norm.gain.new_zeros(sum(sizes))
         with ranks.together(label):
             self.agree(label, dict)
-            groups = self.groups(EdgeJob(), self.share(np.arange(len(pairs))))
+            groups = self.groups(EdgeJob(sources=0, readers=0), self.share(np.arange(len(pairs))))
             sides = (
                 [getattr(pairs[row], side) for row in rows]
                 for rows in groups

@@ -26,15 +26,17 @@ from torch import Tensor
 from workbench.edges.engine.batches import PairBatch
 from workbench.edges.engine.patching import wiring_for
 from workbench.edges.engine.plans import Differences
-from workbench.edges.engine.sizes import STEPS_AT_ONCE, layers_at_once
+from workbench.edges.engine.sizes import STEPS_AT_ONCE, TOKENS_AT_ONCE, layers_at_once
 from workbench.edges.engine.wiring import Crossing, crossings_of
 from workbench.edges.graph import Graph, Stage
 from workbench.models import points as at
 from workbench.models.anatomy import Block, wide
 from workbench.models.backward import Backward
-from workbench.models.forward import Trace, trace
+from workbench.models.forward import Resume, Tap, Trace, Wiring, read_points, trace
 from workbench.models.token_batch import Stream, TokenBatch
 from workbench.runtime.kernels import bmm_into, upload
+
+Embedding = Callable[[Stream], Stream]  # from the clean one
 
 _ALIGNED = 8  # a GPU's fast products need their output's rows in such multiples
 
@@ -49,9 +51,8 @@ class Tapped:
 
     def gradients(self, batch: PairBatch, at: list[Tensor]) -> tuple[Tensor, ...]:
         with torch.enable_grad():
-            values = batch.measure(self.trace.end)
-            # A NaN value can have a finite gradient. Seeding with it lets the check on the scores see it.
-            return torch.autograd.grad(values, at, 1 + 0 * values.detach())
+            values, seed = _seeded(batch, self.trace.end)
+            return torch.autograd.grad(values, at, seed)
 
     def slopes(self, batch: PairBatch) -> dict[at.Point, Tensor]:
         """The gradient at each watched point."""
@@ -62,12 +63,13 @@ def tapped_runs(
     batch: PairBatch, steps: int | None, watch: Collection[at.Point] = (), rule: Backward | None = None
 ) -> Iterator[Tapped]:
     """The clean run for EAP; for EAP-IG, runs at `steps` embeddings from the corrupted towards the clean."""
+    return (_tapped(batch.tokens, embedding, watch, rule) for embedding in _embeddings(batch, steps))
+
+
+def _embeddings(batch: PairBatch, steps: int | None) -> list[Embedding]:
     if steps is None:
-        yield _tapped(batch.tokens, lambda clean: clean, watch, rule)
-        return
-    start = batch.replacement.streams[0]
-    for step in range(steps):
-        yield _tapped(batch.tokens, partial(start.lerp, weight=step / steps), watch, rule)
+        return [lambda clean: clean]
+    return [partial(batch.replacement.streams[0].lerp, weight=step / steps) for step in range(steps)]
 
 
 @torch.no_grad()
@@ -82,7 +84,7 @@ def edge_scores(
     """Every edge's score for each pair or, with `by_position`, for each token of the batch."""
     tokens, other, cuts = batch.tokens, batch.replacement, batch.tokens.edits.cuts
     rows = tokens.ids.numel() if by_position or cuts is not None else len(batch.rows)
-    scores, runs, count, opened = None, tapped_runs(batch, steps, (), rule), steps or 1, _opened(tokens)
+    scores, embeddings, count, opened = None, _embeddings(batch, steps), steps or 1, _opened(tokens)
     blocks = (tokens if rule is None else rule.on(tokens)).anatomy.blocks
     for done in range(0, count, STEPS_AT_ONCE):
         stages = [
@@ -91,23 +93,40 @@ def edge_scores(
             else _HeadInputs(blocks[number // 2])
             for number in range(len(graph.stages))
         ]
-        for _ in range(min(STEPS_AT_ONCE, count - done)):
-            clean = _add_run(batch, next(runs), stages)
+        for embedding in embeddings[done : done + STEPS_AT_ONCE]:
+            clean = (_add_by_layer if batch.recomputes else _add_run)(batch, embedding, rule, stages)
         clean = clean if steps is None else batch.clean
-        table, crossings = _differences(batch, graph, clean), crossings_of(graph, tokens.edited, clean)
-        del clean
+        crossings = crossings_of(graph, tokens.edited, clean)
         scores = other.streams[-1].new_zeros(rows, len(graph)) if scores is None else scores
-        for numbers in _scored_together(graph, crossings):
-            while crossings and crossings[0].stop <= graph.stages[numbers[0]].sources:
-                _cross(table, crossings.pop(0), other)
-            _score([(graph.stages[number], stages[number]) for number in numbers], table, scores)
-        del table, stages
+        for pairs, part in _parts(tokens.ids.shape, whole=bool(crossings)):
+            table, own = (
+                _differences(batch, graph, clean, part),
+                scores[pairs if rows == len(batch.rows) else part],
+            )
+            for numbers in _scored_together(graph, crossings):
+                while crossings and crossings[0].stop <= graph.stages[numbers[0]].sources:
+                    _cross(table, crossings.pop(0), other)
+                _score([(graph.stages[number], stages[number]) for number in numbers], part, table, own)
+            del table
+        del clean, stages
     assert scores is not None
     if cuts is not None:  # a cut edge carries its source only at the tokens that the cut spares
         for held, spared in cuts.left(np.arange(len(graph)), tokens.place):
             scores[:, upload(np.flatnonzero(held), scores.device)] *= spared.flatten()[:, None]
         scores = scores if by_position else scores.unflatten(0, tokens.ids.shape).sum(1)
     return scores if count == 1 else scores.div_(count)
+
+
+def _parts(shape: torch.Size, whole: bool) -> list[tuple[slice, slice]]:
+    """Pairs and their tokens. A score is a sum over tokens, so a long prompt needs no table of them all."""
+    pairs, length = shape
+    if whole or length <= TOKENS_AT_ONCE:
+        return [(slice(None), slice(None))]
+    return [
+        (slice(pair, pair + 1), slice(pair * length + at, pair * length + min(length, at + TOKENS_AT_ONCE)))
+        for pair in range(pairs)
+        for at in range(0, length, TOKENS_AT_ONCE)
+    ]
 
 
 def _opened(tokens: TokenBatch) -> set[int]:
@@ -146,11 +165,13 @@ class _Inputs:
         gradient = gradients[0].reshape(-1, stream.shape[:2].numel(), stream.shape[2])
         self._total = gradient if self._total is None else self._total + gradient
 
-    def write(self, target: Float[Tensor, "row token width"]) -> None:
+    def write(self, tokens: slice, target: Float[Tensor, "row token width"]) -> None:
         assert self._total is not None
-        target.copy_(self._total)
+        target.copy_(self._total[:, tokens])
 
-    def score(self, products: Float[Tensor, "pair position row source"], scores: Tensor) -> None:
+    def score(
+        self, tokens: slice, products: Float[Tensor, "pair position row source"], scores: Tensor
+    ) -> None:
         scores += products.sum(1, dtype=scores.dtype)
 
 
@@ -184,20 +205,24 @@ class _HeadInputs:
         self._along.append(torch.cat(along, 1) / (-unit.shape[-1] if scales else torch.inf))
         self._units.append(unit.to(self._block.q.weight.dtype))
 
-    def write(self, target: Float[Tensor, "row token width"]) -> None:
+    def write(self, tokens: slice, target: Float[Tensor, "row token width"]) -> None:
         norm, (_, heads, d_head) = self._block.attn_norm, self._scaled[0].shape
         for rows, part, gradient in zip(target.split(heads), self._parts, self._scaled, strict=False):
             weight = part.weight.T * norm.gain.to(target.dtype)
             if norm.centred:
                 weight -= weight.mean(-1, keepdim=True)
             weight = _per_head(weight.unflatten(0, (-1, d_head)), heads)
-            bmm_into(rows, gradient.to(target.dtype).transpose(0, 1), weight)
+            bmm_into(rows, gradient[tokens].to(target.dtype).transpose(0, 1), weight)
         for row, unit in zip(target[3 * heads :], self._units, strict=True):
-            row.copy_(unit)
+            row.copy_(unit[tokens])
 
-    def score(self, products: Float[Tensor, "pair position row source"], scores: Tensor) -> None:
+    def score(
+        self, tokens: slice, products: Float[Tensor, "pair position row source"], scores: Tensor
+    ) -> None:
         pairs, destinations, _ = scores.shape
-        along = torch.stack(self._along, 1).to(scores.device).view(pairs, -1, destinations)
+        along = (
+            torch.stack([x[tokens] for x in self._along], 1).to(scores.device).view(pairs, -1, destinations)
+        )
         with_units = products[:, :, destinations:].to(scores.dtype).flatten(1, 2)
         scores += products[:, :, :destinations].sum(1, dtype=scores.dtype).baddbmm_(along.mT, with_units)
 
@@ -206,18 +231,52 @@ def _per_head(x: Tensor, heads: int) -> Tensor:
     return x if len(x) == heads else x.repeat_interleave(heads // len(x), 0)
 
 
-def _add_run(batch: PairBatch, run: Tapped, stages: Sequence[Any]) -> Trace:
+def _add_run(batch: PairBatch, embedding: Embedding, rule: Backward | None, stages: Sequence[Any]) -> Trace:
+    run = _tapped(batch.tokens, embedding, (), rule)
     gradients = list(run.gradients(batch, [x for inputs in run.inputs for x in inputs]))
     run.trace.end = run.trace.end.detach()
-    for number, stage in reversed(list(enumerate(stages))):  # from the end, freeing each layer's on the way
-        count = len(run.inputs[-1])
-        stage.add(run.trace.streams[number // 2], run.inputs.pop(), gradients[-count:])
-        del gradients[-count:]
+    _hand_over(run, gradients, stages, 0)
     return run.trace
+
+
+def _add_by_layer(
+    batch: PairBatch, embedding: Embedding, rule: Backward | None, stages: Sequence[Any]
+) -> Trace:
+    """`_add_run` with the graph of one layer at a time, which runs again on the way back."""
+    tokens, slope = batch.tokens if rule is None else rule.on(batch.tokens), None
+    found = trace(tokens, lambda layer, kind, x: embedding(x) if (layer, kind) == (0, at.RESID_PRE) else x)
+    for layer in reversed(range(tokens.anatomy.layers)):
+        run, stream = Tapped(), found.streams[layer].detach().requires_grad_()
+        run.trace, point = found, (at.OUTSIDE, at.FINAL) if slope is None else (layer + 1, at.RESID_PRE)
+        with torch.enable_grad():
+            tap, wiring = _taps(run, tokens, (), rule)
+            out = read_points(tokens, [point], tap, Resume(layer, at.RESID_PRE, stream), wiring)[point]
+            if slope is None:
+                out, slope = _seeded(batch, tokens.read(out))
+        inputs = [stream, *(x for inputs in run.inputs for x in inputs)]
+        slope, *gradients = torch.autograd.grad(out, inputs, slope)
+        _hand_over(run, gradients, stages, 2 * layer)
+    return found
+
+
+def _hand_over(run: Tapped, gradients: list[Tensor], stages: Sequence[Any], first: int) -> None:
+    """To the stages from `first` on. It goes from the end, and frees each one's tensors on the way."""
+    while run.inputs:
+        inputs = run.inputs.pop()
+        number = first + len(run.inputs)
+        stages[number].add(run.trace.streams[number // 2], inputs, gradients[-len(inputs) :])
+        del gradients[-len(inputs) :]
+
+
+def _seeded(batch: PairBatch, end: Float[Tensor, "readout width"]) -> tuple[Tensor, Tensor]:
+    """A NaN value can have a finite gradient. Seeding with it lets the check on the scores see it."""
+    values = batch.measure(end)
+    return values, 1 + 0 * values.detach()
 
 
 def _score(
     stages: list[tuple[Stage, Any]],
+    tokens: slice,
     table: Float[Tensor, "source token width"],
     scores: Float[Tensor, "row edge"],
 ) -> None:
@@ -225,7 +284,7 @@ def _score(
     sizes = [reader.rows for _, reader in stages]
     gradients = table.new_empty(sum(sizes), *table.shape[1:])
     for (_, reader), rows in zip(stages, gradients.split(sizes), strict=True):
-        reader.write(rows)
+        reader.write(tokens, rows)
     sources = table[: _aligned(stages[-1][0].sources)]
     products = torch.bmm(
         rearrange(gradients, "row token width -> token row width"),
@@ -233,7 +292,7 @@ def _score(
     ).unflatten(0, (len(scores), -1))
     for (stage, reader), part in zip(stages, products.split(sizes, 2), strict=True):
         reader.score(
-            part[..., : stage.sources], scores[:, stage.edges].unflatten(1, (stage.destinations, -1))
+            tokens, part[..., : stage.sources], scores[:, stage.edges].unflatten(1, (stage.destinations, -1))
         )
 
 
@@ -243,18 +302,30 @@ def _aligned(count: int) -> int:
 
 @torch.enable_grad()
 def _tapped(
-    tokens: TokenBatch,
-    embedding: Callable[[Stream], Stream],
-    watch: Collection[at.Point],
-    rule: Backward | None,
+    tokens: TokenBatch, embedding: Embedding, watch: Collection[at.Point], rule: Backward | None
 ) -> Tapped:
-    """A run that starts from `embedding(the clean one)`."""
-    run, opened, tokens = Tapped(), _opened(tokens), tokens if rule is None else rule.on(tokens)
+    run, tokens = Tapped(), tokens if rule is None else rule.on(tokens)
+    tap, wiring = _taps(run, tokens, watch, rule)
+
+    def from_embedding(layer: int, kind: str, x: Tensor) -> Tensor:
+        return tap(
+            layer, kind, embedding(x).detach().requires_grad_() if (layer, kind) == (0, at.RESID_PRE) else x
+        )
+
+    run.trace = trace(
+        tokens, from_embedding, watch=[point for point in watch if point[1] in at.PATTERNS], wiring=wiring
+    )
+    return run
+
+
+def _taps(
+    run: Tapped, tokens: TokenBatch, watch: Collection[at.Point], rule: Backward | None
+) -> tuple[Tap, Wiring | None]:
+    """What fills `run` with the tensors at which gradients are taken."""
+    opened = _opened(tokens)
 
     def tap(layer: int, kind: str, x: Tensor) -> Tensor:
-        if (layer, kind) == (0, at.RESID_PRE):
-            x = embedding(x).detach().requires_grad_()
-        elif kind in at.PROJECTED and 2 * layer not in opened:
+        if kind in at.PROJECTED and 2 * layer not in opened:
             x = tokens.per_query_head(x)  # each copy has a gradient of its own
             run.inputs.append([x]) if kind == at.PROJECTED[0] else run.inputs[-1].append(x)
         elif kind in (at.HEAD_INPUTS, at.MLP_INPUT, at.LOGITS_INPUT):
@@ -264,20 +335,22 @@ def _tapped(
             x = run.watched[layer, kind] = x.view_as(x)  # the pass goes on from a new tensor
         return x if rule is None else rule.tap(tokens.anatomy.blocks[layer], kind, x)
 
-    wiring = wiring_for(tokens, Graph.of(tokens.anatomy), opened=opened) if opened else None
-    run.trace = trace(tokens, tap, wiring=wiring)
-    return run
+    return tap, wiring_for(tokens, Graph.of(tokens.anatomy), opened=opened) if opened else None
 
 
-def _differences(batch: PairBatch, graph: Graph, clean: Trace) -> Float[Tensor, "source token width"]:
-    other, blocks = batch.replacement, batch.tokens.anatomy.blocks
-    sources = len(graph.nodes) - 1
-    differences = Differences(
-        _aligned(sources), other.streams[-1].shape, blocks[0].q.weight.dtype, other.end.device
-    )
+def _differences(
+    batch: PairBatch, graph: Graph, clean: Trace, tokens: slice
+) -> Float[Tensor, "source token width"]:
+    other, blocks, sources = batch.replacement, batch.tokens.anatomy.blocks, len(graph.nodes) - 1
+
+    def between(ours: Tensor, theirs: Tensor) -> Tensor:
+        return (ours.flatten(0, 1)[tokens] - theirs.flatten(0, 1)[tokens])[None]
+
+    first = between(clean.streams[0], other.streams[0])
+    differences = Differences(_aligned(sources), first.shape, blocks[0].q.weight.dtype, other.end.device)
     differences.table[sources:].zero_()
-    differences.add_stream(clean.streams[0] - other.streams[0])
+    differences.add_stream(first)
     for layer, block in enumerate(blocks):
-        differences.add_heads(clean.z[layer] - other.z[layer], block.head_weights(graph.heads))
-        differences.add_stream(clean.mlp[layer] - other.mlp[layer])
+        differences.add_heads(between(clean.z[layer], other.z[layer]), block.head_weights(graph.heads))
+        differences.add_stream(between(clean.mlp[layer], other.mlp[layer]))
     return differences.table

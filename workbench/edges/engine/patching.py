@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from workbench.edges.engine.setup import over_pairs
 from workbench.edges.engine.sizes import EdgeJob
 from workbench.edges.engine.wiring import Crossing, Offsets, Patch, Rerouting, TablePatch, plus
 from workbench.edges.graph import Edges, Graph
-from workbench.models.forward import Resume, Trace, pick, run
+from workbench.models.forward import Resume, Trace, pick, read_out
 from workbench.models.points import BEFORE, FINAL, HEADS, MLP_OUT, OUTSIDE, RESID_POST, RESID_PRE
 from workbench.models.token_batch import Heads, Stream, TokenBatch, pad
 from workbench.results.intervals import Estimate, across_draws, ratio_interval
@@ -27,14 +27,21 @@ from workbench.runtime.mapping import Found
 Ends = Float[Tensor, "readout width"]
 
 
-def patched(batch: PairBatch, plan: PatchPlan) -> Ends:
+class Start(NamedTuple):
+    """A run that another equals until it enters `layer`."""
+
+    run: Trace
+    layer: int
+
+
+def patched(batch: PairBatch, plan: PatchPlan, start: Start | None = None, keep: Trace | None = None) -> Ends:
     """The final norm's output at the read-out. Differentiable in the plan's shares."""
     tokens, other = batch.tokens, batch.replacement
     at_final = (OUTSIDE, FINAL) in tokens.edits.points
     if tokens.edits.between_nodes:
         plan = plan.from_present(tokens.anatomy.device)
     patch = _Replaced(batch, plan)
-    end = rerouted(batch, patch, other if plan.replaces_rest else None)
+    end = rerouted(batch, patch, other if plan.replaces_rest else None, start, keep)
     if at_final and (shares := patch.input_shares(2 * plan.graph.layers)) is not None:
         # As in `Crossing.by_prompt`, though no stream goes on from here.
         again = tokens.edited((OUTSIDE, FINAL), other.seen[OUTSIDE, BEFORE + FINAL])
@@ -42,19 +49,44 @@ def patched(batch: PairBatch, plan: PatchPlan) -> Ends:
     return end
 
 
-def rerouted(batch: PairBatch, patch: Patch, rest: Trace | None = None) -> Ends:
-    """Up to its first patch the run is the clean one, and that is not computed again."""
+def rerouted(
+    batch: PairBatch,
+    patch: Patch,
+    rest: Trace | None = None,
+    start: Start | None = None,
+    keep: Trace | None = None,
+) -> Ends:
+    """Up to its first patch the run is the clean one, and that is not computed again; nor is a later `start`.
+
+    `keep` is filled with as much as another run needs to start from this one.
+    """
     tokens, plan, resume = batch.tokens, patch.plan, None
     wiring = wiring_for(tokens, plan.graph, patch, rest=rest)
-    start = min(plan.reads, default=2 * plan.graph.layers) // 2
-    if start and rest is None and not tokens.edits.sums and tokens.edits.cuts is None:
-        clean = batch.clean
-        wiring.note(0, RESID_PRE, clean.streams[0])
-        for layer in range(start):
-            wiring.note(layer, HEADS, clean.z[layer])
-            wiring.note(layer, MLP_OUT, clean.mlp[layer])
-        resume = Resume(start - 1, RESID_POST, clean.streams[start])
-    return tokens.read(run(tokens, wiring=wiring, resume=resume))
+
+    def tap(layer: int, kind: str, x: Tensor) -> Tensor:
+        if keep is not None and (kind in (HEADS, MLP_OUT, RESID_POST) or (layer, kind) == (0, RESID_PRE)):
+            {HEADS: keep.z, MLP_OUT: keep.mlp}.get(kind, keep.streams).append(x)
+        return x
+
+    if (start or plan.first_layer) and rest is None and not tokens.edits.sums and tokens.edits.cuts is None:
+        earlier, first = start or Start(batch.clean, plan.first_layer)
+        wiring.note(0, RESID_PRE, tap(0, RESID_PRE, earlier.streams[0]))
+        for layer in range(first):
+            wiring.note(layer, HEADS, tap(layer, HEADS, earlier.z[layer]))
+            wiring.note(layer, MLP_OUT, tap(layer, MLP_OUT, earlier.mlp[layer]))
+            if layer + 1 < first:
+                tap(layer, RESID_POST, earlier.streams[layer + 1])
+        resume = Resume(first - 1, RESID_POST, earlier.streams[first])
+    return read_out(tokens, None if keep is None else tap, wiring=wiring, resume=resume)
+
+
+def in_turn(plans: Sequence[PatchPlan]) -> list[tuple[int, int]]:
+    """The plans' numbers, with like ones together. Beside each is the layer at which it starts from the run
+    before it, or 0 if it gains nothing from that.
+    """
+    order = sorted(range(len(plans)), key=lambda number: plans[number].removed or ())
+    alike = [0, *(plans[a].layers_alike(plans[b]) for a, b in itertools.pairwise(order))]
+    return [(n, layer * (layer > plans[n].first_layer)) for n, layer in zip(order, alike, strict=False)]
 
 
 def wiring_for(
@@ -159,17 +191,20 @@ def run_plans(
     reports: str | None = "shares",
 ) -> PatchedRuns:
     """`reports` is what will be made of the runs: `shares` of the gap, `effects` alone, or nothing."""
-    metric = batches.metric
+    metric, turns = batches.metric, in_turn(plans)
 
     def work(batch: PairBatch) -> Found:
         traces = batch.clean, batch.corrupted, batch.replacement
-        values, divergences = [batch.measure(trace.end) for trace in traces], []
-        for plan in progress(plans, "This batch", unit="run"):
-            end = patched(batch, plan)
-            values.append(batch.measure(end))
+        values, divergences, last = dict[int, Tensor](), dict[int, Tensor](), None
+        for turn, (number, layer) in enumerate(progress(turns, "This batch", unit="run")):
+            start = None if last is None else Start(last, layer)
+            last = Trace() if turn + 1 < len(turns) and turns[turn + 1][1] else None
+            end = patched(batch, plans[number], start, last)
+            values[number] = batch.measure(end)
             if kl:
-                divergences.append(batch.divergence(end))
-        return torch.stack(values + divergences, 1), None
+                divergences[number] = batch.divergence(end)
+        by_plan = (found[number] for found in (values, divergences) for number in sorted(found))
+        return torch.stack([*(batch.measure(trace.end) for trace in traces), *by_plan], 1), None
 
     def facts() -> dict[str, Any]:
         return {"edges": [plan.digest for plan in plans], "kl": kl}
@@ -177,7 +212,11 @@ def run_plans(
     def falls(means: Tensor) -> Tensor:
         return means[0] - means[2 if reports == "shares" else 3 : 3 + len(plans)]
 
-    table, _ = over_pairs(batches, EdgeJob(), work, label, facts, falls if reports else None)
+    job = EdgeJob(
+        sources=max((len(plan.sources) for plan in plans), default=0),
+        readers=max((len(read.destinations) for plan in plans for read in plan.reads.values()), default=0),
+    )
+    table, _ = over_pairs(batches, job, work, label, facts, falls if reports else None)
     columns = table.astype(np.float64)
     clean, corrupted, empty = columns[:, :3].T
     by_plan, by_kl = np.split(columns[:, 3:], [len(plans)], axis=1)

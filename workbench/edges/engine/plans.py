@@ -56,6 +56,7 @@ class PatchPlan:
     reads: dict[int, Read]
     replaces_rest: bool
     places: Places | None = None
+    removed: tuple[int, ...] | None = None  # in order, if all that the plan does is to replace these edges
 
     @property
     def digest(self) -> str:
@@ -73,6 +74,17 @@ class PatchPlan:
             listed = {place: edges.tolist() for place, edges in places.edges.items()}
             total.update(repr((places.codes, listed, places.inverted)).encode())
         return total.hexdigest()[:16]
+
+    @property
+    def first_layer(self) -> int:
+        return min(self.reads, default=2 * self.graph.layers) // 2
+
+    def layers_alike(self, other: "PatchPlan") -> int:
+        """Through how many layers a run under this plan is known to equal one under `other`."""
+        if self.removed is None or other.removed is None:
+            return 0
+        first = min(set(self.removed) ^ set(other.removed), default=len(self.graph))
+        return (sum(stage.start <= first for stage in self.graph.stages) - 1) // 2
 
     def edges(self, stage: int) -> Int[np.ndarray, "destination source"]:
         """The edge of each of a stage's weights."""
@@ -144,7 +156,8 @@ class PatchPlan:
         """Replace these edges and no others."""
         if 2 * len(edges) > len(graph):
             return cls.keeping(graph, np.setdiff1d(np.arange(len(graph)), edges), device)
-        return cls.sparse(graph, edges, torch.ones(len(edges), device=device), replaces_rest=False)
+        plan = cls.sparse(graph, edges, torch.ones(len(edges), device=device), replaces_rest=False)
+        return replace(plan, removed=tuple(np.sort(edges).tolist()))
 
     @classmethod
     def keeping(cls, graph: Graph, edges: Edges, device: torch.device) -> "PatchPlan":

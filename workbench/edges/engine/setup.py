@@ -54,7 +54,8 @@ def over_pairs(
         @torch.no_grad()
         def sample(rows: list[int]) -> Tensor:
             parts = (
-                kept if averaged is None else averaged for _, (kept, averaged) in batches.afresh(rows, work)
+                kept if averaged is None else averaged
+                for _, (kept, averaged) in batches.afresh(job, rows, work)
             )
             return reported(torch.stack([part.sum(0).cpu().double() for part in parts]).sum(0) / len(rows))
 
@@ -147,7 +148,7 @@ def plan_circuit(
     if ranks.world() > 1:
         plan.facts.append(f"each of {ranks.world()} ranks takes about {len(mine):,} pairs")
     gradient_steps = {"eap-ig": steps or IG_STEPS, "learned": IG_STEPS}.get(method)
-    jobs = {"scoring": (EdgeJob("gradients", gradient_steps, extra), batch_size)}
+    jobs = {"scoring": (EdgeJob("gradients" if extra else "scoring", gradient_steps, extra), batch_size)}
     if method == "learned":
         jobs["learning"] = EdgeJob("learning"), -(-(batch_size or LEARNING_BATCH) // ranks.world())
     if search:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -13,11 +13,13 @@ from workbench.inputs.prompts import batched
 from workbench.models.edits import edits_on
 from workbench.models.model import Model
 from workbench.models.pairs import EncodedPairs
+from workbench.models.predict import unfused_queries
 
 Extent = tuple[int, int]  # the tokens to patch, and the shared tokens before them
 
 IG_STEPS = 5
 STEPS_AT_ONCE = 8  # of EAP-IG, that are scored together
+TOKENS_AT_ONCE = 512  # of a prompt, that are scored together
 LEARNING_BATCH = 12
 _KEPT_BYTES = 800e6
 _HOST_BUFFERS = 250_000_000  # of the matrix libraries
@@ -25,11 +27,16 @@ _HOST_BUFFERS = 250_000_000  # of the matrix libraries
 
 @dataclass(frozen=True)
 class EdgeJob:
-    """`kind` is `patching`, `gradients` (EAP, or EAP-IG with `steps`) or `learning`."""
+    """`kind` is `patching`, `learning`, `gradients` (at `steps` points, for EAP-IG), or `scoring`. That is
+    `gradients` for edges alone, which becomes `recomputing` where memory is short.
+    """
 
     kind: str = "patching"
     steps: int | None = None
     extra: int = 0  # bytes that the caller holds for each token
+    patterns: bool = False  # whether it keeps attention patterns
+    sources: int | None = None  # how many a patched run replaces at most, if that is known
+    readers: int | None = None  # and how many of a layer's inputs read them
 
 
 def layers_at_once(layers: int) -> int:
@@ -56,7 +63,8 @@ class Sizes:
         self.budget = model.batch_budget()
         self.room_to_keep = min(max(_KEPT_BYTES, self.budget / 4), 2.5 * self.budget)
         self._layers = {device: placement.layers.count(device) for device in placement.devices}
-        self._cut = edits_on(model.bridge).cuts is not None
+        self._room = {device: model.batch_room(device) for device in placement.devices}
+        self._edits, self._queries = edits_on(model.bridge), unfused_queries(model)
         self.pair = cache(self._pair)
 
     def _layer_runs(self, rest: int, start: int) -> tuple[int, int]:
@@ -70,52 +78,68 @@ class Sizes:
         trace, prefix = self._layer_runs(rest, start)
         return self.shape.layers * ((2 if start else 3) * trace + prefix) + self._logits * self.wide
 
-    def _saved(self, tokens: int, keys: int) -> int:
+    def _saved(self, job: EdgeJob, tokens: int, keys: int) -> int:
         """What one layer leaves for the backward pass: its norms' inputs, its attention and its neurons."""
         shape, narrow, wide = self.shape, self.narrow, self.wide
-        inner = shape.heads * shape.d_head
-        attention = tokens * inner * (3 * narrow + wide) + keys * (tokens * shape.heads + inner) * (
-            wide + narrow
-        )
-        return attention + tokens * (
-            3 * shape.width * wide + (4 if shape.gated else 2) * shape.neurons * narrow
+        inner, queries = shape.heads * shape.d_head, tokens if job.patterns else min(tokens, self._queries)
+        attention = (4 * tokens + 2 * keys + 2 * min(keys, 2 * tokens)) * inner * narrow
+        neurons = (4 if shape.gated else 2) * shape.neurons * narrow
+        return (
+            attention
+            + queries * keys * shape.heads * (wide + narrow)
+            + tokens * (3 * shape.width * wide + neurons)
         )
 
     def _pair(
         self, job: EdgeJob, rest: int, start: int, pick: Callable[..., int] = max
     ) -> dict[torch.device, int]:
-        shape, narrow, wide = self.shape, self.narrow, self.wide
+        shape, narrow, wide, edits = self.shape, self.narrow, self.wide, self._edits
         width, heads, inner = shape.width, shape.heads, shape.heads * shape.d_head
         trace, prefix = self._layer_runs(rest, start)
-        runs = (2 if start else 3) * trace + prefix
-        saved = self._saved(rest, start + rest)
-        passing = 2 * saved
+        runs = (2 if start else 3) * trace + prefix + job.patterns * 3 * rest * (start + rest) * heads * wide
+        saved = self._saved(job, rest, start + rest)
+        passing = 2 * saved + rest * start * 4 * wide  # with a mask, which is needed where the rest is short
         table = rest * len(self.graph.nodes) * width * narrow
         own_inputs = rest * 3 * heads * width * wide
         logits = 4 * self._logits * wide
         # The peak is that of the worst phase. Each has bytes a layer, on each device, and on the home device.
-        if job.kind == "gradients":
-            steps = min(job.steps or 1, STEPS_AT_ONCE)
+        if job.kind == "patching":
+            if job.sources is not None and job.readers is not None and not edits.between_nodes:
+                table = table * job.sources // len(self.graph.nodes)
+                own_inputs = own_inputs * job.readers // (3 * heads)
+            phases = [
+                (runs + trace + prefix, passing, 0),
+                (runs + 2 * trace, passing + 4 * own_inputs, table + logits),
+            ]
+        elif job.kind == "learning":
+            phases = [(runs + saved + 2 * own_inputs, passing + 4 * own_inputs, 2 * table + 2 * logits)]
+        else:
+            steps, part = (
+                min(job.steps or 1, STEPS_AT_ONCE),
+                rest if edits.sums else min(rest, TOKENS_AT_ONCE),
+            )
             gradients = rest * (3 * inner * narrow + width * wide)
             summed = rest * ((3 * inner + width) * wide + steps * width * narrow)
             rows = layers_at_once(shape.layers) * (3 * heads + 1 + steps) + 3 * heads
-            scoring = rest * rows * (width + len(self.graph.nodes)) * narrow + len(self.graph) * wide
+            scoring = part * rows * (width + len(self.graph.nodes)) * narrow + len(self.graph) * wide
+            earlier = summed + trace if job.steps else 0
+            held = earlier or summed if job.kind == "recomputing" else saved + gradients + earlier
             phases = [
-                (runs + saved + gradients + (summed if job.steps else 0), passing, logits),
-                (runs + summed, own_inputs * (len(self._layers) > 1), table + scoring),
+                (runs + held, passing, logits),
+                (
+                    runs + summed,
+                    own_inputs * part // rest * (len(self._layers) > 1),
+                    table * part // rest + scoring,
+                ),
             ]
-            if self._cut:  # every head has an input of its own, and every token a score for each edge
+            if edits.cuts is not None:  # every head has an input of its own, and every token all the scores
                 by_token = rest * len(self.graph) * wide
                 phases = [
                     (layer + 4 * own_inputs, each, home + by_token + 2 * table)
                     for layer, each, home in phases
                 ]
-        elif job.kind == "learning":
-            phases = [(runs + saved + 2 * own_inputs, passing + 4 * own_inputs, 2 * table + 2 * logits)]
-        else:
-            phases = [(runs + trace + prefix, passing, 0), (runs, passing + 4 * own_inputs, table + logits)]
         if start:  # the prefix runs before all else
-            phases.append((prefix, self._saved(start, 0) + 2 * heads * start**2 * wide, 0))
+            phases.append((prefix, self._saved(job, start, start), 0))
         return {
             device: pick(
                 count * layer + each + home * (device == self.placement.home) + rest * job.extra
@@ -124,7 +148,22 @@ class Sizes:
             for device, count in self._layers.items()
         }
 
+    def fitted(self, job: EdgeJob, batch: Sequence[Extent]) -> EdgeJob:
+        """The job as this batch is to do it. Cut edges need every layer's output in one run."""
+        can = job.kind == "scoring" and self._edits.cuts is None
+        return replace(job, kind="recomputing") if can and self._is_short(job, batch) else job
+
+    def _is_short(self, job: EdgeJob, batch: Sequence[Extent]) -> bool:
+        return any(size > self._room[device] for device, size in self._stored(job, batch).items())
+
+    def tighten(self) -> None:
+        """After running out of memory."""
+        self.budget, self._room = self.budget / 2, {device: room / 2 for device, room in self._room.items()}
+
     def batch(self, job: EdgeJob, batch: Sequence[Extent]) -> dict[torch.device, int]:
+        return self._stored(self.fitted(job, batch), batch)
+
+    def _stored(self, job: EdgeJob, batch: Sequence[Extent]) -> dict[torch.device, int]:
         """Every pair of a batch is padded to its longest prefix and its longest rest."""
         rests, starts = zip(*batch, strict=True)
         return {device: len(batch) * size for device, size in self.pair(job, max(rests), max(starts)).items()}
@@ -137,7 +176,7 @@ class Sizes:
         rests, starts = zip(*batch, strict=True)
         copies = 3 * self.shape.heads * self.shape.d_head * self.shape.width * self.narrow
         on_host = self.placement.home.type == "cpu"
-        sizes = self.pair(job, max(rests), max(starts), sum if on_host else max)
+        sizes = self.pair(self.fitted(job, batch), max(rests), max(starts), sum if on_host else max)
         return {
             device: len(batch) * size + copies + on_host * _HOST_BUFFERS for device, size in sizes.items()
         }

@@ -143,6 +143,11 @@ class Rerouting:
         self.graph, self.edited, self.patches, self.opened, self.rest = graph, edited, patches, opened, rest
         self._sums = {(layer, BEFORE + kind): (layer, kind) for layer, kind in edited.edits.sums}
         self._crossings: list[Crossing] = []
+        self.needed: set[int] | None = None
+        if rest is not None:
+            sources = np.concatenate([patch.plan.sources for patch in patches])
+            layers, places = np.divmod(sources[sources > 0] - 1, graph.heads + 1)
+            self.needed = set((2 * layers + (places == graph.heads)).tolist())
 
     def note(self, layer: int, kind: str, x: Tensor) -> None:
         if point := self._sums.get((layer, kind)):

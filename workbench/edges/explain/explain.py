@@ -187,9 +187,8 @@ class _Job:
             def watched(batch: PairBatch, rows: np.ndarray = rows) -> Found:
                 return work(Watched(batch, rows[batch.rows].tolist(), self.spans, self.nodes))
 
-            job, reported = (
-                (EdgeJob(), lambda values: values[:lead]) if lead else (EdgeJob("gradients"), None)
-            )
+            job = EdgeJob("patching" if lead else "gradients", patterns=True)
+            reported = (lambda values: values[:lead]) if lead else None
             table, moments = over_pairs(self._whole.only(rows), job, watched, label, facts.copy, reported)
             kept.append(table)
             found.append(moments.result())
@@ -271,7 +270,7 @@ class _Job:
             return sums.index_add(1, upload(index, sums.device), scores[:, upload(edges, sums.device)]), None
 
         judging, facts = self.batches.only(self.judging), {"boxes": boxes.tolist()}
-        each, _ = over_pairs(judging, EdgeJob("gradients", _LINK_STEPS), work, "Joining groups", facts.copy)
+        each, _ = over_pairs(judging, EdgeJob("scoring", _LINK_STEPS), work, "Joining groups", facts.copy)
         score, half = mean_margin(each, judging.metric.pairs.factors)
         ends = [(names[source], names[target], _PORTS[port].strip("<>")) for source, target, port in links]
         table = pd.DataFrame(ends, columns=["source", "target", "port"])

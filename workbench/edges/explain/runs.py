@@ -24,7 +24,7 @@ from workbench.edges.places import Spans
 from workbench.models import points as at
 from workbench.models.anatomy import Anatomy, Mlp, wide
 from workbench.models.edits import per_token
-from workbench.models.forward import Resume, Trace, run, trace
+from workbench.models.forward import Resume, Trace, read_out, run, trace
 from workbench.models.metrics import Metric
 from workbench.models.token_batch import pad
 from workbench.runtime.kernels import upload, wide_linear
@@ -252,8 +252,19 @@ class Trials:
                 return node.plus(x, change)
             return clean.seen.get((layer, kind), x) if frozen and kind == at.WEIGHTS else x
 
-        end = run(self.tokens, tap, resume=Resume(node.layer, at.RESID_PRE, clean.streams[node.layer]))
+        resume = Resume(node.layer, at.RESID_PRE, clean.streams[node.layer])
+        if not frozen:
+            return self._unchanged - self.batch.measure(read_out(self.tokens, tap, resume=resume))
+        end = run(self.tokens, tap, resume=resume, watch=clean.seen)
         return self.intact - self.batch.measure(self.tokens.read(end))
+
+    @cached_property
+    def _unchanged(self) -> Float[Tensor, " batch"]:
+        """`intact` by the same arithmetic as a trial, so that no change has no effect at all."""
+        last = self.tokens.anatomy.layers - 1
+        return self.batch.measure(
+            read_out(self.tokens, resume=Resume(last, at.RESID_PRE, self.batch.clean.streams[last]))
+        )
 
     def direct(self, node: Node, change: Change) -> Float[Tensor, " batch"]:
         """The fall in the metric when only the logits see the change."""
