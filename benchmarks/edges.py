@@ -18,6 +18,8 @@ from common import forward_seconds, peak_gigabytes, random_pairs, random_plain, 
 import workbench as wb
 from workbench.models.pairs import encode_pairs
 
+PEER_PAIRS = 8
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -145,7 +147,8 @@ def speed(model, plain, pairs, options) -> None:
     print(f"EAP: {eap / unit:.2f} F")
     jobs = {
         "EAP-IG, 5 steps": (lambda: wb.attribute(model, pairs), 1, 1),
-        "evaluating 1,000 edges": (lambda: wb.evaluate(model, pairs, circuit), 3, 1),
+        "evaluating 1,000 edges": (lambda: wb.evaluate(model, pairs, circuit, controls=0), 3, 1),
+        "the same with five controls": (lambda: wb.evaluate(model, pairs, circuit), 1, 1),
         "an exact effect, top 100": (
             lambda: wb.attribute(model, pairs, method="exact", edges=leaders),
             1,
@@ -155,16 +158,14 @@ def speed(model, plain, pairs, options) -> None:
     for name, (work, repeats, items) in jobs.items():
         print(f"{name}: {seconds(work, repeats, warm_up=False) / unit / items:.2f} F")
     if not options.no_peer:
-        peer = peer_seconds(model, encoded.rows[:3])
-        print(
-            f"transformer-lens: {peer * len(pairs) / unit:.0f} F, {peer * len(pairs) / eap:.0f} times our EAP"
-        )
+        beside_peer(model, pairs[:PEER_PAIRS])
 
 
-def peer_seconds(model, rows) -> float:
-    """The time that transformer-lens's own edge attribution takes for one pair."""
+def beside_peer(model, pairs) -> None:
+    """transformer-lens's own edge attribution takes one pair at a time, and so long that a few will do."""
     from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
 
+    rows, ours = encode_pairs(model, pairs).rows, seconds(partial(wb.attribute, model, pairs, method="eap"))
     model.bridge.requires_grad_(True)
 
     def one(row):
@@ -176,7 +177,11 @@ def peer_seconds(model, rows) -> float:
         )
 
     one(rows[0])
-    return seconds(lambda: [one(row) for row in rows], 1, warm_up=False) / len(rows)
+    theirs = seconds(lambda: [one(row) for row in rows], 1, warm_up=False)
+    print(
+        f"EAP on the same {len(rows)} pairs: {ours:.2f} s, and {theirs:.1f} s in transformer-lens", end=", "
+    )
+    print(f"which is {theirs / ours:.0f} times as long")
 
 
 if __name__ == "__main__":

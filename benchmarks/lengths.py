@@ -41,9 +41,8 @@ def main() -> None:
         print(f"a ratio of {long / short:.2f}", flush=True)
 
     for length in (240, 480, 960):
-        print(
-            f"One pair of {length} tokens: {growth(model.device, partial(eap, random_pairs(1, length, 1))) / 1e9:.2f} GB"
-        )
+        size = growth(model.device, partial(eap, random_pairs(1, length, 1)))
+        print(f"One pair of {length} tokens: {size / 1e9:.2f} GB")
     work = partial(eap, random_pairs(1, 960, 1))
     stored = seconds(work)
     with mock.patch("workbench.edges.engine.sizes.Sizes._is_short", return_value=True):

@@ -216,12 +216,12 @@ class TokenBatch:
         return [(torch.cat(side, 2) if len(side) > 1 else side[0]).to(dtype) for side in sides]
 
     def _mask(self, window: int | None, like: Tensor) -> Mask:
-        """One for all layers. Where the queries are few, a mask is cheaper than the square of the keys."""
+        """One for all layers, and none where each token simply sees those before it."""
         if (key := (window, like.device, like.dtype)) not in self._masks:
             queries, keys = self.ids.shape[1], self._key_places.shape[1]
             causal = {*self.cuts} == {keys - queries} and not self.branches and (window or keys) >= keys
             self._masks[key] = None
-            if not causal or 2 * queries < keys:
+            if not causal:
                 mask = like.new_zeros(len(self.ids), 1, queries, -(-keys // _ALIGNED) * _ALIGNED)[..., :keys]
                 self._masks[key] = mask.masked_fill_(self._unseen(window).to(like.device), -torch.inf)
         return self._masks[key]

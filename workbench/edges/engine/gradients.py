@@ -96,18 +96,8 @@ def edge_scores(
         for embedding in embeddings[done : done + STEPS_AT_ONCE]:
             clean = (_add_by_layer if batch.recomputes else _add_run)(batch, embedding, rule, stages)
         clean = clean if steps is None else batch.clean
-        crossings = crossings_of(graph, tokens.edited, clean)
         scores = other.streams[-1].new_zeros(rows, len(graph)) if scores is None else scores
-        for pairs, part in _parts(tokens.ids.shape, whole=bool(crossings)):
-            table, own = (
-                _differences(batch, graph, clean, part),
-                scores[pairs if rows == len(batch.rows) else part],
-            )
-            for numbers in _scored_together(graph, crossings):
-                while crossings and crossings[0].stop <= graph.stages[numbers[0]].sources:
-                    _cross(table, crossings.pop(0), other)
-                _score([(graph.stages[number], stages[number]) for number in numbers], part, table, own)
-            del table
+        _add_scores(batch, graph, clean, stages, scores)
         del clean, stages
     assert scores is not None
     if cuts is not None:  # a cut edge carries its source only at the tokens that the cut spares
@@ -117,11 +107,31 @@ def edge_scores(
     return scores if count == 1 else scores.div_(count)
 
 
+def _add_scores(
+    batch: PairBatch, graph: Graph, clean: Trace, stages: Sequence[Any], scores: Float[Tensor, "row edge"]
+) -> None:
+    """One buffer serves every product: a CPU takes longer to map new memory than to fill it."""
+    tokens, crossings = batch.tokens, crossings_of(graph, batch.tokens.edited, clean)
+    parts, groups = _parts(tokens.ids.shape, whole=bool(crossings)), _scored_together(graph, crossings)
+    sources = _aligned(len(graph.nodes) - 1)
+    rows = sources + max(sum(stages[number].rows for number in numbers) for numbers in groups)
+    size = rows * parts[0][1].stop * graph.width
+    room = scores.new_empty(size, dtype=tokens.anatomy.blocks[0].q.weight.dtype)
+    for pairs, part in parts:
+        own = room[: rows * (part.stop - part.start) * graph.width].view(rows, -1, graph.width)
+        table, into = own[:sources], scores[pairs if len(scores) == len(batch.rows) else part]
+        _differences(batch, graph, clean, part, table)
+        for numbers in groups:
+            while crossings and crossings[0].stop <= graph.stages[numbers[0]].sources:
+                _cross(table, crossings.pop(0), batch.replacement)
+            _score([(graph.stages[n], stages[n]) for n in numbers], part, table, own[sources:], into)
+
+
 def _parts(shape: torch.Size, whole: bool) -> list[tuple[slice, slice]]:
     """Pairs and their tokens. A score is a sum over tokens, so a long prompt needs no table of them all."""
     pairs, length = shape
     if whole or length <= TOKENS_AT_ONCE:
-        return [(slice(None), slice(None))]
+        return [(slice(pairs), slice(0, pairs * length))]
     return [
         (slice(pair, pair + 1), slice(pair * length + at, pair * length + min(length, at + TOKENS_AT_ONCE)))
         for pair in range(pairs)
@@ -278,11 +288,12 @@ def _score(
     stages: list[tuple[Stage, Any]],
     tokens: slice,
     table: Float[Tensor, "source token width"],
+    room: Float[Tensor, "row token width"],
     scores: Float[Tensor, "row edge"],
 ) -> None:
     """Several stages read the table together. A product for each token lets their sum be in float32."""
     sizes = [reader.rows for _, reader in stages]
-    gradients = table.new_empty(sum(sizes), *table.shape[1:])
+    gradients = room[: sum(sizes)]
     for (_, reader), rows in zip(stages, gradients.split(sizes), strict=True):
         reader.write(tokens, rows)
     sources = table[: _aligned(stages[-1][0].sources)]
@@ -339,18 +350,17 @@ def _taps(
 
 
 def _differences(
-    batch: PairBatch, graph: Graph, clean: Trace, tokens: slice
-) -> Float[Tensor, "source token width"]:
+    batch: PairBatch, graph: Graph, clean: Trace, tokens: slice, table: Float[Tensor, "source token width"]
+) -> None:
     other, blocks, sources = batch.replacement, batch.tokens.anatomy.blocks, len(graph.nodes) - 1
 
     def between(ours: Tensor, theirs: Tensor) -> Tensor:
         return (ours.flatten(0, 1)[tokens] - theirs.flatten(0, 1)[tokens])[None]
 
     first = between(clean.streams[0], other.streams[0])
-    differences = Differences(_aligned(sources), first.shape, blocks[0].q.weight.dtype, other.end.device)
-    differences.table[sources:].zero_()
+    differences = Differences(table, first.shape)
+    table[sources:].zero_()
     differences.add_stream(first)
     for layer, block in enumerate(blocks):
         differences.add_heads(between(clean.z[layer], other.z[layer]), block.head_weights(graph.heads))
         differences.add_stream(between(clean.mlp[layer], other.mlp[layer]))
-    return differences.table

@@ -175,11 +175,10 @@ class PatchPlan:
 
 
 class Differences:
-    def __init__(self, sources: int, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
-        """`shape` is the stream's."""
-        self.table = torch.empty(sources, shape[0] * shape[1], shape[2], dtype=dtype, device=device)
-        self._shape, self._filled = shape, 0
-        self._link = torch.zeros((), device=device)
+    def __init__(self, table: Float[Tensor, "source token width"], shape: torch.Size) -> None:
+        """`table` is the room for them, and `shape` is the stream's."""
+        self.table, self._shape, self._filled = table, shape, 0
+        self._link = torch.zeros((), device=table.device)
         self._gradient: Tensor | None = None
 
     def add_stream(self, difference: Float[Tensor, "batch position width"]) -> None:

@@ -19,7 +19,7 @@ Extent = tuple[int, int]  # the tokens to patch, and the shared tokens before th
 
 IG_STEPS = 5
 STEPS_AT_ONCE = 8  # of EAP-IG, that are scored together
-TOKENS_AT_ONCE = 512  # of a prompt, that are scored together
+TOKENS_AT_ONCE = 256  # of a prompt, that are scored together
 LEARNING_BATCH = 12
 _KEPT_BYTES = 800e6
 _HOST_BUFFERS = 250_000_000  # of the matrix libraries
@@ -98,7 +98,7 @@ class Sizes:
         trace, prefix = self._layer_runs(rest, start)
         runs = (2 if start else 3) * trace + prefix + job.patterns * 3 * rest * (start + rest) * heads * wide
         saved = self._saved(job, rest, start + rest)
-        passing = 2 * saved + rest * start * 4 * wide  # with a mask, which is needed where the rest is short
+        passing = 2 * saved + rest * start * 2 * wide  # with a mask, where the prefixes differ in length
         table = rest * len(self.graph.nodes) * width * narrow
         own_inputs = rest * 3 * heads * width * wide
         logits = 4 * self._logits * wide

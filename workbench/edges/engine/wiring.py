@@ -101,7 +101,10 @@ class TablePatch(Patch):
     def note(self, layer: int, kind: str, x: Tensor) -> None:
         graph = self.plan.graph
         if (layer, kind) == (0, RESID_PRE):
-            self.table = Differences(len(self.plan.sources), x.shape, self._dtype, self.anatomy.device)
+            size = len(self.plan.sources), x.shape[:2].numel(), x.shape[2]
+            self.table = Differences(
+                torch.empty(size, dtype=self._dtype, device=self.anatomy.device), x.shape
+            )
             if self._listed[0]:
                 self.add_stream(0, layer, x)
         elif kind == HEADS:
