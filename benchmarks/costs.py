@@ -1,11 +1,14 @@
-"""Count what EAP asks of a device at Llama-2-7B's shape: arithmetic, bytes moved, kernels and peak memory.
+"""Count what EAP asks of a device at a Llama-2 shape: arithmetic, bytes moved, kernels and peak memory.
 
-python benchmarks/costs.py
+python benchmarks/costs.py                                    # 7B, 64 pairs of 32 tokens
+python benchmarks/costs.py --shape 70b --count 1 --tokens 2048
 
-It runs on meta tensors, which have shapes and no numbers, so it needs no GPU, memory or download. These are
-counts, not timings. Where CUDA has a fused kernel, as for RMSNorm, the unfused steps are counted.
+The pairs differ in their second half. It runs on meta tensors, which have shapes and no numbers, so it needs
+no GPU, memory or download. These are counts, not timings. Where CUDA has a fused kernel, as for RMSNorm, the
+unfused steps are counted. Attention's arithmetic is left out.
 """
 
+import argparse
 import weakref
 from collections import Counter
 from unittest import mock
@@ -100,19 +103,34 @@ def main() -> None:
             f"{costs.kernels:,} kernels, peak {costs.peak / 1e9:.1f} GB beside the weights"
         )
 
-    model, count = meta_model(SHAPES["7b"]), 64
-    graph = Graph.of(model.anatomy)
-    metric = Metric(encode_pairs(model, random_pairs(count)))
-    print(f"One batch of {count} pairs of 32 tokens, in bfloat16")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=["7b", "70b"], default="7b")
+    parser.add_argument("--count", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=32)
+    options = parser.parse_args()
+    config, count, length = SHAPES[options.shape], options.count, options.tokens
+    model = meta_model(config)
+    graph, weights = Graph.of(model.anatomy), sum(x.nbytes for x in model.bridge.parameters())
+    metric = Metric(encode_pairs(model, random_pairs(count, length)))
+    print(f"{weights / 1e9:.1f} GB of weights in bfloat16, and {len(graph):,} edges")
+    print(f"One batch of {count} pairs of {length:,} tokens")
     with torch.device("meta"):
-        plain = hf.AutoModel.from_config(SHAPES["7b"], dtype=model.dtype)
-        ids, mask = torch.zeros(count, 32, dtype=torch.long), torch.zeros(count, 1, 32, 32, dtype=model.dtype)
+        plain = hf.AutoModel.from_config(config, dtype=model.dtype)
+        ids = torch.zeros(count, length, dtype=torch.long)
+        mask = torch.zeros(count, 1, length, length, dtype=model.dtype)
     with Costs() as costs, torch.no_grad():
         plain(ids, attention_mask=mask, use_cache=False)
     show("A plain forward pass", costs)
-    for name, steps in (("EAP", None), ("EAP-IG, 5 steps", 5)):
+    for name, steps, recomputes in (
+        ("EAP", None, False),
+        ("EAP, recomputing", None, True),
+        ("EAP-IG", 5, False),
+    ):
         with Costs() as costs:
-            edge_scores(PairBatch(metric, list(range(count)), None), graph, steps)
+            batch = PairBatch(metric, list(range(count)), None)
+            batch.recomputes = recomputes
+            edge_scores(batch, graph, steps)
+            del batch
         show(name, costs)
 
 

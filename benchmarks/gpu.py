@@ -31,9 +31,10 @@ BUDGETS = {
     "eap": 55,
     "eap_ig": 40,
     "evaluation": 40,
-    "long_eap": 45,
+    "long_eap": 40,
+    "long_eap_recomputing": 15,
     "caching": 40,
-    "profile": 40,
+    "profile": 30,
     "agreement": 70,
     "topk_step": 75,
 }

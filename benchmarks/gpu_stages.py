@@ -37,9 +37,17 @@ class Sizes(NamedTuple):
 
 SIZES = {
     "cuda": Sizes(
-        "7b", (128, 32), (2, 2048), 65_536, "1b", "--width 4096 --latents 65536 --k 64 --steps 10", 6
+        "7b",
+        (128, 32),
+        (2, 2048),
+        65_536,
+        "1b",
+        "--width 4096 --latents 65536 --k 64 --steps 10 --learn 60",
+        6,
     ),
-    "cpu": Sizes("toy", (4, 32), (2, 128), 1024, "toy", "--width 32 --latents 512 --k 4 --batch-size 64", 0),
+    "cpu": Sizes(
+        "toy", (4, 32), (2, 128), 1024, "toy", "--width 32 --latents 512 --k 4 --batch-size 64 --learn 20", 0
+    ),
 }
 DTYPE = "bfloat16"
 EDGES = 1000
@@ -191,6 +199,11 @@ def long_eap(device: str, folder: Path) -> Iterator[Row]:
     yield from cost(device, "EAP", "long", "4.5 F, on one card", wb.attribute, method="eap")
 
 
+def long_eap_recomputing(device: str, folder: Path) -> Iterator[Row]:
+    with mock.patch("workbench.edges.engine.sizes.Sizes._is_short", return_value=True):
+        yield next(cost(device, "Recomputing EAP", "long", "", wb.attribute, method="eap"))
+
+
 def caching(device: str, folder: Path) -> Iterator[Row]:
     options = argparse.Namespace(shape=SIZES[device].shape)
     job = caching_benchmark.Job(options, SIZES[device].cached_tokens, loaded(device)["short"].model)
@@ -255,25 +268,31 @@ def topk_step(device: str, folder: Path) -> Iterator[Row]:
     args = sae_step.parse([*SIZES[device].topk.split(), "--device", device])
     given, trainers = sae_step.draw(args, args.dead[0]), sae_step.trainers(args)
 
-    def timed(name: str) -> tuple[float, str]:
+    def timed(name: str) -> tuple[float, str, str]:
         release(device)
-        work = partial(sae_step.checked, trainers[name](), *given)
+        work = partial(sae_step.checked, trainers[name]().turn, *given)
         taken, peak = measure(device, work)
         if name == "ours":
             write_profile(device, "topk", folder, work)
-        return taken / args.steps, peak
+        del work
+        release(device)
+        left = sae_step.unexplained(trainers[name](), args, args.learn)
+        return taken / args.steps, peak, f"{left:.3f} of the variance is left after {args.learn} steps"
 
-    ours, peak = timed("ours")
+    ours, peak, loss = timed("ours")
     shape = (
         f"{args.width:,} x {args.latents:,}, k = {args.k}, batch {args.batch_size:,}, {args.dead[0]:.0%} dead"
     )
-    yield f"TopK step, {shape}", f"{1000 * ours:.3g} ms; profile-topk.txt, profile-topk.json.gz", peak
+    yield f"TopK step, {shape}", f"{1000 * ours:.3g} ms; {loss}; profile-topk.txt, profile-topk.json.gz", peak
     for name, target in (("SAELens default", "3 times"), ("sparsify", "1.3 times")):
         if name in trainers:
-            theirs, peak = timed(name)
-            figure = (
-                f"{1000 * theirs:.3g} ms: ours is {theirs / ours:.2f} times as fast. Losses are not compared"
-            )
-            yield f"The same step in {name}", figure, peak, target
+            theirs, peak, loss = timed(name)
+            figure = f"{1000 * theirs:.3g} ms: ours is {theirs / ours:.2f} times as fast; {loss}"
+            yield f"The same step in {name}", figure, peak, f"{target}, at equal loss"
         else:
             yield f"The same step in {name}", "not installed", "", target
+    for name, (bag, csr) in sae_step.sparse_products(args).items():
+        yield (
+            f"Sparse product for {name}",
+            f"{1000 * bag:.3g} ms by embedding_bag, {1000 * csr:.3g} ms by CSR",
+        )

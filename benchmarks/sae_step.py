@@ -5,7 +5,8 @@ python benchmarks/sae_step.py [--device cuda] [--dead 0.1 0.5]
 Each step is whole: forward, backward, clipping and Adam. Before every step the same latents are marked dead
 in every trainer. The trainers take turns, and each one's median turn is reported. On a GPU a turn is many
 steps, and SAELens gets what we use there: bfloat16 autocast and fused Adam. So does sparsify, which
-takes part if it is installed. Nothing is downloaded.
+takes part if it is installed. With --learn, each also trains on the same planted features, and its
+held-out error is reported. Nothing is downloaded.
 """
 
 import argparse
@@ -14,12 +15,14 @@ import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from common import seconds
 from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
 from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
+from torch.nn.functional import embedding_bag
 
 from workbench.models.placement import pick_device
 from workbench.sae.learners import TopKLearner, TrainSettings
@@ -30,7 +33,12 @@ Turn = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 LONG_AGO = 10_000
 
 
-def ours(args: argparse.Namespace, onednn: bool) -> Turn:
+class Trainer(NamedTuple):
+    turn: Turn
+    reconstruct: Callable[[torch.Tensor], torch.Tensor]
+
+
+def ours(args: argparse.Namespace, onednn: bool) -> Trainer:
     settings = TrainSettings(
         architecture="topk",
         width=args.width,
@@ -55,10 +63,15 @@ def ours(args: argparse.Namespace, onednn: bool) -> Turn:
         torch.backends.mkldnn.enabled = True
         return loss / (unexplained * args.width) - 1
 
-    return turn
+    def reconstruct(x: torch.Tensor) -> torch.Tensor:
+        own = learner.module
+        values, indices = torch.addmm(own.b_enc, x - own.b_dec, own.encoder.T).topk(args.k)
+        return embedding_bag(indices, own.decoder, per_sample_weights=values.relu(), mode="sum") + own.b_dec
+
+    return Trainer(turn, reconstruct)
 
 
-def saelens(args: argparse.Namespace, sparse: bool) -> Turn:
+def saelens(args: argparse.Namespace, sparse: bool) -> Trainer:
     device = str(args.device)
     config = TopKTrainingSAEConfig(
         d_in=args.width, d_sae=args.latents, k=args.k, use_sparse_activations=sparse, device=device
@@ -76,10 +89,10 @@ def saelens(args: argparse.Namespace, sparse: bool) -> Turn:
             losses = trainer.step(batch).losses
         return losses["auxiliary_reconstruction_loss"] / losses["mse_loss"]
 
-    return turn
+    return Trainer(turn, trainer.sae)
 
 
-def sparsify(args: argparse.Namespace) -> Turn:
+def sparsify(args: argparse.Namespace) -> Trainer:
     """Its trainer runs a language model too, so this is its step on one batch of activations."""
     if args.device.type != "cuda":
         os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
@@ -98,10 +111,10 @@ def sparsify(args: argparse.Namespace) -> Turn:
             optimizer.zero_grad()
         return out.auxk_loss / 32 / out.fvu
 
-    return turn
+    return Trainer(turn, lambda x: coder(x).sae_out)
 
 
-def trainers(args: argparse.Namespace) -> dict[str, Callable[[], Turn]]:
+def trainers(args: argparse.Namespace) -> dict[str, Callable[[], Trainer]]:
     """What builds each trainer that can take part here."""
     makers = {
         "SAELens default": partial(saelens, args, False),
@@ -125,12 +138,62 @@ def checked(turn: Turn, batches: torch.Tensor, dead: torch.Tensor) -> None:
     assert turn(batches, dead) > 0.001, "the auxiliary loss was not active"
 
 
+def unexplained(trainer: Trainer, args: argparse.Namespace, steps: int) -> float:
+    """The share of held-out variance that is left after `steps` on sums of k / 2 planted features."""
+    generator = torch.Generator(args.device).manual_seed(0)
+    planted = torch.randn(args.latents // 8, args.width, generator=generator, device=args.device)
+
+    def batch() -> torch.Tensor:
+        size = args.batch_size, args.k // 2
+        chosen = torch.randint(len(planted), size, generator=generator, device=args.device)
+        return embedding_bag(chosen, planted, mode="sum") / size[1] ** 0.5
+
+    for _ in range(steps):
+        trainer.turn(batch()[None], torch.zeros(args.latents, dtype=torch.bool, device=args.device))
+    with torch.no_grad():
+        x = batch()
+        return float((trainer.reconstruct(x) - x).square().mean() / x.var(0).mean())
+
+
+def sparse_products(args: argparse.Namespace) -> dict[str, tuple[float, float]]:
+    """The seconds of the step's three sparse products: by `embedding_bag`, as it takes them, and by CSR."""
+    rows, latents, k = args.batch_size, args.latents, args.k
+    with args.device:
+        decoder, error = torch.randn(latents, args.width), torch.randn(rows, args.width)
+        values, indices = torch.rand(rows, k), torch.rand(rows, latents).topk(k).indices.sort().values
+        latent, order = indices.flatten().sort(stable=True)
+        by_row, by_latent = torch.arange(rows + 1) * k, torch.searchsorted(latent, torch.arange(latents + 1))
+    csr = partial(torch.sparse_csr_tensor, check_invariants=False)
+    code = csr(by_row, indices.flatten(), values.flatten(), (rows, latents))
+    turned = csr(by_latent, order // k, values.flatten()[order], (latents, rows))
+    bag = partial(embedding_bag, mode="sum")
+    decoded = bag(indices, decoder, per_sample_weights=values.requires_grad_())
+    both = {
+        "decoding": (
+            lambda: bag(indices, decoder, per_sample_weights=values.detach()),
+            lambda: code @ decoder,
+        ),
+        "the code's gradient": (
+            lambda: torch.autograd.grad(decoded, values, error, retain_graph=True)[0].flatten(),
+            lambda: torch.sparse.sampled_addmm(code, error, decoder.T, beta=0).values(),
+        ),
+        "a matrix's gradient": (
+            lambda: bag(order // k, error, by_latent[:-1], per_sample_weights=turned.values()),
+            lambda: turned @ error,
+        ),
+    }
+    for ours, other in both.values():
+        torch.testing.assert_close(ours(), other(), atol=1e-2, rtol=1e-3)
+    return {name: (seconds(ours), seconds(other)) for name, (ours, other) in both.items()}
+
+
 def parse(flags: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"width": 768, "latents": 12288, "k": 32, "batch-size": 4096, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--dead", type=float, nargs="+", default=[0.1, 0.5], help="shares of dead latents")
     parser.add_argument("--steps", type=int, help="in a turn; default: 1 on a CPU and 50 on a GPU")
+    parser.add_argument("--learn", type=int, default=0, help="steps on planted features")
     parser.add_argument("--autocast", action=argparse.BooleanOptionalAction, help="default: on a GPU")
     parser.add_argument("--device", help="default: the best one present")
     args = parser.parse_args(flags)
@@ -143,7 +206,7 @@ def parse(flags: Sequence[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     args = parse()
     torch.manual_seed(0)
-    turns = {name: make() for name, make in trainers(args).items()}
+    turns = {name: make().turn for name, make in trainers(args).items()}
     for name, turn in list(turns.items()):
         try:
             checked(turn, *draw(args, args.dead[0]))
@@ -165,6 +228,10 @@ def main() -> None:
         for name, taken in median.items():
             ratios = " | ".join(f"{median[rival] / taken:.1f}" for rival in rivals)
             print(f"| {share:.0%} | {name} | {taken:.4f} | {args.batch_size / taken:,.0f} | {ratios} |")
+    for name, (bag, csr) in sparse_products(args).items():
+        print(f"{name}: {1000 * bag:.3g} ms by embedding_bag, {1000 * csr:.3g} ms by CSR")
+    for name in turns if args.learn else ():
+        print(f"{name}: {unexplained(trainers(args)[name](), args, args.learn):.3f} of the variance is left")
 
 
 if __name__ == "__main__":

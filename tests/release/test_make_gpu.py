@@ -56,10 +56,13 @@ def test_every_stage_runs_at_toy_sizes_and_nothing_is_overwritten(tmp_path):
 
     assert "No GPU" in rows["Hardware"]
     assert figure("CUDA tests", r"(\d+) skipped") > 30
-    for work in ("^EAP, .* 32 tokens", "^EAP, .* 128 tokens", "^EAP-IG", "^Evaluating"):
+    for work in ("^EAP, .* 32 tokens", "^EAP, .* 128 tokens", "^EAP-IG", "^Evaluating", "^Recomputing"):
         assert figure(work, r"([\d.]+) F") > 0
     for work in ("^Caching", "in SAELens"):
         assert figure(work, r"([\d.]+) times") > 0
+    for work in ("^TopK step", "in SAELens"):
+        assert figure(work, r"([\d.]+) of the variance") > 0
+    assert figure("for decoding", r"(\S+) ms by CSR") > 0
     assert figure("in float32$", r"off by (\S+)") < 1e-5 < figure("in bfloat16$", r"off by (\S+)") < 0.05
     assert figure("in bfloat16$", r"correlation (\S+)") > 0.9
     for name in ("eap", "topk"):
