@@ -17,6 +17,7 @@ from workbench.edges.engine.patching import in_turn, keeping, patched, removing,
 from workbench.edges.engine.plans import PatchPlan
 from workbench.edges.engine.setup import batch_pairs
 from workbench.edges.engine.sizes import EdgeJob, Sizes
+from workbench.edges.explain.runs import Node, Trials
 from workbench.edges.graph import Graph
 from workbench.models.metrics import Metric
 from workbench.models.pairs import encode_pairs
@@ -27,10 +28,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarni
 
 def short_of_memory(monkeypatch):
     """Returns the list of the runs that went layer by layer."""
-    calls, by_layer = [], gradients._add_by_layer
+    calls, by_layer = [], gradients._score_by_layer
     monkeypatch.setattr(Sizes, "_is_short", lambda *_: True)
     monkeypatch.setattr(gradients, "TOKENS_AT_ONCE", 2)
-    monkeypatch.setattr(gradients, "_add_by_layer", lambda *given: calls.append(1) or by_layer(*given))
+    monkeypatch.setattr(gradients, "_score_by_layer", lambda *given: calls.append(1) or by_layer(*given))
     return calls
 
 
@@ -68,6 +69,41 @@ def test_they_change_none_inside_an_edit(name, monkeypatch):
         assert bool(calls) == (model.anatomy.edits().cuts is None)
 
 
+@pytest.mark.parametrize("pool", ["mean", "last"])
+def test_they_change_none_where_a_probe_is_the_metric(pool, monkeypatch):
+    model, words = tiny.model("gpt2"), tiny.WORDS.split()
+    labelled = [(f"The {a} {b}", a) for a in ("nurse", "doctor") for b in words]
+    probe = wb.train_probe(model, labelled, site="blocks.1.hook_resid_post", pool=pool)
+    expected = wb.attribute(model, tiny.PAIRS[:3], metric=probe, steps=2).score
+    calls = short_of_memory(monkeypatch)
+    assert_same(wb.attribute(model, tiny.PAIRS[:3], metric=probe, steps=2).score, expected)
+    assert calls
+
+
+def test_a_single_pair_that_runs_out_of_memory_is_recomputed(monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    expected = wb.attribute(tiny.model(), tiny.PAIRS[:1], method="eap").score
+    monkeypatch.setattr(gradients, "_add_run", exhausted)
+    assert_same(wb.attribute(tiny.model(), tiny.PAIRS[:1], method="eap").score, expected)
+    monkeypatch.setattr(gradients, "_score_by_layer", exhausted)
+    with pytest.raises(wb.WorkbenchError, match="on a single pair"):
+        wb.attribute(tiny.model(), tiny.PAIRS[:1], method="eap")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("frozen", [False, True])
+@torch.no_grad()
+def test_a_trial_with_no_change_has_no_effect_at_all(dtype, frozen):
+    model = tiny.model("gpt2", dtype)
+    node = Node.of(model.anatomy, 2)
+    trials = Trials(Metric(encode_pairs(model, tiny.PAIRS)), [0, 1, 2], [node])
+    change = torch.ones(3, 20, model.shape.d_head)
+    assert trials.total(node, change, frozen=frozen).abs().min() > 1e-3
+    assert not trials.total(node, 0 * change, frozen=frozen).any()
+
+
 @pytest.mark.parametrize("kind", gpus.KINDS)
 def test_recomputing_follows_the_layers_over_devices(kind, monkeypatch):
     expected = wb.attribute(tiny.model("qwen2"), tiny.PAIRS, method="eap").score
@@ -79,7 +115,7 @@ def test_recomputing_follows_the_layers_over_devices(kind, monkeypatch):
 
 def test_a_prompt_that_fits_only_by_recomputing_is_scored_and_a_longer_one_refused(monkeypatch):
     model = tiny.fresh_model(
-        "llama", num_hidden_layers=6, intermediate_size=1024, max_position_embeddings=2048
+        "llama", num_hidden_layers=12, intermediate_size=1024, max_position_embeddings=2048
     )
     pair = [([1] + [5] * 299, [1] + [6] * 299, 7, 8)]
     expected = wb.attribute(model, pair, method="eap").score
@@ -95,7 +131,7 @@ def test_a_prompt_that_fits_only_by_recomputing_is_scored_and_a_longer_one_refus
 
 @pytest.mark.parametrize("steps", [None, 2])
 def test_the_counted_peak_of_a_long_prompt_is_linear_and_within_the_estimate(steps):
-    model = meta_model(copy.deepcopy(hf.LlamaConfig(num_hidden_layers=6, max_position_embeddings=8192)))
+    model = meta_model(copy.deepcopy(hf.LlamaConfig(num_hidden_layers=12, max_position_embeddings=8192)))
 
     def peak(length, kind):
         batch = PairBatch(Metric(encode_pairs(model, [([5] * length, [6] * length, 7, 8)])), [0], None)
@@ -106,9 +142,9 @@ def test_the_counted_peak_of_a_long_prompt_is_linear_and_within_the_estimate(ste
         assert 0.95 < estimate / costs.peak < 2
         return costs.peak
 
-    stored = peak(4096, "gradients")
-    assert stored < 2.1 * peak(2048, "gradients")
-    assert peak(4096, "recomputing") < 0.8 * stored
+    stored = peak(1024, "gradients")
+    assert stored < 2.1 * peak(512, "gradients")
+    assert peak(1024, "recomputing") < 0.75 * stored
 
 
 SETS = [

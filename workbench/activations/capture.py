@@ -122,7 +122,7 @@ def check_room(capture: Capture, folder: Path | None) -> MemoryPlan:
         add_batch(needs, model, capture.text, min(most, capture.batch_tokens), capture.token_bytes)
         for device in {site_device(model, site) for site in capture.sites} - {HOST}:
             needs.add("a shard", shard, device)
-    needs.add("shards being written", shard * (1 + 2 * ranks.world() * (ranks.world() > 1)))
+    needs.add("shards being written", shard * (2 + 2 * ranks.world() * (ranks.world() > 1)))
     if folder is None:
         needs.add("the store", size)
     return needs

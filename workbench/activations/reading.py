@@ -16,6 +16,7 @@ from workbench.models.anatomy import wide
 from workbench.models.edits import numbered
 from workbench.models.hooks import Positions, as_positions, has_hooks, hooked, read_sites
 from workbench.models.model import Model, Outline
+from workbench.models.points import PATTERN
 from workbench.models.precision import check_precision, is_narrow
 from workbench.models.predict import over_batches, site_shape, site_values, tokens_a_batch
 from workbench.models.sites import AnyModel, SiteNames, resolve_sites, root_of
@@ -61,6 +62,8 @@ class Capture:
         values = sum(map(math.prod, self.shapes.values()))
         self.row_bytes = values * self.dtype.itemsize
         self.token_bytes = 4 * values + self.row_bytes  # as the model gives them, and as they are kept
+        if isinstance(model, Model) and any(site.kind == PATTERN for site in self.sites):
+            self.token_bytes += 12 * model.shape.heads * longest  # all heads' patterns are formed
         self.batch_tokens = batch_tokens or tokens_a_batch(model, longest, self.token_bytes)
         if is_narrow(model) and not isinstance(model, Outline):
             self._check_precision()

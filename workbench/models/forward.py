@@ -79,12 +79,16 @@ def run(
 def read_out(
     batch: TokenBatch, tap: Tap | None = None, *, wiring: Wiring | None = None, resume: Resume | None = None
 ) -> Float[Tensor, "readout width"]:
-    """`batch.read(run(...))`. The last layer's output is computed at the read-out alone."""
+    """`batch.read(run(...))`. The last layer's output is computed at the read-out alone.
+
+    Not in 16 bits, where a product of another shape would round otherwise than in the run it is set against.
+    """
     anatomy, last = batch.anatomy, batch.anatomy.layers - 1
     edited = any(layer == last or kind == at.FINAL for layer, kind in batch.edits.points)
-    if not (
-        isinstance(anatomy, Closed) or anatomy.pooled or edited or len(batch.readout) == batch.ids.numel()
-    ):
+    whole = (
+        isinstance(anatomy, Closed) or anatomy.pooled or edited or anatomy.blocks[last].q.weight.itemsize < 4
+    )
+    if not whole and len(batch.readout) < batch.ids.numel():
         blocks = (*anatomy.blocks[:last], anatomy.blocks[last].writing_only_at(batch.readout))
         batch = batch.on(replace(anatomy, blocks=blocks))
     return batch.read(run(batch, tap, wiring=wiring, resume=resume))

@@ -14,7 +14,7 @@ from workbench.inputs.prompts import EncodedPrompt, by_length
 from workbench.inputs.windows import TokenizedText, WindowBatch
 from workbench.models.anatomy import Anatomy, wide
 from workbench.models.answers import Answers, log_probabilities, spelt
-from workbench.models.attention import QUERIES_AT_ONCE
+from workbench.models.attention import QUERIES_AT_ONCE, has_kernel
 from workbench.models.edits import edits_on, numbered
 from workbench.models.families import family_of
 from workbench.models.forward import activations, read_out, run_prefix
@@ -58,7 +58,8 @@ def unfused_queries(model: Model) -> int:
     if edited or not model.shape.opened or (model.bridge is not None and has_hooks(model)):
         return model.context
     family = family_of(model.config)
-    return QUERIES_AT_ONCE if family.sinks or getattr(model.config, family.score_cap or "", None) else 0
+    unusual = family.sinks or getattr(model.config, family.score_cap or "", None)
+    return QUERIES_AT_ONCE if unusual or not has_kernel(model.device, model.dtype) else 0
 
 
 def layer_bytes(model: Model, longest: int) -> int:
@@ -130,7 +131,8 @@ def predict(
     share = sum(len(prompt.readout) for prompt in encoded) / sum(lengths)
     cuts, shape = [0] * len(encoded) if site or hooked else _shared_starts(model, encoded), model.shape
     kept = any(cuts) * 2 * shape.layers * shape.kv_heads * shape.d_head * model.dtype.itemsize
-    tokens = tokens_a_batch(model, max(lengths), 0 if site else 12 * anatomy.vocabulary * share + kept)
+    kept += (any(cuts) or any(prompt.branches for prompt in encoded)) * 8 * max(lengths)  # for a mask
+    tokens = tokens_a_batch(model, max(lengths), kept + (0 if site else 12 * anatomy.vocabulary * share))
 
     def work(rows: list[int]) -> list[T]:
         some = [encoded[row] for row in rows]
@@ -153,6 +155,8 @@ def predict(
 
 def _shared_starts(model: Model, prompts: Sequence[EncodedPrompt]) -> list[int]:
     """How many leading tokens of each prompt can run once for it and several others, as a template does."""
+    if model.anatomy.edits().positions:  # an edit at a start might never be reached
+        return [0] * len(prompts)
     order, shared = sorted(range(len(prompts)), key=prompts.__getitem__), np.zeros(len(prompts), int)
     for at in range(len(order) + 1 - _SHARING):
         rows = order[at : at + _SHARING]

@@ -216,12 +216,11 @@ class TokenBatch:
         return [(torch.cat(side, 2) if len(side) > 1 else side[0]).to(dtype) for side in sides]
 
     def _mask(self, window: int | None, like: Tensor) -> Mask:
-        """One for all layers, and none where each token simply sees those before it."""
+        """One for all layers, and only where answers branch or prefixes differ in length."""
         if (key := (window, like.device, like.dtype)) not in self._masks:
             queries, keys = self.ids.shape[1], self._key_places.shape[1]
-            causal = {*self.cuts} == {keys - queries} and not self.branches and (window or keys) >= keys
             self._masks[key] = None
-            if not causal:
+            if self.branches or {*self.cuts} != {keys - queries}:
                 mask = like.new_zeros(len(self.ids), 1, queries, -(-keys // _ALIGNED) * _ALIGNED)[..., :keys]
                 self._masks[key] = mask.masked_fill_(self._unseen(window).to(like.device), -torch.inf)
         return self._masks[key]
@@ -253,7 +252,7 @@ class TokenBatch:
             padding = places[:, None, :-queries] >= upload(self.cuts, places.device)[:, None, None]
             unseen = torch.cat([padding.expand(-1, queries, -1), unseen], -1)
         if window is not None:
-            unseen = unseen | (self.positions[:, :, None] - places[:, None] >= window)
+            unseen = unseen | (self.positions[:, :, None] - window >= places[:, None])
         return unseen[:, None]
 
 

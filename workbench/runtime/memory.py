@@ -117,12 +117,14 @@ def halving(
     *,
     unit: str = "prompt",
     release: Callable[[], None] | None = None,
+    last_resort: Callable[[], bool] = lambda: False,
 ) -> Iterator[tuple[Part, Output]]:
     """Yield `(batch, work(batch))` in order. A batch that runs out of memory is run in halves instead.
 
     A batch is anything with a length and slices, and later ones are cut to the size that last fitted. `work`
     may be abandoned half-way and called again, so it must only return its result: add that to any running
-    total in the body of your loop. `release` drops the caller's own caches before a retry.
+    total in the body of your loop. `release` drops the caller's own caches before a retry. `last_resort`
+    says whether it has found a way to try a single row in less memory.
     """
     limit = None
     whole: Any
@@ -146,6 +148,8 @@ def halving(
                 release()
             gc.collect()
             torch.cuda.empty_cache()
+            if len(part) == 1 and last_resort():
+                continue
             if len(part) == 1:
                 raise WorkbenchError(
                     f"The device ran out of memory on a single {unit}. Free some, shorten the text, or load "

@@ -158,9 +158,7 @@ class PairBatches:
     def groups(self, job: EdgeJob, rows: Sequence[int] | None = None) -> list[list[int]]:
         """All pairs' numbers, or `rows`, in batches. Refuses if the largest batch cannot fit."""
         pairs, found = self.metric.pairs.rows, self._extents
-        order = sorted(
-            range(len(pairs)) if rows is None else rows, key=lambda n: (found[n], pairs[n].corrupted)
-        )
+        order = self._in_order(range(len(pairs)) if rows is None else rows)
         # Batches that are kept have to be the same ones whatever is patched.
         alike = replace(job, sources=None, readers=None) if self._kept or self._room else job
         groups = self._sizes.bucket(alike, order, found, self._size)
@@ -179,6 +177,9 @@ class PairBatches:
             for device, size in need.items():
                 check_memory(size, fix, device)
         return groups
+
+    def _in_order(self, rows: Sequence[int]) -> list[int]:
+        return sorted(rows, key=lambda row: (self._extents[row], self.metric.pairs.rows[row].corrupted))
 
     def longest(self, count: int) -> list[int]:
         """The pairs that need the most memory."""
@@ -204,7 +205,8 @@ class PairBatches:
         self, job: EdgeJob, rows: list[int], work: Callable[[PairBatch], Output]
     ) -> Iterator[tuple[list[int], Output]]:
         """Like `run`, in batches that leave room for float32, and with no run kept or reused."""
-        few = [group[at : at + 4] for group in self.groups(job, rows) for at in range(0, len(group), 4)]
+        groups = self._sizes.bucket(job, self._in_order(rows), self._extents, None)
+        few = [group[at : at + 4] for group in groups for at in range(0, len(group), 4)]
         return self._halving(job, few, lambda part: PairBatch(self.metric, part, self._means), work, copies=2)
 
     def _halving(
@@ -220,7 +222,13 @@ class PairBatches:
             batch.recomputes = fitted.kind == "recomputing"
             return work(batch)
 
-        return halving(groups, attempt, unit="pair", release=self._release)
+        return halving(
+            groups,
+            attempt,
+            unit="pair",
+            release=self._release,
+            last_resort=lambda: self._sizes.recompute(job),
+        )
 
     def share(self, rows: np.ndarray) -> list[int]:
         """This rank's part of `rows`. Groups stay together, and are shuffled to even out the lengths."""

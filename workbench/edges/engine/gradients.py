@@ -15,6 +15,7 @@ whose heads have edges cut, each head gets an input of its own and autograd does
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ from workbench.edges.graph import Graph, Stage
 from workbench.models import points as at
 from workbench.models.anatomy import Block, wide
 from workbench.models.backward import Backward
-from workbench.models.forward import Resume, Tap, Trace, Wiring, read_points, trace
+from workbench.models.forward import Resume, Tap, Trace, Wiring, read_points, run, trace
 from workbench.models.token_batch import Stream, TokenBatch
 from workbench.runtime.kernels import bmm_into, upload
 
@@ -82,45 +83,57 @@ def edge_scores(
     by_position: bool = False,
 ) -> Float[Tensor, "row edge"]:
     """Every edge's score for each pair or, with `by_position`, for each token of the batch."""
-    tokens, other, cuts = batch.tokens, batch.replacement, batch.tokens.edits.cuts
+    tokens, cuts, embeddings = batch.tokens, batch.tokens.edits.cuts, _embeddings(batch, steps)
     rows = tokens.ids.numel() if by_position or cuts is not None else len(batch.rows)
-    scores, embeddings, count, opened = None, _embeddings(batch, steps), steps or 1, _opened(tokens)
-    blocks = (tokens if rule is None else rule.on(tokens)).anatomy.blocks
-    for done in range(0, count, STEPS_AT_ONCE):
-        stages = [
-            _Inputs()
-            if number % 2 or number in opened or number == 2 * graph.layers
-            else _HeadInputs(blocks[number // 2])
-            for number in range(len(graph.stages))
-        ]
+    scores = batch.replacement.streams[-1].new_zeros(rows, len(graph))
+    if batch.recomputes:
+        for embedding in embeddings:
+            _score_by_layer(batch, graph, embedding if steps else None, rule, scores)
+    for done in () if batch.recomputes else range(0, len(embeddings), STEPS_AT_ONCE):
+        stages = _readers(tokens, graph, rule)
         for embedding in embeddings[done : done + STEPS_AT_ONCE]:
-            clean = (_add_by_layer if batch.recomputes else _add_run)(batch, embedding, rule, stages)
+            clean = _add_run(batch, embedding, rule, stages)
         clean = clean if steps is None else batch.clean
-        scores = other.streams[-1].new_zeros(rows, len(graph)) if scores is None else scores
-        _add_scores(batch, graph, clean, stages, scores)
+        _add_scores(batch, graph, clean, stages, _scored_together(graph, tokens, clean), scores)
         del clean, stages
-    assert scores is not None
     if cuts is not None:  # a cut edge carries its source only at the tokens that the cut spares
         for held, spared in cuts.left(np.arange(len(graph)), tokens.place):
             scores[:, upload(np.flatnonzero(held), scores.device)] *= spared.flatten()[:, None]
         scores = scores if by_position else scores.unflatten(0, tokens.ids.shape).sum(1)
-    return scores if count == 1 else scores.div_(count)
+    return scores.div_(steps) if steps else scores
+
+
+def _readers(tokens: TokenBatch, graph: Graph, rule: Backward | None) -> list[Any]:
+    """What gathers each stage's gradients."""
+    blocks, opened = (tokens if rule is None else rule.on(tokens)).anatomy.blocks, _opened(tokens)
+    return [
+        _Inputs() if n % 2 or n in opened or n == 2 * graph.layers else _HeadInputs(blocks[n // 2])
+        for n in range(len(graph.stages))
+    ]
 
 
 def _add_scores(
-    batch: PairBatch, graph: Graph, clean: Trace, stages: Sequence[Any], scores: Float[Tensor, "row edge"]
+    batch: PairBatch,
+    graph: Graph,
+    clean: Trace,
+    stages: Sequence[Any],
+    groups: list[np.ndarray],
+    scores: Float[Tensor, "row edge"],
 ) -> None:
     """One buffer serves every product: a CPU takes longer to map new memory than to fill it."""
     tokens, crossings = batch.tokens, crossings_of(graph, batch.tokens.edited, clean)
-    parts, groups = _parts(tokens.ids.shape, whole=bool(crossings)), _scored_together(graph, crossings)
-    sources = _aligned(len(graph.nodes) - 1)
+    parts, layers = (
+        _parts(tokens.ids.shape, whole=bool(crossings)),
+        min(graph.layers, groups[-1][-1] // 2 + 1),
+    )
+    sources = _aligned(graph.first_head(layers))
     rows = sources + max(sum(stages[number].rows for number in numbers) for numbers in groups)
     size = rows * parts[0][1].stop * graph.width
     room = scores.new_empty(size, dtype=tokens.anatomy.blocks[0].q.weight.dtype)
     for pairs, part in parts:
         own = room[: rows * (part.stop - part.start) * graph.width].view(rows, -1, graph.width)
         table, into = own[:sources], scores[pairs if len(scores) == len(batch.rows) else part]
-        _differences(batch, graph, clean, part, table)
+        _differences(batch, layers, clean, part, table)
         for numbers in groups:
             while crossings and crossings[0].stop <= graph.stages[numbers[0]].sources:
                 _cross(table, crossings.pop(0), batch.replacement)
@@ -147,10 +160,12 @@ def _opened(tokens: TokenBatch) -> set[int]:
     return cut | {2 * layer for layer, kind in edits.points if kind == at.ATTN_NORM}
 
 
-def _scored_together(graph: Graph, crossings: list[Crossing]) -> list[np.ndarray]:
+def _scored_together(graph: Graph, tokens: TokenBatch, clean: Trace) -> list[np.ndarray]:
     """An MLP reads no source that the next layer's heads do not, so each product ends with heads."""
     stride, sources = 2 * layers_at_once(graph.layers), [stage.sources for stage in graph.stages]
-    crossed = np.searchsorted(sources, [crossing.stop for crossing in crossings]).tolist()
+    crossed = np.searchsorted(
+        sources, [crossing.stop for crossing in crossings_of(graph, tokens.edited, clean)]
+    ).tolist()
     return np.split(np.arange(len(sources)), sorted({*range(1 + stride, len(sources), stride), *crossed}))
 
 
@@ -242,40 +257,54 @@ def _per_head(x: Tensor, heads: int) -> Tensor:
 
 
 def _add_run(batch: PairBatch, embedding: Embedding, rule: Backward | None, stages: Sequence[Any]) -> Trace:
-    run = _tapped(batch.tokens, embedding, (), rule)
-    gradients = list(run.gradients(batch, [x for inputs in run.inputs for x in inputs]))
-    run.trace.end = run.trace.end.detach()
-    _hand_over(run, gradients, stages, 0)
-    return run.trace
+    own = _tapped(batch.tokens, embedding, (), rule)
+    gradients = list(own.gradients(batch, list(chain(*own.inputs))))
+    own.trace.end = own.trace.end.detach()
+    _hand_over(own.inputs, gradients, own.trace.streams, stages, 0)
+    return own.trace
 
 
-def _add_by_layer(
-    batch: PairBatch, embedding: Embedding, rule: Backward | None, stages: Sequence[Any]
-) -> Trace:
-    """`_add_run` with the graph of one layer at a time, which runs again on the way back."""
-    tokens, slope = batch.tokens if rule is None else rule.on(batch.tokens), None
-    found = trace(tokens, lambda layer, kind, x: embedding(x) if (layer, kind) == (0, at.RESID_PRE) else x)
-    for layer in reversed(range(tokens.anatomy.layers)):
-        run, stream = Tapped(), found.streams[layer].detach().requires_grad_()
-        run.trace, point = found, (at.OUTSIDE, at.FINAL) if slope is None else (layer + 1, at.RESID_PRE)
+def _score_by_layer(
+    batch: PairBatch, graph: Graph, embedding: Embedding | None, rule: Backward | None, scores: Tensor
+) -> None:
+    """Each layer runs again on the way back, and is scored as soon as it has its gradients."""
+    tokens, clean, slope = batch.tokens if rule is None else rule.on(batch.tokens), batch.clean, None
+    stages, groups = _readers(batch.tokens, graph, rule), _scored_together(graph, tokens, clean)
+    streams = clean.streams if embedding is None else trace(tokens, _starting(embedding)).streams
+    for layer in reversed(range(graph.layers)):
+        own, stream, after = Tapped(), streams[layer].detach().requires_grad_(), (layer + 1, at.RESID_PRE)
         with torch.enable_grad():
-            tap, wiring = _taps(run, tokens, (), rule)
-            out = read_points(tokens, [point], tap, Resume(layer, at.RESID_PRE, stream), wiring)[point]
+            (tap, wiring), resume = _taps(own, tokens, (), rule), Resume(layer, at.RESID_PRE, stream)
             if slope is None:
-                out, slope = _seeded(batch, tokens.read(out))
-        inputs = [stream, *(x for inputs in run.inputs for x in inputs)]
-        slope, *gradients = torch.autograd.grad(out, inputs, slope)
-        _hand_over(run, gradients, stages, 2 * layer)
-    return found
+                out, slope = _seeded(batch, tokens.read(run(tokens, tap, wiring=wiring, resume=resume)))
+            else:
+                out = read_points(tokens, [after], tap, resume, wiring)[after]
+        slope, *gradients = torch.autograd.grad(out, [stream, *chain(*own.inputs)], slope)
+        _hand_over(own.inputs, gradients, streams, stages, 2 * layer)
+        while groups and groups[-1][0] >= 2 * layer:
+            _add_scores(batch, graph, clean, stages, groups[-1:], scores)
+            del stages[groups.pop()[0] :]
 
 
-def _hand_over(run: Tapped, gradients: list[Tensor], stages: Sequence[Any], first: int) -> None:
+def _hand_over(
+    inputs: list[list[Tensor]],
+    gradients: list[Tensor],
+    streams: list[Stream],
+    stages: Sequence[Any],
+    first: int,
+) -> None:
     """To the stages from `first` on. It goes from the end, and frees each one's tensors on the way."""
-    while run.inputs:
-        inputs = run.inputs.pop()
-        number = first + len(run.inputs)
-        stages[number].add(run.trace.streams[number // 2], inputs, gradients[-len(inputs) :])
-        del gradients[-len(inputs) :]
+    while inputs:
+        own = inputs.pop()
+        number = first + len(inputs)
+        stages[number].add(streams[number // 2], own, gradients[-len(own) :])
+        del gradients[-len(own) :]
+
+
+def _starting(embedding: Embedding) -> Tap:
+    return lambda layer, kind, x: (
+        embedding(x).detach().requires_grad_() if (layer, kind) == (0, at.RESID_PRE) else x
+    )
 
 
 def _seeded(batch: PairBatch, end: Float[Tensor, "readout width"]) -> tuple[Tensor, Tensor]:
@@ -315,52 +344,46 @@ def _aligned(count: int) -> int:
 def _tapped(
     tokens: TokenBatch, embedding: Embedding, watch: Collection[at.Point], rule: Backward | None
 ) -> Tapped:
-    run, tokens = Tapped(), tokens if rule is None else rule.on(tokens)
-    tap, wiring = _taps(run, tokens, watch, rule)
-
-    def from_embedding(layer: int, kind: str, x: Tensor) -> Tensor:
-        return tap(
-            layer, kind, embedding(x).detach().requires_grad_() if (layer, kind) == (0, at.RESID_PRE) else x
-        )
-
-    run.trace = trace(
-        tokens, from_embedding, watch=[point for point in watch if point[1] in at.PATTERNS], wiring=wiring
-    )
-    return run
+    own, tokens = Tapped(), tokens if rule is None else rule.on(tokens)
+    (tap, wiring), start = _taps(own, tokens, watch, rule), _starting(embedding)
+    patterns = [point for point in watch if point[1] in at.PATTERNS]
+    own.trace = trace(tokens, lambda *given: tap(*given[:2], start(*given)), watch=patterns, wiring=wiring)
+    return own
 
 
 def _taps(
-    run: Tapped, tokens: TokenBatch, watch: Collection[at.Point], rule: Backward | None
+    own: Tapped, tokens: TokenBatch, watch: Collection[at.Point], rule: Backward | None
 ) -> tuple[Tap, Wiring | None]:
-    """What fills `run` with the tensors at which gradients are taken."""
+    """What fills `own` with the tensors at which gradients are taken."""
     opened = _opened(tokens)
 
     def tap(layer: int, kind: str, x: Tensor) -> Tensor:
         if kind in at.PROJECTED and 2 * layer not in opened:
             x = tokens.per_query_head(x)  # each copy has a gradient of its own
-            run.inputs.append([x]) if kind == at.PROJECTED[0] else run.inputs[-1].append(x)
+            own.inputs.append([x]) if kind == at.PROJECTED[0] else own.inputs[-1].append(x)
         elif kind in (at.HEAD_INPUTS, at.MLP_INPUT, at.LOGITS_INPUT):
             x = x.view_as(x)  # gets this reader's gradient alone
-            run.inputs.append([x])
+            own.inputs.append([x])
         if (layer, kind) in watch:
-            x = run.watched[layer, kind] = x.view_as(x)  # the pass goes on from a new tensor
+            x = own.watched[layer, kind] = x.view_as(x)  # the pass goes on from a new tensor
         return x if rule is None else rule.tap(tokens.anatomy.blocks[layer], kind, x)
 
     return tap, wiring_for(tokens, Graph.of(tokens.anatomy), opened=opened) if opened else None
 
 
 def _differences(
-    batch: PairBatch, graph: Graph, clean: Trace, tokens: slice, table: Float[Tensor, "source token width"]
+    batch: PairBatch, layers: int, clean: Trace, tokens: slice, table: Float[Tensor, "source token width"]
 ) -> None:
-    other, blocks, sources = batch.replacement, batch.tokens.anatomy.blocks, len(graph.nodes) - 1
+    """Fill `table` with what the input and the first `layers` write at these tokens, clean less replaced."""
+    other, anatomy = batch.replacement, batch.tokens.anatomy
 
     def between(ours: Tensor, theirs: Tensor) -> Tensor:
         return (ours.flatten(0, 1)[tokens] - theirs.flatten(0, 1)[tokens])[None]
 
     first = between(clean.streams[0], other.streams[0])
     differences = Differences(table, first.shape)
-    table[sources:].zero_()
+    table[1 + layers * (anatomy.heads + 1) :].zero_()
     differences.add_stream(first)
-    for layer, block in enumerate(blocks):
-        differences.add_heads(between(clean.z[layer], other.z[layer]), block.head_weights(graph.heads))
+    for layer, block in enumerate(anatomy.blocks[:layers]):
+        differences.add_heads(between(clean.z[layer], other.z[layer]), block.head_weights(anatomy.heads))
         differences.add_stream(between(clean.mlp[layer], other.mlp[layer]))

@@ -56,7 +56,7 @@ class Sizes:
     """The bytes that a model's passes hold at their peak. `benchmarks/planner.py` checks them."""
 
     def __init__(self, model: Model, readouts: int = 1) -> None:
-        self._logits = readouts * model.shape.vocabulary  # of one pair, at most
+        self._branches, self._logits = readouts > 1, readouts * model.shape.vocabulary  # of one pair, at most
         self.shape, self.placement = shape, placement = model.shape, model.placement
         self.graph = Graph(shape.layers, shape.heads, shape.parallel, shape.width)
         self.narrow, self.wide = model.dtype.itemsize, max(4, model.dtype.itemsize)
@@ -82,8 +82,9 @@ class Sizes:
         """What one layer leaves for the backward pass: its norms' inputs, its attention and its neurons."""
         shape, narrow, wide = self.shape, self.narrow, self.wide
         inner, queries = shape.heads * shape.d_head, tokens if job.patterns else min(tokens, self._queries)
-        attention = (4 * tokens + 2 * keys + 2 * min(keys, 2 * tokens)) * inner * narrow
-        neurons = (4 if shape.gated else 2) * shape.neurons * narrow
+        padded = keys if keys <= 2 * tokens else tokens  # the queries and their output
+        attention = ((2 * padded + 2 * keys) * inner + (padded < keys) * tokens * keys) * narrow
+        neurons = (3 if shape.gated else 1) * shape.neurons * narrow
         return (
             attention
             + queries * keys * shape.heads * (wide + narrow)
@@ -91,14 +92,17 @@ class Sizes:
         )
 
     def _pair(
-        self, job: EdgeJob, rest: int, start: int, pick: Callable[..., int] = max
+        self, job: EdgeJob, rest: int, start: int, pick: Callable[..., int] = max, count: int = 1
     ) -> dict[torch.device, int]:
+        """One pair's share of a batch of `count`."""
         shape, narrow, wide, edits = self.shape, self.narrow, self.wide, self._edits
         width, heads, inner = shape.width, shape.heads, shape.heads * shape.d_head
         trace, prefix = self._layer_runs(rest, start)
         runs = (2 if start else 3) * trace + prefix + job.patterns * 3 * rest * (start + rest) * heads * wide
         saved = self._saved(job, rest, start + rest)
-        passing = 2 * saved + rest * start * 2 * wide  # with a mask, where the prefixes differ in length
+        passing = (
+            5 * saved // 2 + (start > 0 or self._branches) * rest * (start + rest) * 2 * wide
+        )  # and a mask
         table = rest * len(self.graph.nodes) * width * narrow
         own_inputs = rest * 3 * heads * width * wide
         logits = 4 * self._logits * wide
@@ -114,24 +118,24 @@ class Sizes:
         elif job.kind == "learning":
             phases = [(runs + saved + 2 * own_inputs, passing + 4 * own_inputs, 2 * table + 2 * logits)]
         else:
-            steps, part = (
-                min(job.steps or 1, STEPS_AT_ONCE),
-                rest if edits.sums else min(rest, TOKENS_AT_ONCE),
-            )
+            steps = min(job.steps or 1, STEPS_AT_ONCE)
+            part = rest if edits.sums or rest <= TOKENS_AT_ONCE else -(-TOKENS_AT_ONCE // count)
             gradients = rest * (3 * inner * narrow + width * wide)
             summed = rest * ((3 * inner + width) * wide + steps * width * narrow)
             rows = layers_at_once(shape.layers) * (3 * heads + 1 + steps) + 3 * heads
             scoring = part * rows * (width + len(self.graph.nodes)) * narrow + len(self.graph) * wide
             earlier = summed + trace if job.steps else 0
-            held = earlier or summed if job.kind == "recomputing" else saved + gradients + earlier
             phases = [
-                (runs + held, passing, logits),
+                (runs + saved + gradients + earlier, passing, logits),
                 (
                     runs + summed,
                     own_inputs * part // rest * (len(self._layers) > 1),
                     table * part // rest + scoring,
                 ),
             ]
+            if job.kind == "recomputing":  # one layer has a graph, and a few have gradients
+                each = passing + gradients + (layers_at_once(shape.layers) + 1) * summed
+                phases = [(runs + bool(job.steps) * trace, each, phases[1][2] + logits)]
             if edits.cuts is not None:  # every head has an input of its own, and every token all the scores
                 by_token = rest * len(self.graph) * wide
                 phases = [
@@ -139,13 +143,13 @@ class Sizes:
                     for layer, each, home in phases
                 ]
         if start:  # the prefix runs before all else
-            phases.append((prefix, self._saved(job, start, start), 0))
+            phases.append((prefix, 2 * self._saved(job, start, start), 0))
         return {
             device: pick(
-                count * layer + each + home * (device == self.placement.home) + rest * job.extra
+                layers * layer + each + home * (device == self.placement.home) + rest * job.extra
                 for layer, each, home in phases
             )
-            for device, count in self._layers.items()
+            for device, layers in self._layers.items()
         }
 
     def fitted(self, job: EdgeJob, batch: Sequence[Extent]) -> EdgeJob:
@@ -155,6 +159,11 @@ class Sizes:
 
     def _is_short(self, job: EdgeJob, batch: Sequence[Extent]) -> bool:
         return any(size > self._room[device] for device, size in self._stored(job, batch).items())
+
+    def recompute(self, job: EdgeJob) -> bool:
+        """Count all memory as short from now on. True if that is new, and the job can do with less."""
+        had, self._room = any(self._room.values()), dict.fromkeys(self._room, 0)
+        return had and self.fitted(job, [(1, 0)]) != job
 
     def tighten(self) -> None:
         """After running out of memory."""
@@ -166,7 +175,10 @@ class Sizes:
     def _stored(self, job: EdgeJob, batch: Sequence[Extent]) -> dict[torch.device, int]:
         """Every pair of a batch is padded to its longest prefix and its longest rest."""
         rests, starts = zip(*batch, strict=True)
-        return {device: len(batch) * size for device, size in self.pair(job, max(rests), max(starts)).items()}
+        return {
+            device: len(batch) * size
+            for device, size in self.pair(job, max(rests), max(starts), max, len(batch)).items()
+        }
 
     def footprint(self, job: EdgeJob, batch: Sequence[Extent]) -> dict[torch.device, int]:
         """What a batch takes from each device, with copies of a layer's weights and the allocator's waste.
@@ -176,7 +188,9 @@ class Sizes:
         rests, starts = zip(*batch, strict=True)
         copies = 3 * self.shape.heads * self.shape.d_head * self.shape.width * self.narrow
         on_host = self.placement.home.type == "cpu"
-        sizes = self.pair(self.fitted(job, batch), max(rests), max(starts), sum if on_host else max)
+        sizes = self.pair(
+            self.fitted(job, batch), max(rests), max(starts), sum if on_host else max, len(batch)
+        )
         return {
             device: len(batch) * size + copies + on_host * _HOST_BUFFERS for device, size in sizes.items()
         }

@@ -239,24 +239,32 @@ class Trials:
     def __init__(self, metric: Metric, rows: list[int], nodes: Sequence[Node]) -> None:
         self.batch = batch = PairBatch(metric, rows, None)
         self.tokens, self._graph = batch.tokens, Graph.of(metric.anatomy)
-        later = range(min(node.layer for node in nodes), metric.anatomy.layers)
-        batch.clean = trace(batch.tokens, watch=[(layer, at.WEIGHTS) for layer in later])
+        self._patterns = [
+            (n, at.WEIGHTS) for n in range(min(node.layer for node in nodes), metric.anatomy.layers)
+        ]
         self.intact = batch.measure(batch.clean.end)
 
     def total(self, node: Node, change: Change, *, frozen: bool = False) -> Float[Tensor, " batch"]:
         """The fall in the metric. If `frozen`, all heads attend as they did."""
-        clean, change = self.batch.clean, self._rest(change)
+        clean, change = self._unfused if frozen else self.batch.clean, self._rest(change)
 
         def tap(layer: int, kind: str, x: Tensor) -> Tensor:
             if (layer, kind) == node.point:
                 return node.plus(x, change)
-            return clean.seen.get((layer, kind), x) if frozen and kind == at.WEIGHTS else x
+            return clean.seen[layer, kind] if frozen and (layer, kind) in self._patterns else x
 
         resume = Resume(node.layer, at.RESID_PRE, clean.streams[node.layer])
         if not frozen:
             return self._unchanged - self.batch.measure(read_out(self.tokens, tap, resume=resume))
-        end = run(self.tokens, tap, resume=resume, watch=clean.seen)
-        return self.intact - self.batch.measure(self.tokens.read(end))
+        end = self.tokens.read(run(self.tokens, tap, resume=resume, watch=self._patterns))
+        return self.batch.measure(clean.end) - self.batch.measure(end)
+
+    @cached_property
+    def _unfused(self) -> Trace:
+        """The clean run by the arithmetic of a frozen trial, which goes through the patterns."""
+        return trace(
+            self.tokens, lambda _, kind, x: x.view_as(x) if kind == at.WEIGHTS else x, watch=self._patterns
+        )
 
     @cached_property
     def _unchanged(self) -> Float[Tensor, " batch"]:
