@@ -94,7 +94,7 @@ class Model:
             return 0
         return edits_on(self.bridge).longest_prefix(shorter)
 
-    def batch_room(self, device: torch.device) -> float:
+    def _batch_room(self, device: torch.device) -> float:
         return batch_room(device, self._pending.get(device, 0))
 
     def batch_budget(self) -> float:

@@ -19,7 +19,7 @@ from workbench.edges.engine.sizes import EdgeJob, Sizes, extents
 from workbench.errors import check_choice, check_count
 from workbench.models.anatomy import wide
 from workbench.models.edits import per_token
-from workbench.models.forward import Trace, run_prefix, trace
+from workbench.models.forward import Resume, Trace, read_out, run_prefix, trace
 from workbench.models.identity import content_of
 from workbench.models.metrics import Metric, metric_of
 from workbench.models.points import HEADS, MLP_OUT, RESID_PRE, Point
@@ -49,6 +49,15 @@ class PairBatch:
     @cached_property
     def clean(self) -> Trace:
         return trace(self.tokens)
+
+    @cached_property
+    @torch.no_grad()
+    def rounding(self) -> Float[Tensor, "readout width"]:
+        """How `read_out` rounds the clean run otherwise. With this added, no change has no effect at all."""
+        last = self.tokens.anatomy.layers - 1
+        return self.clean.end - read_out(
+            self.tokens, resume=Resume(last, RESID_PRE, self.clean.streams[last])
+        )
 
     @cached_property
     def clean_logits(self) -> Float[Tensor, "batch vocabulary"]:

@@ -347,7 +347,9 @@ def _tapped(
     own, tokens = Tapped(), tokens if rule is None else rule.on(tokens)
     (tap, wiring), start = _taps(own, tokens, watch, rule), _starting(embedding)
     patterns = [point for point in watch if point[1] in at.PATTERNS]
-    own.trace = trace(tokens, lambda *given: tap(*given[:2], start(*given)), watch=patterns, wiring=wiring)
+    own.trace = trace(
+        tokens, lambda layer, kind, x: tap(layer, kind, start(layer, kind, x)), watch=patterns, wiring=wiring
+    )
     return own
 
 

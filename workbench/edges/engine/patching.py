@@ -77,7 +77,12 @@ def rerouted(
             if layer + 1 < first:
                 tap(layer, RESID_POST, earlier.streams[layer + 1])
         resume = Resume(first - 1, RESID_POST, earlier.streams[first])
-    return read_out(tokens, None if keep is None else tap, wiring=wiring, resume=resume)
+    end = read_out(tokens, None if keep is None else tap, wiring=wiring, resume=resume)
+    return (
+        end
+        if rest is not None or (resume and plan.first_layer == plan.graph.layers)
+        else end + batch.rounding
+    )
 
 
 def in_turn(plans: Sequence[PatchPlan]) -> list[tuple[int, int]]:

@@ -63,7 +63,7 @@ class Sizes:
         self.budget = model.batch_budget()
         self.room_to_keep = min(max(_KEPT_BYTES, self.budget / 4), 2.5 * self.budget)
         self._layers = {device: placement.layers.count(device) for device in placement.devices}
-        self._room = {device: model.batch_room(device) for device in placement.devices}
+        self._room = {device: model._batch_room(device) for device in placement.devices}
         self._edits, self._queries = edits_on(model.bridge), unfused_queries(model)
         self.pair = cache(self._pair)
 

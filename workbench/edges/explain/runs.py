@@ -255,7 +255,9 @@ class Trials:
 
         resume = Resume(node.layer, at.RESID_PRE, clean.streams[node.layer])
         if not frozen:
-            return self._unchanged - self.batch.measure(read_out(self.tokens, tap, resume=resume))
+            return self.intact - self.batch.measure(
+                read_out(self.tokens, tap, resume=resume) + self.batch.rounding
+            )
         end = self.tokens.read(run(self.tokens, tap, resume=resume, watch=self._patterns))
         return self.batch.measure(clean.end) - self.batch.measure(end)
 
@@ -264,14 +266,6 @@ class Trials:
         """The clean run by the arithmetic of a frozen trial, which goes through the patterns."""
         return trace(
             self.tokens, lambda _, kind, x: x.view_as(x) if kind == at.WEIGHTS else x, watch=self._patterns
-        )
-
-    @cached_property
-    def _unchanged(self) -> Float[Tensor, " batch"]:
-        """`intact` by the same arithmetic as a trial, so that no change has no effect at all."""
-        last = self.tokens.anatomy.layers - 1
-        return self.batch.measure(
-            read_out(self.tokens, resume=Resume(last, at.RESID_PRE, self.batch.clean.streams[last]))
         )
 
     def direct(self, node: Node, change: Change) -> Float[Tensor, " batch"]:
