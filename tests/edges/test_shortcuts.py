@@ -181,3 +181,12 @@ def test_plans_in_turn_give_what_each_gives_alone_with_every_node_run(family, re
         expected = np.stack([batch.measure(patched(batch, plan)).numpy() for plan in plans], 1)
     assert np.ptp(expected[:, : len(sets)], axis=1).max() > 0.01
     assert_same(found, expected)
+
+
+def test_an_edge_that_carries_nothing_has_no_effect_at_all():
+    plain = tiny.hf_model("neox-serial")
+    plain.gpt_neox.layers[0].mlp.dense_4h_to_h.weight.data.zero_()
+    model, edges = wb.load_model(plain, tokenizer=tiny.tokenizer()), ["m0->m1", "m0->logits", "a0.h0->m1"]
+    each = wb.attribute(model, tiny.PAIRS, method="exact", edges=edges, per_pair=True).per_pair
+    assert not each[:, :2].any()
+    assert abs(each[:, 2]).max() > 0.01

@@ -50,7 +50,11 @@ def test_an_edit_of_any_site_has_its_true_effect_or_is_refused(family):
             refused.append(site.kind)
             continue
         assert (edited - plain).abs().max() > 1e-3, site.name
-        tapped = run(span, lambda *call, at=site.point: bend(call[2]) if call[:2] == at else call[2])
+        tapped = run(
+            span,
+            lambda *call, at=site.point: bend(call[2]) if call[:2] == at else call[2],
+            watch=[site.point],
+        )
         for final in (carried, tapped):
             torch.testing.assert_close(edited, model.anatomy.logits(final), atol=2e-4, rtol=1e-4)
     assert refused == ["attn.hook_pattern"] * (family == "opt") + ["attn.hook_result"]
