@@ -1,6 +1,6 @@
 """The table in docs/gate-study.md: four models on WikiText-2, beside the paper's Phi-2 figures.
 
-python benchmarks/gates_wikitext.py wiki.test.raw tinyshakespeare.txt OUT
+python benchmarks/gates_wikitext.py wiki.test.raw tinyshakespeare.txt OUT [--images docs/images]
 """
 
 import argparse
@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--sample-tokens", type=int, default=2560)
     parser.add_argument("--model", action="append")
     parser.add_argument("--drop-outliers", action="store_true")
+    parser.add_argument("--images", type=Path)
     arguments = parser.parse_args()
     scan = wb.scan_gates(
         arguments.model or MODELS,
@@ -57,6 +58,10 @@ def main() -> None:
     scan.save(arguments.out)
     print(scan.summary())
     print(scan.to_frame().set_index("model").T.to_string())
+    if arguments.images:
+        scan.plot().savefig(arguments.images / "gates-models.png", dpi=100)
+        first = next(iter(scan.results.values()))
+        first.plot("edits").savefig(arguments.images / "gates-edits.png", dpi=100)
 
 
 if __name__ == "__main__":

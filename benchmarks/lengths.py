@@ -12,6 +12,7 @@ from functools import partial
 from unittest import mock
 
 from common import forward_seconds, random_pairs, random_plain, seconds
+from costs import Costs
 from planner import growth
 
 import workbench as wb
@@ -41,9 +42,11 @@ def main() -> None:
         print(f"a ratio of {long / short:.2f}", flush=True)
 
     for length in (240, 480, 960):
-        size = growth(model.device, partial(eap, random_pairs(1, length, 1)))
-        print(f"One pair of {length} tokens: {size / 1e9:.2f} GB")
-    work = partial(eap, random_pairs(1, 960, 1))
+        work = partial(eap, random_pairs(1, length, 1))
+        print(f"One pair of {length} tokens: {growth(model.device, work) / 1e9:.2f} GB")
+    with Costs() as costs:
+        work()
+    print(f"The same, as costs.py counts it: {costs.peak / 1e9:.2f} GB")
     stored = seconds(work)
     with mock.patch("workbench.edges.engine.sizes.Sizes._is_short", return_value=True):
         size, taken = growth(model.device, work), seconds(work)

@@ -1,6 +1,6 @@
 """The bias study's published tables.
 
-    python benchmarks/study.py DATA OUT [--model NAME] [--parts study fine-tuning m2-c2 ...]
+    python benchmarks/study.py DATA OUT [--model NAME] [--parts study fine-tuning m2-c2 ...] [--images docs/images]
 
 DATA holds mi-bias/, tinyshakespeare/, wikitext-2-raw/, cola/, blimp/ and wnut17/. Each part is saved in
 OUT, and one that is there already is opened, not run again. "cause" needs "study".
@@ -13,7 +13,9 @@ from pathlib import Path
 import pandas as pd
 
 import workbench as wb
+from workbench.bias.study.results import draw_layers
 from workbench.damage.suite import damage_suite
+from workbench.edges.results.charts import draw_matrix
 
 VARIANTS = ("vocabulary-c2", "m1-c1", "m2-c2", "m2-c1")
 DAMAGE_SIZES = {"max_tokens": 4000, "max_examples": 400, "max_train": 1000}
@@ -59,6 +61,12 @@ def cause(model, study, data: Path):
     return suite.measure(circuits, tasks=["perplexity"])
 
 
+def draw(study, folder: Path) -> None:
+    study.plot().savefig(folder / "study-ablation.png", dpi=100)
+    draw_layers(study.layers).savefig(folder / "study-layers.png", dpi=100)
+    draw_matrix(study.overlap_matrix(), "Jaccard index").savefig(folder / "study-overlap.png", dpi=100)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -66,6 +74,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parts = ("study", "cause", "fine-tuning", *VARIANTS)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--images", type=Path)
     arguments = parser.parse_args()
     lists = {"demographic": "Nationalities.csv", "gender": "Professions.csv"}
     tasks = [
@@ -89,6 +98,8 @@ def main() -> None:
         studies[part] = wb.load_result(folder)
         show(studies[part], part)
     if "study" in studies:
+        if arguments.images:
+            draw(studies["study"], arguments.images)
         first = studies["study"].scores
         shared = {
             part: {
