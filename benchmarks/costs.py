@@ -1,7 +1,7 @@
 """Count what EAP asks of a device at a Llama-2 shape: arithmetic, bytes moved, kernels and peak memory.
 
 python benchmarks/costs.py                                    # 7B, 64 pairs of 32 tokens
-python benchmarks/costs.py --shape 70b --count 1 --tokens 2048
+python benchmarks/costs.py --shape 70b --count 1 --tokens 2048 --cards 8
 
 The pairs differ in their second half. It runs on meta tensors, which have shapes and no numbers, so it needs
 no GPU, memory or download. These are counts, not timings. Where CUDA has a fused kernel, as for RMSNorm, the
@@ -13,6 +13,7 @@ import weakref
 from collections import Counter
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,10 +22,13 @@ from torch.utils.flop_counter import flop_registry
 
 from workbench.edges.engine.batches import PairBatch
 from workbench.edges.engine.gradients import edge_scores
+from workbench.edges.engine.setup import plan_circuit
 from workbench.edges.graph import Graph
+from workbench.models.loading import outline_model
 from workbench.models.metrics import Metric
 from workbench.models.model import Model
 from workbench.models.pairs import encode_pairs
+from workbench.options import SearchOptions
 
 _NO_KERNEL = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
 _OVERWRITES = ("copy_", "zero_", "fill_")
@@ -94,6 +98,23 @@ def meta_model(config, dtype=torch.bfloat16):
     return Model(bridge.requires_grad_(False), config, None, config.model_type, None)
 
 
+def show_cards(config, cards: int, count: int, length: int) -> None:
+    """The planner's estimate for each of these cards of 80 GB, which need not exist."""
+    with torch.device("meta"):
+        plain = hf.AutoModelForCausalLM.from_config(config)
+    with (
+        mock.patch("workbench.models.placement.pick_device", torch.device),
+        mock.patch("workbench.models.loading.check_copyable"),
+        mock.patch("torch.cuda.mem_get_info", return_value=(80e9, 80e9)),
+    ):
+        outline = outline_model(plain, dtype="bfloat16", device_map=[f"cuda:{n}" for n in range(cards)])
+        extents, options = [(length // 2, length // 2)] * count, SearchOptions(method="eap")
+        for name, search in (("EAP", False), ("EAP and patching", True)):
+            plan = plan_circuit(outline, extents, np.arange(count), options, search=search)
+            sizes = (f"{plan.total(card) / 1e9:.0f}" for card in outline.placement.devices)
+            print(f"{name}, with the weights, on each card: {', '.join(sizes)} GB")
+
+
 def main() -> None:
     from common import SHAPES, random_pairs
 
@@ -107,6 +128,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=["7b", "70b"], default="7b")
     parser.add_argument("--count", type=int, default=64)
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--cards", type=int, help="also plan the job for this many cards of 80 GB")
     options = parser.parse_args()
     config, count, length = SHAPES[options.shape], options.count, options.tokens
     model = meta_model(config)
@@ -132,6 +154,8 @@ def main() -> None:
             edge_scores(batch, graph, steps)
             del batch
         show(name, costs)
+    if options.cards:
+        show_cards(config, options.cards, count, length)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The bias study's published tables.
 
-    python benchmarks/study.py DATA OUT [--model NAME] [--parts study fine-tuning m2-c2 ...] [--images docs/images]
+    python benchmarks/study.py DATA OUT [--model NAME] [--parts study fine-tuning m2-c2 ...] [--images FOLDER]
 
 DATA holds mi-bias/, tinyshakespeare/, wikitext-2-raw/, cola/, blimp/ and wnut17/. Each part is saved in
 OUT, and one that is there already is opened, not run again. "cause" needs "study".
