@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -90,3 +91,8 @@ def peak_gigabytes() -> float:
     return (
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     )
+
+
+def recomputing() -> Any:
+    """A context in which edge scoring counts all memory as short, and so recomputes its layers."""
+    return mock.patch("workbench.edges.engine.sizes.Sizes._is_short", return_value=True)

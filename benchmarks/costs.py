@@ -28,6 +28,7 @@ from workbench.models.loading import outline_model
 from workbench.models.metrics import Metric
 from workbench.models.model import Model
 from workbench.models.pairs import encode_pairs
+from workbench.models.placement import empty_model
 from workbench.options import SearchOptions
 
 _NO_KERNEL = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
@@ -100,8 +101,7 @@ def meta_model(config, dtype=torch.bfloat16):
 
 def show_cards(config, cards: int, count: int, length: int) -> None:
     """The planner's estimate for each of these cards of 80 GB, which need not exist."""
-    with torch.device("meta"):
-        plain = hf.AutoModelForCausalLM.from_config(config)
+    plain = empty_model(config)
     with (
         mock.patch("workbench.models.placement.pick_device", torch.device),
         mock.patch("workbench.models.loading.check_copyable"),

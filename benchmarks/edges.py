@@ -32,7 +32,6 @@ def main() -> None:
     parser.add_argument("--no-onednn", action="store_true", help="use PyTorch's default matrix product")
     parser.add_argument("--memory", action="store_true", help="peak memory at --count and ten times as many")
     parser.add_argument("--precision", action="store_true", help="bfloat16's scores against float32's")
-    parser.add_argument("--edits", action="store_true", help="EAP inside edits, against EAP without them")
     parser.add_argument("--answers", action="store_true", help="EAP with answers of 1, 3 and 10 tokens")
     parser.add_argument("--peak", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -52,8 +51,6 @@ def main() -> None:
             model, pairs = wb.load_model(random_plain("gpt2")), random_pairs(options.count, 16)
         if options.peak:
             return peak(model, pairs)
-        if options.edits:
-            return inside_edits(model, pairs)
         if options.answers:
             return long_answers(model, plain_like(model, options.model if options.pairs else None), pairs)
         if options.precision:
@@ -85,32 +82,6 @@ def precision(model, plain, pairs) -> None:
     leaders = full.top(20, prune=False)
     full, narrow = (wb.attribute(each, pairs, method="exact", edges=leaders).score for each in models)
     print(f"20 exact effects of up to {abs(full).max():.2f}: off by up to {abs(narrow - full).max():.3f}")
-
-
-def inside_edits(model, pairs) -> None:
-    def eap():
-        return wb.attribute(model, pairs, method="eap")
-
-    generator, layer = torch.Generator().manual_seed(0), model.shape.layers // 2
-    stream, rows = (
-        f"blocks.{layer}.hook_resid_pre",
-        torch.randn(50_000, model.shape.width, generator=generator),
-    )
-    dictionary = wb.train_sae(rows, site=stream, latents=4096, k=32, steps=2)
-    edits = {
-        "one head zeroed": wb.zero_ablate(model, f"a{layer}.h0"),
-        "an MLP zeroed at the last token": wb.zero_ablate(model, f"m{layer}", positions=-1),
-        "a direction added to the stream": wb.add_direction(model, stream, rows[0]),
-        "a direction projected out of the stream": wb.project_out(model, stream, rows[0]),
-        "a direction projected out of a norm": wb.project_out(model, f"blocks.{layer}.ln1.hook_out", rows[0]),
-        "a key zeroed in the pattern": wb.zero_ablate(model, f"blocks.{layer}.attn.hook_pattern", units=1),
-        "one of 4,096 atoms ablated in the stream": wb.edit_atoms(model, dictionary, atoms=0),
-        "100 edges cut": eap().top(100, prune=False).applied(model, replacement="zero"),
-    }
-    for name, edit in edits.items():
-        plain = seconds(eap, 2, warm_up=False)
-        with edit:
-            print(f"{name}: {seconds(eap, 2, warm_up=False) / plain:.2f} times EAP")
 
 
 def long_answers(model, plain, pairs) -> None:

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import scipy.stats
 import torch
-from common import forward_seconds, random_plain, seconds
+from common import forward_seconds, random_plain, recomputing, seconds
 from gpu import FAILED, ROOT, Row
 
 import workbench as wb
@@ -200,7 +200,7 @@ def long_eap(device: str, folder: Path) -> Iterator[Row]:
 
 
 def long_eap_recomputing(device: str, folder: Path) -> Iterator[Row]:
-    with mock.patch("workbench.edges.engine.sizes.Sizes._is_short", return_value=True):
+    with recomputing():
         yield next(cost(device, "Recomputing EAP", "long", "", wb.attribute, method="eap"))
 
 

@@ -9,9 +9,8 @@ import argparse
 import statistics
 import warnings
 from functools import partial
-from unittest import mock
 
-from common import forward_seconds, random_pairs, random_plain, seconds
+from common import forward_seconds, random_pairs, random_plain, recomputing, seconds
 from costs import Costs
 from planner import growth
 
@@ -48,7 +47,7 @@ def main() -> None:
         work()
     print(f"The same, as costs.py counts it: {costs.peak / 1e9:.2f} GB")
     stored = seconds(work)
-    with mock.patch("workbench.edges.engine.sizes.Sizes._is_short", return_value=True):
+    with recomputing():
         size, taken = growth(model.device, work), seconds(work)
     print(f"The same, recomputing: {size / 1e9:.2f} GB, in {taken / stored:.2f} times the time")
 

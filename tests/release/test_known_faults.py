@@ -132,7 +132,12 @@ def live_tensors():
 
 
 def test_fifty_caching_batches_in_grad_mode_keep_no_graph_and_no_more_memory(tmp_path, monkeypatch):
+    def write_at_once(shards, write):  # another thread would hold a shard at one count and not at the other
+        for shard in shards:
+            write(shard)
+
     monkeypatch.setattr(capture, "SHARD_TOKENS", 16)
+    monkeypatch.setattr(capture, "write_behind", write_at_once)
     plain, calls, live = tiny.hf_model(), [], {}
     assert all(weight.requires_grad for weight in plain.parameters())
 
@@ -146,7 +151,7 @@ def test_fifty_caching_batches_in_grad_mode_keep_no_graph_and_no_more_memory(tmp
     with torch.enable_grad(), plain.transformer.wte.register_forward_hook(count):
         store = wb.cache(plain, rows, sites="transformer.h.0", batch_tokens=16, path=tmp_path / "acts")
         memory = wb.cache(plain, rows[:2], sites="transformer.h.0")
-    assert live[50] <= live[10] + 8  # the tensors of one shard, which another thread may still be writing
+    assert live[50] <= live[10]
     assert not store["transformer.h.0"].requires_grad
     assert memory["transformer.h.0"].grad_fn is None
 

@@ -1,5 +1,6 @@
 import itertools
 import threading
+import weakref
 
 import pytest
 
@@ -55,3 +56,16 @@ def test_a_failed_write_is_raised_and_nothing_follows_it(bad):
     with pytest.raises(OSError, match="full"):
         write_behind(range(5), write)
     assert written == list(range(bad))
+
+
+def test_items_are_let_go_once_they_are_written():
+    alive, counts = weakref.WeakSet(), []
+
+    def make():
+        counts.append(len(alive))
+        alive.add(item := threading.Event())
+        return item
+
+    write_behind((make() for _ in range(50)), threading.Event.set)
+    assert len(counts) == 50
+    assert max(counts) <= 2  # the writer's thread may not yet have let go of the one before

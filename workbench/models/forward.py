@@ -79,19 +79,20 @@ def run(
 def read_out(
     batch: TokenBatch, tap: Tap | None = None, *, wiring: Wiring | None = None, resume: Resume | None = None
 ) -> Float[Tensor, "readout width"]:
-    """`batch.read(run(...))`. The last layer's output is computed at the read-out alone.
+    """`batch.read(run(...))`, with the last layer's output computed at the read-out alone where it can be."""
+    if can_read_alone(batch):
+        *earlier, last = batch.anatomy.blocks
+        batch = batch.on(replace(batch.anatomy, blocks=(*earlier, last.writing_only_at(batch.readout))))
+    return batch.read(run(batch, tap, wiring=wiring, resume=resume))
 
-    Not in 16 bits, where a product of another shape would round otherwise than in the run it is set against.
-    """
+
+def can_read_alone(batch: TokenBatch) -> bool:
+    """Not in 16 bits, where a product of another shape would round too far from the run it is set against."""
     anatomy, last = batch.anatomy, batch.anatomy.layers - 1
     edited = any(layer == last or kind == at.FINAL for layer, kind in batch.edits.points)
-    whole = (
-        isinstance(anatomy, Closed) or anatomy.pooled or edited or anatomy.blocks[last].q.weight.itemsize < 4
-    )
-    if not whole and len(batch.readout) < batch.ids.numel():
-        blocks = (*anatomy.blocks[:last], anatomy.blocks[last].writing_only_at(batch.readout))
-        batch = batch.on(replace(anatomy, blocks=blocks))
-    return batch.read(run(batch, tap, wiring=wiring, resume=resume))
+    if isinstance(anatomy, Closed) or anatomy.pooled or edited:
+        return False
+    return anatomy.blocks[last].q.weight.itemsize >= 4 and len(batch.readout) < batch.ids.numel()
 
 
 class _Pass:

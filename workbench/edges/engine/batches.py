@@ -19,7 +19,7 @@ from workbench.edges.engine.sizes import EdgeJob, Sizes, extents
 from workbench.errors import check_choice, check_count
 from workbench.models.anatomy import wide
 from workbench.models.edits import per_token
-from workbench.models.forward import Resume, Trace, read_out, run_prefix, trace
+from workbench.models.forward import Resume, Tap, Trace, Wiring, can_read_alone, read_out, run_prefix, trace
 from workbench.models.identity import content_of
 from workbench.models.metrics import Metric, metric_of
 from workbench.models.points import HEADS, MLP_OUT, RESID_PRE, Point
@@ -50,14 +50,20 @@ class PairBatch:
     def clean(self) -> Trace:
         return trace(self.tokens)
 
+    def changed(
+        self, tap: Tap | None, resume: Resume | None, wiring: Wiring | None = None
+    ) -> Float[Tensor, "readout width"]:
+        """The end of the clean run with a change. Where nothing changes, it is `clean.end` exactly."""
+        end = read_out(self.tokens, tap, wiring=wiring, resume=resume)
+        return end + self._rounding if can_read_alone(self.tokens) else end
+
     @cached_property
     @torch.no_grad()
-    def rounding(self) -> Float[Tensor, "readout width"]:
-        """How `read_out` rounds the clean run otherwise. With this added, no change has no effect at all."""
+    def _rounding(self) -> Float[Tensor, "readout width"]:
+        """How far `read_out`, whose last products have another shape, rounds the clean run otherwise."""
         last = self.tokens.anatomy.layers - 1
-        return self.clean.end - read_out(
-            self.tokens, resume=Resume(last, RESID_PRE, self.clean.streams[last])
-        )
+        resume = Resume(last, RESID_PRE, self.clean.streams[last])
+        return self.clean.end - read_out(self.tokens, resume=resume)
 
     @cached_property
     def clean_logits(self) -> Float[Tensor, "batch vocabulary"]:

@@ -89,13 +89,14 @@ def edge_scores(
     if batch.recomputes:
         for embedding in embeddings:
             _score_by_layer(batch, graph, embedding if steps else None, rule, scores)
-    for done in () if batch.recomputes else range(0, len(embeddings), STEPS_AT_ONCE):
-        stages = _readers(tokens, graph, rule)
-        for embedding in embeddings[done : done + STEPS_AT_ONCE]:
-            clean = _add_run(batch, embedding, rule, stages)
-        clean = clean if steps is None else batch.clean
-        _add_scores(batch, graph, clean, stages, _scored_together(graph, tokens, clean), scores)
-        del clean, stages
+    else:
+        for done in range(0, len(embeddings), STEPS_AT_ONCE):
+            stages = _readers(tokens, graph, rule)
+            for embedding in embeddings[done : done + STEPS_AT_ONCE]:
+                clean = _add_run(batch, embedding, rule, stages)
+            clean = clean if steps is None else batch.clean
+            _add_scores(batch, graph, clean, stages, _scored_together(graph, tokens, clean), scores)
+            del clean, stages
     if cuts is not None:  # a cut edge carries its source only at the tokens that the cut spares
         for held, spared in cuts.left(np.arange(len(graph)), tokens.place):
             scores[:, upload(np.flatnonzero(held), scores.device)] *= spared.flatten()[:, None]

@@ -77,12 +77,11 @@ def rerouted(
             if layer + 1 < first:
                 tap(layer, RESID_POST, earlier.streams[layer + 1])
         resume = Resume(first - 1, RESID_POST, earlier.streams[first])
-    end = read_out(tokens, None if keep is None else tap, wiring=wiring, resume=resume)
-    return (
-        end
-        if rest is not None or (resume and plan.first_layer == plan.graph.layers)
-        else end + batch.rounding
-    )
+    taps = None if keep is None else tap
+    # A run that builds on `rest`, or has the clean run's last layer as it is, needs no correction to match.
+    if rest is not None or (resume and plan.first_layer == plan.graph.layers):
+        return read_out(tokens, taps, wiring=wiring, resume=resume)
+    return batch.changed(taps, resume, wiring)
 
 
 def in_turn(plans: Sequence[PatchPlan]) -> list[tuple[int, int]]:

@@ -24,7 +24,7 @@ from workbench.edges.places import Spans
 from workbench.models import points as at
 from workbench.models.anatomy import Anatomy, Mlp, wide
 from workbench.models.edits import per_token
-from workbench.models.forward import Resume, Trace, read_out, run, trace
+from workbench.models.forward import Resume, Trace, run, trace
 from workbench.models.metrics import Metric
 from workbench.models.token_batch import pad
 from workbench.runtime.kernels import upload, wide_linear
@@ -255,9 +255,7 @@ class Trials:
 
         resume = Resume(node.layer, at.RESID_PRE, clean.streams[node.layer])
         if not frozen:
-            return self.intact - self.batch.measure(
-                read_out(self.tokens, tap, resume=resume) + self.batch.rounding
-            )
+            return self.intact - self.batch.measure(self.batch.changed(tap, resume))
         end = self.tokens.read(run(self.tokens, tap, resume=resume, watch=self._patterns))
         return self.batch.measure(clean.end) - self.batch.measure(end)
 
