@@ -18,12 +18,14 @@ demo: install
 	out=run; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=run-$$n; done; \
 	$(BIN)/workbench bias --model openai-community/gpt2 --out $$out
 
+# Many tests start a process, so the package is compiled once for all.
 # Files run in name order. By default those with few tests run last, and these are the slowest.
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q workbench
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)"
 
 # Installs nothing, so it needs no network. It uses the PYTHON that you name, or else .venv if there is one.

@@ -119,7 +119,7 @@ class PinnStudy(Result):
         ):
             name_rows(axes, names, label, limit=60)
             axes.set_xlim(0, most)
-            legend(axes)
+            legend(axes, columns=2)
         return figure
 
     def plot_fields(self, family: str | None = None, *, layer: int | None = None) -> Figure:
