@@ -115,7 +115,7 @@ class PinnStudy(Result):
         names = [_name(row.family, row.layer, row.converged) for row in table.itertuples()]
         for axes, label, most in (
             (left, "|r|, mean over concepts", 1.02),
-            (right, "ESF80, mean over concepts (lower is more local)", 0.8),
+            (right, "ESF80, mean over concepts (low is local)", 0.8),
         ):
             name_rows(axes, names, label, limit=60)
             axes.set_xlim(0, most)
