@@ -3,8 +3,8 @@
     python benchmarks/attribution_graph.py small --peer ENV/bin/python   # a Llama with skip connections
     python benchmarks/attribution_graph.py gpt2 --peer ENV/bin/python --tokens 100 --features 4096
 
-ENV is an environment of its own, with `pip install circuit-tracer==0.5.0 "transformer-lens<3" psutil`. Each
-side runs in a process of its own. Its time covers attribution and pruning, and ours also names, promoted
+ENV is a separate environment: `pip install circuit-tracer==0.5.0 "transformer-lens<3" "pyarrow<21" psutil`.
+Each side runs in a process of its own. Its time covers attribution and pruning, and ours also names, promoted
 tokens and the check by intervention. Its memory is the peak of that, over what it held with the model loaded.
 """
 
