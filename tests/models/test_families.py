@@ -97,6 +97,24 @@ def test_the_conformance_check_names_what_differs(monkeypatch, cli, model_folder
     assert "check of hooked logits" not in out
 
 
+@pytest.mark.real
+def test_rounding_in_pythias_attention_does_not_fail_it():
+    found = wb.conformance("EleutherAI/pythia-70m", device="cpu")
+    assert found.passed, found.summary()
+
+
+@pytest.mark.parametrize("wrong_in", [[torch.float32], [torch.float32, torch.float64]])
+def test_a_difference_in_edge_gradients_fails_only_if_float64_shows_it_too(wrong_in, monkeypatch):
+    def skewed(model, *given, **options):
+        scores = wb.attribute(model, *given, **options)
+        return replace(scores, score=scores.score * (1.01 if model.dtype in wrong_in else 1))
+
+    monkeypatch.setattr("workbench.edges.conformance.attribute", skewed)
+    found = wb.conformance(tiny.model())
+    assert found.passed == (torch.float64 not in wrong_in)
+    assert "In float32 they differ by 9.9e-03" in found.summary()
+
+
 @pytest.mark.parametrize("family", tiny.EXPERTS)
 def test_a_mixture_of_experts_has_no_gates_or_neurons(family):
     model = tiny.model(family)

@@ -1,7 +1,7 @@
 """Compare what the workbench computes for a model with transformers, and name what differs."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,12 @@ from torch import Tensor
 from workbench.edges.attribute import attribute
 from workbench.edges.graph import Graph
 from workbench.edges.results.conformance import Conformance
+from workbench.errors import WorkbenchError
 from workbench.inputs.pairs import read_pairs
 from workbench.models.copying import plain_copy
 from workbench.models.edits import unedited
 from workbench.models.hooks import read_sites, submodule_at
-from workbench.models.loading import Source, load_weights, outline_model
+from workbench.models.loading import Outline, Source, load_weights, outline_model
 from workbench.models.model import Model
 from workbench.models.placement import DeviceMapOption
 from workbench.models.points import MLP_OUT, RESID_PRE, RESULT
@@ -47,20 +48,30 @@ def conformance(
     loading = LoadOptions.of(locals()).keywords()
     if given is not None and device is None and device_map is None:
         loading["device_map"] = given.placement.devices
-    outline = outline_model(plain_copy(source) if isinstance(source, Model) else source, **loading)
+
+    def outline(**changed: Any) -> Outline:
+        return outline_model(plain_copy(source) if isinstance(source, Model) else source, **loading | changed)
 
     def judge(model: Model, probe: Probe) -> None:
         probes.append(probe)
         found.extend(differences(model, probe))
 
-    model = load_weights(outline, judge)
+    model = load_weights(outline(), judge)
+    notes = () if model.shape.opened else ("Its layers cannot be opened, so it has no edges or gates.",)
     if model.shape.opened:
-        found.append(_edges(model, probes[0].tokens[0].tolist()))
+        clean = probes[0].tokens[0].tolist()
+        edges = _edges(model, clean)
+        # Rounding alone can pass the limit where attention scores are huge, as Pythia's 60,000 are.
+        if edges.error > edges.limit and all(each.error <= each.limit for each in found):
+            with suppress(WorkbenchError):  # where float64 does not fit, the failure stands
+                rough, edges = edges.error, _edges(load_weights(outline(dtype="float64")), clean)
+                notes = (f"Edge gradients were compared in float64. In float32 they differ by {rough:.1e}.",)
+        found.append(edges)
     table = pd.DataFrame(found).assign(passed=lambda rows: rows.error <= rows.limit)
     named = model.identity | ({} if given is None else {"model": given.name, "revision": given.revision})
     return Conformance(
         provenance=provenance(named, data=None, options={"family": model.config.model_type}),
-        notes=() if model.shape.opened else ("Its layers cannot be opened, so it has no edges or gates.",),
+        notes=notes,
         table=table.assign(fault=table.fault.where(~table.passed, "")),
     )
 
