@@ -17,7 +17,7 @@ PRETRAINED = {
 }
 PARTICULAR = {
     "gpt2": "Learned positions",
-    "gpt_neox": "Pythia; parallel or serial blocks",
+    "gpt_neox": "Pythia; parallel or serial blocks. Edges judged in float64; off by 3e-03 in float32",
     "llama": "Under LongRoPE, each prompt's length chooses its rotary table",
     "mistral": "Sliding windows",
     "qwen2": "Biases on queries, keys and values",

@@ -103,16 +103,28 @@ def test_rounding_in_pythias_attention_does_not_fail_it():
     assert found.passed, found.summary()
 
 
-@pytest.mark.parametrize("wrong_in", [[torch.float32], [torch.float32, torch.float64]])
-def test_a_difference_in_edge_gradients_fails_only_if_float64_shows_it_too(wrong_in, monkeypatch):
+@pytest.mark.parametrize(
+    ("narrow", "wide", "passed", "note"),
+    [
+        (1.003, 1, True, "differ by 3.0e-03"),
+        (1.003, 1.003, False, "judged in float64"),
+        (1.003, None, False, "could not be compared in float64: no room"),
+        (1.01, 1, False, "not autograd's"),
+    ],
+)
+def test_float64_excuses_only_a_small_difference_that_it_does_not_share(
+    narrow, wide, passed, note, monkeypatch
+):
     def skewed(model, *given, **options):
+        if (factor := narrow if model.dtype == torch.float32 else wide) is None:
+            raise wb.WorkbenchError("no room")
         scores = wb.attribute(model, *given, **options)
-        return replace(scores, score=scores.score * (1.01 if model.dtype in wrong_in else 1))
+        return replace(scores, score=scores.score * factor)
 
     monkeypatch.setattr("workbench.edges.conformance.attribute", skewed)
     found = wb.conformance(tiny.model())
-    assert found.passed == (torch.float64 not in wrong_in)
-    assert "In float32 they differ by 9.9e-03" in found.summary()
+    assert found.passed == passed
+    assert note in found.summary()
 
 
 @pytest.mark.parametrize("family", tiny.EXPERTS)

@@ -1,7 +1,8 @@
 """Compare what the workbench computes for a model with transformers, and name what differs."""
 
+import gc
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,7 @@ from workbench.options import LoadOptions
 from workbench.results.provenance import provenance
 
 _EDGE_LIMIT = 1e-3  # as a share of the largest score
+_ROUNDING = 5e-3  # the most that float32 may explain. Attention scores of 60,000 cost pythia-70m 3e-3
 
 
 @unedited()
@@ -57,21 +59,27 @@ def conformance(
         found.extend(differences(model, probe))
 
     model = load_weights(outline(), judge)
-    notes = () if model.shape.opened else ("Its layers cannot be opened, so it has no edges or gates.",)
+    named = model.identity | ({} if given is None else {"model": given.name, "revision": given.revision})
+    family, notes = model.config.model_type, list[str]()
     if model.shape.opened:
         clean = probes[0].tokens[0].tolist()
         edges = _edges(model, clean)
-        # Rounding alone can pass the limit where attention scores are huge, as Pythia's 60,000 are.
-        if edges.error > edges.limit and all(each.error <= each.limit for each in found):
-            with suppress(WorkbenchError):  # where float64 does not fit, the failure stands
-                rough, edges = edges.error, _edges(load_weights(outline(dtype="float64")), clean)
-                notes = (f"Edge gradients were compared in float64. In float32 they differ by {rough:.1e}.",)
+        if edges.limit < edges.error <= _ROUNDING:
+            del model
+            gc.collect()  # a bridge holds reference cycles
+            notes.append(f"In float32, edge gradients differ by {edges.error:.1e}, which may be rounding.")
+            try:
+                edges = _edges(load_weights(outline(dtype="float64")), clean)
+                notes.append("They were judged in float64.")
+            except (WorkbenchError, TypeError) as error:  # torch's, on a device without float64
+                notes.append(f"They could not be compared in float64: {error}")
         found.append(edges)
+    else:
+        notes.append("Its layers cannot be opened, so it has no edges or gates.")
     table = pd.DataFrame(found).assign(passed=lambda rows: rows.error <= rows.limit)
-    named = model.identity | ({} if given is None else {"model": given.name, "revision": given.revision})
     return Conformance(
-        provenance=provenance(named, data=None, options={"family": model.config.model_type}),
-        notes=notes,
+        provenance=provenance(named, data=None, options={"family": family}),
+        notes=tuple(notes),
         table=table.assign(fault=table.fault.where(~table.passed, "")),
     )
 
