@@ -17,7 +17,7 @@ PRETRAINED = {
 }
 PARTICULAR = {
     "gpt2": "Learned positions",
-    "gpt_neox": "Pythia; parallel or serial blocks. Edges judged in float64; off by 3e-03 in float32",
+    "gpt_neox": "Pythia; parallel or serial blocks",
     "llama": "Under LongRoPE, each prompt's length chooses its rotary table",
     "mistral": "Sliding windows",
     "qwen2": "Biases on queries, keys and values",
@@ -45,6 +45,8 @@ def row(family: str) -> str:
         raise SystemExit(f"{family}: {failed[0]}")
     worst = max(each.table.error.max() for each in found)
     weights = PRETRAINED.get(family, "random weights only")
+    if family in PRETRAINED and found[-1].notes:
+        weights += f". {' '.join(found[-1].notes)}"
     return f"| `{family}` | {PARTICULAR[family]} | {weights} | {worst:.0e} |\n"
 
 
